@@ -1,0 +1,1 @@
+"""DataVault: schemas, shards, storage and datasets. Importing this package loads nothing."""

@@ -1,0 +1,56 @@
+"""Every write that must survive a crash goes through a Disk, so that simnet can fill it or lose what was not synced."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import sqlite_utils
+
+
+class Disk:
+    def write(self, path: Path, data: bytes | Iterable[bytes | memoryview], *, durable: bool = True) -> None:
+        """Replace a file whole: a reader sees the old bytes or the new. Only its owner can read it."""
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".part")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.writelines([data] if isinstance(data, bytes) else data)
+            if durable:
+                self.sync(Path(temporary))
+            Path(temporary).replace(path)
+        except BaseException:
+            Path(temporary).unlink(missing_ok=True)
+            raise
+        if durable:
+            self.sync(path.parent)
+
+    def sync(self, path: Path) -> None:
+        """Make a file's content, or a folder's list of names, survive a power cut."""
+        folder = path.is_dir()
+        if folder and os.name == "nt":
+            return  # Windows cannot open a folder to sync it.
+        descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def database(self, path: Path, *, durable: bool = True) -> "sqlite_utils.Database":
+        """Open a database that several processes may share. Threads must take turns with it.
+
+        When `durable`, a commit survives a power cut. Otherwise the last ones may vanish, each as a whole.
+        """
+        import sqlite_utils  # Too slow an import for the game's process, which opens no database.
+
+        connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+        connection.execute("PRAGMA journal_mode=WAL")
+        connection.execute(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
+        connection.execute("PRAGMA secure_delete=ON")  # Erased rows must not linger in free pages.
+        return sqlite_utils.Database(connection, execute_plugins=False)
+
+    def free_bytes(self, path: Path) -> int:
+        return shutil.disk_usage(path).free

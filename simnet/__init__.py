@@ -1,0 +1,1 @@
+"""Simulated networks, the built-in game and the demo."""

@@ -1,0 +1,1 @@
+"""The studio's side: learning, diff encoding, the registry and rollout control."""
