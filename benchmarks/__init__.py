@@ -1,0 +1,1 @@
+"""Benchmarks, each beside its best peer. Run them with `./run bench`."""

@@ -1,0 +1,46 @@
+import contextlib
+import importlib
+import json
+import pkgutil
+import sys
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+import benchmarks
+from benchmarks.harness import SkippedError
+
+NAMES = sorted(
+    module.name
+    for module in pkgutil.iter_modules(benchmarks.__path__)
+    if not module.ispkg and module.name not in ("__main__", "harness")
+)
+KEYS = ("name", "unit", "ours", "peer_name", "peer", "ratio", "target", "met")
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.option("--json", "as_json", is_flag=True, help="Print the rows as one JSON list.")
+def main(names: tuple[str, ...], as_json: bool) -> None:
+    """Run the named benchmarks, or all of them, each beside its peer."""
+    rows = []
+    for name in names or NAMES:
+        click.echo(f"running {name}", err=True)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                rows += importlib.import_module(f"benchmarks.{name}").run()
+        except SkippedError as reason:
+            click.echo(f"skipped {name}: {reason}", err=True)
+    if as_json:
+        click.echo(json.dumps([{key: getattr(row, key) for key in KEYS} for row in rows], indent=2))
+        return
+    table = Table(*KEYS)
+    for row in rows:
+        ours, peer, ratio, target = (f"{figure:.4g}" for figure in (row.ours, row.peer, row.ratio, row.target))
+        table.add_row(row.name, row.unit, ours, row.peer_name, peer, ratio, target, "yes" if row.met else "MISSED")
+    Console(markup=False, width=None if sys.stdout.isatty() else 200).print(table)
+
+
+if __name__ == "__main__":
+    main(prog_name="./run bench")
