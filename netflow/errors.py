@@ -35,3 +35,10 @@ class RefusedError(PeerloomError):
         self.reason = reason
         self.detail = detail
         self.retry_after_s = retry_after_s
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """The error itself, out of the groups in which nurseries wrap it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

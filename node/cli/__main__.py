@@ -1,0 +1,3 @@
+from peerloom.node.cli import main
+
+main()

@@ -1,0 +1,66 @@
+"""The project file: a studio's streams, models and vault policy, which become the charter's sections."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from peerloom.datavault.policy import Policy
+from peerloom.datavault.schema import Schema, Stream, evolve, parse_streams
+from peerloom.datavault.settings import convert
+from peerloom.netflow.charter import CHARTER_BYTES_MAX
+from peerloom.netflow.errors import UsageError
+from peerloom.netflow.wire import Message, encode
+from peerloom.node.model_spec import ModelSpec, parse_models
+
+
+class _Tables(Message):
+    name: Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
+    streams: dict[str, Any] = {}  # noqa: RUF012
+    models: dict[str, Any] = {}  # noqa: RUF012
+    vault: dict[str, Any] = {}  # noqa: RUF012
+
+
+@dataclass(frozen=True)
+class Project:
+    name: str
+    streams: dict[str, Stream]
+    models: dict[str, ModelSpec]
+    vault: Policy
+
+    def sections(self, live: Schema | None) -> dict[str, bytes]:
+        """The charter's sections, if the streams can follow the `live` schema."""
+        return {
+            "schema": encode(evolve(live, self.streams)),
+            "models": encode(self.models),
+            "vault": encode(self.vault),
+        }
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > CHARTER_BYTES_MAX:
+            raise UsageError(f"{path} is larger than the limit of {CHARTER_BYTES_MAX:,} bytes")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text, which TOML requires: {error}") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply") from None
+
+
+def read_project(path: Path | str) -> Project:
+    document = read_toml(Path(path))
+    try:
+        tables = convert(document, _Tables, "")
+        streams = parse_streams(tables.streams)
+        return Project(
+            tables.name, streams, parse_models(tables.models, streams), convert(tables.vault, Policy, "vault")
+        )
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from error
