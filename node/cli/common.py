@@ -1,12 +1,14 @@
 """What commands share. It loads little, so that `--help` and `status` answer at once."""
 
-import importlib
+import importlib.util
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
+
+from peerloom.netflow.errors import UsageError
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -79,6 +81,12 @@ def report(document: Mapping[str, Any] | list[Any], as_json: bool, text: str | N
         click.echo(json.dumps(document, indent=2))
     else:
         click.echo("\n".join(_outline(document)) if text is None else text)
+
+
+def require_trainer_extra(otherwise: str = "") -> None:
+    """Refuse at once, rather than after daemons have started, where nothing can be trained."""
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError(f"training needs PyTorch: install Peerloom with its `trainer` extra {otherwise}".strip())
 
 
 def with_studio(home: Path, work: "Callable[[Studio, Peer], Awaitable[T]]") -> T:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from peerloom.netflow.charter import Charter, Member, Root, network_id, sign_bundle
 from peerloom.netflow.errors import UsageError
+from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore, read_network_file
 from peerloom.netflow.wire import encode
@@ -11,15 +12,7 @@ from peerloom.node.home import Home
 from peerloom.node.project import read_project
 from peerloom.node.studio.authority import within_limits
 from peerloom.node.studio.keyring import PURPOSES, Keyring
-from peerloom.node.studio.studio import Studio
-
-
-def _new_home(path: Path | str) -> Home:
-    home = Home(path)
-    if home.network_file.exists():
-        raise UsageError(f"{path} already belongs to a network; choose another folder")
-    home.create()
-    return home
+from peerloom.node.studio.studio import Studio, running
 
 
 def create_network(project_file: Path | str, home: Path | str, seams: Seams | None = None) -> Studio:
@@ -27,7 +20,10 @@ def create_network(project_file: Path | str, home: Path | str, seams: Seams | No
     seams = seams or Seams()
     project = read_project(project_file)
     sections = project.sections(None)
-    layout = _new_home(home)
+    layout = Home(home)
+    if layout.network_file.exists():
+        raise UsageError(f"{home} already belongs to a network; choose another folder")
+    layout.create()
     keyring = Keyring(layout.keys, seams)
     key = {purpose: keyring.generate(purpose) for purpose in PURPOSES}
     root = Root(1, key["root"], key["admission"], key["release"], key["data"])
@@ -40,14 +36,24 @@ def create_network(project_file: Path | str, home: Path | str, seams: Seams | No
     return studio
 
 
-def recover_studio(backup: Path, network_file: Path, home: Path | str, seams: Seams | None = None) -> Studio:
-    """Make a home from a copy of `keys/` and any `network.json` that names a live edge. A sync brings the rest."""
+async def recover_studio(backup: Path, network_file: Path, home: Path | str, seams: Seams | None = None) -> Studio:
+    """Make a home from a copy of `keys/`, and fill it from the edges. If that is cut short, it can be run again.
+
+    Any `network.json` that names a live edge will do, however many rotations old it is.
+    """
     seams = seams or Seams()
-    trust = read_network_file(network_file)
-    Keyring(backup, seams).online_keys(trust)  # Refuse the wrong backup before anything is written.
-    layout = _new_home(home)
+    shipped = read_network_file(network_file)
+    Keyring(backup, seams).online_keys(shipped)  # Refuse another network's backup before anything is written.
+    layout = Home(home)
+    layout.create()
+    trust = TrustStore(layout.network_file, seams.disk, shipped)
     layout.keys.mkdir(mode=0o700, exist_ok=True)
     for path in backup.glob("*.key"):
         seams.disk.write(layout.keys / path.name, path.read_bytes())
-    TrustStore(layout.network_file, seams.disk, trust)
-    return Studio(home, seams)
+    async with running(Peer(trust, seams)) as stranger:
+        await stranger.refresh_trust()
+    studio = Studio(home, seams)
+    async with studio.visit() as peer:
+        await studio.vault.sync(peer)
+    await seams.offload(studio.catalog.refresh)
+    return studio

@@ -19,6 +19,19 @@ from peerloom.node.studio.authority import Authority
 log = logging.getLogger(__name__)
 
 
+@contextlib.asynccontextmanager
+async def running(peer: Peer) -> AsyncIterator[Peer]:
+    """Run `peer` for the length of a block. Errors leave the block unwrapped."""
+    try:
+        async with trio.open_nursery() as nursery:
+            await nursery.start(peer.run)
+            yield peer
+            nursery.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        error = first_cause(group)
+        raise error from error.__cause__
+
+
 class Studio(Authority):
     """Any number of processes may open one studio home, beside its daemon."""
 
@@ -38,18 +51,9 @@ class Studio(Authority):
         catalog = Catalog(self.home / "datasets", self.vault, self.trust, self.keys.data, self.seams)
         return self._opened.enter_context(contextlib.closing(catalog))
 
-    @contextlib.asynccontextmanager
-    async def visit(self) -> AsyncIterator[Peer]:
-        """A short-lived peer that the edges treat as the studio. Errors leave the block unwrapped."""
-        peer = Peer(self.trust, self.seams, vouch=self.keys.member)
-        try:
-            async with trio.open_nursery() as nursery:
-                await nursery.start(peer.run)
-                yield peer
-                nursery.cancel_scope.cancel()
-        except ExceptionGroup as group:
-            error = first_cause(group)
-            raise error from error.__cause__
+    def visit(self) -> contextlib.AbstractAsyncContextManager[Peer]:
+        """A short-lived peer that the edges treat as the studio."""
+        return running(Peer(self.trust, self.seams, vouch=self.keys.member))
 
     def close(self) -> None:
         self._opened.close()

@@ -1,0 +1,94 @@
+"""What every role needs to be a process: its home's lock, a status report, and a clean way out."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+import trio
+
+from peerloom.netflow.peer import Peer
+from peerloom.netflow.seams import Seams
+from peerloom.node.edge import Edge
+from peerloom.node.home import Home
+from peerloom.node.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_REPORT_INTERVAL_S = 0.5
+
+
+class Node(Protocol):
+    """A role's long-lived object. `run` reports that it has started once it can be reached."""
+
+    peer: Peer
+
+    async def run(self, task_status: trio.TaskStatus[None] = ...) -> None: ...
+    def status(self) -> dict[str, Any]: ...
+    def close(self) -> None: ...
+
+
+RoleFactory = Callable[[Path, Seams, Settings], Node]
+
+
+def role_factory(role: str) -> RoleFactory:
+    if role == "edge":
+        return Edge
+    return cast(RoleFactory, entry_points(group="peerloom.roles")[role].load())
+
+
+def full_status(role: str, node: Node) -> dict[str, Any]:
+    trust = node.peer.trust.trust
+    network = {"name": trust.charter.name, "id": trust.network.hex(), "charter": ".".join(map(str, trust.order))}
+    counters = dict(sorted(node.peer.counters.items()))
+    return {"role": role, "network": network, **node.status(), "peer": node.peer.status(), "counters": counters}
+
+
+async def until_signal() -> None:
+    """Return on SIGINT or SIGTERM."""
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        await anext(aiter(signals))
+
+
+async def _until_input_ends() -> None:
+    while await trio.to_thread.run_sync(os.read, sys.stdin.fileno(), 1024, abandon_on_cancel=True):
+        pass
+
+
+async def _report(home: Home, role: str, node: Node) -> None:
+    last = None
+    while True:
+        status = full_status(role, node)
+        if status != last:
+            home.write_status(last := status)
+        await trio.sleep(_REPORT_INTERVAL_S)
+
+
+async def _serve(home: Home, role: str, settings: Settings, with_parent: bool) -> None:
+    async with trio.open_nursery() as nursery:
+
+        async def stop_after(condition: Callable[[], Any]) -> None:
+            await condition()
+            log.info("stopping")
+            nursery.cancel_scope.cancel()
+
+        nursery.start_soon(stop_after, until_signal)
+        if with_parent:
+            nursery.start_soon(stop_after, _until_input_ends)
+        with contextlib.closing(role_factory(role)(home.path, Seams(), settings)) as node:
+            async with trio.open_nursery() as tasks:
+                await tasks.start(node.run)
+                log.info("running as %s of %r", role, node.peer.trust.trust.charter.name)
+                tasks.start_soon(_report, home, role, node)
+
+
+def run_daemon(path: Path, role: str, settings: Settings, *, with_parent: bool = False) -> None:
+    """Run until SIGINT or SIGTERM. `with_parent` also stops when standard input ends."""
+    home = Home(path)
+    with home.lock():
+        trio.run(_serve, home, role, settings, with_parent)
