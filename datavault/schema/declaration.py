@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from peerloom.datavault.schema.fields import (
     SCHEMA_FORMAT,
@@ -70,7 +71,7 @@ def _field(where: str, name: str, declared: _FieldTable | Dtype) -> Field:
     table = _FieldTable(declared) if isinstance(declared, str) else declared
     shape = (table.shape,) if isinstance(table.shape, int) else table.shape
     try:
-        field = Field(name, **msgspec.structs.asdict(table) | {"shape": shape, "default": _frozen(table.default)})
+        field = Field(name, **msgspec.structs.asdict(replace(table, shape=shape, default=_frozen(table.default))))
         if field.default is not None and unfit_rows(field, default_of(field)[None]):
             raise SchemaError("the default is not a finite value within the field's range")
         if field.dtype == "identifier" and field.default not in (None, ""):

@@ -53,7 +53,7 @@ class FieldError(UsageError, ValueError):
 def _check_name(name: str) -> None:
     if not _NAME.fullmatch(name):
         raise SchemaError(
-            f"{name[:80]!r} is not a valid name: start with a letter, then use up to 63 letters, digits, '_', '-' or '.'"
+            f"{name[:80]!r} is not a valid name: use a letter, then up to 63 letters, digits, '_', '-' or '.'"
         )
 
 

@@ -62,9 +62,9 @@ def readable(field: Field, column: Array) -> Array:
     return np.array(texts, dtype=object).reshape(column.shape)
 
 
-def unfit_rows(field: Field, column: Array) -> dict[str, NDArray[np.bool_]]:
+def unfit_rows(field: Field, column: Array) -> dict[str, Array]:
     """For each reason to quarantine a sample that applies here, a mask of the rows that have it."""
-    masks = {}
+    masks: dict[str, Any] = {}
     if field.storage.kind == "f":
         masks["non_finite"] = ~np.isfinite(column)
     if field.is_text:

@@ -30,4 +30,4 @@ class RepeatFilter:
     def filter(self, rows: bytes) -> bytes:
         """Those to be recorded among the episode's next packed rows."""
         each = (rows[start : start + self._size] for start in range(0, len(rows), self._size))
-        return b"".join(filter(self.keep, each))
+        return b"".join(row for row in each if self.keep(row))

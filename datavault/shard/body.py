@@ -1,0 +1,158 @@
+"""What a shard holds once it is opened: one zstd frame with the table of contents, then each column.
+
+Anyone can seal a shard, so every size is checked against its limit before memory is spent on it.
+"""
+
+import threading
+from typing import Annotated
+
+import numpy as np
+import zstandard
+from msgspec import Meta
+
+from peerloom.datavault.batch import Batch, Context, End, Offset, Segment
+from peerloom.datavault.schema import RowCodec, Stream
+from peerloom.datavault.schema.fields import FIELDS_MAX
+from peerloom.datavault.schema.values import Array
+from peerloom.datavault.shard import transforms
+from peerloom.netflow.errors import MalformedError, UsageError
+from peerloom.netflow.wire import Count, Label, Message, decode, encode
+
+COLUMN_BYTES_MAX = 64 * 2**20  # Of all columns together, after decompression.
+CONTENTS_BYTES_MAX = 8 * 2**20
+SEGMENTS_MAX = 2**14
+_WINDOW_BYTES_MAX = 2**23
+
+_Segments = Meta(max_length=SEGMENTS_MAX)
+_Values = Annotated[dict[Label, bytes], Meta(max_length=FIELDS_MAX)]
+
+
+class ShardTooLargeError(UsageError):
+    """The batch does not fit one shard. Smaller ones will."""
+
+
+class _Contents(Message, array_like=True):
+    """The segments are stored as columns too, one item each."""
+
+    stream: Stream
+    schema_version: Count
+    transforms: bytes  # One for each field.
+    contexts: Annotated[list[Context], _Segments]  # The distinct ones.
+    context_numbers: Annotated[list[Offset], _Segments]
+    offsets: Annotated[list[Offset], _Segments]
+    rows: Annotated[list[Offset], _Segments]
+    ends: Annotated[list[End | None], _Segments]
+    outcomes: Annotated[list[_Values], _Segments]
+    finals: Annotated[list[_Values], _Segments]
+    episodes: bytes  # 16 for each segment.
+
+
+class _Coders(threading.local):
+    """Making a zstd context costs more than coding a small shard, and threads cannot share one."""
+
+    def __init__(self) -> None:
+        self.trial = zstandard.ZstdCompressor(level=1)
+        self.fast = zstandard.ZstdCompressor(level=3)
+        self.tight = zstandard.ZstdCompressor(level=9)
+        self.reader = zstandard.ZstdDecompressor(max_window_size=_WINDOW_BYTES_MAX)
+
+
+_coders = _Coders()
+_TIGHT_BYTES_MAX = 4 * 2**20  # Above this come frames, where the slower level gains little.
+
+
+def _check_values(stream: Stream, segments: list[Segment]) -> None:
+    finals, outcomes = RowCodec(stream.fields), RowCodec(stream.outcome)
+    for segment in segments:
+        finals.unpack_some(segment.final)
+        outcomes.unpack_some(segment.outcome)
+
+
+def encode_body(batch: Batch) -> bytes:
+    segments, fields = batch.segments, batch.stream.fields
+    rows = sum(segment.rows for segment in segments)
+    if len(segments) > SEGMENTS_MAX or rows * batch.stream.row_bytes > COLUMN_BYTES_MAX:
+        raise ShardTooLargeError(f"{rows} samples in {len(segments)} segments do not fit one shard")
+    for field in fields:
+        column = batch.columns[field.name]
+        if column.dtype != field.storage or column.shape != (rows, *field.shape):
+            raise UsageError(f"column {field.name!r} is not {rows} rows of {field.describe()}")
+    matrices = [transforms.as_matrix(field, batch.columns[field.name]) for field in fields]
+    chosen = bytes(transforms.choose(matrix, _coders.trial.compress) for matrix in matrices)
+    contexts: dict[bytes, tuple[int, Context]] = {}
+    numbers = [contexts.setdefault(encode(each.context), (len(contexts), each.context))[0] for each in segments]
+    contents = encode(
+        _Contents(
+            batch.stream,
+            batch.schema_version,
+            chosen,
+            [context for _, context in contexts.values()],
+            numbers,
+            [segment.offset for segment in segments],
+            [segment.rows for segment in segments],
+            [segment.end for segment in segments],
+            [segment.outcome for segment in segments],
+            [segment.final for segment in segments],
+            b"".join(segment.episode for segment in segments),
+        )
+    )
+    if len(contents) > CONTENTS_BYTES_MAX:
+        raise ShardTooLargeError(f"the endings of {len(segments)} segments do not fit one shard")
+    parts = [memoryview(len(contents).to_bytes(4, "little") + contents)]
+    parts += [transforms.apply(*pair).data for pair in zip(chosen, matrices, strict=True)]
+    return _compress(parts)
+
+
+def _compress(parts: list[memoryview]) -> bytes:
+    size = sum(map(len, parts))
+    writer = (_coders.tight if size <= _TIGHT_BYTES_MAX else _coders.fast).compressobj(size)
+    output = []
+    for part in parts:
+        output.append(writer.compress(part))
+        if len(part) >= 128:  # A block of its own gives a column its own entropy tables.
+            output.append(writer.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
+    return b"".join([*output, writer.flush()])
+
+
+def _read(reader: zstandard.ZstdDecompressionReader, size: int) -> Array:
+    data = np.empty(size, np.uint8)
+    if size and reader.readinto(data.data) != size:
+        raise MalformedError("the shard's body is cut short")
+    return data
+
+
+def _segments(contents: _Contents) -> list[Segment]:
+    episodes = [contents.episodes[start : start + 16] for start in range(0, len(contents.episodes), 16)]
+    try:
+        contexts = [contents.contexts[number] for number in contents.context_numbers]
+        columns = (contents.offsets, contents.rows, contexts, contents.ends, contents.finals, contents.outcomes)
+        segments = [Segment(*values) for values in zip(episodes, *columns, strict=True)]
+    except (IndexError, ValueError):
+        raise MalformedError("the shard's lists of segments disagree") from None
+    if len(contents.episodes) % 16 or len(contents.transforms) != len(contents.stream.fields):
+        raise MalformedError("the shard's table of contents is inconsistent")
+    if any(contents.finals) or any(contents.outcomes):
+        _check_values(contents.stream, segments)
+    return segments
+
+
+def decode_body(body: bytes | memoryview) -> Batch:
+    """Raises MalformedError for anything but a valid body."""
+    try:
+        with _coders.reader.stream_reader(body) as reader:
+            length = int.from_bytes(_read(reader, 4).tobytes(), "little")
+            if length > CONTENTS_BYTES_MAX:
+                raise MalformedError(f"the shard's table of contents is over {CONTENTS_BYTES_MAX:,} bytes")
+            contents = decode(_read(reader, length).data, _Contents)
+            segments, rows = _segments(contents), sum(contents.rows)
+            if rows * contents.stream.row_bytes > COLUMN_BYTES_MAX:
+                raise MalformedError(f"the shard's columns are over {COLUMN_BYTES_MAX:,} bytes")
+            columns = {}
+            for field, transform in zip(contents.stream.fields, contents.transforms, strict=True):
+                data = _read(reader, transforms.stored_size(transform, field, rows))
+                columns[field.name] = transforms.revert(transform, field, rows, data)
+            if reader.read(1):
+                raise MalformedError("the shard's body is longer than its columns")
+    except zstandard.ZstdError as error:
+        raise MalformedError(f"the shard's body does not decompress: {error}") from None
+    return Batch(contents.stream, contents.schema_version, columns, segments)

@@ -1,0 +1,96 @@
+"""Reversible changes to a column that make it compress better. A writer tries each on a sample of the column.
+
+A transform is one byte: a prediction, plus a layout, plus optionally BITS. They apply in that order, to the
+column seen as a matrix of unsigned integers with one row for each sample.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from peerloom.datavault.schema import Field
+from peerloom.datavault.schema.values import Array
+from peerloom.netflow.errors import MalformedError
+
+PLAIN, XOR, SUBTRACT = 0, 1, 2  # Each row by itself, or against the row before.
+ROWS, PLANES, SERIES = 0, 4, 8  # Row by row; every value's first byte, then second; each byte of a row through time.
+BITS = 16  # Every byte is 0 or 1, and eight are packed into one.
+_PREDICTION, _LAYOUT = 3, 12
+
+_TRIAL_BYTES = 2**15
+_TRIAL_ROWS_MIN = 8
+_TRIAL_BYTES_MIN = 96  # A smaller column has nothing to gain.
+_WIDE_BYTES = 1024  # Transposing wider rows, such as frames, is slow and breaks up their runs.
+
+
+def _unit(field: Field) -> np.dtype[Any]:
+    return np.dtype(np.uint8 if field.is_text else f"<u{field.storage.itemsize}")
+
+
+def as_matrix(field: Field, column: Array) -> Array:
+    unit = _unit(field)
+    return np.ascontiguousarray(column).reshape(-1).view(unit).reshape(len(column), field.size // unit.itemsize)
+
+
+def _axes(transform: int) -> tuple[int, int, int]:
+    """The order in which (row, value, byte) are written."""
+    return {ROWS: (0, 1, 2), PLANES: (2, 0, 1), SERIES: (2, 1, 0)}[transform & _LAYOUT]
+
+
+def apply(transform: int, matrix: Array) -> Array:
+    """The bytes to compress."""
+    if prediction := transform & _PREDICTION:
+        residual = np.empty_like(matrix)
+        residual[:1] = matrix[:1]
+        (np.bitwise_xor if prediction == XOR else np.subtract)(matrix[1:], matrix[:-1], out=residual[1:])
+        matrix = residual
+    data = matrix.view(np.uint8).reshape(*matrix.shape, matrix.itemsize).transpose(_axes(transform)).reshape(-1)
+    return np.packbits(data) if transform & BITS else np.ascontiguousarray(data)
+
+
+def stored_size(transform: int, field: Field, rows: int) -> int:
+    """How many bytes `apply` gives. Raises MalformedError for a transform that does not exist."""
+    if transform >= 2 * BITS or transform & _PREDICTION == _PREDICTION or transform & _LAYOUT == _LAYOUT:
+        raise MalformedError(f"column {field.name!r} has the unknown transform {transform}")
+    return math.ceil(rows * field.size / 8) if transform & BITS else rows * field.size
+
+
+def revert(transform: int, field: Field, rows: int, data: Array) -> Array:
+    """The column, from `stored_size` bytes, which this may overwrite."""
+    unit, axes = _unit(field), _axes(transform)
+    shape = (rows, field.size // unit.itemsize, unit.itemsize)
+    if transform & BITS:
+        data = np.unpackbits(data, count=rows * field.size)
+    data = np.ascontiguousarray(data.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)))
+    matrix = data.reshape(-1).view(unit).reshape(shape[:2])
+    if prediction := transform & _PREDICTION:
+        combine = np.bitwise_xor if prediction == XOR else np.add
+        if field.size > _WIDE_BYTES:  # `accumulate` walks down the rows, which misses the cache when they are wide.
+            for row in range(1, rows):
+                combine(matrix[row], matrix[row - 1], out=matrix[row])
+        else:
+            matrix = combine.accumulate(matrix, axis=0, dtype=unit)
+    return matrix.reshape(-1).view(field.storage).reshape(rows, *field.shape)
+
+
+def choose(matrix: Array, compress: Callable[[Any], bytes]) -> int:
+    """The transform under which a sample from the middle of the column compresses best."""
+    if matrix.nbytes < _TRIAL_BYTES_MIN:
+        return PLAIN
+    rows, width = matrix.shape
+    row_bytes = width * matrix.itemsize
+    layouts = [ROWS]
+    if matrix.itemsize > 1:
+        layouts.append(PLANES)
+    if width > 1 and row_bytes <= _WIDE_BYTES:
+        layouts.append(SERIES)
+    if matrix.itemsize == 1 and matrix[0].max() <= 1 and matrix.max() <= 1:
+        variants = [PLAIN, XOR, PLAIN | BITS, XOR | BITS]
+    else:
+        variants = [PLAIN, XOR, SUBTRACT]
+    count = max(_TRIAL_ROWS_MIN, _TRIAL_BYTES // row_bytes)
+    sample = matrix[max(0, rows - count) // 2 :][:count]
+    candidates = [variant | layout for layout in layouts for variant in variants]
+    return min(candidates, key=lambda transform: len(compress(apply(transform, sample))))
