@@ -1,0 +1,192 @@
+"""The model as a game sees it: a function from named inputs to named outputs, which is never in the middle of a swap.
+
+The fallback answers when there is no version, when no version takes these inputs, when the inputs have drifted, and
+when inference fails or gives NaN. With no fallback, drift is only reported, and the other cases raise.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from math import isfinite
+from typing import Any
+
+import numpy as np
+from numpy import ndarray, vdot
+
+from peerloom.netflow.errors import PeerloomError, UsageError
+from peerloom.node.models.drift import PERIOD, STRIKES
+from peerloom.node.models.inputs import convert_columns, convert_sample
+from peerloom.node.models.slot import NOT_ARRIVED, Loaded, Offer, Slot
+from peerloom.node.models.version import Array, Arrays, BadModelError, NoModelError
+
+Fallback = Callable[..., Any]
+
+
+class Model:
+    """Any thread may call it. A model with carried state needs a handle for each player: see `for_player`."""
+
+    def __init__(self, slot: Slot, fallback: Fallback | None = None) -> None:
+        self.name = slot.name
+        self.fallback = fallback
+        self._slot = slot
+        self._state: dict[str, Array] = {}
+        self._players: dict[Hashable, Model] = {}
+        self._unwatched = 0  # Calls until the next look for drift.
+        self._strikes = 0
+
+    @property
+    def version(self) -> str | None:
+        """The hash of the version in use, or None while the fallback answers."""
+        answering = self._slot.answering
+        return answering.hash if answering else None
+
+    def __call__(self, /, **inputs: Any) -> Any:
+        """Answer one sample, given with no batch axis. Inputs that the model does not take are ignored."""
+        slot = self._slot
+        offer = slot.current
+        misfit: UsageError | None = None
+        for loaded in offer.choices:
+            try:
+                feed = {}
+                for name, dtype, shape, port in loaded.inputs:
+                    value = inputs.get(name)
+                    if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+                        feed[name] = value[None]
+                    else:
+                        feed[name] = convert_sample(port, inputs)
+                if loaded.state:
+                    self._feed_state(loaded, inputs, feed)
+                break
+            except UsageError as error:
+                misfit = misfit or error
+        else:
+            return self._give_way(offer, misfit or NoModelError(NOT_ARRIVED))(**inputs)
+
+        reason = None
+        self._unwatched -= 1
+        if self._unwatched < 0:
+            reason = self._watch(loaded.bounds.why_far(feed))
+            if reason and self.fallback:
+                return self._give_way(offer, NoModelError(reason))(**inputs)
+
+        session = loaded.session
+        outputs = {}
+        try:
+            results = iter(session.run(session.output_names, feed, None))
+            for name, is_scalar, is_float in loaded.outputs:
+                if is_scalar:
+                    value = outputs[name] = next(results).item()
+                    if is_float and not isfinite(value):
+                        _check_numbers(name, value)
+                else:
+                    value = outputs[name] = next(results)[0]
+                    if is_float and not isfinite(vdot(value, value)):  # The cheapest way to touch every value.
+                        _check_numbers(name, value)
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            self._state = {}
+            return self._give_way(offer, BadModelError(f"inference failed: {error}"))(**inputs)
+
+        if loaded.state:
+            self._state = {port.name: np.array([outputs[source]], port.dtype) for port, source in loaded.state}
+        if misfit or reason or slot.reason or loaded is not slot.answering:
+            slot.note(offer, loaded, reason or _behind(misfit))
+        return outputs
+
+    def batch(self, /, **columns: Any) -> dict[str, Array]:
+        """Answer many samples at once; the first axis of each input and output counts them.
+
+        State is not carried: pass it as an input, or it starts at zero. The fallback is called once for each sample.
+        """
+        offer = self._slot.current
+        misfit: UsageError | None = None
+        for loaded in offer.choices:
+            try:
+                feed = convert_columns(loaded.session.signature, columns)
+                break
+            except UsageError as error:
+                misfit = misfit or error
+        else:
+            return _call_rows(self._give_way(offer, misfit or NoModelError(NOT_ARRIVED)), columns)
+        far = loaded.bounds.why_most_far(feed)
+        reason = self._watch(far, weight=len(next(iter(feed.values()))))
+        if reason and self.fallback:
+            return _call_rows(self._give_way(offer, NoModelError(reason)), columns)
+        try:
+            outputs = loaded.session.run_feed(feed)
+            for name, values in outputs.items():
+                _check_numbers(name, values)
+        except BadModelError as error:
+            return _call_rows(self._give_way(offer, error), columns)
+        self._slot.note(offer, loaded, reason or _behind(misfit))
+        return outputs
+
+    def for_player(self, player: Hashable) -> "Model":
+        """The handle that carries this player's state. It shares the version, and `reset(player)` drops it."""
+        return self._players.get(player) or self._players.setdefault(player, Model(self._slot, self.fallback))
+
+    def reset(self, player: Hashable | None = None) -> None:
+        """Set carried state back to zero, as at the start of an episode."""
+        handle = self if player is None else self._players.pop(player, None)
+        if handle:
+            handle._state = {}
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator["Model"]:
+        """Keep the present version for the length of the block. A newer one takes over when the last hold ends."""
+        self._slot.hold()
+        try:
+            yield self
+        finally:
+            self._slot.release()
+
+    def wait(self, timeout: float | None = None, newer_than: str | None = None) -> bool:
+        """Block until a version other than `newer_than` is in use. False if `timeout` seconds pass first."""
+        with self._slot.changed:
+            return self._slot.changed.wait_for(lambda: self.version not in (None, newer_than), timeout)
+
+    def status(self) -> dict[str, Any]:
+        return self._slot.status()
+
+    def _feed_state(self, loaded: Loaded, inputs: Mapping[str, Any], feed: dict[str, Array]) -> None:
+        """State outlives a swap unless its shape changed. State that the caller passes comes first."""
+        for port, _ in loaded.state:
+            carried = self._state.get(port.name)
+            if port.name in inputs:
+                carried = convert_sample(port, inputs)
+            elif carried is None or carried.shape[1:] != port.shape or carried.dtype != port.dtype:
+                carried = np.zeros((1, *port.shape), port.dtype)
+            feed[port.name] = carried
+
+    def _watch(self, far: str | None, weight: int = 1) -> str | None:
+        """Take one look's result, and return the reason if play has drifted."""
+        self._strikes = self._strikes + weight if far else 0
+        self._unwatched = 0 if far else PERIOD - 1
+        return far if self._strikes >= STRIKES else None
+
+    def _give_way(self, offer: Offer, error: PeerloomError) -> Fallback:
+        self._slot.note(offer, None, str(error))
+        if self.fallback is None:
+            cause = error if offer.choices else self._slot.load_error or f"{error}: give a fallback, or wait() for one"
+            raise type(error)(f"model {self.name!r} cannot answer: {cause}") from None
+        self._slot.fallback_calls += 1
+        return self.fallback
+
+
+def _behind(misfit: UsageError | None) -> str | None:
+    return f"an earlier version answers, since for the newest {misfit}" if misfit else None
+
+
+def _check_numbers(name: str, values: Array | float) -> None:
+    """Minus infinity is a number: it is the logit of a masked action."""
+    if not np.less(values, np.inf).all():
+        raise BadModelError(f"output {name!r} holds NaN or infinity")
+
+
+def _call_rows(fallback: Fallback, columns: Mapping[str, Any]) -> dict[str, Array]:
+    try:
+        rows = list(zip(*columns.values(), strict=True))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"each input of a batch needs one value for each sample: {error}") from error
+    answers: list[Arrays] = [fallback(**dict(zip(columns, row, strict=True))) for row in rows]
+    if not all(isinstance(answer, Mapping) for answer in answers):
+        raise UsageError("to answer a batch, the fallback must return its outputs by name, in a dict")
+    return {name: np.array([answer[name] for answer in answers]) for name in (answers[0] if answers else ())}

@@ -1,0 +1,110 @@
+"""What all the handles of one model share: its loaded versions, the swap to newer ones, and who answered last.
+
+A swap replaces one attribute, so a call runs wholly on the old version or wholly on the new.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from peerloom.node.models.drift import Bounds
+from peerloom.node.models.session import Session
+from peerloom.node.models.store import Assignment
+from peerloom.node.models.version import Version
+
+log = logging.getLogger(__name__)
+
+NOT_ARRIVED = "no version has arrived yet"
+
+
+class Loaded:
+    """A version's session, with what a call needs worked out ahead. It keeps no second copy of the weights."""
+
+    def __init__(self, version: Version) -> None:
+        signature = version.signature
+        self.hash = version.hash
+        self.session = Session(version)
+        self.required = signature.required
+        self.bounds = Bounds({p.name: version.ranges[p.name] for p in self.required if p.name in version.ranges})
+        self.inputs = [(port.name, np.dtype(port.dtype), port.shape, port) for port in self.required]
+        self.outputs = [(port.name, not port.shape, "float" in port.dtype) for port in signature.outputs]
+        self.state = [(port, signature.state[port.name]) for port in signature.inputs if port.name in signature.state]
+
+
+@dataclass(frozen=True)
+class Offer:
+    assignment: Assignment | None = None
+    choices: tuple[Loaded, ...] = ()  # A call takes the first whose inputs it has.
+
+
+class Slot:
+    def __init__(self, name: str, on_change: Callable[[], None]) -> None:
+        self.name = name
+        self.current = self.newest = Offer()  # They differ while the game holds its version.
+        self.answering: Loaded | None = None  # None while the fallback answers.
+        self.reason: str | None = NOT_ARRIVED  # Why the assigned version is not answering, or is in doubt.
+        self.load_error: str | None = None
+        self.fallback_calls = 0
+        self.changed = threading.Condition()
+        self._holds = 0
+        self._warned = False
+        self._on_change = on_change
+
+    def offer(self, offer: Offer) -> None:
+        with self.changed:
+            self.newest = offer
+            self._swap()
+
+    def hold(self) -> None:
+        with self.changed:
+            self._holds += 1
+
+    def release(self) -> None:
+        with self.changed:
+            self._holds -= 1
+            self._swap()
+
+    def note(self, offer: Offer, answering: Loaded | None, reason: str | None) -> None:
+        """Record who answered a call that ran on `offer`."""
+        with self.changed:
+            if offer is not self.current:
+                return
+            if reason and offer.choices and not self._warned:
+                self._warned = True
+                log.warning("model %r: %s", self.name, reason)
+            self.reason = reason
+            if answering is not self.answering:
+                self.answering = answering
+                self._on_change()
+                self.changed.notify_all()
+
+    def status(self) -> dict[str, Any]:
+        with self.changed:
+            assignment, waiting = self.current.assignment, self.newest.assignment
+            return {
+                "version": self.answering.hash if self.answering else None,
+                "assigned": assignment.version if assignment else None,
+                "release": assignment.release if assignment else None,
+                "waiting": waiting.version if waiting and waiting != assignment else None,
+                "held": self._holds > 0,
+                "fallback": self.answering is None,
+                "fallback_calls": self.fallback_calls,
+                "reason": self.load_error or self.reason,
+            }
+
+    def _swap(self) -> None:
+        if self._holds or self.current is self.newest:
+            return
+        choices = self.newest.choices
+        # A build that lacked the newest inputs still lacks them, so it goes on with a version that takes the old ones.
+        behind = self.answering if self.answering and self.answering is not self.current.choices[0] else None
+        same = [choice for choice in choices[1:] if behind and choice.required == behind.required]
+        self.answering = next(iter(same or choices), None)
+        self.reason = self.reason if same else None if choices else NOT_ARRIVED
+        self.current = self.newest
+        self._on_change()
+        self.changed.notify_all()

@@ -1,0 +1,87 @@
+"""The payload of a snapshot or a diff. A snapshot is a diff against nothing, which brings its own layout."""
+
+from typing import Annotated, Literal
+
+import msgspec
+import zstandard
+
+from peerloom.netflow import wire
+from peerloom.netflow.errors import MalformedError
+from peerloom.node.models.updates.exact import decode_exact, decompress, encode_exact
+from peerloom.node.models.version import GRAPH_BYTES_MAX, TENSORS_MAX, Layout, Version, raw_bytes
+
+UPDATE_FORMAT = 1
+_HEAD_BYTES_MAX = 2 * GRAPH_BYTES_MAX
+_BASE_BYTES = 4  # Enough to name a wrong base in an error. The hash of the result is the check.
+UNCHANGED: Literal[0] = 0
+EXACT: Literal[1] = 1
+
+
+class _Head(wire.Message, array_like=True):
+    base: bytes
+    layout: Layout | None
+    probes: tuple[bytes | None, ...]  # In the order of the outputs.
+    ranges: tuple[tuple[float, float] | None, ...]  # In the order of the inputs.
+    codecs: Annotated[tuple[Literal[0, 1], ...], msgspec.Meta(max_length=TENSORS_MAX)]
+
+
+class _Body(wire.Message, array_like=True):
+    version: wire.Bytes32
+    head: bytes
+    exact: bytes
+
+
+def encode_snapshot(version: Version) -> bytes:
+    return encode_update(None, version)
+
+
+def encode_update(base: Version | None, version: Version) -> bytes:
+    """The payload that rebuilds `version` from `base`, which must have the same layout."""
+    assert base is None or base.layout == version.layout
+    old = base.tensors if base else {}
+    codecs = {
+        name: UNCHANGED if base and raw_bytes(old[name]) == raw_bytes(tensor) else EXACT
+        for name, tensor in version.tensors.items()
+    }
+    head = _Head(
+        bytes.fromhex(base.hash)[:_BASE_BYTES] if base else b"",
+        None if base else version.layout,
+        tuple(version.probes.get(port.name) for port in version.signature.outputs),
+        tuple(version.ranges.get(port.name) for port in version.signature.inputs),
+        tuple(codecs.values()),
+    )
+    exact = encode_exact([(old.get(name), version.tensors[name]) for name, codec in codecs.items() if codec == EXACT])
+    body = _Body(bytes.fromhex(version.hash), zstandard.compress(wire.encode(head), 12), exact)
+    return bytes([UPDATE_FORMAT]) + wire.encode(body)
+
+
+def apply_update(base: Version | None, payload: bytes) -> Version:
+    """Rebuild a version bit for bit, or raise MalformedError. A snapshot ignores `base`."""
+    wire.check_format("the update", payload[0] if payload else 0, UPDATE_FORMAT)
+    body = wire.decode(memoryview(payload)[1:], _Body)
+    head = wire.decode(decompress(body.head, _HEAD_BYTES_MAX), _Head)
+    if head.layout:
+        head.layout.check()
+        layout, old = head.layout, {}
+    elif base and bytes.fromhex(base.hash)[:_BASE_BYTES] == head.base:
+        layout, old = base.layout, dict(base.tensors)
+    else:
+        held = f"version {base.hash[:8]}" if base else "nothing"
+        raise MalformedError(f"the diff applies to version {head.base[:_BASE_BYTES].hex()}, not to {held}")
+    signature = layout.signature
+    counts = (len(head.codecs), len(head.probes), len(head.ranges))
+    if counts != (len(layout.tensors), len(signature.outputs), len(signature.inputs)):
+        raise MalformedError("the update does not fit the model's layout")
+    if head.layout and any(codec != EXACT for codec in head.codecs):
+        raise MalformedError("a snapshot must hold every tensor exactly")
+
+    exact = [
+        (old.get(spec.name), spec) for spec, codec in zip(layout.tensors, head.codecs, strict=True) if codec == EXACT
+    ]
+    tensors = old | {spec.name: new for new, (_, spec) in zip(decode_exact(body.exact, exact), exact, strict=True)}
+    probes = {port.name: known for port, known in zip(signature.outputs, head.probes, strict=True) if known is not None}
+    ranges = {port.name: bounds for port, bounds in zip(signature.inputs, head.ranges, strict=True) if bounds}
+    version = Version(layout.graph, tensors, signature, probes, ranges)
+    if version.hash != body.version.hex():
+        raise MalformedError(f"the rebuilt weights do not match the hash of version {body.version.hex()[:12]}")
+    return version
