@@ -1,0 +1,252 @@
+"""The studio's view of its samples: cleaned, without duplicates, under today's schema, in any version.
+
+The current dataset is the newest version, plus what has arrived since, less what has been erased. Any number of
+threads and processes may use one catalog: writers take turns, and readers do not wait for them.
+"""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import filelock
+import numpy as np
+
+from peerloom.datavault.batch import Batch, Context, End
+from peerloom.datavault.datasets import history
+from peerloom.datavault.datasets.cleaning import Cleaning, cleaned, upgraded, widened
+from peerloom.datavault.datasets.episodes import PLAN, Episode, episodes_of, in_order, readable_values
+from peerloom.datavault.datasets.history import DatasetVersion, History
+from peerloom.datavault.datasets.index import Index, held_by
+from peerloom.datavault.datasets.intake import StoredEnding
+from peerloom.datavault.datasets.records import Member
+from peerloom.datavault.datasets.refresh import Refresher
+from peerloom.datavault.schema import RowCodec, Stream, schema_of
+from peerloom.datavault.schema.values import Array
+from peerloom.datavault.shard import open_shard
+from peerloom.netflow.errors import RefusedError
+from peerloom.netflow.seams import Seams
+from peerloom.netflow.trust_store import TrustStore
+from peerloom.netflow.wire import decode
+
+if TYPE_CHECKING:
+    from peerloom.datavault.studio import StudioVault
+
+Version = str | DatasetVersion | None  # None is the current dataset.
+
+_PIECES = "pieces JOIN shards ON shards.id = shard"
+
+
+class Entry(NamedTuple):
+    seq: int
+    cid: bytes
+    batch: Batch
+
+
+class Ending(NamedTuple):
+    seq: int
+    episode: bytes
+    context: Context
+    outcome: dict[str, Array]
+
+
+class Catalog:
+    def __init__(
+        self, folder: Path, vault: "StudioVault", trust: TrustStore, data_keys: Sequence[bytes], seams: Seams
+    ) -> None:
+        """`data_keys` may grow in place, as it does when the data key is rotated."""
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder, self._vault, self._trust, self._data_keys = folder, vault, trust, data_keys
+        self._read_lock, self._write_lock = threading.Lock(), threading.Lock()
+        self._file_lock = filelock.FileLock(folder / "catalog.lock", thread_local=False)
+        with self._file_lock:
+            self._writer = Index(seams.disk.database(folder / "catalog.db").conn)
+            self._writer.create()
+        self._reader = Index(seams.disk.database(folder / "catalog.db").conn)
+        self._history = History(self._writer, vault, seams.now)
+        self._refresher = Refresher(self._writer, self._history, vault, trust, data_keys, seams.now)
+        vault.named = self.named
+
+    def close(self) -> None:
+        with self._write_lock, self._read_lock:
+            self._reader.connection.close()
+            self._writer.connection.close()
+
+    def refresh(self) -> None:
+        """Open, clean and index what the vault has gained, and apply its erasures."""
+        passed: int | None = 0
+        while passed is not None:  # In turns, so that another writer need not wait for a whole backlog.
+            with self._writing():
+                passed = self._refresher.step(passed)
+
+    def stream(self, name: str) -> Stream:
+        return schema_of(self._trust.trust).stream(name)
+
+    # Samples
+
+    def listing(self, stream: str, after: int = 0, version: Version = None) -> list[tuple[int, bytes, int]]:
+        """The seq, CID and number of samples of each shard, without opening any."""
+        where = f"stream = ? AND seq > ? AND {self._held(version)}"
+        return self._rows(f"SELECT seq, cid, samples FROM shards WHERE {where} ORDER BY seq", stream, after)
+
+    def entry(self, seq: int, version: Version = None) -> Entry | None:
+        """One shard, or None once it has been removed. Raises UnreachableError while its bytes cannot be had."""
+        for shard, cid in self._rows(f"SELECT id, cid FROM shards WHERE seq = ? AND {self._held(version)}", seq):
+            if (batch := self._read(shard)) is not None:
+                return Entry(seq, cid, batch)
+        return None
+
+    def batches(self, stream: str, *, after: int = 0, version: Version = None) -> Iterator[Entry]:
+        """Shard by shard, in the order that they joined the dataset."""
+        where = f"stream = ? AND seq > ? AND {self._held(version)}"
+        while page := self._rows(f"SELECT id, seq, cid FROM shards WHERE {where} ORDER BY seq LIMIT 64", stream, after):
+            for shard, seq, cid in page:
+                after = seq
+                if (batch := self._read(shard)) is not None:
+                    yield Entry(seq, cid, batch)
+
+    def removed(self, after: int = 0) -> list[tuple[int, bytes]]:
+        """The shards that left the dataset, each with the seq of its leaving. One that comes back gets a new seq."""
+        return self._rows("SELECT seq, cid FROM removals WHERE seq > ? ORDER BY seq", after)
+
+    def ordered(self, stream: str, version: Version = None) -> Iterator[Batch]:
+        """Every sample, each episode's together and in order, in bounded memory."""
+        query = PLAN.format(held=self._held(version))
+        with self._reading() as index:
+            plan = np.fromiter(index.execute(query, (self.stream(stream).name,)), np.dtype((np.int64, 2)))
+        return in_order(plan, self._read, self._folder)
+
+    def episodes(self, stream: str, version: Version = None) -> Iterator[Episode]:
+        return episodes_of(self.ordered(stream, version), self.stream(stream))
+
+    def pieces(self, stream: str, episode: bytes, version: Version = None) -> list[tuple[int, int, int, End | None]]:
+        """The seq, offset, rows and end of each segment of an episode, in order."""
+        where = f"episode = ? AND +stream = ? AND {self._held(version)}"
+        query = f"SELECT seq, start, stop - start, end FROM {_PIECES} WHERE {where} ORDER BY stop, start"
+        return self._rows(query, episode, stream)
+
+    def endings(self, stream: str, after: int = 0, version: Version = None) -> list[Ending]:
+        """The episodes that have ended, without opening shards."""
+        where = f"stream = ? AND seq > ? AND end IS NOT NULL AND {self._held(version)}"
+        rows = self._rows(f"SELECT seq, episode, ending FROM {_PIECES} WHERE {where} ORDER BY seq", stream, after)
+        fields = self.stream(stream).outcome
+        codec, endings = RowCodec(fields), []
+        for seq, episode, data in rows:
+            stored = decode(data, StoredEnding)
+            endings.append(
+                Ending(seq, episode, stored.context, readable_values(codec, widened(fields, stored.outcome)))
+            )
+        return endings
+
+    # Versions
+
+    def commit(self, message: str, name: str = "") -> DatasetVersion:
+        """Make the current dataset a version. If nothing has changed and there is no name, that is the newest one."""
+        with self._writing():
+            return self._commit(message, name)
+
+    def rollback(self, version: str | DatasetVersion, message: str = "") -> DatasetVersion:
+        """Make a new version with the shards of an older one. Whatever it leaves out stays in the versions between."""
+        with self._writing() as index:
+            target = self.version(version)
+            current = self._commit(f"Before the rollback to {target.name}")
+            added, removed = history.difference(index, current.number, target.number)
+            return self._history.commit(added, removed, message or f"Roll back to {target.name}")
+
+    def exclude(self, cids: Collection[bytes], message: str) -> DatasetVersion:
+        """Make a new version without these shards."""
+        with self._writing() as index:
+            self._commit("Before leaving shards out")
+            shards = [index.value("SELECT id FROM shards WHERE cid = ? AND committed", cid) for cid in sorted({*cids})]
+            return self._history.commit([], [shard for shard in shards if shard is not None], message)
+
+    def note_training(self, model: str, version_hash: str, dataset_version: str | DatasetVersion) -> None:
+        with self._writing():
+            self._history.note_training(model, version_hash, self.version(dataset_version))
+
+    def version(self, name: str | DatasetVersion) -> DatasetVersion:
+        with self._reading() as index:
+            return history.resolve(index, name) if isinstance(name, str) else name
+
+    def newest(self) -> DatasetVersion | None:
+        with self._reading() as index:
+            return history.newest(index)
+
+    def log(self, limit: int | None = None) -> list[dict[str, Any]]:
+        """Versions, erasures and retirements, newest first, each with the model versions that it concerns."""
+        with self._reading() as index:
+            return history.entries(index, limit)
+
+    def diff(self, old: Version, new: Version) -> tuple[list[Member], list[Member]]:
+        """The shards that `new` has and `old` lacks, and the reverse. Erased shards are in neither."""
+        numbers = [None if version is None else self.version(version).number for version in (old, new)]
+        with self._reading() as index:
+            added, removed = history.difference(index, *numbers)
+            return [history.member(index, each) for each in added], [history.member(index, each) for each in removed]
+
+    # Accounts
+
+    def named(self) -> set[bytes]:
+        """The shards that some version holds."""
+        return {cid for (cid,) in self._rows("SELECT cid FROM shards WHERE named")}
+
+    def quarantined(self) -> list[tuple[bytes, str, str]]:
+        """The CID, reason and detail of each shard that is quarantined whole."""
+        return self._rows("SELECT cid, reason, detail FROM shards WHERE state = 'quarantined' ORDER BY id")
+
+    def holds_tag(self, tag: bytes) -> bool:
+        """Whether a shard with this erasure tag has arrived, and has not been erased."""
+        return bool(self._rows("SELECT 1 FROM shards WHERE tag = ? AND +state != 'erased' LIMIT 1", tag))
+
+    def unread(self, version: Version = None) -> int:
+        """How many shards of a version have not been opened, because their bytes could not be had."""
+        held = "(committed OR NOT named)" if version is None else held_by(self.version(version).number)
+        return int(self._rows(f"SELECT count(*) FROM shards WHERE state IN ('absent', 'waiting') AND {held}")[0][0])
+
+    def status(self) -> dict[str, Any]:
+        with self._reading() as index:
+            totals = index.rows("SELECT stream, shards, samples, episodes, bytes FROM totals")
+            refused = index.rows("SELECT reason, count(*) FROM shards WHERE state = 'quarantined' GROUP BY reason")
+            dropped = index.rows("SELECT reason, sum(count) FROM drops GROUP BY reason")
+            newest = history.newest(index)
+        keys = ("shards", "samples", "episodes", "bytes")
+        return {
+            "version": newest.name if newest else None,
+            "samples": sum(row[2] for row in totals),
+            "streams": {row[0]: dict(zip(keys, row[1:], strict=True)) for row in totals},
+            "quarantined_shards": dict(refused),
+            "dropped_samples": dict(dropped),
+        }
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[Index]:
+        with self._write_lock, self._file_lock:
+            self._history.catch_up()
+            yield self._writer
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Index]:
+        with self._read_lock:
+            yield self._reader
+
+    def _rows(self, sql: str, *parameters: object) -> list[Any]:
+        with self._reading() as index:
+            return index.rows(sql, *parameters)
+
+    def _held(self, version: Version) -> str:
+        return held_by(None) if version is None else f"+state = 'indexed' AND {held_by(self.version(version).number)}"
+
+    def _commit(self, message: str, name: str = "") -> DatasetVersion:
+        added, removed = history.uncommitted(self._writer)
+        newest = history.newest(self._writer)
+        if newest and not (added or removed or name):
+            return newest
+        return self._history.commit(added, removed, message, name)
+
+    def _read(self, shard: int) -> Batch | None:
+        for cid, verdict in self._rows("SELECT cid, cleaning FROM shards WHERE id = ? AND state = 'indexed'", shard):
+            with contextlib.suppress(RefusedError):  # It has just been erased or retired.
+                batch = open_shard(self._vault.read(cid), self._trust.trust.network, self._data_keys)
+                return cleaned(upgraded(batch, self.stream(batch.stream.name)), decode(verdict, Cleaning))
+        return None

@@ -1,0 +1,250 @@
+"""Dataset versions and the log of changes. History is one line: a rollback is a new version.
+
+Every change is first stored as a record in the vault, and reaches the index only by being read back. So a crash,
+a second process and a new machine all catch up the same way.
+"""
+
+import datetime
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from peerloom.datavault.datasets.cleaning import Cleaning
+from peerloom.datavault.datasets.index import Index, held_by
+from peerloom.datavault.datasets.records import (
+    LOG,
+    RECORD_BYTES,
+    RECORD_FORMAT,
+    Commit,
+    Counts,
+    Member,
+    Record,
+    Removal,
+    Training,
+)
+from peerloom.datavault.settings import suggest
+from peerloom.netflow.cid import cid_of, cid_text
+from peerloom.netflow.errors import UsageError
+from peerloom.netflow.wire import Message, check_format, decode, encode
+
+if TYPE_CHECKING:
+    from peerloom.datavault.studio import StudioVault
+
+MESSAGE_LENGTH_MAX = 4096
+_GONE = "state IN ('erased', 'retired')"
+
+
+class DatasetVersion(Message, tag="version", tag_field="kind"):
+    name: str  # The one that the user chose, or else "v" and the number.
+    number: int
+    id: str
+    parent: str | None  # Its name.
+    message: str
+    at: str
+    counts: dict[str, Counts]  # By stream, when the version was made.
+    shards_added: int
+    shards_removed: int
+
+    @property
+    def samples(self) -> int:
+        return sum(counts.samples for counts in self.counts.values())
+
+
+def _time_text(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def newest(index: Index) -> DatasetVersion | None:
+    summary = index.value("SELECT summary FROM log WHERE version IS NOT NULL ORDER BY version DESC LIMIT 1")
+    return None if summary is None else decode(summary, DatasetVersion)
+
+
+def resolve(index: Index, name: str) -> DatasetVersion:
+    """A version by its name, by "v" and its number, or by its id."""
+    number = re.fullmatch(r"[vV]?([0-9]{1,15})", name)
+    found = index.value(
+        "SELECT summary FROM log WHERE name = ? OR id = ? OR version = ?", name, name, number and int(number[1])
+    )
+    if found is None:
+        names = [each for (each,) in index.rows("SELECT name FROM log WHERE version ORDER BY version DESC LIMIT 1000")]
+        raise UsageError(f"there is no dataset version {name!r}; {suggest(name, names)}")
+    return decode(found, DatasetVersion)
+
+
+def difference(index: Index, old: int | None, new: int | None) -> tuple[list[int], list[int]]:
+    """The shards that version `new` has and `old` lacks, and the reverse, without those that have left the vault.
+
+    None is the current dataset. Only the shards that changed between the two are looked at.
+    """
+    low, high = sorted(2**62 if number is None else number for number in (old, new))
+    was, now = ("(working OR committed)" if number is None else held_by(number) for number in (old, new))
+    rows = index.rows(
+        f"SELECT id, {was}, {now} FROM shards WHERE NOT {_GONE} AND id IN ("
+        "SELECT id FROM shards INDEXED BY shards_new WHERE working AND NOT committed "
+        "UNION SELECT shard FROM spans WHERE since > ? AND since <= ? "
+        "UNION SELECT shard FROM spans WHERE until > ? AND until <= ?) ORDER BY id",
+        *(low, high) * 2,
+    )
+    return [row[0] for row in rows if row[2] > row[1]], [row[0] for row in rows if row[1] > row[2]]
+
+
+def uncommitted(index: Index) -> tuple[list[int], list[int]]:
+    """The shards that have joined the current dataset since the newest version, and those that have left the vault."""
+    added = index.rows("SELECT id FROM shards INDEXED BY shards_new WHERE working AND NOT committed ORDER BY id")
+    removed = index.rows(f"SELECT id FROM shards INDEXED BY shards_lost WHERE committed AND {_GONE} ORDER BY id")
+    return [shard for (shard,) in added], [shard for (shard,) in removed]
+
+
+def member(index: Index, shard: int) -> Member:
+    row = index.rows("SELECT cid, stream, samples, episodes, cleaning FROM shards WHERE id = ?", shard)[0]
+    return Member(row[0], row[1], row[2], row[3], decode(row[4], Cleaning))
+
+
+def entries(index: Index, limit: int | None) -> list[dict[str, Any]]:
+    """The log, newest first. A version lists the models trained on it; an erasure, those that used its shards."""
+    log = []
+    for position, number, summary in index.rows(
+        "SELECT position, version, summary FROM log ORDER BY position DESC LIMIT ?", -1 if limit is None else limit
+    ):
+        if number is not None:
+            trained = index.rows("SELECT model, hash FROM trainings WHERE version = ?", number)
+        else:
+            trained = index.rows(
+                "SELECT DISTINCT model, hash FROM (SELECT DISTINCT since, until FROM spans WHERE shard IN "
+                f"(SELECT id FROM shards WHERE {_GONE} AND logged = ?)) "
+                "JOIN trainings ON version >= since AND (until IS NULL OR version < until) ORDER BY model, version",
+                position,
+            )
+        models = [{"model": model, "version": version} for model, version in trained]
+        log.append({**decode(summary, dict), "models": models})
+    return log
+
+
+class History:
+    """Writes the log. Its caller holds the catalog's lock, and has no transaction open."""
+
+    def __init__(self, index: Index, vault: "StudioVault", now: Callable[[], float]) -> None:
+        self._index = index
+        self._vault = vault
+        self._now = now
+
+    def catch_up(self) -> None:
+        position = self._index.mark("records")
+        if not (payloads := self._vault.records(LOG, after=position)):
+            return
+        with self._index.transaction():
+            for payload in payloads:
+                position += 1
+                record = cast(Record, decode(payload, cast(Any, Record)))
+                check_format("a dataset record", record.format, RECORD_FORMAT)
+                if isinstance(record, Commit):
+                    self._apply_commit(position, cid_text(cid_of(payload)), record)
+                elif isinstance(record, Removal):
+                    self._apply_removal(position, record)
+                else:
+                    self._index.execute(
+                        "INSERT OR IGNORE INTO trainings SELECT version, ?, ? FROM log WHERE id = ?",
+                        (record.model, record.hash, record.dataset),
+                    )
+            self._index.set_mark("records", position)
+
+    def commit(self, added: Sequence[int], removed: Sequence[int], message: str, name: str = "") -> DatasetVersion:
+        """Make a version that differs from the newest by these shards."""
+        self._check_words(message, name)
+        parts = list(self._parts(added, removed))
+        for number, (joining, leaving) in enumerate(parts, start=1):
+            parent = newest(self._index)
+            counts = dict(parent.counts) if parent else {}
+            for sign, members in ((1, joining), (-1, leaving)):
+                for each in members:
+                    counts[each.stream] = counts.get(each.stream, Counts()).plus(each.samples, each.episodes, sign)
+            words = (name, message) if number == len(parts) else ("", f"{message} (part {number} of {len(parts)})")
+            cids = [each.cid for each in leaving]
+            self._write(Commit(RECORD_FORMAT, self._now(), parent.id if parent else "", *words, counts, joining, cids))
+        return cast(DatasetVersion, newest(self._index))
+
+    def log_removals(self) -> None:
+        """Write down the erasures and retirements that the log does not have yet."""
+        for state in ("erased", "retired"):
+            while rows := self._index.rows(
+                f"SELECT cid, samples FROM shards INDEXED BY shards_by_log WHERE {_GONE} AND logged IS NULL "
+                "AND state = ? LIMIT ?",
+                state,
+                RECORD_BYTES // 40,
+            ):
+                cids = [cid for cid, _ in rows]
+                self._write(Removal(RECORD_FORMAT, self._now(), state, cids, sum(samples for _, samples in rows)))
+
+    def note_training(self, model: str, version_hash: str, dataset: DatasetVersion) -> None:
+        known = "SELECT 1 FROM trainings WHERE version = ? AND model = ? AND hash = ?"
+        if not self._index.rows(known, dataset.number, model, version_hash):
+            self._write(Training(RECORD_FORMAT, self._now(), model, version_hash, dataset.id))
+
+    def _check_words(self, message: str, name: str) -> None:
+        if len(message) > MESSAGE_LENGTH_MAX or not message.isprintable():
+            raise UsageError(f"a message is one line of at most {MESSAGE_LENGTH_MAX} characters")
+        if name and (not re.fullmatch(r"\w[\w.+-]{0,49}", name) or re.fullmatch(r"[vV]?[0-9]+", name)):
+            raise UsageError(
+                f"{name!r} cannot name a version: use up to 50 letters, digits, '.', '_', '+' or '-', "
+                "and not a number such as v7, which versions get by themselves"
+            )
+        if name and self._index.rows("SELECT 1 FROM log WHERE name = ?", name):
+            raise UsageError(f"a dataset version is already named {name!r}, and versions never change")
+
+    def _parts(self, added: Sequence[int], removed: Sequence[int]) -> Iterator[tuple[list[Member], list[Member]]]:
+        """The change in parts that each fit a record. Removals come first, so no part holds a sample twice."""
+        part: tuple[list[Member], list[Member]] = ([], [])
+        size = 0
+        for side, shards in ((1, removed), (0, added)):
+            for shard in shards:
+                each = member(self._index, shard)
+                if size + (cost := len(encode(each))) > RECORD_BYTES and size:
+                    yield part
+                    part, size = ([], []), 0
+                part[side].append(each)
+                size += cost
+        yield part
+
+    def _write(self, record: Record) -> None:
+        self._vault.add_record(LOG, encode(record))
+        self.catch_up()
+
+    def _apply_commit(self, position: int, id: str, commit: Commit) -> None:
+        index, parent = self._index, newest(self._index)
+        number = parent.number + 1 if parent else 1
+        for cid in commit.removed:
+            shard, _ = index.shard(cid)
+            index.execute("UPDATE spans SET until = ? WHERE shard = ? AND until IS NULL", (number, shard))
+            index.execute("UPDATE shards SET committed = 0 WHERE id = ?", (shard,))
+            index.leave(shard)
+        for each in commit.added:
+            shard, state = index.shard(each.cid)
+            if state == "quarantined" or (state == "indexed" and member(index, shard) != each):
+                index.unindex(shard, "waiting")  # On a new machine, the shard came before the verdict on it.
+            index.execute(
+                "UPDATE shards SET named = 1, committed = 1, stream = ?, samples = ?, episodes = ?, cleaning = ? "
+                "WHERE id = ?",
+                (each.stream, each.samples, each.episodes, encode(each.cleaning), shard),
+            )
+            index.execute("INSERT OR IGNORE INTO spans VALUES (?, ?, NULL)", (shard, number))
+            index.enter(shard)
+        name = commit.name or f"v{number}"
+        version = DatasetVersion(
+            name, number, id, parent.name if parent else None, commit.message, _time_text(commit.at),
+            commit.counts, len(commit.added), len(commit.removed),
+        )  # fmt: skip
+        index.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?)", (position, number, id, name, encode(version)))
+
+    def _apply_removal(self, position: int, removal: Removal) -> None:
+        for cid in removal.shards:
+            shard, _ = self._index.shard(cid)
+            self._index.unindex(shard, removal.state)
+            self._index.execute("UPDATE shards SET logged = ? WHERE id = ?", (position, shard))
+        kind = "erasure" if removal.state == "erased" else "retirement"
+        summary = {
+            "kind": kind,
+            "at": _time_text(removal.at),
+            "shards": len(removal.shards),
+            "samples": removal.samples,
+        }
+        self._index.execute("INSERT INTO log (position, summary) VALUES (?, ?)", (position, encode(summary)))

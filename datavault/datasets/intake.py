@@ -1,0 +1,136 @@
+"""Judges a shard that has just been opened, and enters its segments in the index.
+
+A sample is a duplicate when the current dataset already has its episode and offset. Equal content alone proves
+nothing, since honest players make the same moves; a stream can ask for that test with `drop_replays`.
+"""
+
+from collections import Counter
+
+import numpy as np
+import xxhash
+
+from peerloom.datavault.batch import Batch, Context, Cut, Segment
+from peerloom.datavault.datasets.cleaning import Cleaning, cleaned, cuts_of, fit_rows, unfit_values, upgraded
+from peerloom.datavault.datasets.index import Index
+from peerloom.datavault.schema import Stream
+from peerloom.datavault.schema.values import Array
+from peerloom.netflow.wire import Message, decode, encode
+
+GAPS_MAX = 50_000  # Of unfit samples in one shard. Each gap costs a row of the index and some bytes of a version.
+
+_CURRENT = "FROM pieces JOIN shards ON shards.id = shard WHERE episode = ? AND +stream = ? AND working"
+
+
+class FragmentedError(Exception):
+    """So many scattered samples are unfit that the shard is quarantined whole."""
+
+
+class StoredEnding(Message, array_like=True):
+    context: Context
+    outcome: dict[str, bytes]
+
+
+def take_in(index: Index, shard: int, opened: Batch, stream: Stream) -> None:
+    """Index a shard that reads as `stream`. It joins the current dataset, unless a version has left it out."""
+    batch = upgraded(opened, stream)
+    named, committed, verdict = index.rows("SELECT named, committed, cleaning FROM shards WHERE id = ?", shard)[0]
+    if named:
+        cleaning = decode(verdict, Cleaning)
+        _replays(index, batch)
+    else:
+        cleaning = _judge(index, batch, [field.name for field in opened.stream.fields])
+    kept = cleaned(batch, cleaning)
+    if not named:
+        episodes = dict.fromkeys(segment.episode for segment in kept.segments)
+        new = sum(not _is_current(index, stream, episode) for episode in episodes)
+        index.execute(
+            "UPDATE shards SET stream = ?, samples = ?, episodes = ?, cleaning = ? WHERE id = ?",
+            (stream.name, kept.rows, new, encode(cleaning), shard),
+        )
+    index.connection.executemany(
+        "INSERT INTO pieces VALUES (?, ?, ?, ?, ?, ?, ?)",
+        [(shard, number, *_piece(segment)) for number, segment in enumerate(kept.segments)],
+    )
+    index.connection.executemany(
+        "INSERT INTO drops VALUES (?, ?, ?)", [(shard, *drop) for drop in cleaning.dropped.items()]
+    )
+    index.execute("UPDATE shards SET state = 'indexed', seq = ? WHERE id = ?", (index.next_seq(), shard))
+    if committed or not named:
+        index.enter(shard)
+
+
+def _is_current(index: Index, stream: Stream, episode: bytes) -> bool:
+    return bool(index.rows(f"SELECT 1 {_CURRENT} LIMIT 1", episode, stream.name))
+
+
+def _piece(segment: Segment) -> tuple[object, ...]:
+    ending = segment.end and encode(StoredEnding(segment.context, segment.outcome))
+    return segment.episode, segment.offset, segment.offset + segment.rows, segment.end, ending
+
+
+def _judge(index: Index, batch: Batch, recorded: list[str]) -> Cleaning:
+    dropped: Counter[str] = Counter()
+    fit = fit_rows(batch, recorded, dropped)
+    if np.count_nonzero(fit[:-1] & ~fit[1:]) > GAPS_MAX:
+        raise FragmentedError(f"its unfit samples lie in more than {GAPS_MAX:,} places")
+    replays = _replays(index, batch)
+    cuts: list[Cut] = []
+    seen: dict[bytes, tuple[int, bool]] = {}  # How far each episode has come in this shard, and whether it ended.
+    for number, (segment, span) in enumerate(batch.spans()):
+        keep = fit[span]
+        if segment.episode in replays:
+            dropped["replayed"] += int(keep.sum())
+            continue
+        # A writer puts an episode's segments in order, so whatever steps back within one shard is a repeat.
+        reached, ended = seen.get(segment.episode, (0, False))
+        held = index.rows(
+            f"SELECT start, stop, end {_CURRENT} AND stop >= ?", segment.episode, batch.stream.name, segment.offset
+        )
+        dropped["duplicate"] += _strike(keep, segment.offset, [(0, reached), *(row[:2] for row in held)])
+        ended = ended or any(end for _, _, end in held)
+        cuts += cuts_of(number, keep, segment.end is not None and not ended)
+        seen[segment.episode] = max(reached, segment.offset + segment.rows), ended or segment.end is not None
+    struck = tuple(unfit_values(batch))
+    dropped["unfit_ending"] = len({number for number, _, _ in struck})
+    whole = [Cut(number, 0, segment.rows, segment.end is not None) for number, segment in enumerate(batch.segments)]
+    return Cleaning(None if cuts == whole else tuple(cuts), struck, dict(+dropped))
+
+
+def _strike(keep: Array, offset: int, ranges: list[tuple[int, int]]) -> int:
+    """Unmark the rows whose offsets lie in any of `ranges`, and say how many those were."""
+    count = 0
+    for start, stop in ranges:
+        if stop > offset:
+            overlap = keep[max(0, start - offset) : stop - offset]
+            count += int(overlap.sum())
+            overlap[:] = False
+    return count
+
+
+def _replays(index: Index, batch: Batch) -> set[bytes]:
+    """The episodes whose first `drop_replays` samples equal those of another in the current dataset.
+
+    An opening's digest is a sum over its samples, so it does not matter how shards cut it or in what order they come.
+    """
+    length = batch.stream.drop_replays
+    if length is None:
+        return set()
+    fields = [field for field in batch.stream.fields if field.dtype not in ("timestamp", "identifier")]
+    here = {segment.episode for segment in batch.segments}
+    replays = set()
+    for segment, span in batch.spans():
+        stored = index.rows("SELECT samples, digest, replay FROM openings WHERE episode = ?", segment.episode)
+        samples, digest, replay = stored[0] if stored else (0, 0, False)
+        offsets = range(segment.offset, min(segment.offset + segment.rows, length))
+        if samples < length and offsets:
+            for row, offset in enumerate(offsets, start=span.start):
+                values = b"".join(batch.columns[field.name][row : row + 1].tobytes() for field in fields)
+                digest = (digest + xxhash.xxh3_64_intdigest(batch.stream.name.encode() + values, offset)) % 2**63
+            samples += len(offsets)
+            if samples == length:
+                twins = index.rows("SELECT episode FROM openings WHERE digest = ? AND replay = 0", digest)
+                replay = any(twin in here or _is_current(index, batch.stream, twin) for (twin,) in twins)
+            index.execute("REPLACE INTO openings VALUES (?, ?, ?, ?)", (segment.episode, samples, digest, replay))
+        if replay:
+            replays.add(segment.episode)
+    return replays

@@ -1,0 +1,118 @@
+"""Brings the index up to date with the vault, a bounded step at a time. Its caller holds the catalog's lock."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from peerloom.datavault.datasets.cleaning import schema_breach
+from peerloom.datavault.datasets.history import History
+from peerloom.datavault.datasets.index import Index
+from peerloom.datavault.datasets.intake import FragmentedError, take_in
+from peerloom.datavault.schema import schema_of
+from peerloom.datavault.shard import open_shard, read_header
+from peerloom.netflow.cid import cid_text
+from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError
+from peerloom.netflow.trust_store import TrustStore
+
+if TYPE_CHECKING:
+    from peerloom.datavault.studio import StudioVault
+
+log = logging.getLogger(__name__)
+
+_STEP_SHARDS = 256
+_STEP_BYTES = 8 * 2**20
+_RETRY_S = 10.0  # For shards whose bytes cannot be had, as when the archive is offline.
+
+
+class Refresher:
+    def __init__(
+        self,
+        index: Index,
+        history: History,
+        vault: "StudioVault",
+        trust: TrustStore,
+        data_keys: Sequence[bytes],
+        now: Callable[[], float],
+    ) -> None:
+        self._index, self._history, self._vault = index, history, vault
+        self._trust, self._data_keys, self._now = trust, data_keys, now
+        self._unreadable_at: dict[int, float] = {}
+
+    def step(self, passed: int) -> int | None:
+        """Handle waiting shards whose ids are above `passed`. Returns the last id, or None when there were none."""
+        self._follow_events()
+        self._history.log_removals()
+        # Both numbers only grow, and a shard that was refused may pass with a new key or schema.
+        knowledge = len(self._data_keys) + schema_of(self._trust.trust).version
+        self._index.execute(
+            "UPDATE shards SET state = 'waiting', judged_with = NULL WHERE state = 'quarantined' AND judged_with < ?",
+            (knowledge,),
+        )
+        due = self._index.rows(
+            "SELECT id, cid FROM shards WHERE state = 'waiting' AND judged_with IS NULL AND id > ? ORDER BY id LIMIT ?",
+            passed,
+            _STEP_SHARDS,
+        )
+        if not due:
+            return None
+        size = 0
+        with self._index.transaction():
+            for shard, cid in due:
+                size += self._open(shard, cid, knowledge)
+                passed = shard
+                if size > _STEP_BYTES:
+                    break
+        return passed
+
+    def _follow_events(self) -> None:
+        index = self._index
+        if not (events := self._vault.events(index.mark("events"))):
+            return
+        with index.transaction():
+            for event in events:
+                shard, state = index.shard(event.cid)
+                if event.kind == "arrived":
+                    if state == "absent":
+                        index.execute("UPDATE shards SET state = 'waiting' WHERE id = ?", (shard,))
+                elif state not in ("erased", event.kind):
+                    index.unindex(shard, event.kind)
+                    index.execute("UPDATE shards SET logged = NULL WHERE id = ?", (shard,))
+            index.set_mark("events", events[-1].seq)
+        if any(event.kind == "erased" for event in events):
+            index.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # The journal still holds the erased outcomes.
+
+    def _open(self, shard: int, cid: bytes, knowledge: int) -> int:
+        """Index or quarantine a shard, and return its size."""
+        if 0 <= self._now() - self._unreadable_at.get(shard, -math.inf) < _RETRY_S:
+            return 0
+        try:
+            data = self._vault.read(cid)
+        except (UnreachableError, RefusedError):
+            self._unreadable_at[shard] = self._now()
+            return 0
+        self._unreadable_at.pop(shard, None)
+        if refusal := self._admit(shard, data):
+            log.warning("quarantined shard %s: %s", cid_text(cid), refusal[1])
+            self._index.execute(
+                "UPDATE shards SET state = 'quarantined', reason = ?, detail = ?, judged_with = ? WHERE id = ?",
+                (refusal[0], refusal[1][:300], knowledge, shard),
+            )
+        return len(data)
+
+    def _admit(self, shard: int, data: bytes) -> tuple[str, str] | None:
+        """Index a shard, or give the reason and the detail of why not."""
+        trust = self._trust.trust
+        try:
+            tag = read_header(data).tag
+            self._index.execute("UPDATE shards SET tag = ?, size = ? WHERE id = ?", (tag, len(data), shard))
+            batch = open_shard(data, trust.network, self._data_keys)
+        except MalformedError as error:
+            return "does_not_open", str(error)
+        if breach := schema_breach(batch, schema_of(trust)):
+            return "breaks_schema", breach
+        try:
+            take_in(self._index, shard, batch, schema_of(trust).streams[batch.stream.name])
+        except FragmentedError as error:
+            return "mostly_unfit", str(error)
+        return None
