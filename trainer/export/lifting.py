@@ -1,6 +1,6 @@
 """Splits an ONNX model into a weightless graph and its tensors, and removes what tells of the machine that made it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,11 @@ def split_model(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Arra
         lifted = _lift(graph)
         # Two branches may use one name for different values, and all tensors share one scope.
         names = {name: f"branch{number}/{name}" if number else name for name in lifted}
-        for inner in graphs_in(graph):
-            for node in inner.node:
-                node.input[:] = [names.get(name, name) for name in node.input]
+        rename(graph, names)
         for output in graph.output:
-            if number and output.name in lifted:
-                graph.node.append(onnx.helper.make_node("Identity", [names[output.name]], [output.name]))
+            if number and output.name in names.values():  # A branch cannot return a value of the outer graph as it is.
+                graph.node.append(onnx.helper.make_node("Identity", [output.name], [f"{output.name}/returned"]))
+                output.name += "/returned"
         tensors |= {names[name]: tensor for name, tensor in lifted.items()}
         _keep(graph.input, [port for port in graph.input if number or port.name not in lifted])
         _strip(graph)
@@ -51,6 +50,16 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 yield from graphs_in(inner)
+
+
+def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for inner in graphs_in(graph):
+        for node in inner.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+        values: list[Any] = [*inner.input, *inner.output, *inner.initializer]
+        for value in values:
+            value.name = names.get(value.name, value.name)
 
 
 def _lift(graph: onnx.GraphProto) -> dict[str, Array]:

@@ -13,6 +13,7 @@ import torch
 
 from peerloom.netflow.errors import UsageError
 from peerloom.node.models.version import Array, Arrays
+from peerloom.trainer.export.lifting import rename
 
 _EXAMPLE_SAMPLES = 3  # torch.export takes a batch of one to be fixed.
 
@@ -71,8 +72,8 @@ class Traceable(torch.nn.Module):
                 program = torch.onnx.export(
                     self,
                     (self._tensors(self.example),),
-                    input_names=list(self.example),
-                    output_names=self._outputs,
+                    input_names=[f"port/{name}" for name in self.example],
+                    output_names=[f"port/{name}" for name in self._outputs],
                     dynamic_shapes=([{0: torch.export.Dim.AUTO}] * len(self.example),),
                     dynamo=True,
                     optimize=False,  # The optimizer folds one weight into another, so names would no longer say which.
@@ -82,6 +83,9 @@ class Traceable(torch.nn.Module):
                 raise UsageError(f"torch cannot export the module: {error.__cause__ or error!s:.600}") from error
         assert program is not None
         model: onnx.ModelProto = program.model_proto
+        # torch names values after their operators, so an input called "view" or "mean" would be defined twice.
+        ports = [*self.example, *self._outputs]
+        rename(model.graph, {name: f"inner/{name}" for name in ports} | {f"port/{name}": name for name in ports})
         for port in (*model.graph.input, *model.graph.output):
             for index, axis in enumerate(port.type.tensor_type.shape.dim):
                 if axis.dim_param:
