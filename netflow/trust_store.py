@@ -40,7 +40,7 @@ class TrustStore:
 
     def __init__(self, path: Path, disk: Disk, shipped: Trust | None = None) -> None:
         """Open the file at `path`. `shipped` starts a new one, and advances an older one."""
-        self._path = path
+        self.path = path
         self._disk = disk
         self.listeners: list[Callable[[], None]] = []  # Called after each advance.
         if shipped is not None and not path.exists():
@@ -60,8 +60,8 @@ class TrustStore:
         if newest is self.trust:
             return False
         # Another process of this home, such as `network invite`, may have written a newer one still.
-        newest = newest.advanced(read_network_file(self._path).bundle)
-        self._disk.write(self._path, network_file_bytes(newest))
+        newest = newest.advanced(read_network_file(self.path).bundle)
+        self._disk.write(self.path, network_file_bytes(newest))
         self.trust = newest
         for listener in list(self.listeners):
             listener()
@@ -69,4 +69,4 @@ class TrustStore:
 
     def reload(self) -> bool:
         """Adopt what another process has written to the file."""
-        return self.offer(read_network_file(self._path).bundle)
+        return self.offer(read_network_file(self.path).bundle)

@@ -1,0 +1,128 @@
+"""Blobs by CID. A transfer that breaks goes on from where it stopped, at the same source or the next."""
+
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Annotated
+
+import trio
+from msgspec import Meta
+
+from peerloom.netflow.cid import Cid, cid_text
+from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.hardening.stream import BYTES_PER_S_MIN, STALL_S
+from peerloom.netflow.methods import BLOB_BYTES_MAX, Caller, Feed
+from peerloom.netflow.peer import Peer
+from peerloom.netflow.wire import Message
+
+__all__ = ["BLOB", "BLOB_BYTES_MAX", "Piece", "Wanted", "fetch_blob", "serve_blobs"]
+
+PIECE_BYTES = 2**17  # The most that a broken transfer loses.
+_RESUMES_MAX = 16  # At one source, and only while each brings something.
+
+Size = Annotated[int, Meta(ge=0, le=BLOB_BYTES_MAX)]
+
+
+class Wanted(Message):
+    cid: Cid
+    offset: Size = 0
+
+
+class Piece(Message):
+    size: Size  # Of the whole blob.
+    data: memoryview  # Never empty, unless nothing remains after the offset.
+
+
+BLOB = Feed("net.blob", Wanted, Piece, event_bytes_max=BLOB_BYTES_MAX + 64, request_bytes_max=256)
+
+
+def serve_blobs(peer: Peer, find: Callable[[Caller, bytes], Awaitable[bytes | None]]) -> None:
+    async def send_pieces(caller: Caller, wanted: Wanted, send: Callable[[Piece], Awaitable[None]]) -> None:
+        blob = await find(caller, wanted.cid)
+        if blob is None:
+            raise RefusedError("missing", f"this peer does not have {cid_text(wanted.cid)}")
+        with peer.holding(caller, len(blob)):
+            for start in range(wanted.offset, max(len(blob), wanted.offset + 1), PIECE_BYTES):
+                await send(Piece(len(blob), memoryview(blob)[start : start + PIECE_BYTES]))
+
+    peer.serve_feed(BLOB, send_pieces)
+
+
+class _Download:
+    """What has arrived so far, and from whom. Pieces are hashed as they come."""
+
+    def __init__(self, peer: Peer, cid: bytes) -> None:
+        self._peer = peer
+        self._cid = cid
+        self._restart()
+
+    def _restart(self) -> None:
+        self._pieces: list[memoryview] = []
+        self._received = 0
+        self._hash = hashlib.sha256()
+        self._senders: set[bytes] = set()
+
+    async def finish_from(self, source: bytes) -> bytes:
+        for _ in range(_RESUMES_MAX):
+            before = self._received
+            try:
+                await self._read(source)
+            except UnreachableError:
+                if self._received == before:
+                    raise
+                continue
+            if self._hash.digest() == self._cid[4:]:
+                return b"".join(self._pieces)
+            is_alone = self._senders == {source}
+            self._restart()  # If others had a part in it, this source gets to send the whole.
+            if is_alone:
+                self._peer.penalize(source, "blob_corrupt")
+                raise MalformedError(f"the bytes do not match {cid_text(self._cid)}")
+        raise UnreachableError("the transfer keeps breaking")
+
+    async def _read(self, source: bytes) -> None:
+        sizes: list[int] = []
+
+        async def take(piece: Piece) -> None:
+            if (sizes and (sizes[0] != piece.size or not piece.data)) or self._received + len(
+                piece.data
+            ) > BLOB_BYTES_MAX:
+                self._restart()
+                self._peer.penalize(source, "blob_corrupt")
+                raise MalformedError("the pieces of a blob do not add up")
+            if len(piece.data) < PIECE_BYTES and self._received + len(piece.data) < piece.size:
+                self._peer.penalize(source, "blob_corrupt")
+                raise MalformedError("a piece of a blob is too short")
+            sizes.append(piece.size)
+            self._pieces.append(piece.data)
+            self._hash.update(piece.data)
+            self._received += len(piece.data)
+            self._senders.add(source)
+            scope.relative_deadline = STALL_S + min(PIECE_BYTES, max(0, piece.size - self._received)) / BYTES_PER_S_MIN
+
+        with trio.move_on_after(STALL_S) as scope:
+            await self._peer.read_feed(source, BLOB, Wanted(self._cid, self._received), take)
+        if scope.cancelled_caught or not sizes or self._received < sizes[0]:
+            raise UnreachableError("the transfer stopped short")
+
+
+async def fetch_blob(peer: Peer, cid: bytes, sources: Sequence[bytes]) -> bytes:
+    """The verified blob, from the first of `sources` that has it.
+
+    If none delivers, it raises UnreachableError when one could not be asked, since that one may have it.
+    Otherwise MalformedError when one sent wrong bytes, and otherwise a RefusedError: "missing" only if all said so.
+    """
+    download = _Download(peer, cid)
+    errors: list[PeerloomError] = []
+    for source in sources:
+        try:
+            return await download.finish_from(source)
+        except (UnreachableError, MalformedError, RefusedError) as error:
+            errors.append(error)
+    await trio.lowlevel.checkpoint()
+    raise min(errors, key=_doubt, default=UnreachableError(f"no peer is known to have {cid_text(cid)}"))
+
+
+def _doubt(error: PeerloomError) -> int:
+    if isinstance(error, RefusedError):
+        return 3 if error.reason == "missing" else 2
+    return 0 if isinstance(error, UnreachableError) else 1

@@ -1,0 +1,1 @@
+"""Connections: addresses, sockets, who is let in, and who is connected now."""

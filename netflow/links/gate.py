@@ -1,0 +1,106 @@
+"""Rations for strangers, by source and in total. Rules only: the time is an argument.
+
+When something runs out, the source that holds most gives way, so one flooder cannot lock others out. Within a
+source, the oldest holder gives way once it has had its turn, so neither can a flooder lock out its neighbours.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from peerloom.netflow.limits import Limits
+from peerloom.netflow.links.address import source_of
+from peerloom.netflow.rationing import TokenBucket
+
+LOOPBACK = "loopback"
+TURN_S = 10.0
+_SOURCES_SWEEP = 1024
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    source: str
+    amount: int
+    since: float
+    evict: Callable[[], None]
+
+
+class Shares:
+    def __init__(self, total_max: int, source_max: int) -> None:
+        self.total = 0
+        self._total_max = total_max
+        self._source_max = source_max
+        self._claims: dict[str, dict[Claim, None]] = {}  # Oldest first.
+        self._held: dict[str, int] = {}
+
+    def claim(self, source: str, amount: int, now: float, evict: Callable[[], None]) -> Claim | None:
+        """Take `amount`, or return None. `evict` is called if it is later taken back."""
+        source_max = self._total_max if source == LOOPBACK else min(self._source_max, self._total_max)
+        amount = min(amount, source_max)
+        while True:
+            own = self._held.get(source, 0) + amount
+            if own <= source_max and self.total + amount <= self._total_max:
+                break
+            heaviest = source if own > source_max else max(self._held, key=self._held.__getitem__)
+            oldest = next(iter(self._claims[heaviest]))
+            if self._held[heaviest] <= own and now - oldest.since < TURN_S:
+                return None
+            self.release(oldest)
+            oldest.evict()
+        claim = Claim(source, amount, now, evict)
+        self._claims.setdefault(source, {})[claim] = None
+        self._held[source] = own
+        self.total += amount
+        return claim
+
+    def release(self, claim: Claim | None) -> None:
+        """A claim that is no longer held is ignored."""
+        if claim is None or claim not in self._claims.get(claim.source, ()):
+            return
+        del self._claims[claim.source][claim]
+        self._held[claim.source] -= claim.amount
+        self.total -= claim.amount
+        if not self._claims[claim.source]:
+            del self._claims[claim.source], self._held[claim.source]
+
+
+class SourceBuckets:
+    """A token bucket for each source. Full ones are forgotten, so the table grows only with recent use."""
+
+    def __init__(self, rate: float, burst: float) -> None:
+        self._rate = rate
+        self._burst = burst
+        self._buckets: dict[str, TokenBucket] = {}
+        self._sweep_at = _SOURCES_SWEEP
+
+    def __len__(self) -> int:
+        return len(self._buckets)
+
+    def of(self, source: str, now: float) -> TokenBucket:
+        if source not in self._buckets:
+            if len(self._buckets) >= self._sweep_at:
+                self._buckets = {key: bucket for key, bucket in self._buckets.items() if not bucket.is_full(now)}
+                self._sweep_at = max(_SOURCES_SWEEP, 2 * len(self._buckets))
+            self._buckets[source] = TokenBucket(self._rate, self._burst, now)
+        return self._buckets[source]
+
+
+class Gate:
+    def __init__(self, limits: Limits, secret: bytes) -> None:
+        self.limits = limits
+        self.connections = Shares(limits.connections_max, limits.source_connections_max)
+        self.held_bytes = Shares(limits.held_bytes_max, limits.source_held_bytes_max)
+        self._connects = SourceBuckets(limits.source_connects_per_s, limits.source_connections_max)
+        self._requests = SourceBuckets(limits.source_requests_per_s, 2 * limits.source_requests_per_s)
+        self._secret = secret
+
+    def source(self, host: str) -> str:
+        """A name for the address that means nothing outside this run of the process."""
+        source = source_of(host)
+        return LOOPBACK if source is None else hashlib.blake2b(source, key=self._secret, digest_size=8).hexdigest()
+
+    def may_connect(self, source: str, now: float) -> bool:
+        return source == LOOPBACK or self._connects.of(source, now).take(1, now)
+
+    def request_wait_s(self, source: str, now: float) -> float:
+        return 0.0 if source == LOOPBACK else self._requests.of(source, now).borrow(1, now)

@@ -1,0 +1,99 @@
+"""Where members can be reached today: the charter's addresses, and newer ones that each member signs for itself."""
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Iterable, Sequence
+
+from peerloom.netflow.charter import Addresses
+from peerloom.netflow.errors import MalformedError, PeerloomError
+from peerloom.netflow.seams import Seams
+from peerloom.netflow.signing import SigningKey, unverified_payload, verify
+from peerloom.netflow.trust_store import TrustStore
+from peerloom.netflow.wire import Bytes32, Count, Message, check_format, decode, encode
+
+logger = logging.getLogger(__name__)
+
+RECORD_FORMAT = 1
+ADDRESSES_MAX = 8
+_PURPOSE = "addresses"
+
+
+class Record(Message):
+    key: Bytes32
+    serial: Count
+    addresses: Addresses
+    format: int = RECORD_FORMAT
+
+
+class Directory:
+    """Kept in a file beside the trust store, so a node that restarts still finds edges that have moved."""
+
+    def __init__(self, trust: TrustStore, seams: Seams) -> None:
+        self._trust = trust
+        self._seams = seams
+        self._path = trust.path.with_suffix(".addresses")
+        self._records: dict[bytes, tuple[Record, bytes]] = {}
+        self._own: tuple[SigningKey, tuple[str, ...]] | None = None
+        with contextlib.suppress(OSError, PeerloomError):  # Only a cache.
+            for envelope in decode(self._path.read_bytes(), list[bytes]):
+                self._take(envelope)
+
+    def addresses(self, key: bytes) -> list[str]:
+        member = self._trust.trust.member(key)
+        signed = self._records[key][0].addresses if key in self._records else ()
+        return [] if member is None else list(dict.fromkeys([*signed, *member.addresses]))
+
+    def envelopes(self, *, edges_only: bool) -> list[bytes]:
+        """A stranger is told of edges alone: micro nodes never talk to the trainer."""
+        members = self._trust.trust.edges if edges_only else self._trust.trust.charter.members
+        return [self._records[member.key][1] for member in members if member.key in self._records]
+
+    def digest(self, *, edges_only: bool) -> bytes:
+        return hashlib.sha256(b"".join(self.envelopes(edges_only=edges_only))).digest()
+
+    def publish(self, key: SigningKey, addresses: Sequence[str]) -> None:
+        self._own = key, tuple(addresses[:ADDRESSES_MAX])
+        if self._sign_own():
+            self._save()
+
+    def offer(self, envelopes: Iterable[bytes]) -> bool:
+        """Adopt the newer records, and say whether there were any. Raises if one is forged."""
+        if not sum(map(self._take, envelopes)):
+            return False
+        self._sign_own()  # One from before our disk was wiped may have outranked today's.
+        self._save()
+        return True
+
+    def _take(self, envelope: bytes) -> bool:
+        record = decode(unverified_payload(envelope), Record)
+        held, signed = self._records.get(record.key, (None, b""))
+        if held is not None and (record.serial, envelope) <= (held.serial, signed):
+            return False
+        if self._trust.trust.member(record.key) is None:
+            return False
+        verify(record.key, _PURPOSE, self._trust.trust.network, envelope)
+        with contextlib.suppress(MalformedError):  # A later release may add a format.
+            check_format("an address record", record.format, RECORD_FORMAT)
+            self._records[record.key] = record, envelope
+            return True
+        return False
+
+    def _sign_own(self) -> bool:
+        """Sign our addresses, unless others already know them from the charter or from our last record."""
+        if self._own is None:
+            return False
+        key, addresses = self._own
+        known = self._records[key.public][0] if key.public in self._records else self._trust.trust.member(key.public)
+        if known is not None and known.addresses == addresses:
+            return False
+        serial = max(int(self._seams.now()), known.serial + 1 if isinstance(known, Record) else 0)
+        record = Record(key.public, serial, addresses)
+        self._records[key.public] = record, key.sign(_PURPOSE, self._trust.trust.network, encode(record))
+        return True
+
+    def _save(self) -> None:
+        try:
+            self._seams.disk.write(self._path, encode(self.envelopes(edges_only=False)), durable=False)
+        except OSError as error:
+            logger.warning("cannot save members' addresses: %s", error.strerror)

@@ -1,0 +1,117 @@
+"""`net.sync`: two peers end up with the newer of their charters, and the newest of their address records.
+
+A dialer runs it before anything else. Members run it with each other whenever either learns something, and every
+peer repeats it now and then. When both ends agree already, it costs about a hundred bytes each way.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Annotated
+
+from msgspec import Meta
+
+from peerloom.netflow.charter import MEMBERS_MAX, Bundle
+from peerloom.netflow.errors import MalformedError, RefusedError, UntrustedError
+from peerloom.netflow.links.link import Link
+from peerloom.netflow.links.switchboard import Switchboard
+from peerloom.netflow.methods import Caller, Method
+from peerloom.netflow.overlay.directory import Directory
+from peerloom.netflow.rpc import client
+from peerloom.netflow.signing import SigningKey, unverified_payload, verify
+from peerloom.netflow.wire import Bytes32, Count, Message, decode, encode
+
+logger = logging.getLogger(__name__)
+
+_VOUCHER = "voucher"
+
+
+class Voucher(Message):
+    """A member lets the holder of a fresh identity act for it. Only that holder can present it."""
+
+    member: Bytes32
+    holder: Bytes32
+
+
+class State(Message):
+    network: Bytes32
+    root_number: Count = 0
+    charter_number: Count = 0
+    digest: Annotated[bytes, Meta(max_length=32)] = b""  # Of the sender's address records.
+    bundle: Bundle | None = None
+    records: Annotated[tuple[bytes, ...], Meta(max_length=MEMBERS_MAX)] = ()
+    voucher: Annotated[bytes, Meta(max_length=256)] = b""
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.root_number, self.charter_number
+
+
+SYNC = Method("net.sync", State, State, request_bytes_max=2**22, answer_bytes_max=2**22, timeout_s=10)
+
+
+class Sync:
+    def __init__(
+        self, board: Switchboard, directory: Directory, vouch: SigningKey | None, on_records: Callable[[], None]
+    ) -> None:
+        self._board = board
+        self._directory = directory
+        self._on_records = on_records
+        self._voucher = b""
+        if vouch is not None:
+            self._voucher = vouch.sign(_VOUCHER, board.trust.trust.network, encode(Voucher(vouch.public, board.key)))
+
+    async def run_with(self, link: Link) -> None:
+        edges_only = not self._board.is_member
+        theirs = await client.call(link, SYNC, self._state(None, edges_only))
+        self._adopt(link.key, theirs)
+        push = self._state(theirs, edges_only)
+        if push.bundle is not None or (push.records and not edges_only):
+            self._adopt(link.key, await client.call(link, SYNC, push))
+
+    async def answer(self, caller: Caller, theirs: State) -> State:
+        trust = self._board.trust.trust
+        if theirs.network != trust.network:
+            raise RefusedError("wrong_network", "this peer belongs to another network")
+        self._adopt(caller.key, theirs)
+        if theirs.voucher:
+            self._accept_voucher(caller.key, theirs.voucher)
+        is_member = any(link.caller.member for link in self._board.links.get(caller.key, ()))
+        return self._state(theirs, edges_only=not is_member, with_voucher=False)
+
+    def _state(self, theirs: State | None, edges_only: bool, with_voucher: bool = True) -> State:
+        """Our state, and whatever a peer in state `theirs` lacks."""
+        trust = self._board.trust.trust
+        digest = self._directory.digest(edges_only=edges_only)
+        lacks_records = theirs is not None and theirs.digest != digest
+        return State(
+            trust.network,
+            *trust.order,
+            digest,
+            trust.bundle if theirs is not None and theirs.order < trust.order else None,
+            tuple(self._directory.envelopes(edges_only=edges_only)) if lacks_records else (),
+            self._voucher if with_voucher else b"",
+        )
+
+    def _adopt(self, key: bytes, theirs: State) -> None:
+        try:
+            if theirs.bundle is not None:
+                self._board.trust.offer(theirs.bundle)
+            if self._directory.offer(theirs.records):
+                self._on_records()
+        except (MalformedError, UntrustedError):
+            self._board.penalize(key, "sync_forged")
+            raise
+
+    def _accept_voucher(self, key: bytes, envelope: bytes) -> None:
+        try:
+            voucher = decode(unverified_payload(envelope), Voucher)
+            verify(voucher.member, _VOUCHER, self._board.trust.trust.network, envelope)
+            if voucher.holder != key:
+                raise UntrustedError("the voucher is for another peer")
+        except (MalformedError, UntrustedError):
+            self._board.penalize(key, "voucher_forged")
+            raise
+        for link in self._board.links.get(key, ()):
+            if link.caller.member is None:
+                link.voucher = voucher.member
+                self._board.classify(link)

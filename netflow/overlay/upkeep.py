@@ -1,0 +1,112 @@
+"""The background work that keeps a peer part of the network: redialling edges, and passing on what it learns."""
+
+import contextlib
+import logging
+
+import trio
+
+from peerloom.netflow.errors import PeerloomError
+from peerloom.netflow.links.link import Link
+from peerloom.netflow.links.switchboard import Switchboard
+from peerloom.netflow.overlay.sync import Sync
+from peerloom.netflow.rationing import Backoff
+from peerloom.netflow.seams import Seams
+
+logger = logging.getLogger(__name__)
+
+_REDIAL_S_MAX = 15.0
+_STEADY_S = 10.0  # A connection that lasted this long resets the backoff.
+_HEAD_START_S = 0.25  # Of the lower key, so that two edges seldom dial each other at once.
+_MEMBER_SYNC_S = 60.0
+_STRANGER_SYNC_S = 300.0
+_FILE_CHECK_S = 2.0
+_SPREAD_PAUSE_S = 0.2  # News that comes in a burst is passed on together.
+
+
+class Upkeep:
+    def __init__(self, board: Switchboard, sync: Sync, seams: Seams) -> None:
+        self._board = board
+        self._sync = sync
+        self._rng = seams.rng
+        self._news = trio.Event()
+        self._wakers: dict[bytes, trio.Event] = {}  # One for each edge that we stay connected to.
+        board.on_change.append(self._wake)
+
+    def note_news(self) -> None:
+        """The charter or an address has changed."""
+        self._news.set()
+
+    def _wake(self, key: bytes) -> None:
+        if key in self._wakers:
+            self._wakers[key].set()
+
+    def _member_links(self) -> list[Link]:
+        links = (self._board.best_link(member.key) for member in self._board.trust.trust.charter.members)
+        return [link for link in links if link is not None]
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._sync_now_and_then)
+            if not self._board.stays_connected:
+                return
+            nursery.start_soon(self._watch_file)
+            while True:
+                for edge in self._board.trust.trust.edges:
+                    if edge.key != self._board.key and edge.key not in self._wakers:
+                        self._wakers[edge.key] = trio.Event()
+                        nursery.start_soon(self._stay_connected, edge.key)
+                await self._news.wait()
+                self._news = trio.Event()
+                for waker in self._wakers.values():
+                    waker.set()
+                for link in self._member_links():
+                    nursery.start_soon(self._try_sync, link)
+                await trio.sleep(_SPREAD_PAUSE_S)
+
+    async def _stay_connected(self, key: bytes) -> None:
+        backoff = Backoff(0.25, _REDIAL_S_MAX)
+        if self._board.key > key and self._board.addresses_of(self._board.key):
+            await trio.sleep(_HEAD_START_S)
+        while any(edge.key == key for edge in self._board.trust.trust.edges):
+            started = trio.current_time()
+            try:
+                await self._board.link_to(key)
+            except PeerloomError as error:
+                logger.log(logging.DEBUG if backoff.failures else logging.INFO, "%s", error)
+            else:
+                while self._board.best_link(key) is not None:
+                    await self._woken(key)
+                if trio.current_time() - started > _STEADY_S:
+                    backoff.reset()
+            addresses = self._board.addresses_of(key)
+            with trio.move_on_after(backoff.delay_s(self._rng)):
+                while self._board.best_link(key) is None and self._board.addresses_of(key) == addresses:
+                    await self._woken(key)
+        del self._wakers[key]
+
+    async def _woken(self, key: bytes) -> None:
+        self._wakers[key] = trio.Event()
+        await self._wakers[key].wait()
+
+    async def _try_sync(self, link: Link) -> None:
+        with contextlib.suppress(PeerloomError):
+            await self._sync.run_with(link)
+
+    async def _sync_now_and_then(self) -> None:
+        period_s = _MEMBER_SYNC_S if self._board.stays_connected else _STRANGER_SYNC_S
+        while True:
+            await trio.sleep(period_s * self._rng.uniform(0.5, 1.5))
+            if links := self._member_links():
+                await self._try_sync(self._rng.choice(links))
+
+    async def _watch_file(self) -> None:
+        """Adopt a charter that another process of this home has written."""
+        seen = None
+        while True:
+            try:
+                status = self._board.trust.path.stat()
+                if seen != (seen := (status.st_ino, status.st_mtime_ns, status.st_size)):
+                    self._board.trust.reload()
+            except (OSError, PeerloomError) as error:
+                logger.debug("cannot reload the network file: %s", error)
+            await trio.sleep(_FILE_CHECK_S)

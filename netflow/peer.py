@@ -1,0 +1,265 @@
+"""A Peer is one process's place in a network. Everything above netflow talks through it.
+
+With `key` it is a member: it may listen, stays connected to every edge, and gossips. Without, it has a fresh
+identity, dials only when asked, and lets go of connections that it does not use. `vouch` gives such a peer a
+member's rights, so that a command can run beside the daemon that holds the member's identity.
+"""
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+import trio
+
+from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError, UnreachableError, UsageError
+from peerloom.netflow.hardening import courtesies
+from peerloom.netflow.limits import Limits
+from peerloom.netflow.links.address import Address, parse_address
+from peerloom.netflow.links.switchboard import Switchboard
+from peerloom.netflow.links.transport import Listener
+from peerloom.netflow.methods import AnswerT, Caller, EventT, Feed, Method, RequestT, Topic
+from peerloom.netflow.overlay.directory import Directory
+from peerloom.netflow.overlay.gossip import Gossip
+from peerloom.netflow.overlay.sync import SYNC, Sync
+from peerloom.netflow.overlay.upkeep import Upkeep
+from peerloom.netflow.rpc import client
+from peerloom.netflow.rpc.server import Server
+from peerloom.netflow.seams import Seams
+from peerloom.netflow.signing import SigningKey
+from peerloom.netflow.trust_store import TrustStore
+
+__all__ = ["Limits", "Peer"]
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_LIMITS = Limits()
+_NEXT_EDGE_S = 1.0  # How long `refresh_trust` waits for one edge before it also asks the next.
+
+
+class Peer:
+    def __init__(
+        self,
+        trust: TrustStore,
+        seams: Seams,
+        *,
+        key: SigningKey | None = None,
+        vouch: SigningKey | None = None,
+        listen: Sequence[str] = (),
+        announce: Sequence[str] = (),
+        limits: Limits = _DEFAULT_LIMITS,
+    ) -> None:
+        if key is None and (listen or announce):
+            raise UsageError("only a member of the network can listen")
+        self._listen = [parse_address(address) for address in listen]
+        self._announce = [parse_address(address) for address in announce]
+        if unusable := [address for address in self._announce if address.is_wildcard or not address.port]:
+            raise UsageError(f"others cannot dial {unusable[0]}: announce this machine's own address and port")
+        identity = key or SigningKey.generate(seams.rng)
+        self.trust = trust
+        self.seams = seams
+        self.key = identity.public
+        self.on_connect: list[Callable[[bytes], None]] = []  # A member has connected, or connected again.
+        self._member_key = key
+        self._bound: list[Address] = []
+        self._board = board = Switchboard(identity, (vouch or identity).public, key is not None, trust, seams, limits)
+        self.counters = board.counters
+        self._server = Server(board)
+        self.holding = self._server.holding
+        self._directory = Directory(trust, seams)
+        self._sync = Sync(board, self._directory, vouch, lambda: self._upkeep.note_news())
+        self._upkeep: Upkeep = Upkeep(board, self._sync, seams)
+        self._gossip = None if key is None else Gossip(key, board, seams)
+        board.addresses_of = self._directory.addresses
+        board.greet = self._sync.run_with
+        board.on_change.append(self._on_change)
+        board.protocols[courtesies.PING_PROTOCOL] = lambda _, stream: courtesies.answer_pings(stream)
+        board.protocols[courtesies.IDENTIFY_PROTOCOL] = lambda _, stream: courtesies.answer_identify(
+            stream, self.key, self.addresses(), board.protocols
+        )
+        self.serve(SYNC, self._sync.answer)
+
+    async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Runs until cancelled, and has started once it listens."""
+        with contextlib.ExitStack() as stack:
+            listeners = [stack.enter_context(contextlib.closing(await self._bind(at))) for at in self._listen]
+            self._bound = [address for listener in listeners for address in listener.addresses]
+            if self._member_key is not None and self.addresses():
+                self._directory.publish(self._member_key, self.addresses())
+            self.trust.listeners.append(self._on_trust)
+            stack.callback(self.trust.listeners.remove, self._on_trust)
+            async with trio.open_nursery() as self._board.nursery:
+                self._board.is_running = True
+                try:
+                    for listener in listeners:
+                        self._board.nursery.start_soon(self._board.accept_all, listener)
+                    self._board.nursery.start_soon(self._upkeep.run)
+                    if self._gossip is not None:
+                        self._board.nursery.start_soon(self._gossip.pubsub.run)
+                    task_status.started()
+                    await trio.sleep_forever()
+                finally:
+                    self._board.is_running = False
+
+    async def _bind(self, address: Address) -> Listener:
+        try:
+            return await self._board.transport.listen(address)
+        except OSError as error:
+            raise UsageError(f"cannot listen on {address}: {error.strerror or error}") from error
+
+    def _on_trust(self) -> None:
+        self._board.classify_all()
+        self._upkeep.note_news()
+
+    def _on_change(self, key: bytes) -> None:
+        if self.is_connected(key):
+            for listener in list(self.on_connect):
+                listener(key)
+
+    def addresses(self) -> list[str]:
+        """Where others should dial this peer."""
+        return [str(address) for address in self._announce or self._bound]
+
+    def serve(
+        self, method: Method[RequestT, AnswerT], handler: Callable[[Caller, RequestT], Awaitable[AnswerT]]
+    ) -> None:
+        """The handler raises RefusedError to decline. A later handler for one name replaces the earlier."""
+        self._server.add(method, handler)
+
+    def serve_feed(
+        self,
+        feed: Feed[RequestT, EventT],
+        handler: Callable[[Caller, RequestT, Callable[[EventT], Awaitable[None]]], Awaitable[None]],
+    ) -> None:
+        """The handler is cancelled when its follower leaves or stops reading."""
+        self._server.add(feed, handler)
+
+    async def call(self, key: bytes, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
+        """Raises UnreachableError, RefusedError or MalformedError. After the first, the handler may have run."""
+        with self._blaming(key):
+            return await client.call(await self._board.link_to(key), method, request)
+
+    async def call_any(self, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
+        """Ask one edge after another. If none answers, a refusal is raised in preference to a failure."""
+        errors: list[PeerloomError] = []
+        for key in self.edges():
+            try:
+                return await self.call(key, method, request)
+            except (UnreachableError, RefusedError, MalformedError) as error:
+                errors.append(error)
+        await trio.lowlevel.checkpoint()
+        raise next((error for error in errors if isinstance(error, RefusedError)), _none_answered(errors))
+
+    async def follow(
+        self, key: bytes, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
+    ) -> None:
+        """Never returns: the end of the feed is an UnreachableError."""
+        await self.read_feed(key, feed, request, on_event)
+        raise UnreachableError(f"the peer ended the feed {feed.name}")
+
+    async def read_feed(
+        self, key: bytes, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
+    ) -> None:
+        """Like `follow`, for a feed that is meant to end: returns when its handler has."""
+        with self._blaming(key):
+            await client.follow(await self._board.link_to(key), feed, request, on_event)
+
+    @contextlib.contextmanager
+    def _blaming(self, key: bytes) -> Iterator[None]:
+        try:
+            yield
+        except client.BadAnswerError as error:
+            self.penalize(key, "answer_malformed")
+            raise MalformedError(str(error)) from error
+
+    def subscribe(self, topic: Topic[EventT], handler: Callable[[bytes, EventT], Awaitable[None]]) -> None:
+        """The handler gets the author's key and the message, and never this peer's own. Only members hear any."""
+        if self._gossip is not None:
+            self._gossip.subscribe(topic, handler)
+
+    async def gossip(self, topic: Topic[EventT], message: EventT) -> None:
+        """Waits if this peer is publishing too fast. Does nothing on a peer without `key`."""
+        await (trio.lowlevel.checkpoint() if self._gossip is None else self._gossip.publish(topic, message))
+
+    def hearers(self, topic: Topic[Any]) -> int:
+        """How many connected members subscribe to `topic`."""
+        return 0 if self._gossip is None else self._gossip.pubsub.listeners(topic.name)
+
+    def edges(self) -> list[bytes]:
+        """The other edges: those that answer and behave first, and otherwise in an order of this peer's own."""
+        now, rank = trio.current_time(), self._board.standing.rank
+        keys = [edge.key for edge in self.trust.trust.edges if edge.key != self.key]
+        return sorted(keys, key=lambda key: (rank(key, now), hashlib.sha256(self.key + key).digest()))
+
+    def is_connected(self, key: bytes) -> bool:
+        link = self._board.best_link(key)
+        return link is not None and link.caller.member is not None
+
+    def down_for_s(self, key: bytes) -> float:
+        """How long a member has been out of reach. 0.0 if it is connected, or has not been tried lately."""
+        return self._board.standing.down_for_s(key, trio.current_time())
+
+    async def refresh_trust(self) -> None:
+        """Exchange charters with two edges, if two answer promptly: one alone could be hiding its own revocation."""
+        errors: list[PeerloomError] = []
+        answered: list[bytes] = []
+
+        async def ask(key: bytes, done: trio.Event) -> None:
+            try:
+                was_connected = self.is_connected(key)
+                link = await self._board.link_to(key)  # A new connection begins with this very exchange.
+                if was_connected or not link.is_dialer:
+                    await self._sync.run_with(link)
+                answered.append(key)
+                nursery.cancel_scope.relative_deadline = _NEXT_EDGE_S if len(answered) == 1 else 0
+            except PeerloomError as error:
+                errors.append(error)
+                done.set()
+
+        async with trio.open_nursery() as nursery:
+            for place, key in enumerate(self.edges()):
+                failed = trio.Event()
+                nursery.start_soon(ask, key, failed)
+                with trio.move_on_after(_NEXT_EDGE_S if place else 0):
+                    await failed.wait()
+        if not answered and (errors or not self._listen):
+            raise _none_answered(errors)
+
+    def penalize(self, who: Caller | bytes, reason: str) -> None:
+        """Count a fault under `reason`. One puts an edge last in `edges`, and ten drop a peer for a minute."""
+        self._board.penalize(who.key if isinstance(who, Caller) else who, reason)
+
+    def status(self) -> dict[str, Any]:
+        board, now = self._board, trio.current_time()
+        links = [link for links in board.links.values() for link in links]
+        return {
+            "key": self.key.hex(),
+            "addresses": self.addresses(),
+            "charter": list(self.trust.trust.order),
+            "connections": len(links),
+            "strangers": sum(link.caller.member is None for link in links),
+            "streams": sum(len(link.muxer.streams) for link in links),
+            "held_bytes": board.gate.held_bytes.total,
+            "sent_bytes": board.bandwidth.sent_bytes,
+            "received_bytes": board.bandwidth.received_bytes,
+            "mesh": {} if self._gossip is None else self._gossip.pubsub.mesh_sizes(),
+            "members": [
+                {
+                    "name": member.name,
+                    "role": member.role,
+                    "key": member.key.hex(),
+                    "addresses": self._directory.addresses(member.key),
+                    "connected": self.is_connected(member.key),
+                    "down_for_s": round(self.down_for_s(member.key), 1),
+                    "faults": round(board.standing.faults(member.key, now), 1),
+                }
+                for member in self.trust.trust.charter.members
+                if member.key != self.key
+            ],
+            "counters": dict(self.counters),
+        }
+
+
+def _none_answered(errors: Sequence[PeerloomError]) -> UnreachableError:
+    return UnreachableError(f"no edge answered ({errors[0]})" if errors else "the network has no edge to ask")

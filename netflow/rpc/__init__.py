@@ -1,0 +1,1 @@
+"""Calls and feeds over libp2p streams. docs/protocol.md specifies the bytes."""

@@ -1,0 +1,112 @@
+"""The caller's side of an exchange. It costs one round trip, on a new stream or on one kept from an earlier call."""
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import trio
+
+from peerloom.netflow.errors import MalformedError, RefusedError, UsageError
+from peerloom.netflow.hardening.negotiation import confirm, offer
+from peerloom.netflow.hardening.stream import Stream
+from peerloom.netflow.links.link import Link
+from peerloom.netflow.methods import AnswerT, EventT, Feed, Method, RequestT
+from peerloom.netflow.rpc.frames import PROTOCOL, REFUSAL_BYTES_MAX, Kind, Refusal, pack_head, read_head
+from peerloom.netflow.wire import Message, decode, encode
+
+_SPARE_STREAMS_MAX = 8
+_SLACK_S = 5.0  # For the answer's way back, on top of the handler's time.
+_QUEUED_BYTES_PER_S = 16 * 2**10  # A request that we have written may still be in buffers on its way.
+_END_BYTES_MAX = 1024
+
+
+class BadAnswerError(MalformedError):
+    """The peer's reply broke the protocol, as opposed to an error that a callback of ours raised."""
+
+
+class _Exchange:
+    def __init__(self, stream: Stream, is_new: bool) -> None:
+        self.stream = stream
+        self._is_new = is_new
+
+    async def send(self, name: str, body: bytes) -> None:
+        await self.stream.write((offer(PROTOCOL) if self._is_new else b"") + pack_head(Kind.REQUEST, len(body), name))
+        await self.stream.write(body, until_finished=True)
+
+    async def receive(self, within_s: float, expected: dict[Kind, tuple[type[Message], int]]) -> tuple[Kind, Message]:
+        try:
+            if self._is_new:
+                self._is_new = False
+                await confirm(self.stream, PROTOCOL)
+            await self.stream.wait_for_bytes(within_s)
+            head = await read_head(self.stream)
+            kind, size_max = expected.get(head.kind, (Refusal, REFUSAL_BYTES_MAX if head.kind == Kind.REFUSAL else -1))
+            if head.size > size_max:
+                raise MalformedError(f"an unexpected frame ({head.kind.name.lower()} of {head.size} bytes)")
+            message = decode(await self.stream.read_exactly(head.size), kind)
+        except MalformedError as error:
+            raise BadAnswerError(f"the peer's reply is not valid: {error}") from error
+        if isinstance(message, Refusal):
+            raise RefusedError(message.reason, message.detail, message.retry_after_s)
+        return head.kind, message
+
+
+def _encoded(name: str, request: Message, size_max: int) -> bytes:
+    body = encode(request)
+    if len(body) > size_max:
+        raise UsageError(f"the request to {name} has {len(body)} bytes, and the limit is {size_max}")
+    return body
+
+
+@asynccontextmanager
+async def _exchange(link: Link, window: int) -> AsyncIterator[_Exchange]:
+    with link.in_use():
+        async with link.slots:
+            while link.spare_streams and link.spare_streams[-1].is_finished:
+                link.spare_streams.pop().end()
+            is_new = not link.spare_streams
+            stream = link.muxer.open() if is_new else link.spare_streams.pop()
+            try:
+                stream.is_muted = False
+                stream.window = max(stream.window, window)  # A large reply then needs no second round trip.
+                stream.grant(0)
+                yield _Exchange(stream, is_new)
+            except BaseException:
+                stream.end()
+                raise
+            if stream.unread or len(link.spare_streams) >= _SPARE_STREAMS_MAX:
+                stream.end()
+            else:
+                stream.is_muted = True
+                link.spare_streams.append(stream)
+
+
+async def call(link: Link, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
+    body = _encoded(method.name, request, method.request_bytes_max)
+    async with _exchange(link, method.answer_bytes_max) as exchange:
+        await exchange.send(method.name, body)
+        within_s = method.timeout_s + _SLACK_S + len(body) / _QUEUED_BYTES_PER_S
+        _, answer = await exchange.receive(within_s, {Kind.ANSWER: (method.answer, method.answer_bytes_max)})
+    assert isinstance(answer, method.answer)
+    return answer
+
+
+async def follow(
+    link: Link, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
+) -> None:
+    """Returns if the other end finishes the feed."""
+    body = _encoded(feed.name, request, feed.request_bytes_max)
+    expected: dict[Kind, tuple[type[Message], int]] = {
+        Kind.EVENT: (feed.event, feed.event_bytes_max),
+        Kind.ANSWER: (Message, _END_BYTES_MAX),
+    }
+    async with _exchange(link, feed.event_bytes_max) as exchange:
+        await exchange.send(feed.name, body)
+        while True:
+            kind, event = await exchange.receive(math.inf, expected)
+            if kind == Kind.ANSWER:
+                return
+            assert isinstance(event, feed.event)
+            await on_event(event)
+            if exchange.stream.unread:
+                await trio.lowlevel.checkpoint()  # A flood of events must not hold the event loop.

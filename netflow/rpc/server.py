@@ -1,0 +1,178 @@
+"""The serving side of an exchange: access, limits and deadlines, then the handler."""
+
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import trio
+
+from peerloom.netflow.errors import (
+    MalformedError,
+    PeerloomError,
+    RefusedError,
+    UnreachableError,
+    UntrustedError,
+    first_cause,
+)
+from peerloom.netflow.hardening.stream import Stream
+from peerloom.netflow.links.link import Link
+from peerloom.netflow.links.switchboard import Switchboard
+from peerloom.netflow.methods import Caller, Empty, Feed, Method
+from peerloom.netflow.rpc.frames import (
+    DETAIL_CHARACTERS_MAX,
+    PROTOCOL,
+    RETRY_AFTER_S_MAX,
+    Head,
+    Kind,
+    Refusal,
+    pack_head,
+    read_head,
+)
+from peerloom.netflow.wire import Message, decode, encode
+
+logger = logging.getLogger(__name__)
+
+_EXCHANGE_BYTES = 2**13  # Roughly what an exchange holds besides its messages.
+_UNCOUNTED_BYTES = 2**14  # A smaller reply is always sent: it may report something that is already done.
+_REASONS = ((MalformedError, "malformed"), (UntrustedError, "untrusted"), (UnreachableError, "unavailable"))
+
+
+class Server:
+    def __init__(self, board: Switchboard) -> None:
+        self._board = board
+        self._handlers: dict[str, tuple[Method[Any, Any] | Feed[Any, Any], Callable[..., Awaitable[Any]]]] = {}
+        board.protocols[PROTOCOL] = self._serve
+
+    def add(self, service: Method[Any, Any] | Feed[Any, Any], handler: Callable[..., Awaitable[Any]]) -> None:
+        self._handlers[service.name] = service, handler
+
+    @contextlib.contextmanager
+    def holding(self, caller: Caller, size: int) -> Iterator[None]:
+        """Count memory against a stranger's share while the block runs. The block is cut short to make room."""
+        if caller.member is not None or size <= 0:
+            yield
+            return
+        shares = self._board.gate.held_bytes
+        with trio.CancelScope() as scope:
+            claim = shares.claim(caller.source, size, trio.current_time(), scope.cancel)
+            if claim is not None:
+                try:
+                    yield
+                finally:
+                    shares.release(claim)
+                return
+        self._board.counters["request_busy"] += 1
+        raise RefusedError("busy", "too many transfers are under way", retry_after_s=1.0)
+
+    async def _serve(self, link: Link, stream: Stream) -> None:
+        while await stream.wait_for_bytes():
+            head = await read_head(stream)
+            if head.kind != Kind.REQUEST:
+                raise MalformedError("an exchange did not begin with a request")
+            try:
+                await self._exchange(link, stream, head)
+            except RefusedError as error:
+                retry_after_s = min(max(0.0, float(error.retry_after_s)), RETRY_AFTER_S_MAX)
+                refusal = encode(Refusal(error.reason[:128], error.detail[:DETAIL_CHARACTERS_MAX], retry_after_s))
+                await _write(stream, Kind.REFUSAL, refusal)
+                return
+
+    async def _exchange(self, link: Link, stream: Stream, head: Head) -> None:
+        caller = link.caller
+        if head.name not in self._handlers:
+            self._board.counters["request_unknown"] += 1
+            raise RefusedError("unknown", f"this peer does not serve {head.name}")
+        service, handler = self._handlers[head.name]
+        if not caller.may(service.access):
+            self._board.counters["request_forbidden"] += 1
+            raise RefusedError("forbidden", f"{service.name} is for {service.access} callers")
+        if head.size > service.request_bytes_max:
+            self._board.penalize(link.key, "request_too_large")
+            raise RefusedError("too_large", f"{service.name} takes at most {service.request_bytes_max} bytes")
+        with self.holding(caller, head.size + _EXCHANGE_BYTES):
+            try:
+                request = decode(await stream.read_exactly(head.size), service.request)
+            except MalformedError as error:
+                self._board.penalize(link.key, "request_malformed")
+                raise RefusedError("malformed", str(error)) from error
+            if stream.unread:
+                raise MalformedError("a request came before the last was answered")
+            stream.is_muted = True
+            if caller.member is None:
+                await self._wait_turn(link)
+            if isinstance(service, Method):
+                with trio.move_on_after(service.timeout_s) as scope, self._contained(service.name):
+                    body = _checked(await handler(caller, request), service.answer_bytes_max)
+                if scope.cancelled_caught:
+                    self._board.counters["request_timeout"] += 1
+                    raise RefusedError("timeout", f"{service.name} took more than {service.timeout_s:g} s")
+        if isinstance(service, Feed):
+            await self._feed(caller, stream, service, handler, request)
+            body = encode(Empty())
+        await self._reply(caller, stream, Kind.ANSWER, body)
+        stream.is_muted = False
+
+    async def _wait_turn(self, link: Link) -> None:
+        now = trio.current_time()
+        if wait_s := link.requests.borrow(1, now):
+            await trio.sleep(wait_s)
+        wait_s = self._board.gate.request_wait_s(link.caller.source, trio.current_time())
+        if wait_s:
+            await trio.sleep(wait_s)
+
+    async def _feed(
+        self, caller: Caller, stream: Stream, feed: Feed[Any, Any], handler: Callable[..., Awaitable[Any]], request: Any
+    ) -> None:
+        turn = trio.StrictFIFOLock()
+
+        async def send(event: Message) -> None:
+            body = _checked(event, feed.event_bytes_max)
+            async with turn:
+                try:
+                    await self._reply(caller, stream, Kind.EVENT, body)
+                except UnreachableError:
+                    await trio.lowlevel.checkpoint()  # The stream has ended, so this cancels the handler.
+                    raise
+
+        with trio.CancelScope() as stream.on_reset, self._contained(feed.name):
+            stream.wake()
+            await handler(caller, request, send)
+        stream.on_reset = None
+
+    async def _reply(self, caller: Caller, stream: Stream, kind: Kind, body: bytes) -> None:
+        with self.holding(caller, len(body) - _UNCOUNTED_BYTES):
+            await _write(stream, kind, body)
+
+    @contextlib.contextmanager
+    def _contained(self, name: str) -> Iterator[None]:
+        """Turn whatever a handler raises into a refusal."""
+        try:
+            yield
+        except Exception as raised:
+            error = first_cause(raised)
+            if isinstance(error, RefusedError):
+                raise error from None
+            if isinstance(error, PeerloomError):
+                reason = next((reason for kind, reason in _REASONS if isinstance(error, kind)), "failed")
+                self._board.counters[f"handler_{reason}"] += 1
+                raise RefusedError(reason, str(error)) from error
+            self._board.counters["handler_crashed"] += 1
+            logger.exception("the handler of %s failed", name)
+            raise RefusedError("failed", "the handler failed, and the peer's log says why") from error
+
+
+def _checked(message: Message, size_max: int) -> bytes:
+    body = encode(message)
+    if len(body) > size_max:
+        raise ValueError(f"a {type(message).__name__} of {len(body)} bytes is above its limit of {size_max}")
+    return body
+
+
+async def _write(stream: Stream, kind: Kind, body: bytes) -> None:
+    try:
+        await stream.write(pack_head(kind, len(body)))
+        await stream.write(body)
+    except BaseException:
+        stream.end()  # Nothing can follow half a frame.
+        raise

@@ -1,0 +1,33 @@
+"""Small methods, feeds and topics for tests."""
+
+from peerloom.netflow.methods import BLOB_BYTES_MAX, Feed, Method, Topic
+from peerloom.netflow.wire import Message
+
+
+class Note(Message):
+    data: bytes = b""
+
+
+ECHO = Method("test.echo", Note, Note, request_bytes_max=BLOB_BYTES_MAX, answer_bytes_max=BLOB_BYTES_MAX)
+NOTES = Feed("test.notes", Note, Note)
+NEWS = Topic("test.news", Note)
+
+
+async def echo(caller, note):
+    return note
+
+
+def serve_echo(net):
+    for edge in net.edges:
+        edge.serve(ECHO, echo)
+
+
+def listen(peer, topic=NEWS):
+    """The list to which each message that `peer` hears is added, with its author."""
+    heard = []
+
+    async def hear(author, note):
+        heard.append((author, note.data))
+
+    peer.subscribe(topic, hear)
+    return heard
