@@ -97,7 +97,9 @@ class _Download:
             self._hash.update(piece.data)
             self._received += len(piece.data)
             self._senders.add(source)
-            scope.relative_deadline = STALL_S + min(PIECE_BYTES, max(0, piece.size - self._received)) / BYTES_PER_S_MIN
+            scope.deadline = (
+                trio.current_time() + STALL_S + min(PIECE_BYTES, max(0, piece.size - self._received)) / BYTES_PER_S_MIN
+            )
 
         with trio.move_on_after(STALL_S) as scope:
             await self._peer.read_feed(source, BLOB, Wanted(self._cid, self._received), take)

@@ -17,6 +17,7 @@ from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError,
 from peerloom.netflow.hardening import courtesies
 from peerloom.netflow.limits import Limits
 from peerloom.netflow.links.address import Address, parse_address
+from peerloom.netflow.links.gate import LOOPBACK
 from peerloom.netflow.links.switchboard import Switchboard
 from peerloom.netflow.links.transport import Listener
 from peerloom.netflow.methods import AnswerT, Caller, EventT, Feed, Method, RequestT, Topic
@@ -61,7 +62,7 @@ class Peer:
         self.seams = seams
         self.key = identity.public
         self.on_connect: list[Callable[[bytes], None]] = []  # A member has connected, or connected again.
-        self._member_key = key
+        self.signing_key = key
         self._bound: list[Address] = []
         self._board = board = Switchboard(identity, (vouch or identity).public, key is not None, trust, seams, limits)
         self.counters = board.counters
@@ -80,13 +81,13 @@ class Peer:
         )
         self.serve(SYNC, self._sync.answer)
 
-    async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+    async def run(self, *, task_status: Any = trio.TASK_STATUS_IGNORED) -> None:
         """Runs until cancelled, and has started once it listens."""
         with contextlib.ExitStack() as stack:
             listeners = [stack.enter_context(contextlib.closing(await self._bind(at))) for at in self._listen]
             self._bound = [address for listener in listeners for address in listener.addresses]
-            if self._member_key is not None and self.addresses():
-                self._directory.publish(self._member_key, self.addresses())
+            if self.signing_key is not None and self.addresses():
+                self._directory.publish(self.signing_key, self.addresses())
             self.trust.listeners.append(self._on_trust)
             stack.callback(self.trust.listeners.remove, self._on_trust)
             async with trio.open_nursery() as self._board.nursery:
@@ -137,13 +138,15 @@ class Peer:
 
     async def call(self, key: bytes, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
         """Raises UnreachableError, RefusedError or MalformedError. After the first, the handler may have run."""
+        if key == self.key:
+            return await self._server.call_here(self._own_caller(), method, request)
         with self._blaming(key):
             return await client.call(await self._board.link_to(key), method, request)
 
     async def call_any(self, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
-        """Ask one edge after another. If none answers, a refusal is raised in preference to a failure."""
+        """Ask one edge after another, this one last. If none answers, a refusal is raised in preference."""
         errors: list[PeerloomError] = []
-        for key in self.edges():
+        for key in self.edges() + [edge.key for edge in self.trust.trust.edges if edge.key == self.key]:
             try:
                 return await self.call(key, method, request)
             except (UnreachableError, RefusedError, MalformedError) as error:
@@ -162,8 +165,14 @@ class Peer:
         self, key: bytes, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
     ) -> None:
         """Like `follow`, for a feed that is meant to end: returns when its handler has."""
+        if key == self.key:
+            return await self._server.follow_here(self._own_caller(), feed, request, on_event)
         with self._blaming(key):
             await client.follow(await self._board.link_to(key), feed, request, on_event)
+
+    def _own_caller(self) -> Caller:
+        """An edge that captures is its own client."""
+        return Caller(self.trust.trust.member(self.key), LOOPBACK, self.key)
 
     @contextlib.contextmanager
     def _blaming(self, key: bytes) -> Iterator[None]:
@@ -212,7 +221,7 @@ class Peer:
                 if was_connected or not link.is_dialer:
                     await self._sync.run_with(link)
                 answered.append(key)
-                nursery.cancel_scope.relative_deadline = _NEXT_EDGE_S if len(answered) == 1 else 0
+                nursery.cancel_scope.deadline = trio.current_time() + (_NEXT_EDGE_S if len(answered) == 1 else 0)
             except PeerloomError as error:
                 errors.append(error)
                 done.set()

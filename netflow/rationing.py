@@ -54,7 +54,8 @@ class Backoff:
             raise ValueError("a backoff needs 0 < first_s <= longest_s")
         self.first_s = first_s
         self.longest_s = longest_s
-        self.reset()
+        self._next_s = first_s
+        self.failures = 0
 
     def delay_s(self, rng: random.Random) -> float:
         """Count a failure, and return the wait before the next try."""

@@ -18,7 +18,7 @@ from peerloom.netflow.errors import (
 from peerloom.netflow.hardening.stream import Stream
 from peerloom.netflow.links.link import Link
 from peerloom.netflow.links.switchboard import Switchboard
-from peerloom.netflow.methods import Caller, Empty, Feed, Method
+from peerloom.netflow.methods import AnswerT, Caller, Empty, EventT, Feed, Method, RequestT
 from peerloom.netflow.rpc.frames import (
     DETAIL_CHARACTERS_MAX,
     PROTOCOL,
@@ -33,6 +33,8 @@ from peerloom.netflow.wire import Message, decode, encode
 
 logger = logging.getLogger(__name__)
 
+Handler = Callable[..., Awaitable[Any]]
+
 _EXCHANGE_BYTES = 2**13  # Roughly what an exchange holds besides its messages.
 _UNCOUNTED_BYTES = 2**14  # A smaller reply is always sent: it may report something that is already done.
 _REASONS = ((MalformedError, "malformed"), (UntrustedError, "untrusted"), (UnreachableError, "unavailable"))
@@ -41,10 +43,10 @@ _REASONS = ((MalformedError, "malformed"), (UntrustedError, "untrusted"), (Unrea
 class Server:
     def __init__(self, board: Switchboard) -> None:
         self._board = board
-        self._handlers: dict[str, tuple[Method[Any, Any] | Feed[Any, Any], Callable[..., Awaitable[Any]]]] = {}
+        self._handlers: dict[str, tuple[Method[Any, Any] | Feed[Any, Any], Handler]] = {}
         board.protocols[PROTOCOL] = self._serve
 
-    def add(self, service: Method[Any, Any] | Feed[Any, Any], handler: Callable[..., Awaitable[Any]]) -> None:
+    def add(self, service: Method[Any, Any] | Feed[Any, Any], handler: Handler) -> None:
         self._handlers[service.name] = service, handler
 
     @contextlib.contextmanager
@@ -65,6 +67,57 @@ class Server:
         self._board.counters["request_busy"] += 1
         raise RefusedError("busy", "too many transfers are under way", retry_after_s=1.0)
 
+    async def call_here(self, caller: Caller, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
+        """A call from this peer to itself, with the errors that a remote caller would see."""
+        _, handler = self._find(caller, method.name)
+        await trio.lowlevel.checkpoint()
+        return decode(await self._answer(caller, method, handler, request), method.answer)
+
+    async def follow_here(
+        self,
+        caller: Caller,
+        feed: Feed[RequestT, EventT],
+        request: RequestT,
+        on_event: Callable[[EventT], Awaitable[None]],
+    ) -> None:
+        _, handler = self._find(caller, feed.name)
+        # The handler has a task of its own, so that neither end sees the other's errors as its own.
+        sender, events = trio.open_memory_channel[bytes | RefusedError](0)
+        scope = trio.CancelScope()
+
+        async def produce() -> None:
+            with scope, sender:
+                try:
+                    with self._contained(feed.name):
+                        await handler(caller, request, lambda event: sender.send(_checked(event, feed.event_bytes_max)))
+                except RefusedError as error:
+                    await sender.send(error)
+
+        self._board.nursery.start_soon(produce)
+        try:
+            async for event in events:
+                if isinstance(event, RefusedError):
+                    raise event
+                await on_event(decode(event, feed.event))
+        finally:
+            scope.cancel()
+
+    def _find(self, caller: Caller, name: str) -> tuple[Method[Any, Any] | Feed[Any, Any], Handler]:
+        if name not in self._handlers:
+            self._board.counters["request_unknown"] += 1
+            raise RefusedError("unknown", f"this peer does not serve {name}")
+        service, handler = self._handlers[name]
+        if not caller.may(service.access):
+            self._board.counters["request_forbidden"] += 1
+            raise RefusedError("forbidden", f"{service.name} is for {service.access} callers")
+        return service, handler
+
+    async def _answer(self, caller: Caller, method: Method[Any, Any], handler: Handler, request: Any) -> bytes:
+        with trio.move_on_after(method.timeout_s), self._contained(method.name):
+            return _checked(await handler(caller, request), method.answer_bytes_max)
+        self._board.counters["request_timeout"] += 1
+        raise RefusedError("timeout", f"{method.name} took more than {method.timeout_s:g} s")
+
     async def _serve(self, link: Link, stream: Stream) -> None:
         while await stream.wait_for_bytes():
             head = await read_head(stream)
@@ -80,13 +133,7 @@ class Server:
 
     async def _exchange(self, link: Link, stream: Stream, head: Head) -> None:
         caller = link.caller
-        if head.name not in self._handlers:
-            self._board.counters["request_unknown"] += 1
-            raise RefusedError("unknown", f"this peer does not serve {head.name}")
-        service, handler = self._handlers[head.name]
-        if not caller.may(service.access):
-            self._board.counters["request_forbidden"] += 1
-            raise RefusedError("forbidden", f"{service.name} is for {service.access} callers")
+        service, handler = self._find(caller, head.name)
         if head.size > service.request_bytes_max:
             self._board.penalize(link.key, "request_too_large")
             raise RefusedError("too_large", f"{service.name} takes at most {service.request_bytes_max} bytes")
@@ -102,11 +149,7 @@ class Server:
             if caller.member is None:
                 await self._wait_turn(link)
             if isinstance(service, Method):
-                with trio.move_on_after(service.timeout_s) as scope, self._contained(service.name):
-                    body = _checked(await handler(caller, request), service.answer_bytes_max)
-                if scope.cancelled_caught:
-                    self._board.counters["request_timeout"] += 1
-                    raise RefusedError("timeout", f"{service.name} took more than {service.timeout_s:g} s")
+                body = await self._answer(caller, service, handler, request)
         if isinstance(service, Feed):
             await self._feed(caller, stream, service, handler, request)
             body = encode(Empty())
@@ -121,9 +164,7 @@ class Server:
         if wait_s:
             await trio.sleep(wait_s)
 
-    async def _feed(
-        self, caller: Caller, stream: Stream, feed: Feed[Any, Any], handler: Callable[..., Awaitable[Any]], request: Any
-    ) -> None:
+    async def _feed(self, caller: Caller, stream: Stream, feed: Feed[Any, Any], handler: Handler, request: Any) -> None:
         turn = trio.StrictFIFOLock()
 
         async def send(event: Message) -> None:

@@ -5,6 +5,7 @@ here but trio's scheduler.
 """
 
 import contextlib
+import importlib
 import random
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
@@ -40,7 +41,7 @@ class SimSeams(Seams):
 @contextlib.contextmanager
 def deterministic(seed: int) -> Iterator[None]:
     """Within it, the order in which trio runs ready tasks depends on `seed` alone."""
-    scheduler: Any = trio._core._run  # The hook that trio keeps for Hypothesis.
+    scheduler: Any = importlib.import_module("trio._core._run")  # The hook that trio keeps for Hypothesis.
     allowed, state = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
     scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
     scheduler._r.seed(seed)
