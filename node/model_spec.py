@@ -43,7 +43,7 @@ class TrainingSpec(Message):
     learning_rate: Positive = 1e-3
     weight_decay: Annotated[float, Meta(ge=0, le=10)] = 0.1
     width: Annotated[int, Meta(ge=4, le=8192)] = 384  # Of the default network's hidden layers.
-    dropout: Fraction = 0.3
+    dropout: Fraction | None = None  # None is 0.3 where a class is predicted, and 0 otherwise.
     held_out: Annotated[float, Meta(gt=0, le=0.5)] = 0.08  # The share of episodes that is never trained on.
     first_release_steps: Annotated[int, Meta(ge=1)] = 256  # Sooner if the data is used up.
     release_every_s: Seconds = 20.0  # The least time between candidates while training goes on.

@@ -1,0 +1,132 @@
+"""A studio with no edges, whose vault is filled with sealed shards directly, and what drives a Learner on it."""
+
+import gzip
+import itertools
+import json
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from peerloom.datavault.batch import Batch, Context, Segment
+from peerloom.datavault.schema import RowCodec, as_column, schema_of
+from peerloom.datavault.shard import seal_shard
+from peerloom.datavault.tokens import erasure_tag
+from peerloom.node.model_spec import models_of
+from peerloom.node.models import Session, Version
+from peerloom.node.studio import Studio, create_network
+from peerloom.simnet.dungeon import Dungeon, Player, play, win_rate
+from peerloom.trainer.candidate import Candidate
+
+Played = tuple[Mapping[str, Any], Mapping[str, Any]]  # An episode's columns, and its outcome.
+
+
+class Classroom:
+    def __init__(self, folder: Path, project: str, seed: int = 0) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.rng, self.now = folder, random.Random(seed), 0.0
+        (folder / "peerloom.toml").write_text(project)
+        self.studio: Studio = create_network(folder / "peerloom.toml", folder / "studio")
+        self.catalog = self.studio.catalog
+        self.stream = next(iter(schema_of(self.studio.trust.trust).streams.values()))
+
+    def change(self, project: str) -> None:
+        (self.folder / "peerloom.toml").write_text(project)
+        self.studio.update(self.folder / "peerloom.toml")
+
+    def batch(self, episodes: Sequence[Played], *, bot: bool = False) -> Batch:
+        fields, codec = self.stream.fields, RowCodec(self.stream.outcome)
+        columns = {f.name: as_column(f, np.concatenate([each[f.name] for each, _ in episodes])) for f in fields}
+        segments = [
+            Segment(
+                self.rng.randbytes(16),
+                0,
+                len(each[fields[0].name]),
+                Context(bot=bot),
+                "terminated",
+                {},
+                codec.pack_some(outcome),
+            )
+            for each, outcome in episodes
+        ]
+        return Batch(self.stream, schema_of(self.studio.trust.trust).version, columns, segments)
+
+    def store(self, batches: Iterable[Batch]) -> list[bytes]:
+        """One shard for each batch, in order. Returns their erasure tokens."""
+        trust, tokens = self.studio.trust.trust, []
+        for batch in batches:
+            tokens.append(self.rng.randbytes(32))
+            tag = erasure_tag(tokens[-1])
+            self.studio.vault.add_shards(
+                [seal_shard(batch, network=trust.network, data_key=trust.root.data_key, tag=tag, rng=self.rng)]
+            )
+        self.catalog.refresh()
+        return tokens
+
+    def add(self, episodes: Sequence[Played], *, shard_rows: int = 4096, bot: bool = False) -> list[bytes]:
+        return self.store(self.batch(episodes, bot=bot).split(shard_rows))
+
+    def learner(self, name: str | None = None, seed: int = 0) -> Any:
+        """Its clock is `now`, which `finish` moves on whenever it waits."""
+        from peerloom.trainer.learning import Learner
+
+        models = models_of(self.studio.trust.trust)
+        name = name or next(iter(models))
+        ticks = itertools.count()
+        return Learner(
+            name,
+            models[name],
+            self.catalog,
+            self.studio.home / "training" / name,
+            project_folder=self.folder,
+            seed=seed,
+            clock=lambda: self.now + next(ticks) * 1e-3,
+        )
+
+    def finish(self, learner: Any) -> Candidate | None:
+        """Step until there is nothing left to learn. Returns the last candidate."""
+        last = None
+        while True:
+            last = learner.step() or last
+            if learner.idle and learner.status()["state"] != "filling":
+                return last
+            self.now += learner.idle
+
+    def __enter__(self) -> "Classroom":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.studio.close()
+
+
+def columns_of(samples: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    return {name: np.array([sample[name] for sample in samples]) for name in samples[0]}
+
+
+def dungeon_games(count: int, skills: Sequence[float] = (1.0,), seed: int = 0) -> list[Played]:
+    games = []
+    for number in range(seed * 10**6, seed * 10**6 + count):
+        game = Dungeon(number)
+        games.append((columns_of(list(play(game, Player(skills[number % len(skills)], number)))), {"won": game.won}))
+    return games
+
+
+def dungeon_win_rate(version: Version, games: int = 500) -> float:
+    session = Session(version)
+    return win_rate(lambda **inputs: session.run_batch(inputs), games, batched=True)
+
+
+def hanabi_games(path: Path) -> list[Played]:
+    with gzip.open(path, "rt") as lines:
+        moves = map(json.loads, lines)
+        return [(columns_of(list(game)), {}) for _, game in itertools.groupby(moves, lambda move: move["game"])]
+
+
+def merged(episodes: Sequence[Played]) -> dict[str, np.ndarray]:
+    return {name: np.concatenate([each[name] for each, _ in episodes]) for name in episodes[0][0]}
+
+
+def accuracy(version: Version, columns: Mapping[str, np.ndarray], target: str) -> float:
+    return float((Session(version).run_batch(columns)[target] == columns[target]).mean())

@@ -1,0 +1,235 @@
+"""Teaches one model, a short step at a time. It blocks, and one thread drives it.
+
+Under torchrun every rank has a Learner and makes the same calls. The first rank judges, decides and offers candidates.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from peerloom.datavault.datasets import Catalog
+from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.wire import decode, encode
+from peerloom.node.model_spec import ModelSpec
+from peerloom.node.models import Version
+from peerloom.trainer.buffers import Phase
+from peerloom.trainer.candidate import Candidate, Score
+from peerloom.trainer.learning.changes import change_between, settings_of
+from peerloom.trainer.learning.checkpoint import Checkpoints, Header
+from peerloom.trainer.learning.curves import Curves
+from peerloom.trainer.learning.feed import Feed
+from peerloom.trainer.learning.progress import GAIN_MIN, LOOK_STEPS_MIN, Progress
+from peerloom.trainer.learning.student import Student
+from peerloom.trainer.learning.team import Team
+from peerloom.trainer.tasks.deployed import Packager
+from peerloom.trainer.tasks.examples import Array
+from peerloom.trainer.tasks.held_out import examples_of
+
+log = logging.getLogger(__name__)
+
+STEP_S = 0.3
+UNJUDGED_ROWS = 1024
+
+
+class Learner:
+    def __init__(
+        self,
+        name: str,
+        spec: ModelSpec,
+        catalog: Catalog,
+        folder: Path,
+        *,
+        project_folder: Path,
+        seed: int = 0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.name, self.spec, self._catalog, self._clock = name, spec, catalog, clock
+        self._team, self.examples = Team(), examples_of(spec, catalog)
+        self._settings = settings_of(self.examples, project_folder, self._team.size)
+        self._checkpoints, self._curves = Checkpoints(folder, self._team), Curves(folder / "curves")
+        self.student = Student(self.examples, project_folder, seed, self._team)
+        self._packager = Packager(self.student.best, self.examples)
+        self._progress = Progress(look_every=min(LOOK_STEPS_MIN, spec.training.first_release_steps))
+        self._generation, self._start = 0, "new"
+        self.feed = self._resume(
+            lambda: Feed(self.examples, catalog, self._checkpoints.rows_folder, self._team, seed, clock)
+        )
+        self.student.join_team()
+        self._best: tuple[int, Score] | None = None  # With the state of the held-out rows that it was found on.
+        self._losses: list[float] = []
+        self._offered_at = clock() if self.student.steps else -math.inf
+        self._saved_at, self._saved = clock(), self._mark()
+        self._samples = 0
+        self.idle = False
+
+    def step(self) -> Candidate | None:
+        """Work for a moment. Afterwards `idle` says whether there is nothing to do until time passes or data comes."""
+        deadline, erased = self._clock() + STEP_S, self.feed.follow()
+        looked = rested = False
+        while not looked:
+            lesson, feed = self.feed.next(passes=self._progress.passing), self.feed
+            own = [
+                lesson is not None,
+                feed.busy,
+                feed.is_replaying,
+                feed.samples,
+                len(feed.held_out),
+                self._clock() > deadline,
+            ]
+            ready, busy, replaying, samples, judged, late = self._team.gather(own).T
+            self._samples = int(samples.sum()) or int(judged[0]) * (self.spec.benchmark is None)
+            was_passing = self._progress.passing
+            self._progress.notice(self._samples, self.student.steps)
+            self.idle = not (ready.any() or busy.any() or self._progress.passing > was_passing)
+            if ready.any():
+                shares = ready * (samples + 1 if replaying.all() else 1)  # Or a rank with few shards would count more.
+                weight = float(shares[self._team.rank] * self._team.size / shares.sum())
+                self._losses.append(self.student.train(lesson, weight, int(ready.argmax())))
+                if replaying.all():
+                    self._progress.passes += ready.sum() * self.spec.training.batch_size / max(self._samples, 1)
+                if looked := self._progress.look_is_due(self.student.steps):
+                    rested = self._look(replaying=bool(replaying.all()))
+            if self.idle or late[0]:
+                break
+        candidate = self._offer() if self._team.leads else None
+        waited = self._clock() - self._saved_at >= self.spec.training.checkpoint_every_s
+        settled = self.idle and self._saved[0] and not self._progress.unsettled
+        if self._team.gather([erased or rested or settled or (waited and self._mark() != self._saved)]).any():
+            self.checkpoint()
+        return candidate
+
+    def judge(self, version: Version) -> Score | None:
+        return self.feed.held_out.judge(version)
+
+    def settle(self) -> None:
+        """The last candidate has been released or refused. Until this is called, a restart offers it again."""
+        self._progress.unsettled = False
+
+    def status(self) -> dict[str, Any]:
+        progress = self._progress
+        state = "passes" if self.feed.is_replaying else "training"
+        if self.idle or self.feed.pace.phase is Phase.FILLING:
+            state = "no data" if not self._samples else "filling" if self.feed.pace.phase is Phase.FILLING else "idle"
+        return {
+            "state": state,
+            "start": self._start,
+            "task": self.spec.task,
+            "device": str(next(self.student.live.parameters()).device),
+            "ranks": self._team.size,
+            "steps": self.student.steps,
+            "samples": self._samples,
+            "held_out_samples": len(self.feed.held_out),
+            "passes": round(float(progress.passes), 1),
+            "candidates": progress.candidates,
+            "scores": dict(progress.scores),
+            "curve": [dict(zip(("steps", "loss", "score"), point, strict=True)) for point in progress.curve],
+            "buffers": self.feed.status(),
+        }
+
+    def checkpoint(self) -> None:
+        self._generation += 1
+        header = Header(self._generation, self._settings, self._progress)
+        self._checkpoints.write(header, self.student.snapshot(), self.feed.snapshot())
+        self.feed.buffers.rotate()
+        self._saved_at, self._saved = self._clock(), self._mark()
+
+    def close(self, *, checkpoint: bool = True) -> None:
+        try:
+            if checkpoint:
+                self.checkpoint()
+        finally:
+            self._curves.close()
+            self.feed.buffers.close()
+
+    def _mark(self) -> tuple[bool, int, int]:
+        return self._progress.unsettled, self.student.steps, self.feed.samples
+
+    def _resume(self, new_feed: Callable[[], Feed]) -> Feed:
+        has_samples = self._team.leads and self._resume_student()
+        told = self._team.tell(encode((self._generation, has_samples, self._progress)))
+        self._generation, has_samples, self._progress = decode(told, tuple[int, bool, Progress])
+        try:
+            if has_samples:
+                feed = new_feed()
+                feed.restore(self._checkpoints.read_samples(self._generation))
+                return feed
+        except MalformedError as error:
+            self._start += f"; the buffers are filled again, because {error}"
+        finally:
+            log.info("model %r: %s", self.name, self._start)
+        self._checkpoints.discard_samples()
+        return new_feed()
+
+    def _resume_student(self) -> bool:
+        """Take up the checkpoint as far as today's settings allow. Returns whether its samples are still of use."""
+        try:
+            if (found := self._checkpoints.read()) is None:
+                return False
+        except MalformedError as error:
+            self._start = f"new, because {error}"
+            return False
+        header, weights = found
+        self._generation, change = header.generation, change_between(header.settings, self._settings)
+        adopted = f"adopted a change of {', '.join(change.keys)}"
+        if change.needs_new_model or not self.student.restore(weights):
+            self._start = f"{adopted}, which needs a new model"
+            return False
+        self._progress = header.progress
+        self._progress.unoffered |= self._progress.unsettled
+        self._start = f"resumed at step {self.student.steps}" + f", and {adopted}" * bool(change.keys)
+        if change.keys:
+            self._progress.samples_passed = 0
+        return not change.needs_new_samples
+
+    def _judging_rows(self) -> Array:
+        """The held-out rows or, until an episode is held out, some of those that the model trains on."""
+        held, others = self.feed.held_out.rows, self.feed.replay.rows
+        others = others if len(others) else self.student.last_rows
+        return held if len(held) else others[:: len(others) // UNJUDGED_ROWS + 1]
+
+    def _look(self, *, replaying: bool) -> bool:
+        """Judge the average, and keep it if it is the best. Returns whether passes have now stopped."""
+        progress, student, size = self._progress, self.student, self.spec.training.batch_size * self._team.size
+        exhausted = False
+        if self._team.leads:
+            rows, judged = self._judging_rows(), bool(len(self.feed.held_out))
+            student.finish_average(rows)
+            found, state = student.score(student.average, rows), self.feed.held_out.changes
+            if progress.improved_at and (self._best is None or self._best[0] != state or not judged):
+                self._best = state, student.score(student.best, rows)
+            if self._best is None or found.value > self._best[1].value + GAIN_MIN:
+                student.keep_average()
+                self._best, progress.improved_at, progress.unoffered = (state, found), student.steps, True
+            progress.scores = self._best[1].means() if judged else {}
+            self._curves.add(progress, student.steps, float(np.nan_to_num(np.mean(self._losses))), found.means())
+            progress.plan_look(student.steps, self._samples, len(rows), size)
+            exhausted = replaying and progress.is_exhausted(
+                student.steps, steps_a_pass=self._samples / size, judged=judged
+            )
+        self._losses.clear()
+        verdict = self._team.gather([exhausted, progress.look_every])[0]
+        exhausted, progress.look_every = bool(verdict[0]), int(verdict[1])
+        progress.looked_at = student.steps
+        if exhausted:
+            progress.passing = False
+            student.return_to_best()
+        return exhausted
+
+    def _offer(self) -> Candidate | None:
+        progress, settings = self._progress, self.spec.training
+        due = self._clock() - self._offered_at >= settings.release_every_s
+        resting = self.idle and self.feed.pace.phase is Phase.SHORT
+        if not progress.unoffered or not (resting or (due and progress.looked_at >= settings.first_release_steps)):
+            return None
+        version, samples = self._packager.pack(self._judging_rows())
+        dataset = self._catalog.commit(f"Training of {self.name}, at step {progress.improved_at}")
+        progress.unoffered, progress.unsettled, progress.candidates = False, True, progress.candidates + 1
+        self._offered_at = self._clock()
+        described = {"task": self.spec.task, "steps": progress.improved_at, **msgspec.structs.asdict(settings)}
+        return Candidate(version, samples, dict(progress.scores), described, dataset.name)

@@ -1,0 +1,136 @@
+"""The weights and their optimizer: one step of AdamW, and a running average of recent weights.
+
+It is the average that is judged and released. It holds less of the optimizer's noise, so it scores higher and its
+diffs are smaller.
+"""
+
+import copy
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from peerloom.netflow.errors import UsageError
+from peerloom.trainer.candidate import Score
+from peerloom.trainer.learning.team import Team, best_device
+from peerloom.trainer.tasks.balance import Lesson
+from peerloom.trainer.tasks.examples import Array, Examples
+from peerloom.trainer.tasks.held_out import answer_all, score
+from peerloom.trainer.tasks.objectives import TASKS, Objective
+
+WARM_UP_STEPS = 16  # The statistics see each of these batches,
+OBSERVE_EVERY = 64  # and then one in this many.
+AVERAGE_STEPS_MAX = 500  # The average spans the last tenth of training, up to this.
+AVERAGE_EVERY = 4
+GRADIENT_NORM_MAX = 5.0
+FAILURES_MAX = 50
+CALIBRATION_ROWS = 2048
+
+
+class Student:
+    def __init__(self, examples: Examples, folder: Path, seed: int = 0, team: Team | None = None) -> None:
+        self._examples, self._team = examples, team or Team(alone=True)
+        settings = examples.spec.training
+        torch.manual_seed(seed * 1024 + self._team.rank)
+        self.live = TASKS[examples.spec.task](examples, folder).to(best_device())
+        self.average, self.best = (copy.deepcopy(self.live).eval() for _ in range(2))
+        self._parameters = list(self.live.parameters())
+        if not self._parameters:
+            raise UsageError("the network has no parameters to train")
+        self._optimizer = torch.optim.AdamW(
+            self._parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
+        )
+        for parameter in self._parameters:  # Made now, so that every rank and every checkpoint has the same tensors.
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        self._trained: nn.Module = self.live
+        self.last_rows = np.zeros(2, examples.dtype)
+        self.steps = self._failures = 0
+
+    def join_team(self) -> None:
+        """Take the first rank's state, and average gradients from now on."""
+        if self._team.size > 1:
+            self.steps = int(self._team.gather([self.steps])[0, 0])
+            self._team.copy(self._tensors().values())
+            unused = self._examples.spec.network is not None or bool(self._examples.spec.features)
+            self._trained = nn.parallel.DistributedDataParallel(
+                self.live, broadcast_buffers=False, find_unused_parameters=unused
+            )
+
+    def train(self, lesson: Lesson | None, weight: float = 1.0, observer: int = 0) -> float:
+        """One step, and its loss. A rank with no lesson takes part with no weight, and `observer` must have one."""
+        if lesson is None:
+            lesson, weight = Lesson(self.last_rows), 0.0
+        self.last_rows = lesson.rows
+        if self.steps < WARM_UP_STEPS or self.steps % OBSERVE_EVERY == 0:
+            self.live.observe(lesson.rows)
+            self._team.copy(self.live.buffers(), observer)
+        self._optimizer.zero_grad()
+        loss = self._trained(lesson)
+        (loss if weight == 1 else loss * weight).backward()
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = math.sqrt(sum(float(torch.dot(flat := each.reshape(-1), flat)) for each in gradients))
+        self.steps += 1
+        self._failures = 0 if math.isfinite(norm) else self._failures + 1
+        if self._failures > FAILURES_MAX:
+            raise UsageError(f"the last {FAILURES_MAX} gradients were not finite; check the loss and the learning rate")
+        if not self._failures:
+            if norm > GRADIENT_NORM_MAX:
+                torch._foreach_mul_(gradients, GRADIENT_NORM_MAX / norm)
+            self._optimizer.step()
+        every = 1 if self.steps < 16 * AVERAGE_EVERY else AVERAGE_EVERY
+        if self.steps % every == 0:
+            with torch.no_grad():
+                rate = every / min(1 + self.steps / 10, AVERAGE_STEPS_MAX)
+                torch._foreach_lerp_(list(self.average.parameters()), list(self._parameters), min(rate, 1.0))
+        return float(loss.detach())
+
+    def finish_average(self, rows: Array) -> None:
+        """Bring the average's statistics up to date, before it is judged."""
+        with torch.no_grad():
+            for ours, live in zip(self.average.buffers(), self.live.buffers(), strict=True):
+                ours.copy_(live)
+            self.average.calibrate(rows[:: len(rows) // CALIBRATION_ROWS + 1])
+
+    def score(self, objective: Objective, rows: Array) -> Score:
+        def answer(part: Array) -> dict[str, Array]:
+            return {name: value.numpy(force=True) for name, value in objective.answer(objective.tensors(part)).items()}
+
+        with torch.no_grad():
+            result = score(self._examples, answer_all(answer, rows), rows)
+        assert result is not None
+        return result
+
+    def keep_average(self) -> None:
+        self.best.load_state_dict(self.average.state_dict())
+
+    def return_to_best(self) -> None:
+        """Undo the overfitting since, so that the next data starts from the best weights."""
+        self._team.copy(self.best.state_dict().values())
+        for objective in (self.live, self.average):
+            objective.load_state_dict(self.best.state_dict())
+
+    def snapshot(self) -> dict[str, Array]:
+        return {name: tensor.numpy(force=True) for name, tensor in self._tensors().items()} | {
+            "steps": np.array(self.steps)
+        }
+
+    def restore(self, state: Mapping[str, Array]) -> bool:
+        """Take a snapshot's weights and optimizer, if it is of the same architecture."""
+        tensors = self._tensors()
+        if {name: tuple(each.shape) for name, each in tensors.items()} | {"steps": ()} != {
+            name: each.shape for name, each in state.items()
+        }:
+            return False
+        for name, tensor in tensors.items():
+            tensor.copy_(torch.tensor(state[name]))
+        self.steps = int(state["steps"])
+        return True
+
+    def _tensors(self) -> dict[str, Tensor]:
+        groups = {"live": self.live.state_dict(), "average": self.average.state_dict(), "best": self.best.state_dict()}
+        groups |= {f"adam{index}": self._optimizer.state[each] for index, each in enumerate(self._parameters)}
+        return {f"{group}.{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()}

@@ -1,0 +1,48 @@
+"""An objective as a game runs it: one step at a time, with the steps before it carried as state."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from peerloom.node.models import Version
+from peerloom.trainer.export import Exporter
+from peerloom.trainer.tasks.examples import NEXT, PREVIOUS, STARTED, Array, Examples
+from peerloom.trainer.tasks.objectives import Objective
+
+SAMPLES_MAX = 4096
+SAMPLE_BYTES_MAX = 8 * 2**20
+
+
+class Deployed(nn.Module):
+    def __init__(self, objective: Objective, examples: Examples) -> None:
+        super().__init__()
+        self.objective = objective
+        self._names, self._looks_back = examples.spec.inputs, examples.spec.window > 1
+
+    def forward(self, /, **inputs: Tensor) -> dict[str, Tensor]:
+        if not self._looks_back:
+            return self.objective.answer(inputs)
+        windows, state = {}, {NEXT + STARTED: torch.ones_like(inputs[STARTED])}
+        for name in self._names:
+            previous = inputs[PREVIOUS + name]
+            now = inputs[name].to(previous.dtype).unsqueeze(1)
+            started = (inputs[STARTED] > 0).reshape(-1, *[1] * (now.dim() - 1))
+            window = torch.cat([torch.where(started, previous, now), now], 1)
+            windows[name], state[NEXT + PREVIOUS + name] = window.to(inputs[name].dtype), window[:, 1:]
+        return self.objective.answer(windows) | state
+
+
+class Packager:
+    """Makes versions of an objective's present weights."""
+
+    def __init__(self, objective: Objective, examples: Examples) -> None:
+        self._examples = examples
+        example = {name: torch.from_numpy(value) for name, value in examples.feed(np.zeros(2, examples.dtype)).items()}
+        outputs = [*objective.outputs, *examples.state_names.values()]
+        self._exporter = Exporter(Deployed(objective, examples), example, outputs, state=examples.state_names)
+
+    def pack(self, rows: Array) -> tuple[Version, dict[str, Array]]:
+        """The version, and some of `rows` as its inputs."""
+        count = min(SAMPLES_MAX, max(64, SAMPLE_BYTES_MAX // rows.itemsize))
+        samples = self._examples.feed(rows[:count])
+        return self._exporter.export(samples), samples
