@@ -1,1 +1,32 @@
-"""The node."""
+"""Peerloom beside a game, and the daemon's roles. Names load on first use, so that a command pays for none of them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from peerloom.datavault.schema import FieldError
+    from peerloom.netflow.errors import PeerloomError, UsageError
+    from peerloom.node.capture import Episode
+    from peerloom.node.micro import MicroNode
+    from peerloom.node.models.model import Model
+
+__all__ = ["Episode", "FieldError", "MicroNode", "Model", "PeerloomError", "UsageError"]
+
+_MODULES = {
+    "Episode": "peerloom.node.capture",
+    "FieldError": "peerloom.datavault.schema",
+    "MicroNode": "peerloom.node.micro",
+    "Model": "peerloom.node.models.model",
+    "PeerloomError": "peerloom.netflow.errors",
+    "UsageError": "peerloom.netflow.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,7 +14,6 @@ import trio
 
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
-from peerloom.node.edge import Edge
 from peerloom.node.home import Home
 from peerloom.node.settings import Settings
 
@@ -37,8 +36,10 @@ RoleFactory = Callable[[Path, Seams, Settings], Node]
 
 
 def role_factory(role: str) -> RoleFactory:
-    if role == "edge":
-        return Edge
+    if role in ("edge", "micro"):
+        from peerloom.node.api import serving  # A sidecar imports this file, and needs no HTTP server.
+
+        return serving.edge_role if role == "edge" else serving.micro_role
     return cast(RoleFactory, entry_points(group="peerloom.roles")[role].load())
 
 

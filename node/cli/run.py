@@ -18,7 +18,9 @@ from peerloom.node.home import Home
 @click.option("--network", type=FILE, help="Join as a micro node of this network.json. Needed once.")
 @click.option("--listen", multiple=True, metavar="HOST:PORT", help="Where an edge listens.")
 @click.option("--announce", multiple=True, metavar="HOST:PORT", help="Where others reach an edge.")
-@click.option("--with-parent", is_flag=True, hidden=True)
+@click.option("--api-port", type=click.IntRange(0, 65535), default=0, help="The local HTTP API's port. Default: any.")
+@click.option("--build", default="", help="The game build that samples recorded through the API carry.")
+@click.option("--with-parent", is_flag=True, help="Also stop when standard input ends, as when a game exits.")
 def run(
     home: Path,
     role: str | None,
@@ -26,6 +28,8 @@ def run(
     network: Path | None,
     listen: tuple[str, ...],
     announce: tuple[str, ...],
+    api_port: int,
+    build: str,
     with_parent: bool,
 ) -> None:
     """Run one node until SIGINT or SIGTERM.
@@ -55,4 +59,4 @@ def run(
         raise UsageError(f"{home} was made for the role {layout.role}, not {role}")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("peerloom").setLevel(logging.INFO)
-    run_daemon(home, layout.role, Settings(listen, announce), with_parent=with_parent)
+    run_daemon(home, layout.role, Settings(listen, announce, api_port=api_port, build=build), with_parent=with_parent)

@@ -1,0 +1,49 @@
+"""Arrays as engines have them: flat, or as bytes. What is not recognized is passed on, to be refused by name."""
+
+import base64
+import contextlib
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from peerloom.datavault.schema import Field
+from peerloom.node.models import Port
+
+Shapes = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
+
+
+def field_shapes(fields: Iterable[Field]) -> Shapes:
+    return {field.name: (field.storage, field.shape) for field in fields if field.storage.kind in "biuf"}
+
+
+def port_shapes(ports: Iterable[Port]) -> Shapes:
+    return {port.name: (np.dtype(port.dtype), port.shape) for port in ports}
+
+
+def shaped_sample(values: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]:
+    return {name: _shaped(value, *shapes[name]) if name in shapes else value for name, value in values.items()}
+
+
+def shaped_columns(columns: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]:
+    return {name: _column(value, *shapes[name]) if name in shapes else value for name, value in columns.items()}
+
+
+def _column(values: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+    if not shape or not isinstance(values, list) or not values or isinstance(values[0], int | float):
+        return _shaped(values, dtype, (-1, *shape))
+    return [_shaped(value, dtype, shape) for value in values]
+
+
+def _shaped(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+    if shape:
+        with contextlib.suppress(ValueError):
+            if isinstance(value, str | bytes):
+                data = base64.b64decode(value, validate=True) if isinstance(value, str) else value
+                return np.frombuffer(data, dtype).reshape(shape)
+            if len(shape) > 1 and isinstance(value, list) and value and not isinstance(value[0], list):
+                exact = dtype.kind in "iu" and dtype.itemsize == 8  # NumPy may round a list of large integers.
+                if -1 in shape or len(value) == math.prod(shape):
+                    return np.array(value, dtype=object if exact else None).reshape(shape)
+    return value

@@ -1,0 +1,81 @@
+"""Capture, Device and Shelf inside a daemon: what a MicroNode and its sidecar are for a game in Python."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from peerloom.datavault.schema import schema_of
+from peerloom.netflow.peer import Peer
+from peerloom.node.api.recording import NamedEpisodes
+from peerloom.node.capture import Capture, DeviceOptions
+from peerloom.node.capture.tenancy import tenancy
+from peerloom.node.device import Device
+from peerloom.node.home import Home
+from peerloom.node.models import Shelf
+
+log = logging.getLogger(__name__)
+
+_CHORE_INTERVAL_S = 1.0
+
+
+class GameHost:
+    def __init__(self, home: Path, peer: Peer, options: DeviceOptions, build: str) -> None:
+        self.peer = peer
+        self.models_folder = home / "models"
+        self.shelf = Shelf(self.models_folder)
+        self.swapped = trio.Event()  # Set, then replaced, after each look at new assignments.
+        self._chores, self._assigned = trio.Event(), trio.Event()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(tenancy(Home(home)))
+            self.device = Device(home, peer, options, lambda: self._assigned.set())
+            stack.callback(self.device.close)
+            # The daemon may restart in the middle of a game, so the player's last choice stands.
+            schema = schema_of(peer.trust.trust)
+            self.capture = Capture(
+                home, schema, consent=None, build=build, shelf=self.shelf, options=options, seams=peer.seams
+            )
+            stack.callback(self.capture.close)
+            self._resources = stack.pop_all()
+        self.episodes = NamedEpisodes(self.capture)
+        self.capture.on_backlog = self.device.wake
+        self.capture.on_turn = lambda: self._chores.set()
+        peer.trust.listeners.append(self._follow_schema)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.device.run)
+            nursery.start_soon(self._load_models)
+            while True:
+                self._chores = trio.Event()
+                with contextlib.suppress(OSError):  # Whatever cannot be recorded meanwhile is counted.
+                    await self.peer.seams.offload(self.capture.maintain)
+                    self.device.notice_erasures()
+                with trio.move_on_after(_CHORE_INTERVAL_S):
+                    await self._chores.wait()
+
+    async def flush(self) -> bool:
+        while True:
+            ended = self.capture.catch_up()  # If not, the flush makes room for the endings that wait.
+            flushed = await self.device.flush()
+            if ended or not flushed or not self.capture.catch_up():
+                return flushed and ended
+
+    def status(self) -> dict[str, Any]:
+        return {"capture": self.capture.status(), "models": self.shelf.status(), "device": self.device.status()}
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _follow_schema(self) -> None:
+        self.capture.schema = schema_of(self.peer.trust.trust)
+
+    async def _load_models(self) -> None:
+        while True:
+            await self._assigned.wait()
+            self._assigned = trio.Event()
+            await self.peer.seams.offload(self.shelf.refresh)
+            self.swapped.set()
+            self.swapped = trio.Event()

@@ -1,0 +1,101 @@
+"""Episodes by name. A request is packed whole before any of it is written, so a refused one changes nothing."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from peerloom.datavault.schema import FieldError
+from peerloom.netflow.errors import UsageError
+from peerloom.node.api.arrays import field_shapes, shaped_columns, shaped_sample
+from peerloom.node.api.messages import Record, Recorded
+from peerloom.node.capture import Capture, Episode
+from peerloom.node.capture.episode import Layout
+from peerloom.node.capture.journal import OPEN_EPISODES_MAX
+
+_IGNORED_MAX = 100
+
+
+@dataclass(slots=True)
+class _Named:
+    episode: Episode
+    player: str | None
+    sequence: int | None = None
+
+
+@dataclass(frozen=True)
+class Packed:
+    rows: bytes
+    outcome: dict[str, object]
+    final: dict[str, object]
+    ignored: list[str]
+
+
+def pack(request: Record, layout: Layout) -> Packed:
+    """The slow half of a request, which any thread may do."""
+    if request.samples and request.columns:
+        raise UsageError("give `samples` or `columns`, not both")
+    if request.final and (request.end == "abandoned" or (request.episode and not request.end)):
+        raise UsageError("`final` needs an `end` of terminated or truncated")
+    codec, outcome_codec = layout.codec, layout.outcome_codec
+    shapes = field_shapes(layout.stream.fields)
+    arrays = {name: shape for name, shape in shapes.items() if shape[1]}
+    rows = [codec.pack_many(shaped_columns(request.columns, shapes))] if request.columns else []
+    given = {*request.columns, *request.final}
+    for number, sample in enumerate(request.samples):
+        given.update(sample)
+        try:
+            rows.append(codec.pack(shaped_sample(sample, arrays)))
+        except FieldError as error:
+            raise FieldError(error.field, error.problem, number) from None
+    outcome = shaped_sample(request.outcome, field_shapes(layout.stream.outcome))
+    final = shaped_sample(request.final, arrays)
+    ignored = (given - codec.fields.keys()) | (outcome.keys() - outcome_codec.fields.keys())
+    return Packed(
+        b"".join(rows),
+        {name: outcome[name] for name in outcome_codec.pack_some(outcome)},
+        {name: final[name] for name in codec.pack_some(final)},
+        sorted(ignored)[:_IGNORED_MAX],
+    )
+
+
+class NamedEpisodes:
+    """Ended episodes are remembered too, so that a retry of the last request is known for one."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._named: OrderedDict[tuple[str, str], _Named] = OrderedDict()
+
+    def layout(self, request: Record) -> Layout:
+        """An open episode keeps the schema that it started with."""
+        named = self._named.get((request.stream, request.episode or ""))
+        return named.episode.layout if named and not named.episode.ended else self._capture.layout(request.stream)
+
+    def write(self, request: Record, layout: Layout, packed: Packed) -> Recorded:
+        count = len(packed.rows) // layout.codec.size
+        key = (request.stream, request.episode or "")
+        named = self._named.get(key)
+        if named and named.sequence is not None and request.sequence is not None and request.sequence <= named.sequence:
+            return Recorded(count, True, packed.ignored, repeated=True)
+        if layout is not self.layout(request):
+            raise UsageError("the schema changed while the request was read; send it again")
+        if named is None or named.episode.ended:
+            named = _Named(self._capture.episode(request.stream, request.player), request.player)
+        elif request.player not in (None, named.player):
+            raise UsageError(f"the episode {request.episode!r} is open for another player")
+        episode, named.sequence = named.episode, request.sequence
+        if request.bot is not None and request.bot != episode.bot:
+            episode.bot = request.bot
+        kept = episode.record_packed(packed.rows)
+        episode.outcome(**packed.outcome)
+        if request.end == "abandoned":
+            episode.abandon()
+        elif request.end or not request.episode:
+            episode.end(truncated=request.end == "truncated", final=packed.final)
+        if request.episode:
+            self._remember(key, named)
+        return Recorded(count, kept, packed.ignored)
+
+    def _remember(self, key: tuple[str, str], named: _Named) -> None:
+        self._named[key] = named
+        self._named.move_to_end(key)
+        if len(self._named) > OPEN_EPISODES_MAX:
+            self._named.popitem(last=False)[1].episode.abandon()

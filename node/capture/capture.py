@@ -1,0 +1,136 @@
+"""Recording, as the Python API and the HTTP API share it. It starts no thread and touches no network."""
+
+import contextlib
+import random
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from peerloom.datavault.schema import Schema
+from peerloom.netflow.disk import Disk
+from peerloom.netflow.errors import UsageError
+from peerloom.node.capture.episode import Episode, Layout
+from peerloom.node.capture.journal import Journal, Track
+from peerloom.node.capture.options import DeviceOptions
+from peerloom.node.capture.records import Position, segment_names, spool_folder
+from peerloom.node.capture.spool import SpoolWriter
+from peerloom.node.capture.wishes import Erasure, Wishes
+from peerloom.node.sealing.players import player_id
+
+if TYPE_CHECKING:
+    from peerloom.netflow.seams import Seams
+    from peerloom.node.models.shelf import Shelf
+
+_BUILD_LENGTH_MAX = 128
+
+
+class Capture:
+    """A home has one Capture at a time. The Device of the same home sends what it records."""
+
+    def __init__(
+        self,
+        home: Path,
+        schema: Schema,
+        *,
+        consent: bool | None = False,
+        build: str = "",
+        shelf: "Shelf | None" = None,
+        options: DeviceOptions = DeviceOptions(),  # noqa: B008
+        seams: "Seams | None" = None,
+    ) -> None:
+        """`consent=None` keeps what the player last chose."""
+        if not isinstance(build, str) or len(build) > _BUILD_LENGTH_MAX:
+            raise UsageError(f"build must be text of at most {_BUILD_LENGTH_MAX} characters")
+        self.schema = schema  # Episodes that start after it is replaced follow the new one.
+        self.on_backlog: Callable[[], object] = lambda: None  # Enough has been recorded to be worth sealing now.
+        self.on_turn: Callable[[], None] = lambda: None  # A call to `maintain` would save a later `record` a wait.
+        disk, self._rng, now = (
+            (seams.disk, seams.rng, seams.now) if seams else (Disk(), random.SystemRandom(), time.time)
+        )
+        self._options = options
+        self._layouts: dict[str, Layout] = {}
+        self._backlog_bytes = 0
+        self._wishes = Wishes(home, disk)
+        self._storing = threading.Lock()
+        row_bytes = max((stream.row_bytes for stream in schema.streams.values()), default=0)
+        self._spool = SpoolWriter(spool_folder(home), disk, self._rng, now, options.spool_bytes, row_bytes)
+        self._spool.on_turn = self._turned
+        self._journal = Journal(self._spool, self._rng, build, shelf)
+        self.consent = self._wishes.consent if consent is None else consent
+        if segment_names(spool_folder(home)):
+            self._journal.start_session()
+
+    @property
+    def consent(self) -> bool:
+        return self._consent
+
+    @consent.setter
+    def consent(self, given: bool) -> None:
+        if given not in (True, False):  # The text "false", from a settings file, must not count as a yes.
+            raise UsageError(f"consent must be True or False, not {given!r}")
+        self._consent = bool(given)
+        self._journal.allow(self._consent)
+        self._store_consent()
+
+    @property
+    def position(self) -> Position:
+        """It changes with everything that is recorded."""
+        return self._spool.position
+
+    def episode(self, stream: str, player: str | None = None, bot: bool = False) -> Episode:
+        return Episode(self._journal, Track(self.layout(stream), player_id(player), bool(bot)))
+
+    def layout(self, stream: str) -> Layout:
+        layout = self._layouts.get(stream)
+        if layout is None or layout.schema_version != self.schema.version:
+            layout = Layout(self.schema.stream(stream), self.schema.version)
+            if layout.codec.size * 8 > self._options.spool_bytes:
+                raise UsageError(f"spool_bytes must be at least {layout.codec.size * 8:,} for the stream {stream!r}")
+            self._layouts[stream] = layout
+        return layout
+
+    def ask_erasure(self, player: str | None = None) -> None:
+        """Leave the Device a lasting request to erase what `player`, or else everyone here, has recorded so far."""
+        who = None if player is None else player_id(player)
+        self._wishes.ask_erasure(Erasure(who, self._journal.forget(who)), self._rng)
+
+    def catch_up(self) -> bool:
+        """False while the spool has no room for the ending of an episode."""
+        return self._journal.catch_up()
+
+    def maintain(self) -> None:
+        """Slow work that a spare thread can take off `record`, and that a full disk has put off."""
+        if self._consent:
+            self._spool.prepare()
+            self._store_consent()
+        self._journal.catch_up()
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "consent": self._consent,
+            "schema_version": self.schema.version,
+            "samples": self._journal.samples,
+            "open_episodes": self._journal.open_episodes,
+            "dropped": dict(self._journal.dropped),
+        }
+
+    def close(self) -> None:
+        """Episodes still open end as abandoned."""
+        self._journal.close()
+
+    def _store_consent(self) -> None:
+        with self._storing:
+            if self._consent:
+                with contextlib.suppress(OSError):  # Nothing is sent until a later try succeeds.
+                    self._wishes.set_consent(True)
+            else:
+                self._wishes.set_consent(False)
+
+    def _turned(self, filled_bytes: int) -> None:
+        self._backlog_bytes += filled_bytes
+        if self._backlog_bytes >= self._options.gather_bytes:
+            self._backlog_bytes = 0
+            self.on_backlog()
+        self.on_turn()

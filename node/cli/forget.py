@@ -1,0 +1,41 @@
+"""`peerloom forget`."""
+
+from pathlib import Path
+
+import click
+
+from peerloom.netflow.errors import UnreachableError, UsageError
+from peerloom.node.cli.common import home_option, json_option, report
+from peerloom.node.home import Home
+
+
+@click.command()
+@home_option
+@click.option("--player", help="Erase this player alone, by the name that the server or the import gave.")
+@click.option("--everyone", is_flag=True, help="On an edge's home: erase all that its games have recorded.")
+@click.option("--timeout", type=click.FloatRange(min=0), default=60.0, show_default=True, help="Seconds to wait.")
+@json_option
+def forget(home: Path, player: str | None, everyone: bool, timeout: float, as_json: bool) -> None:
+    """Erase what a device, or one player, has contributed: here and on the whole network. It cannot be undone.
+
+    The game or the daemon may be running. On a studio's home it erases a player whose samples were imported.
+
+    \b
+    Example:
+      peerloom forget --home saves/peerloom
+      peerloom forget --home server --player alice
+    """
+    from peerloom.node.device.erasing import forget_in
+
+    layout = Home(home)
+    if player is not None and everyone:
+        raise UsageError("give --player or --everyone, not both")
+    if player is None and layout.role != "micro" and not (everyone and layout.role == "edge"):
+        raise UsageError("name the player to erase with --player" + ", or give --everyone" * (layout.role == "edge"))
+    accepted = forget_in(layout, player, timeout)
+    if as_json or accepted:
+        report({"player": player, "accepted": accepted}, as_json, "Erased here, and accepted by the network.")
+    if not accepted:
+        raise UnreachableError(
+            "the network has not accepted the erasure yet. The request stands, and is sent when this home next runs"
+        )

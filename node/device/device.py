@@ -1,0 +1,267 @@
+"""Spool, seal, outbox, upload.
+
+Two tasks share the outbox. One seals, in rounds: every `seal_after_s`, and whenever it is woken. The other sends
+tokens, then shards, so a token never overtakes its shard. Requests to be forgotten come before all else, and need
+neither consent nor a network to take effect here.
+"""
+
+import logging
+import math
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import trio
+
+from peerloom.datavault.client import erase, upload
+from peerloom.netflow.errors import PeerloomError, RefusedError
+from peerloom.netflow.peer import Peer
+from peerloom.netflow.rationing import Backoff
+from peerloom.node.capture.options import DeviceOptions
+from peerloom.node.capture.wishes import Erasure, Wishes
+from peerloom.node.device.outbox import Outbox
+from peerloom.node.releases.follower import Follower
+from peerloom.node.sealing.players import player_id
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_UPLOADS_MAX = 8  # At once.
+_UPLOAD_BYTES_MAX = 2**22
+_TOKENS_MAX = 1024  # In one request.
+_PAUSE_S = 0.2  # After a failure, however often the game asks for a flush.
+_FAULTS = (PeerloomError, OSError, sqlite3.OperationalError)  # The network's and the disk's. Trying again may work.
+
+
+class Device:
+    def __init__(
+        self,
+        home: Path,
+        peer: Peer,
+        options: DeviceOptions = DeviceOptions(),  # noqa: B008
+        on_models: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_models` is called when the shelf in `home / "models"` has something new."""
+        self.ticket: bytes | None = None  # From the studio's login, where uploads need one.
+        self.problem = ""  # Why the last attempt to seal or send failed.
+        self.follower = Follower(home / "models", peer, on_models)
+        self._peer, self._options, self._seams = peer, options, peer.seams
+        self._wishes = Wishes(home, peer.seams.disk)
+        self._outbox = Outbox(home, peer.seams.disk, peer.seams.rng)
+        self._turn = trio.Lock()
+        self._to_seal, self._to_send, self._changed = trio.Event(), trio.Event(), trio.Event()
+        self._uploads = trio.CancelScope()
+        self._asked = self._erased = self._sealed = self._withheld = 0  # Wake-ups, and the last that each step met.
+        self._was_online = False
+        self._failures = 0
+        peer.on_connect.append(self._connected)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.follower.run)
+            nursery.start_soon(self._keep_sealing)
+            nursery.start_soon(self._keep_sending)
+
+    def wake(self) -> int:
+        """Look at the spool and the player's wishes now."""
+        self._asked += 1
+        self._to_seal.set()
+        self._to_send.set()
+        if not self._wishes.consent:
+            self._uploads.cancel()
+        return self._asked
+
+    async def flush(self) -> bool:
+        """Return once all that was spooled is acknowledged. False if some of it is held back for want of consent."""
+        asked, outbox = self.wake(), self._outbox
+        await self._until(lambda: max(self._sealed, self._withheld) >= asked)
+        if self._sealed < asked:
+            return False
+        newest = outbox.newest_id
+
+        def sent() -> bool:
+            return outbox.oldest_id is None or outbox.oldest_id > newest
+
+        await self._until(lambda: sent() or not self._wishes.consent)
+        return sent()
+
+    async def forget(self, player: str | None = None) -> None:
+        """Erase one named player, or else everyone who played here. Returns once the network has accepted it."""
+        self._wishes.ask_erasure(Erasure(None if player is None else player_id(player), None), self._seams.rng)
+        await self.forgotten()
+
+    async def forgotten(self) -> None:
+        """Return once the network has accepted every erasure asked for so far."""
+        asked = self.wake()
+        await self._until(lambda: self._erased >= asked and not self._outbox.tokens)
+
+    async def last_try(self) -> None:
+        """Send what can be sent now. Unlike `flush`, it gives up at the first failure."""
+        failures = self._failures
+        async with trio.open_nursery() as nursery:
+
+            async def give_up() -> None:
+                await self._until(lambda: self._failures > failures)
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(give_up)
+            await self.forgotten()
+            await self.flush()
+            nursery.cancel_scope.cancel()
+
+    async def erase_here(self) -> None:
+        """The part of each waiting erasure that needs no network."""
+        for request, erasure in self._wishes.erasures().items():
+            await self._locked(self._outbox.erase, erasure)
+            self._wishes.settle(request)
+            self._to_send.set()
+
+    def notice_erasures(self) -> None:
+        """Act on a request that another process has left, such as `peerloom forget`."""
+        if self._wishes.erasures():
+            self.wake()
+
+    def status(self) -> dict[str, Any]:
+        outbox = self._outbox
+        return {
+            "consent": self._wishes.consent,
+            "spool_bytes": outbox.spool.held_bytes(),
+            "outbox_shards": outbox.shards,
+            "outbox_bytes": outbox.bytes,
+            "erasure_tokens": outbox.tokens,
+            "problem": self.problem or None,
+            "releases": self.follower.status(),
+        }
+
+    def close(self) -> None:
+        self._outbox.close()
+
+    def _connected(self, edge: bytes) -> None:
+        if self.problem:
+            self.wake()
+
+    async def _keep_sealing(self) -> None:
+        backoff = Backoff()
+        while True:
+            self._to_seal, delay_s = trio.Event(), self._options.seal_after_s
+            try:
+                await self._seal_round(self._asked)
+                backoff.reset()
+            except _FAULTS as error:
+                delay_s = backoff.delay_s(self._seams.rng)
+                await self._pause("sealing_deferred", error)
+            self._announce()
+            with trio.move_on_after(delay_s):
+                await self._to_seal.wait()
+
+    async def _seal_round(self, asked: int) -> None:
+        outbox = self._outbox
+        newest, refreshed = outbox.spool.newest(), False
+        while True:
+            await self.erase_here()
+            self._erased = asked
+            self._announce()
+            gathering = await self._locked(outbox.gather, self._options.gather_bytes if refreshed else 1)
+            if not gathering.empty:
+                if not self._wishes.consent:
+                    self._withheld = asked
+                    return
+                if outbox.bytes >= self._options.outbox_bytes:
+                    return  # The sending task wakes this one when there is room.
+                if not refreshed:
+                    await self._refresh_charter()
+                    refreshed = True
+                    continue
+            if self._wishes.erasures():
+                continue  # What was gathered may include play from after the request, which must not be erased.
+            counts = await self._locked(outbox.seal, gathering, self._peer.trust.trust, self._seams.now())
+            self._peer.counters.update(counts)
+            if not gathering.empty:
+                self._to_send.set()
+            if gathering.exhausted or outbox.cursor[0] > newest:
+                self._sealed = asked
+                return
+
+    async def _refresh_charter(self) -> None:
+        """An old charter may name a revoked key. A recent one will do when the alternative is to drop play."""
+        try:
+            await self._peer.refresh_trust()
+            self._was_online, self.problem = True, ""
+        except PeerloomError:
+            if not self._was_online or self._outbox.spool.held_bytes() < self._options.spool_bytes // 2:
+                raise
+
+    async def _keep_sending(self) -> None:
+        backoff = Backoff()
+        while True:
+            self._to_send, delay_s = trio.Event(), math.inf
+            try:
+                while await self._send_tokens() or await self._send_shards():
+                    self.problem = ""
+                    backoff.reset()
+                    self._announce()
+            except _FAULTS as error:
+                delay_s = backoff.delay_s(self._seams.rng)
+                await self._pause("sending_deferred", error)
+            with trio.move_on_after(delay_s):
+                await self._to_send.wait()
+
+    async def _send_tokens(self) -> bool:
+        if not self._outbox.tokens:
+            return False
+        tokens = await self._locked(self._outbox.next_tokens, _TOKENS_MAX)
+        await erase(self._peer, list(tokens.values()))
+        await self._locked(self._outbox.remove_tokens, max(tokens))
+        return True
+
+    async def _send_shards(self) -> bool:
+        outbox = self._outbox
+        if not outbox.shards or not self._wishes.consent or self._wishes.erasures():
+            return False
+        done: list[int] = []
+        failures: list[PeerloomError] = []
+
+        async def send(number: int, shard: bytes) -> None:
+            try:
+                await upload(self._peer, shard, self.ticket)
+                self._peer.counters["shards_acknowledged"] += 1
+                done.append(number)
+            except PeerloomError as error:
+                failures.append(error)
+
+        with trio.CancelScope() as self._uploads:
+            shards = await self._locked(outbox.next_shards, _UPLOADS_MAX, _UPLOAD_BYTES_MAX)
+            async with trio.open_nursery() as nursery:
+                for number, shard in shards.items():
+                    nursery.start_soon(send, number, shard)
+        if done:
+            was_full = outbox.bytes >= self._options.outbox_bytes
+            await self._locked(outbox.remove_shards, done)
+            if was_full:
+                self._to_seal.set()
+        if failures:
+            raise failures[0]
+        return True
+
+    async def _locked(self, work: Callable[..., T], *arguments: object) -> T:
+        async with self._turn:
+            return await self._seams.offload(work, *arguments)
+
+    async def _pause(self, counter: str, error: Exception) -> None:
+        if str(error) != self.problem:
+            log.info("%s: %s", counter.replace("_", " "), error)
+        self.problem = str(error)
+        self._peer.counters[counter] += 1
+        self._failures += 1
+        self._announce()
+        await trio.sleep(max(_PAUSE_S, min(60.0, error.retry_after_s) if isinstance(error, RefusedError) else 0))
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()

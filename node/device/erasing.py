@@ -1,0 +1,61 @@
+"""Forgetting from outside the game. The request is a file, so whichever process has the home carries it out."""
+
+import contextlib
+import sqlite3
+import time
+from pathlib import Path
+
+import trio
+
+from peerloom.netflow.errors import UsageError
+from peerloom.netflow.peer import Peer
+from peerloom.netflow.seams import Seams
+from peerloom.netflow.trust_store import TrustStore
+from peerloom.node.capture.records import spool_folder
+from peerloom.node.capture.wishes import Erasure, Wishes
+from peerloom.node.device.device import Device
+from peerloom.node.device.outbox import DATABASE_NAME
+from peerloom.node.home import Home
+from peerloom.node.sealing.players import player_id
+
+_POLL_S = 0.1
+
+
+def forget_in(home: Home, player: str | None, timeout_s: float) -> bool:
+    """True once the network has accepted the erasure."""
+    if not spool_folder(home.path).exists():
+        return True  # Nothing was ever recorded here.
+    seams = Seams()
+    wishes = Wishes(home.path, seams.disk)
+    wishes.ask_erasure(Erasure(None if player is None else player_id(player), None), seams.rng)
+    deadline = time.monotonic() + timeout_s
+    while True:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(home.lock(wait_s=0))
+            except UsageError:
+                if not wishes.erasures() and not _tokens_wait(home.path):
+                    return True
+            else:
+                return trio.run(_carry_out, home, seams, max(0.0, deadline - time.monotonic()))
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_S)
+
+
+def _tokens_wait(home: Path) -> bool:
+    with contextlib.closing(sqlite3.connect(spool_folder(home) / DATABASE_NAME, timeout=60)) as connection:
+        return connection.execute("SELECT 1 FROM tokens LIMIT 1").fetchone() is not None
+
+
+async def _carry_out(home: Home, seams: Seams, timeout_s: float) -> bool:
+    peer = Peer(TrustStore(home.network_file, seams.disk), seams)
+    with contextlib.closing(Device(home.path, peer)) as device:
+        await device.erase_here()
+        async with trio.open_nursery() as nursery:
+            await nursery.start(peer.run)
+            nursery.start_soon(device.run)
+            with trio.move_on_after(timeout_s):
+                await device.forgotten()
+            nursery.cancel_scope.cancel()
+        return not device.status()["erasure_tokens"]

@@ -1,0 +1,67 @@
+"""Picks what to erase from the spool for a player who is to be forgotten.
+
+An episode that is still being played keeps its beginning, which holds no sample, and goes on under a new id.
+"""
+
+import random
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.wire import decode
+from peerloom.node.capture.records import BEGIN, BLANK, CONTEXT, END, HEAD, SESSION, Begin
+from peerloom.node.capture.wishes import Erasure
+from peerloom.node.device.gathering import Changes, OpenEpisode
+from peerloom.node.device.reader import DAMAGED, Record
+
+Span = tuple[str, int, int]  # Segment, start, end.
+
+_SPAN_BYTES_MAX = 2**22  # A span becomes one record, which the reader must accept.
+
+
+def _player(record: Record) -> bytes | None:
+    try:
+        return decode(record.payload, Begin).player
+    except MalformedError:
+        return None
+
+
+def plan_erasure(
+    erasure: Erasure, opened: Mapping[int, OpenEpisode], records: Iterable[Record], rng: random.Random
+) -> tuple[list[Span], Changes]:
+    """The spans to blank, and the changes to the open episodes. Planning again after a crash gives the rest."""
+    theirs = {slot for slot, episode in opened.items() if erasure.player in (None, episode.begin.player)}
+    others = opened.keys() - theirs
+    changes: Changes = {
+        slot: OpenEpisode(replace(opened[slot].begin, episode=rng.randbytes(16))) for slot in sorted(theirs)
+    }
+    spans: list[Span] = []
+    beginnings: dict[int, list[Span]] = {}  # Of the player's episodes that have not ended.
+    for record in records:
+        kind, slot, payload, segment, end = record
+        span = (segment, end - len(payload) - HEAD.size, end)
+        if erasure.until is not None and (segment, end) > erasure.until:
+            break
+        if kind == BEGIN and erasure.player not in (None, _player(record)):
+            others.add(slot)
+        if kind == SESSION or (slot in others and kind != DAMAGED):
+            continue
+        if kind in (BEGIN, CONTEXT):
+            beginnings.setdefault(slot, []).append(span)
+        elif kind == DAMAGED and erasure.player is not None:
+            continue  # Blanked, it would hide a gap in another player's episode. It is never sent.
+        elif kind != BLANK or payload.strip(b"\0"):
+            _add(spans, span)
+        if kind == END:
+            spans += beginnings.pop(slot, [])
+            if slot in theirs:
+                changes[slot] = None
+    return spans, changes
+
+
+def _add(spans: list[Span], span: Span) -> None:
+    segment, start, end = span
+    if spans and spans[-1][0] == segment and spans[-1][2] == start and end - spans[-1][1] <= _SPAN_BYTES_MAX:
+        start = spans.pop()[1]
+    spans.append((segment, start, end))

@@ -1,0 +1,72 @@
+"""Gymnasium's spaces as fields. Each leaf of a Dict or Tuple is one field, named by its path: `observation.image`."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from peerloom.datavault.schema import Field, Stream
+from peerloom.netflow.errors import UsageError
+
+OBSERVATION, ACTION, REWARD = "observation", "action", "reward"
+TOTAL_REWARD, STEPS = "total_reward", "steps"
+
+_UTF8_BYTES_MAX = 4
+
+
+class Leaf(NamedTuple):
+    name: str
+    path: tuple[str | int, ...]
+    space: Space[Any]
+
+    def pick(self, value: Any) -> Any:
+        for key in self.path:
+            value = value[key]
+        return value
+
+
+def leaves(space: Space[Any], name: str, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts: Any = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, inner in parts:
+            yield from leaves(inner, name + "." + re.sub(r"[^\w.-]", "_", str(key)), (*path, key))
+    else:
+        yield Leaf(name, path, space)
+
+
+def _integers(name: str, shape: tuple[int, ...], low: int, high: int) -> Field:
+    if low < 0:
+        return Field(name, "int64", shape, min=low, max=high)
+    dtype: Any = np.min_scalar_type(high).name
+    return Field(name, dtype, shape, classes=high + 1) if low == 0 else Field(name, dtype, shape, min=low, max=high)
+
+
+def field_of(leaf: Leaf) -> Field:
+    """A Box's bounds are left out: environments often step outside them, and the studio would quarantine that."""
+    name, _, space = leaf
+    shape = tuple(map(int, space.shape or ()))
+    if isinstance(space, spaces.Discrete):
+        return _integers(name, (), int(space.start), int(space.start + space.n - 1))
+    if isinstance(space, spaces.MultiDiscrete):
+        return _integers(name, shape, int(space.start.min()), int((space.start + space.nvec - 1).max()))
+    if isinstance(space, spaces.MultiBinary):
+        return Field(name, "int8", shape, classes=2)
+    if isinstance(space, spaces.Box):
+        dtype: Any = np.dtype(space.dtype).name
+        return Field(name, dtype, shape)
+    if isinstance(space, spaces.Text):
+        widest = max((len(letter.encode()) for letter in space.character_set), default=_UTF8_BYTES_MAX)
+        return Field(name, "text", max_bytes=max(1, space.max_length * widest))
+    if space.dtype is not None and np.dtype(space.dtype).kind == "U":  # Such as MiniGrid's missions.
+        return Field(name, "text")
+    raise UsageError(f"{name} is a {type(space).__name__} space, which has no fixed size; wrap it into one that has")
+
+
+def stream_of(env: Any, name: str = "play") -> Stream:
+    """The stream that holds an environment exactly. A sample is an observation, the action taken and its reward."""
+    observations = getattr(env, "single_observation_space", env.observation_space)
+    actions = getattr(env, "single_action_space", env.action_space)
+    fields = [field_of(leaf) for leaf in (*leaves(observations, OBSERVATION), *leaves(actions, ACTION))]
+    return Stream(name, (*fields, Field(REWARD, "float64")), (Field(TOTAL_REWARD, "float64"), Field(STEPS, "uint32")))

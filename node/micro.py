@@ -1,0 +1,190 @@
+"""Peerloom inside a Python game. The game's process copies samples and runs models; a sidecar process does the rest."""
+
+import atexit
+import contextlib
+import errno
+import logging
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from peerloom.datavault.schema import Schema, schema_of
+from peerloom.netflow.disk import Disk
+from peerloom.netflow.errors import UsageError
+from peerloom.netflow.trust_store import TrustStore, read_network_file
+from peerloom.node.capture import Capture, DeviceOptions, Episode
+from peerloom.node.capture.supervisor import Supervisor, sidecar_command
+from peerloom.node.capture.tenancy import tenancy
+from peerloom.node.home import Home
+from peerloom.node.models import Model, Shelf
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = DeviceOptions()
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def default_home(network: bytes) -> Path:
+    """A folder for this network among the user's application data."""
+    import platformdirs
+
+    return platformdirs.user_data_path("peerloom", appauthor=False) / network.hex()[:16]
+
+
+class MicroNode:
+    """Any thread may use it. Only `flush`, `forget` and `close` wait."""
+
+    def __init__(
+        self,
+        network: Path | str,
+        home: Path | str | None = None,
+        consent: bool = False,
+        *,
+        build: str = "",
+        ticket: str | bytes | None = None,
+        spool_bytes: int = _DEFAULTS.spool_bytes,
+        outbox_bytes: int = _DEFAULTS.outbox_bytes,
+        seal_after_s: float = _DEFAULTS.seal_after_s,
+        sidecar: Path | str | None = None,
+    ) -> None:
+        """`network` is the `network.json` that ships with the game, and `home` a folder of the player's."""
+        options = DeviceOptions(spool_bytes, outbox_bytes, seal_after_s)
+        self._shipped = read_network_file(Path(network))
+        self._home = Home(Path(default_home(self._shipped.network) if home is None else home).expanduser().absolute())
+        self._pid = os.getpid()
+        self._closing = threading.Lock()
+        self._closed = self._moved_in = False
+        self._lease = contextlib.ExitStack()
+        command = sidecar_command(self._home.path, sidecar)
+        try:
+            self._move_in()
+            self._shelf = Shelf(self._home.path / "models")
+            self._capture = Capture(
+                self.home, self.schema, consent=consent or False, build=build, shelf=self._shelf, options=options
+            )
+        except OSError as error:
+            self._lease.close()
+            raise UsageError(f"cannot use {self._home.path} as a home: {error.strerror}") from error
+        except BaseException:
+            self._lease.close()
+            raise
+        self._flushed = self._capture.position
+        self._supervisor = Supervisor(
+            command, self._home.path, options, chores=self._chores, on_models=self._shelf.refresh
+        )
+        self._capture.on_turn, self._capture.on_backlog = self._supervisor.nudge, self._supervisor.wake
+        self.set_ticket(ticket)
+        self._supervisor.start()
+        atexit.register(self.close)
+
+    @property
+    def home(self) -> Path:
+        return self._home.path
+
+    @property
+    def schema(self) -> Schema:
+        """That of the shipped `network.json`, which the game's code was written for."""
+        return schema_of(self._shipped)
+
+    @property
+    def consent(self) -> bool:
+        """Without it nothing is recorded, and nothing recorded earlier is sent."""
+        return self._capture.consent
+
+    @consent.setter
+    def consent(self, given: bool) -> None:
+        self._check_open()
+        self._capture.consent = given
+        self._supervisor.wake()
+
+    def set_ticket(self, ticket: str | bytes | None) -> None:
+        """Upload under this ticket from the studio's login, from now on."""
+        self._supervisor.set_ticket(ticket.encode() if isinstance(ticket, str) else ticket)
+
+    def episode(self, stream: str, player: str | None = None, bot: bool = False) -> Episode:
+        """Start a run of play. A server names the `player`, so that they can be forgotten; the name stays here."""
+        self._check_open()
+        return self._capture.episode(stream, player, bot)
+
+    def model(self, name: str, fallback: Callable[..., Any] | None = None) -> Model:
+        """The newest verified version. `fallback` takes the same arguments, and answers while there is none."""
+        return self._shelf.model(name, fallback)
+
+    def flush(self, timeout: float | None = 30.0) -> bool:
+        """True once all that was recorded, in open episodes too, is acknowledged. Sending goes on after a timeout."""
+        self._check_open()
+        written, ended = self._capture.position, self._capture.catch_up()
+        flushed = self._supervisor.flush(timeout)
+        if flushed and not ended:  # The flush has made room for endings that had none.
+            return self.flush(timeout) if self._capture.catch_up() else False
+        if flushed:
+            self._flushed = written
+        return flushed
+
+    def forget(self, timeout: float | None = 30.0, *, player: str | None = None) -> bool:
+        """Erase all that this device, or one named player on it, has contributed.
+
+        True once the network has accepted it. After a timeout the request stands, through restarts too.
+        """
+        self._check_open()
+        try:
+            self._capture.ask_erasure(player)
+        except OSError as error:
+            log.warning("the request to be forgotten could not be stored, and must be made again: %s", error)
+            return False
+        return self._supervisor.erase(timeout)
+
+    def status(self) -> dict[str, Any]:
+        """The sidecar's last report, with this process's own figures up to date."""
+        return {**self._home.read_status(), **self._own_status()}
+
+    def close(self, timeout: float = 5.0) -> None:
+        """Give what was recorded up to `timeout` seconds to go out. The rest is sent the next time the game runs."""
+        if os.getpid() != self._pid or not self._closing.acquire(blocking=False):
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        with self._lease:
+            self._capture.close()
+            unsent = self._capture.consent and self._capture.position != self._flushed
+            self._supervisor.stop(timeout if unsent or self._supervisor.erasing else 0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("the node is closed")
+        if os.getpid() != self._pid:
+            raise UsageError("this node belongs to the parent process; open one with a home of its own after the fork")
+
+    def _move_in(self) -> None:
+        """A full disk does not keep the game from starting. The chores try again."""
+        home = self._home
+        if home.network_file.exists() and home.role != "micro":
+            raise UsageError(f"{home.path} is the home of a {home.role}; give the game a folder of its own")
+        try:
+            home.create()
+            self._lease.close()
+            self._lease.enter_context(tenancy(home))
+            TrustStore(home.network_file, Disk(), self._shipped)
+            self._moved_in = True
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
+                raise
+
+    def _chores(self) -> dict[str, Any]:
+        if not self._closed:
+            if not self._moved_in:
+                self._move_in()
+            self._capture.maintain()
+        return self._own_status()
+
+    def _own_status(self) -> dict[str, Any]:
+        sidecar = {"pid": self._supervisor.pid, "restarts": self._supervisor.restarts}
+        return {"capture": self._capture.status(), "models": self._shelf.status(), "sidecar": sidecar}
