@@ -101,9 +101,9 @@ class Trust:
         """The newer of this and `bundle`. Raises if `bundle` is forged, or of another network or chain."""
         if bundle == self.bundle:
             return self
-        other = Trust.verified(bundle)
-        if other.network != self.network:
+        if network_id(unverified_payload(bundle.roots[0])) != self.network:  # First, since it is the cheap check.
             raise UntrustedError("the charter is for another network")
+        other = Trust.verified(bundle)
         if any(ours != theirs for ours, theirs in zip(self.roots, other.roots, strict=False)):
             raise UntrustedError("the chain of roots contradicts the one already trusted")
         return other if other.order > self.order else self

@@ -12,6 +12,8 @@ from peerloom.netflow.errors import UsageError
 STRANGER_STREAMS_MAX = 32
 MEMBER_STREAMS_MAX = 512
 
+REQUEST_BYTES = 2**16  # This many bytes, either way, count as one more request. So 200 a second are 100 Mbit.
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -86,8 +86,10 @@ class Peer:
         with contextlib.ExitStack() as stack:
             listeners = [stack.enter_context(contextlib.closing(await self._bind(at))) for at in self._listen]
             self._bound = [address for listener in listeners for address in listener.addresses]
-            if self.signing_key is not None and self.addresses():
-                self._directory.publish(self.signing_key, self.addresses())
+            if self.signing_key is not None and listeners:
+                self._directory.publish(
+                    self.signing_key, self._announce or self._directory.worth_telling(self.key, self._bound)
+                )
             self.trust.listeners.append(self._on_trust)
             stack.callback(self.trust.listeners.remove, self._on_trust)
             async with trio.open_nursery() as self._board.nursery:

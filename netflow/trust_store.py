@@ -1,5 +1,6 @@
 """`network.json`, and the newest trust that a home has seen, which it keeps in a file of the same format."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -54,14 +55,19 @@ class TrustStore:
                 )
             self.offer(shipped.bundle)
 
-    def offer(self, bundle: Bundle) -> bool:
-        """Adopt `bundle` if it is newer. Raises UntrustedError or MalformedError if it is not genuine."""
+    def offer(self, bundle: Bundle, *, must_save: bool = True) -> bool:
+        """Adopt `bundle` if it is newer. Raises UntrustedError or MalformedError if it is not genuine.
+
+        Unless `must_save`, it is adopted even when the disk is full: a revocation cannot wait for space.
+        """
         newest = self.trust.advanced(bundle)
         if newest is self.trust:
             return False
         # Another process of this home, such as `network invite`, may have written a newer one still.
-        newest = newest.advanced(read_network_file(self.path).bundle)
-        self._disk.write(self.path, network_file_bytes(newest))
+        with contextlib.suppress(UsageError):  # A damaged file is replaced.
+            newest = newest.advanced(read_network_file(self.path).bundle)
+        with contextlib.suppress(*() if must_save else (OSError,)):
+            self._disk.write(self.path, network_file_bytes(newest))
         self.trust = newest
         for listener in list(self.listeners):
             listener()
@@ -69,4 +75,4 @@ class TrustStore:
 
     def reload(self) -> bool:
         """Adopt what another process has written to the file."""
-        return self.offer(read_network_file(self.path).bundle)
+        return self.offer(read_network_file(self.path).bundle, must_save=False)

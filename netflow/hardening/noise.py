@@ -5,6 +5,7 @@ the socket, and frames that are sent together share a message and a system call.
 """
 
 import random
+from collections.abc import Callable
 from typing import Any, cast
 
 import trio
@@ -17,13 +18,13 @@ from noise.backends.default.keypairs import KeyPair25519
 
 from peerloom.netflow.errors import MalformedError, PeerloomError, UntrustedError
 from peerloom.netflow.hardening.identity import key_of, peer_id, private_key
-from peerloom.netflow.hardening.line import Buffered, Line, pay
-from peerloom.netflow.rationing import TokenBucket
+from peerloom.netflow.hardening.line import Buffered, Line
 from peerloom.netflow.signing import SigningKey
 
 PROTOCOL = "/noise"
 MESSAGE_BYTES_MAX = MAX_PLAINTEXT_LENGTH
-SMALL_BYTES = 1024  # Below this, a message or frame costs us more than it costs its sender.
+SMALL_BYTES = 2**14  # Below this, a message or frame costs us more than it costs its sender.
+_TAG_BYTES = 16
 _QUEUE_BYTES = 2**18  # Senders wait above this.
 _QUEUE_BYTES_MAX = 2**20  # Only replies to a peer that sends and never reads can go this far.
 
@@ -36,7 +37,7 @@ class Channel(Buffered):
     def __init__(self, line: Line, remote_key: bytes, sending_key: bytes, receiving_key: bytes) -> None:
         self.line = line
         self.remote_key = remote_key
-        self.chores: TokenBucket | None = None  # Paces a stranger's small messages and frames.
+        self.pace: Callable[[int], float] | None = None  # The wait that so many small frames earn a stranger.
         self._encrypt = ChaCha20Poly1305(sending_key).encrypt
         self._decrypt = ChaCha20Poly1305(receiving_key).decrypt
         self._sent = self._received = 0
@@ -88,10 +89,16 @@ class Channel(Buffered):
         self.room.unpark_all()
         return b"".join(parts)
 
+    async def charge(self, chores: int) -> None:
+        if self.pace is not None and (wait_s := self.pace(chores)):
+            await trio.sleep(wait_s)
+
     async def _next_chunk(self) -> bytes:
         size = int.from_bytes(await self.line.read_exactly(2))
-        if size < SMALL_BYTES and self.chores is not None:
-            await pay(self.chores, 1)
+        if size <= _TAG_BYTES:
+            raise MalformedError("a Noise message is empty")
+        if size < SMALL_BYTES:
+            await self.charge(1)
         try:
             plain = self._decrypt(_nonce(self._received), await self.line.read_exactly(size), None)
         except InvalidTag:

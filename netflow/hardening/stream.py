@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 STALL_S = 30.0  # A transfer may pause for this long,
 BYTES_PER_S_MIN = 2048  # and must average this rate once as much time has passed.
 _PROBE_AFTER_S = 3.0  # Whoever waits this long for something due asks whether the peer is still there.
+_BLOCKED_UNREAD_MAX = 2**14  # Room for a refusal. A peer that sends more while it will not read is parking it.
 _DATA_BYTES_MAX = MESSAGE_BYTES_MAX - stock.HEADER_SIZE
 
 
@@ -46,6 +47,7 @@ class Stream:
         self.is_muted = False  # Nothing is due, so anything that arrives resets the stream.
         self.on_reset: trio.CancelScope | None = None
         self._wanted = 0
+        self._is_blocked = False
         self._waiting = trio.lowlevel.ParkingLot()
 
     @property
@@ -56,6 +58,9 @@ class Stream:
     def is_finished(self) -> bool:
         """The peer will send no more."""
         return self.state.recv_closed or self.state.reset_received
+
+    def takes(self, size: int) -> bool:
+        return not self.is_muted and not (self._is_blocked and len(self.unread) + size > _BLOCKED_UNREAD_MAX)
 
     def wake(self) -> None:
         if len(self.unread) >= self._wanted or self.is_finished:
@@ -108,15 +113,22 @@ class Stream:
             if self.is_broken:
                 raise self.failure()
             if not self.state.send_window or channel.is_full:
-                self._wanted = 0
-                await self._wait(
-                    channel.room if channel.is_full else self._waiting, pace.deadline(len(data) - len(rest))
-                )
+                await self._wait_to_write(pace.deadline(len(data) - len(rest)))
                 continue
             size = min(len(rest), self.state.send_window, _DATA_BYTES_MAX)
             self.state.send_window -= size
             self.muxer.send_frame(stock.TYPE_DATA, 0, self.state.stream_id, size, rest[:size])
             rest = rest[size:]
+
+    async def _wait_to_write(self, deadline: float) -> None:
+        if len(self.unread) > _BLOCKED_UNREAD_MAX:
+            raise UnreachableError("the peer sends and does not read")
+        channel = self.muxer.channel
+        self._wanted, self._is_blocked = 0, True
+        try:
+            await self._wait(channel.room if channel.is_full else self._waiting, deadline)
+        finally:
+            self._is_blocked = False
 
     async def _wait(self, lot: trio.lowlevel.ParkingLot, deadline: float) -> None:
         """Wait until woken, or for a few seconds, so that the caller can see how far a transfer has come."""

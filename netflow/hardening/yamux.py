@@ -15,7 +15,6 @@ from libp2p.stream_muxer.yamux import yamux as stock
 
 from peerloom.netflow.errors import MalformedError, PeerloomError, UnreachableError
 from peerloom.netflow.hardening.identity import peer_id
-from peerloom.netflow.hardening.line import pay
 from peerloom.netflow.hardening.noise import SMALL_BYTES, Channel
 from peerloom.netflow.hardening.stream import Stream
 
@@ -119,8 +118,8 @@ class Muxer(stock.Yamux):
         """Check a header. False if the frame was dropped here."""
         size = length if kind == stock.TYPE_DATA else 0
         opens = kind <= stock.TYPE_WINDOW_UPDATE and bool(flags & stock.FLAG_SYN)
-        if size < SMALL_BYTES and self.channel.chores is not None:
-            await pay(self.channel.chores, _STREAM_CHORES if opens else 1)
+        if size < SMALL_BYTES or opens:
+            await self.channel.charge(_STREAM_CHORES if opens else 1)
         if version != 0 or kind > stock.TYPE_GO_AWAY or size > stock.MAX_WINDOW_SIZE:
             raise MalformedError("a yamux header is not valid")
         if kind == stock.TYPE_GO_AWAY:
@@ -130,7 +129,7 @@ class Muxer(stock.Yamux):
         stream = self._open.get(number)
         if opens and (stream is not None or number == 0 or number % 2 == self.next_stream_id % 2):
             raise MalformedError("the peer opened a stream under a number that is not its to use")
-        if stream is not None and size and stream.is_muted:
+        if stream is not None and size and not stream.takes(size):
             stream.end()
             stream = None
         if stream is None and not opens:

@@ -28,6 +28,10 @@ class Address(NamedTuple):
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
 
+    @property
+    def is_private(self) -> bool:
+        return self.kind.startswith("ip") and not ipaddress.ip_address(self.host).is_global
+
     def __str__(self) -> str:
         return f"/{self.kind}/{self.host}/tcp/{self.port}"
 

@@ -14,6 +14,7 @@ from peerloom.netflow.rationing import TokenBucket
 
 LOOPBACK = "loopback"
 TURN_S = 10.0
+_CHORES = 10  # Small frames allowed for each request. An honest call takes about four.
 _SOURCES_SWEEP = 1024
 
 
@@ -73,9 +74,6 @@ class SourceBuckets:
         self._buckets: dict[str, TokenBucket] = {}
         self._sweep_at = _SOURCES_SWEEP
 
-    def __len__(self) -> int:
-        return len(self._buckets)
-
     def of(self, source: str, now: float) -> TokenBucket:
         if source not in self._buckets:
             if len(self._buckets) >= self._sweep_at:
@@ -85,13 +83,28 @@ class SourceBuckets:
         return self._buckets[source]
 
 
+class Rate:
+    """One connection's share of something that its source also has a share of."""
+
+    def __init__(self, rate: float, source: str, sources: SourceBuckets) -> None:
+        self._own = TokenBucket(rate, 2 * rate)
+        self._source = source
+        self._sources = sources
+
+    def spend(self, amount: float, now: float) -> float:
+        """The wait that this earns."""
+        shared_s = 0.0 if self._source == LOOPBACK else self._sources.of(self._source, now).borrow(amount, now)
+        return max(shared_s, self._own.borrow(amount, now))
+
+
 class Gate:
     def __init__(self, limits: Limits, secret: bytes) -> None:
-        self.limits = limits
         self.connections = Shares(limits.connections_max, limits.source_connections_max)
         self.held_bytes = Shares(limits.held_bytes_max, limits.source_held_bytes_max)
+        self._limits = limits
         self._connects = SourceBuckets(limits.source_connects_per_s, limits.source_connections_max)
         self._requests = SourceBuckets(limits.source_requests_per_s, 2 * limits.source_requests_per_s)
+        self._chores = SourceBuckets(_CHORES * limits.source_requests_per_s, _CHORES * limits.source_requests_per_s)
         self._secret = secret
 
     def source(self, host: str) -> str:
@@ -102,5 +115,9 @@ class Gate:
     def may_connect(self, source: str, now: float) -> bool:
         return source == LOOPBACK or self._connects.of(source, now).take(1, now)
 
-    def request_wait_s(self, source: str, now: float) -> float:
-        return 0.0 if source == LOOPBACK else self._requests.of(source, now).borrow(1, now)
+    def request_rate(self, source: str) -> Rate:
+        return Rate(self._limits.connection_requests_per_s, source, self._requests)
+
+    def chore_rate(self, source: str) -> Rate:
+        """For small frames of any kind, which need not belong to a request."""
+        return Rate(_CHORES * self._limits.connection_requests_per_s, source, self._chores)

@@ -16,7 +16,6 @@ from peerloom.netflow.hardening.yamux import Muxer
 from peerloom.netflow.limits import MEMBER_STREAMS_MAX, STRANGER_STREAMS_MAX
 from peerloom.netflow.links.gate import Claim
 from peerloom.netflow.methods import Caller
-from peerloom.netflow.rationing import TokenBucket
 
 if TYPE_CHECKING:
     from peerloom.netflow.links.switchboard import Switchboard
@@ -28,7 +27,6 @@ StreamHandler = Callable[["Link", Stream], Awaitable[None]]
 MEMBER_QUIET_S = 10.0  # Ping after this long without a byte.
 STRANGER_QUIET_S = 20.0
 UNUSED_S = 60.0  # A peer that only dials lets go of a connection that it has not used for this long.
-_CHORES_PER_S = 2000  # Small frames from a stranger. An honest call costs about four.
 
 
 class Link:
@@ -44,8 +42,7 @@ class Link:
         self.claim = claim  # A stranger's place among the connections.
         self.muxer = Muxer(channel, is_dialer, self._on_stream)
         self.close = channel.line.close
-        rate = board.gate.limits.connection_requests_per_s
-        self.requests = TokenBucket(rate, 2 * rate)
+        self.requests = board.gate.request_rate(source)
         self.spare_streams: list[Stream] = []
         self.slots = trio.Semaphore((MEMBER_STREAMS_MAX if board.is_member else STRANGER_STREAMS_MAX) // 2)
         self._board = board
@@ -54,7 +51,8 @@ class Link:
 
     def set_member(self, member: Member | None) -> None:
         self.caller = Caller(member, self.caller.source, self.key)
-        self.muxer.channel.chores = TokenBucket(_CHORES_PER_S, _CHORES_PER_S) if member is None else None
+        chores = self._board.gate.chore_rate(self.caller.source)
+        self.muxer.channel.pace = None if member else lambda count: chores.spend(count, trio.current_time())
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

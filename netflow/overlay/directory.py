@@ -6,11 +6,12 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from peerloom.netflow.charter import Addresses
-from peerloom.netflow.errors import MalformedError, PeerloomError
+from peerloom.netflow.errors import PeerloomError, UsageError
+from peerloom.netflow.links.address import Address, parse_address
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.signing import SigningKey, unverified_payload, verify
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.netflow.wire import Bytes32, Count, Message, check_format, decode, encode
+from peerloom.netflow.wire import Bytes32, Count, Message, decode, encode
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +53,17 @@ class Directory:
     def digest(self, *, edges_only: bool) -> bytes:
         return hashlib.sha256(b"".join(self.envelopes(edges_only=edges_only))).digest()
 
-    def publish(self, key: SigningKey, addresses: Sequence[str]) -> None:
-        self._own = key, tuple(addresses[:ADDRESSES_MAX])
+    def worth_telling(self, key: bytes, bound: Sequence[Address]) -> Sequence[Address]:
+        """An edge that the charter lists on the internet keeps its LAN addresses to itself: it is behind a router."""
+        member = self._trust.trust.member(key)
+        with contextlib.suppress(UsageError):
+            listed = [parse_address(address) for address in (member.addresses if member else ())]
+            if not all(address.is_private for address in listed):
+                return [address for address in bound if not address.is_private] or listed
+        return bound
+
+    def publish(self, key: SigningKey, addresses: Sequence[Address]) -> None:
+        self._own = key, tuple(map(str, addresses[:ADDRESSES_MAX]))
         if self._sign_own():
             self._save()
 
@@ -70,14 +80,11 @@ class Directory:
         held, signed = self._records.get(record.key, (None, b""))
         if held is not None and (record.serial, envelope) <= (held.serial, signed):
             return False
-        if self._trust.trust.member(record.key) is None:
+        if record.format != RECORD_FORMAT or self._trust.trust.member(record.key) is None:
             return False
         verify(record.key, _PURPOSE, self._trust.trust.network, envelope)
-        with contextlib.suppress(MalformedError):  # A later release may add a format.
-            check_format("an address record", record.format, RECORD_FORMAT)
-            self._records[record.key] = record, envelope
-            return True
-        return False
+        self._records[record.key] = record, envelope
+        return True
 
     def _sign_own(self) -> bool:
         """Sign our addresses, unless others already know them from the charter or from our last record."""

@@ -75,8 +75,7 @@ class Sync:
         self._adopt(caller.key, theirs)
         if theirs.voucher:
             self._accept_voucher(caller.key, theirs.voucher)
-        is_member = any(link.caller.member for link in self._board.links.get(caller.key, ()))
-        return self._state(theirs, edges_only=not is_member, with_voucher=False)
+        return self._state(theirs, edges_only=not self._is_member(caller.key), with_voucher=False)
 
     def _state(self, theirs: State | None, edges_only: bool, with_voucher: bool = True) -> State:
         """Our state, and whatever a peer in state `theirs` lacks."""
@@ -95,12 +94,18 @@ class Sync:
     def _adopt(self, key: bytes, theirs: State) -> None:
         try:
             if theirs.bundle is not None:
-                self._board.trust.offer(theirs.bundle)
-            if self._directory.offer(theirs.records):
+                self._board.trust.offer(theirs.bundle, must_save=False)
+            if self._is_member(key) and self._directory.offer(theirs.records):
                 self._on_records()
         except (MalformedError, UntrustedError):
             self._board.penalize(key, "sync_forged")
             raise
+        except Exception:
+            self._board.counters["handler_crashed"] += 1
+            logger.exception("a listener failed on a new charter")
+
+    def _is_member(self, key: bytes) -> bool:
+        return any(link.caller.member for link in self._board.links.get(key, ()))
 
     def _accept_voucher(self, key: bytes, envelope: bytes) -> None:
         try:

@@ -16,6 +16,8 @@ from peerloom.netflow.errors import (
     first_cause,
 )
 from peerloom.netflow.hardening.stream import Stream
+from peerloom.netflow.limits import REQUEST_BYTES
+from peerloom.netflow.links.gate import LOOPBACK
 from peerloom.netflow.links.link import Link
 from peerloom.netflow.links.switchboard import Switchboard
 from peerloom.netflow.methods import AnswerT, Caller, Empty, EventT, Feed, Method, RequestT
@@ -56,6 +58,8 @@ class Server:
             yield
             return
         shares = self._board.gate.held_bytes
+        if caller.source != LOOPBACK and (link := self._board.best_link(caller.key)) is not None:
+            link.requests.spend(size // REQUEST_BYTES, trio.current_time())  # Its next request waits for this.
         with trio.CancelScope() as scope:
             claim = shares.claim(caller.source, size, trio.current_time(), scope.cancel)
             if claim is not None:
@@ -81,6 +85,8 @@ class Server:
         on_event: Callable[[EventT], Awaitable[None]],
     ) -> None:
         _, handler = self._find(caller, feed.name)
+        if not self._board.is_running:
+            raise UnreachableError("this peer is not running")
         # The handler has a task of its own, so that neither end sees the other's errors as its own.
         sender, events = trio.open_memory_channel[bytes | RefusedError](0)
         scope = trio.CancelScope()
@@ -146,8 +152,8 @@ class Server:
             if stream.unread:
                 raise MalformedError("a request came before the last was answered")
             stream.is_muted = True
-            if caller.member is None:
-                await self._wait_turn(link)
+            if caller.member is None and (wait_s := link.requests.spend(1, trio.current_time())):
+                await trio.sleep(wait_s)
             if isinstance(service, Method):
                 body = await self._answer(caller, service, handler, request)
         if isinstance(service, Feed):
@@ -155,14 +161,6 @@ class Server:
             body = encode(Empty())
         await self._reply(caller, stream, Kind.ANSWER, body)
         stream.is_muted = False
-
-    async def _wait_turn(self, link: Link) -> None:
-        now = trio.current_time()
-        if wait_s := link.requests.borrow(1, now):
-            await trio.sleep(wait_s)
-        wait_s = self._board.gate.request_wait_s(link.caller.source, trio.current_time())
-        if wait_s:
-            await trio.sleep(wait_s)
 
     async def _feed(self, caller: Caller, stream: Stream, feed: Feed[Any, Any], handler: Handler, request: Any) -> None:
         turn = trio.StrictFIFOLock()
