@@ -247,6 +247,7 @@ class Peer:
         return {
             "key": self.key.hex(),
             "addresses": self.addresses(),
+            "listening": [str(address) for address in self._bound],
             "charter": list(self.trust.trust.order),
             "connections": len(links),
             "strangers": sum(link.caller.member is None for link in links),

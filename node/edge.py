@@ -10,7 +10,7 @@ from peerloom.netflow.errors import UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.addresses import dialable, listening_for, multiaddr
+from peerloom.node.addresses import listening_for
 from peerloom.node.home import Home
 from peerloom.node.invite import identity
 from peerloom.node.releases.board import Board
@@ -26,10 +26,8 @@ class Edge:
         if member is None:
             raise UsageError(f"the studio has revoked the edge in {home}; ask it for a new invite")
         self.name = member.name
-        announce = [dialable(address) for address in settings.announce] or list(member.addresses)
-        listen = [multiaddr(address) for address in settings.listen] or list(
-            dict.fromkeys(map(listening_for, announce))
-        )
+        announce = settings.announce or member.addresses
+        listen = settings.listen or list(dict.fromkeys(map(listening_for, announce)))
         if not listen:
             raise UsageError("the invite gives this edge no address: say where others reach it with --announce")
         self.peer = Peer(trust, seams, key=key, listen=listen, announce=announce)

@@ -10,8 +10,8 @@ from typing import Self
 
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import UsageError
+from peerloom.netflow.links.address import Address, parse_address
 from peerloom.netflow.trust_store import TrustStore, network_file_bytes
-from peerloom.node.addresses import host_and_port, multiaddr
 from peerloom.node.home import Home
 from peerloom.node.invite import accept_invite
 from peerloom.node.studio import Studio, create_network
@@ -30,16 +30,16 @@ def _is_free(port: int) -> bool:
 
 
 def _free_address(studio: Studio) -> str:
-    taken = {host_and_port(address)[1] for edge in studio.trust.trust.edges for address in edge.addresses}
+    taken = {parse_address(address).port for edge in studio.trust.trust.edges for address in edge.addresses}
     ports = random.SystemRandom().sample(_PORTS, 200)
-    return multiaddr(f"127.0.0.1:{next(port for port in ports if port not in taken and _is_free(port))}")
+    return str(Address.of("127.0.0.1", next(port for port in ports if port not in taken and _is_free(port))))
 
 
 def _prepare_edge(studio: Studio, home: Home) -> None:
     name = home.path.name
     member = studio.member(name)
     if member is not None and home.identity_file.exists():
-        if not all(_is_free(host_and_port(address)[1]) for address in member.addresses):
+        if not all(_is_free(parse_address(address).port) for address in member.addresses):
             studio.move(name, [_free_address(studio)])
         return
     if member is not None:
@@ -74,7 +74,7 @@ class LocalNetwork:
     def start(self, *homes: Home) -> None:
         """Start these homes' daemons, and wait until each has reported."""
         for home in homes:
-            command = [sys.executable, "-P", "-m", "peerloom.node.cli", "run", "--with-parent", "--home", home.path]
+            command = [sys.executable, "-P", "-m", "peerloom.node.cli", "run", "--with-parent", f"--home={home.path}"]
             with self.log_file(home).open("ab") as log:
                 self.processes[home.path.name] = subprocess.Popen(
                     command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
@@ -88,16 +88,18 @@ class LocalNetwork:
                     raise UsageError(f"{home.path.name} did not start. {last}\nIts log is {self.log_file(home)}")
                 time.sleep(0.02)
 
-    def stop(self) -> None:
-        for process in self.processes.values():
+    def stop(self, *homes: Home) -> None:
+        """Stop these homes' daemons, or all."""
+        names = [home.path.name for home in homes] or list(self.processes)
+        processes = [self.processes.pop(name) for name in names]
+        for process in processes:
             process.terminate()
-        for process in self.processes.values():
+        for process in processes:
             try:
                 process.communicate(timeout=_STOP_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-        self.processes.clear()
 
     @staticmethod
     def log_file(home: Home) -> Path:

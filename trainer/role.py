@@ -1,4 +1,4 @@
-"""The trainer role: the studio's daemon. It mirrors the vault, teaches each model, and hands candidates to the registry."""
+"""The trainer role: the studio's daemon. It mirrors the vault, teaches each model, and releases the results."""
 
 import logging
 from pathlib import Path
@@ -52,6 +52,7 @@ class Trainer:
 
     def close(self) -> None:
         self._school.close()
+        self.registry.close()
         self.studio.close()
 
     def _adopt_project_file(self) -> str | None:

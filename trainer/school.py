@@ -33,7 +33,7 @@ class School:
     async def run(self, peer: Peer) -> None:
         while True:
             busy = await self._studio.seams.offload(self._turn)
-            for name in list(self._waiting):
+            for name in [name for name in self._waiting if self._registry.accepts(name)]:
                 await self._submit(peer, name)
             if not busy:
                 await trio.sleep(_IDLE_S)
@@ -79,10 +79,11 @@ class School:
     async def _submit(self, peer: Peer, name: str) -> None:
         learner = self._learners.get(name)
         try:
-            if learner is not None:
-                await self._registry.submit(peer, name, self._waiting[name], judge=learner.judge)
+            if learner and (await self._registry.submit(peer, name, self._waiting[name], judge=learner.judge)).retry:
+                return
         except (UnreachableError, RefusedError) as error:
             log.info("the release of %r waits for the edges: %s", name, error)
+            await trio.sleep(_IDLE_S)
             return
         except PeerloomError as error:
             log.warning("a candidate for %r was not released: %s", name, error)

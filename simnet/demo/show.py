@@ -1,0 +1,137 @@
+"""Runs the demo's processes, and gathers what they report."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from peerloom.netflow.errors import PeerloomError
+from peerloom.node.local_network import LocalNetwork
+from peerloom.node.studio import Studio
+from peerloom.simnet.dungeon import MODEL, PROJECT_FILE
+from peerloom.trainer.registry import Registry
+
+CLIENTS = 4
+_GOOD_WIN_RATE = 0.88  # The demo ends early once the bot is this good, and there are enough releases to look at.
+_ENOUGH_RELEASES = 5
+_SETTLING_S = 60.0
+
+
+class DemoError(PeerloomError):
+    """The demo could not finish."""
+
+
+@dataclass
+class Scene:
+    """The state of the demo at one moment."""
+
+    seconds: float = 0.0
+    phase: str = "starting three edges and a trainer"
+    clients: list[dict[str, Any]] = field(default_factory=list)  # Each one's last report.
+    edges: list[dict[str, Any]] = field(default_factory=list)  # Each one's status.
+    releases: list[dict[str, Any]] = field(default_factory=list)  # The model log, oldest first.
+
+    @property
+    def samples(self) -> int:
+        return sum(client.get("samples", 0) for client in self.clients)
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The bot's win rate with each version that has reached the first client, oldest first."""
+        return dict(self.clients[0].get("scores", {})) if self.clients else {}
+
+    @property
+    def latest(self) -> str | None:
+        return self.releases[-1]["stable"] if self.releases else None
+
+    @property
+    def clients_on_latest(self) -> int:
+        return sum(self.latest is not None and client.get("version") == self.latest for client in self.clients)
+
+
+class _Client:
+    def __init__(self, network_file: Path, number: int) -> None:
+        self.home = network_file.parent / f"game-{number}"
+        command = [sys.executable, "-P", "-m", "peerloom.simnet.demo.client", network_file, self.home, number]
+        self.process = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+        )
+        self.report: dict[str, Any] = {}
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def end_play(self) -> None:
+        print(file=self.process.stdin, flush=True)
+
+    def close(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+        self._reader.join()
+        self.process.wait()
+
+    def _read(self) -> None:
+        for line in self.process.stdout or ():
+            self.report = json.loads(line)
+
+
+async def _deliver(studio: Studio, registry: Registry) -> None:
+    """The trainer may have been stopped between signing a release and sending it."""
+    async with studio.visit() as peer:
+        await registry.deliver(peer)
+
+
+def run_demo(folder: Path, seconds: float, watch: Callable[[Scene], None]) -> Scene:
+    """Play for at most `seconds`, then stop the trainer and let every client reach its last version."""
+    started, scene = time.monotonic(), Scene()
+    watch(scene)
+    with contextlib.ExitStack() as stack:
+        network = stack.enter_context(LocalNetwork(PROJECT_FILE, folder))
+        studio = stack.enter_context(Studio(network.studio.path))
+        registry = stack.enter_context(contextlib.closing(Registry(studio)))
+        clients = [
+            stack.enter_context(contextlib.closing(_Client(network.network_file, number + 1)))
+            for number in range(CLIENTS)
+        ]
+
+        def follow(phase: str, done: Callable[[], bool], until_s: float) -> None:
+            scene.phase = phase
+            while True:
+                running = network.processes | {client.home.name: client.process for client in clients}
+                for name, process in running.items():
+                    if process.poll() is not None:
+                        raise DemoError(f"{name} stopped with status {process.returncode}; see {folder / name}")
+                scene.seconds = time.monotonic() - started
+                scene.clients = [client.report for client in clients]
+                scene.edges = [edge.read_status() for edge in network.edges]
+                with contextlib.suppress(PeerloomError):  # There is no log before the first release.
+                    scene.releases = registry.log(MODEL)[::-1]
+                watch(scene)
+                if done() or scene.seconds > until_s:
+                    return
+                time.sleep(0.25)
+
+        def good_enough() -> bool:
+            return len(scene.releases) >= _ENOUGH_RELEASES and scene.scores.get(scene.latest or "", 0) >= _GOOD_WIN_RATE
+
+        def settled() -> bool:
+            flushed = all(client.get("flushed") for client in scene.clients)
+            return flushed and scene.clients_on_latest == CLIENTS and scene.latest in scene.scores
+
+        follow("four players play, and the trainer learns from them", good_enough, seconds)
+        for client in clients:
+            client.end_play()
+        network.stop(network.studio)
+        trio.run(_deliver, studio, registry)
+        if not scene.scores:
+            raise DemoError(f"no model arrived within {seconds:.0f} s; see {network.log_file(network.studio)}")
+        follow("play is over, and the last version spreads", settled, scene.seconds + _SETTLING_S)
+    scene.seconds = time.monotonic() - started
+    return scene

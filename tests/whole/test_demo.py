@@ -1,0 +1,9 @@
+from tests.processes import cli_json
+
+
+def test_the_bot_learns_to_win():
+    result = cli_json("demo", "--seconds", 170)
+    assert result["score_first"] < 0.2
+    assert result["score_last"] > 0.8
+    assert result["releases"] >= 3
+    assert result["clients_on_latest"] == result["clients"] == 4
