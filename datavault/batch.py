@@ -72,6 +72,10 @@ class Batch:
             yield segment, slice(start, start + segment.rows)
             start += segment.rows
 
+    def each_segment(self) -> Iterator["Batch"]:
+        for segment, span in self.spans():
+            yield replace(self, columns={name: each[span] for name, each in self.columns.items()}, segments=[segment])
+
     def select(self, cuts: Iterable[Cut]) -> "Batch":
         """A batch with one segment for each cut."""
         starts = [span.start for _, span in self.spans()]

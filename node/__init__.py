@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from peerloom.datavault.schema import FieldError
     from peerloom.netflow.errors import PeerloomError, UsageError
     from peerloom.node.capture import Episode
+    from peerloom.node.dataset import Dataset
     from peerloom.node.micro import MicroNode
     from peerloom.node.models.model import Model
 
-__all__ = ["Episode", "FieldError", "MicroNode", "Model", "PeerloomError", "UsageError"]
+__all__ = ["Dataset", "Episode", "FieldError", "MicroNode", "Model", "PeerloomError", "UsageError"]
 
 _MODULES = {
+    "Dataset": "peerloom.node.dataset",
     "Episode": "peerloom.node.capture",
     "FieldError": "peerloom.datavault.schema",
     "MicroNode": "peerloom.node.micro",

@@ -25,7 +25,7 @@ from peerloom.datavault.datasets.refresh import Refresher
 from peerloom.datavault.schema import RowCodec, Stream, schema_of
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.shard import open_shard
-from peerloom.netflow.errors import RefusedError
+from peerloom.netflow.errors import RefusedError, UsageError
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.netflow.wire import decode
@@ -159,7 +159,9 @@ class Catalog:
         with self._writing() as index:
             self._commit("Before leaving shards out")
             shards = [index.value("SELECT id FROM shards WHERE cid = ? AND committed", cid) for cid in sorted({*cids})]
-            return self._history.commit([], [shard for shard in shards if shard is not None], message)
+            if not any(shards):
+                raise UsageError("the current dataset holds none of those shards")
+            return self._history.commit([], [shard for shard in shards if shard], message)
 
     def note_training(self, model: str, version_hash: str, dataset_version: str | DatasetVersion) -> None:
         with self._writing():
@@ -185,6 +187,12 @@ class Catalog:
             added, removed = history.difference(index, *numbers)
             return [history.member(index, each) for each in added], [history.member(index, each) for each in removed]
 
+    def added_by(self, version: str | DatasetVersion) -> list[Member]:
+        """The shards that a version has and its parent lacks."""
+        number = self.version(version).number
+        with self._reading() as index:
+            return [history.member(index, each) for each in history.difference(index, number - 1, number)[0]]
+
     # Accounts
 
     def named(self) -> set[bytes]:
@@ -204,11 +212,16 @@ class Catalog:
         held = "(committed OR NOT named)" if version is None else held_by(self.version(version).number)
         return int(self._rows(f"SELECT count(*) FROM shards WHERE state IN ('absent', 'waiting') AND {held}")[0][0])
 
-    def status(self) -> dict[str, Any]:
+    def status(self, stream: str | None = None) -> dict[str, Any]:
+        """`stream` narrows the counts of dropped samples."""
         with self._reading() as index:
             totals = index.rows("SELECT stream, shards, samples, episodes, bytes FROM totals")
             refused = index.rows("SELECT reason, count(*) FROM shards WHERE state = 'quarantined' GROUP BY reason")
-            dropped = index.rows("SELECT reason, sum(count) FROM drops GROUP BY reason")
+            dropped = index.rows(
+                "SELECT drops.reason, sum(count) FROM drops CROSS JOIN shards ON shards.id = shard "
+                "WHERE stream = coalesce(?, stream) GROUP BY drops.reason",
+                stream,
+            )
             newest = history.newest(index)
         keys = ("shards", "samples", "episodes", "bytes")
         return {

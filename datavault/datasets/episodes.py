@@ -98,11 +98,7 @@ def in_order(plan: Array, read: Callable[[int], Batch | None], folder: Path) -> 
 def episodes_of(batches: Iterable[Batch], stream: Stream) -> Iterator[Episode]:
     """Whole episodes, from batches in which each episode's segments follow one another."""
     finals, outcomes = RowCodec(stream.fields), RowCodec(stream.outcome)
-    parts = (
-        Batch(stream, batch.schema_version, {name: column[span] for name, column in batch.columns.items()}, [segment])
-        for batch in batches
-        for segment, span in batch.spans()
-    )
+    parts = (part for batch in batches for part in batch.each_segment())
     for id, group in itertools.groupby(parts, lambda part: part.segments[0].episode):
         whole = concatenate(list(group))
         last = next((segment for segment in whole.segments if segment.end), whole.segments[-1])

@@ -50,6 +50,10 @@ class DatasetVersion(Message, tag="version", tag_field="kind"):
         return sum(counts.samples for counts in self.counts.values())
 
 
+def _digest(payload: bytes) -> int:
+    return int.from_bytes(cid_of(payload)[-7:], "big")
+
+
 def _time_text(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds, datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -130,9 +134,17 @@ class History:
 
     def catch_up(self) -> None:
         position = self._index.mark("records")
-        if not (payloads := self._vault.records(LOG, after=position)):
+        payloads = self._vault.records(LOG, after=max(position - 1, 0))
+        # While a new machine fills, records come in any order. An earlier one moves the last that was applied.
+        moved = position and (not payloads or _digest(payloads.pop(0)) != self._index.mark("last_record"))
+        if not payloads and not moved:
             return
         with self._index.transaction():
+            if moved:
+                position, payloads = 0, self._vault.records(LOG)
+                for table in ("log", "spans", "trainings"):
+                    self._index.execute(f"DELETE FROM {table}")
+                self._index.execute("UPDATE shards SET committed = 0 WHERE committed")
             for payload in payloads:
                 position += 1
                 record = cast(Record, decode(payload, cast(Any, Record)))
@@ -146,6 +158,7 @@ class History:
                         "INSERT OR IGNORE INTO trainings SELECT version, ?, ? FROM log WHERE id = ?",
                         (record.model, record.hash, record.dataset),
                     )
+                self._index.set_mark("last_record", _digest(payload))
             self._index.set_mark("records", position)
 
     def commit(self, added: Sequence[int], removed: Sequence[int], message: str, name: str = "") -> DatasetVersion:

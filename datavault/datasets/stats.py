@@ -1,0 +1,102 @@
+"""A summary of a stream, from one pass over its shards."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from peerloom.datavault.datasets.catalog import Catalog, Version
+from peerloom.datavault.schema import Field
+from peerloom.datavault.schema.values import Array
+
+_DISTINCT_MAX = 10_000
+_BLOCK_VALUES = 2**18
+
+
+class _Numbers:
+    """Mean and spread by Chan's pairwise update, which stays exact enough far from zero."""
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+        self._count, self._mean, self._squares = 0, 0.0, 0.0
+        self._low: Any = math.inf
+        self._high: Any = -math.inf
+        self._classes: Counter[int] = Counter()
+
+    def add(self, column: Array) -> None:
+        flat = column.reshape(-1)
+        for start in range(0, len(flat), _BLOCK_VALUES):
+            block = flat[start : start + _BLOCK_VALUES]
+            self._low, self._high = min(self._low, block.min().item()), max(self._high, block.max().item())
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = block.astype(np.float64)
+                mean, total = values.mean(), self._count + len(values)
+                values -= mean
+                self._squares += values @ values + (mean - self._mean) ** 2 * self._count * len(values) / total
+                self._mean += (mean - self._mean) * len(values) / total
+            self._count = total
+            if self._field.classes and self._field.classes <= _DISTINCT_MAX:
+                classes, counts = np.unique(block, return_counts=True)
+                self._classes.update(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
+
+    def summary(self) -> dict[str, Any]:
+        if not self._count:
+            return {}
+        moments = {"mean": float(self._mean), "std": math.sqrt(self._squares / self._count)}
+        summary = {"min": self._low, "max": self._high} | {k: v for k, v in moments.items() if math.isfinite(v)}
+        if self._classes:
+            summary["classes"] = [self._classes[number] for number in range(self._field.classes or 0)]
+        return summary
+
+
+class _Texts:
+    def __init__(self) -> None:
+        self._distinct: set[int] = set()
+
+    def add(self, column: Array) -> None:
+        if len(self._distinct) < _DISTINCT_MAX:
+            self._distinct.update(map(hash, column.ravel().tolist()))
+
+    def summary(self) -> dict[str, Any]:
+        return {"distinct" if len(self._distinct) < _DISTINCT_MAX else "distinct_at_least": len(self._distinct)}
+
+
+def stream_stats(catalog: Catalog, name: str, version: Version = None) -> dict[str, Any]:
+    stream = catalog.stream(name)
+    fields, outcomes = (
+        {field: _Texts() if field.is_text else _Numbers(field) for field in group}
+        for group in (stream.fields, stream.outcome)
+    )
+    lengths: Counter[bytes] = Counter()
+    ends: Counter[str] = Counter()
+    builds: Counter[str] = Counter()
+    schemas: Counter[str] = Counter()
+    shards = bot_samples = 0
+    for _, _, batch in catalog.batches(name, version=version):
+        shards += 1
+        schemas[str(batch.schema_version)] += batch.rows
+        for field, summary in fields.items():
+            summary.add(batch.columns[field.name])
+        for field, summary in outcomes.items():
+            packed = b"".join(segment.outcome.get(field.name, b"") for segment in batch.segments)
+            summary.add(np.frombuffer(packed, field.storage))
+        for segment in batch.segments:
+            lengths[segment.episode] += segment.rows
+            builds[segment.context.build] += segment.rows
+            bot_samples += segment.rows * segment.context.bot
+            ends.update([segment.end] if segment.end else [])
+    counts = list(lengths.values()) or [0]
+    return {
+        "stream": name,
+        "samples": sum(counts),
+        "episodes": len(lengths),
+        "shards": shards,
+        "episode_length": {"min": min(counts), "mean": sum(counts) / len(counts), "max": max(counts)},
+        "ends": dict(ends + Counter(open=len(lengths) - ends.total())),
+        "bot_samples": bot_samples,
+        "builds": dict(builds.most_common(100)),
+        "schema_versions": dict(schemas),
+        "fields": {field.name: {"type": field.describe(), **each.summary()} for field, each in fields.items()},
+        "outcome": {field.name: {"type": field.describe(), **each.summary()} for field, each in outcomes.items()},
+    }

@@ -1,0 +1,88 @@
+"""The text of a CSV cell, as the value that its field expects. What could mean two things is refused."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from peerloom.datavault.schema import Field, FieldError
+from peerloom.datavault.tables.jsonl import parse_json
+
+TRUTHS = {"true": True, "t": True, "yes": True, "y": True, "false": False, "f": False, "no": False, "n": False}
+
+# A spreadsheet runs a cell that starts like this. An apostrophe in front keeps it text, and is itself escaped.
+_FORMULA = re.compile(r"'*(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?",
+        re.ASCII,
+    )
+    for mark, group in (".,", ",.")
+}
+_SPELLING = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
+
+
+def escape(text: str) -> str:
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def unescape(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+class Cells:
+    """Reads the cells of one file. The first number that shows its decimal mark settles it for the rest."""
+
+    def __init__(self, decimal: str | None, delimiter: str) -> None:
+        self._decimal = decimal
+        self._delimiter = delimiter
+
+    def reader(self, field: Field, *, single: bool = False) -> Callable[[str], Any]:
+        """For a cell that is not blank. It holds the whole field, or with `single`, one of its values."""
+        if field.shape and not single:
+            return lambda cell: self._array(field, cell)
+        if field.is_text:
+            return str
+        if field.dtype == "timestamp":
+            return lambda cell: self._number(field, cell) if re.fullmatch(r"[\d.,\s]{9,}(e\+?\d+)?", cell) else cell
+        return lambda cell: self._number(field, cell)
+
+    def _number(self, field: Field, cell: str) -> Any:
+        """A number or a truth value. Anything else stays text, for the field to refuse."""
+        if cell.isdecimal() and len(cell) < 100:
+            return int(cell)
+        text = cell.translate(_SPELLING).strip()
+        if text.lower() in TRUTHS:
+            return TRUTHS[text.lower()]
+        if text.lower().lstrip("+-") in ("nan", "inf", "infinity") and text[1] not in "+-":
+            return float(text)
+        marks = [mark for mark in self._decimal or ".," if len(text) < 400 and _NUMBER[mark].fullmatch(text)]
+        if not marks:
+            return cell
+        if _THOUSANDS.fullmatch(text) and not self._decimal:
+            if "," in text or self._delimiter == ";" or field.storage.kind != "f":
+                problem = f"holds {cell!r}, which may be thousands or a fraction; say which mark starts a fraction"
+                raise FieldError(field.name, problem + ", with --decimal . or --decimal ,")
+            marks = ["."]
+        if len(marks) == 1:
+            self._decimal = marks[0]
+        digits = re.sub(r"[ ',]" if marks[0] == "." else r"[ '.]", "", text).replace(",", ".")
+        if digits.lstrip("+-").isdecimal():
+            return int(digits)
+        if math.isinf(number := float(digits)):
+            raise FieldError(field.name, f"cannot hold {cell}: it is too large for {field.dtype}")
+        return number
+
+    def _array(self, field: Field, cell: str) -> Any:
+        """JSON, or else the values in order as Python, NumPy or a person writes them."""
+        try:
+            return parse_json(cell)
+        except ValueError:
+            words = re.findall(r"[^\s,;|()\[\]]+", cell)
+        if field.is_text or len(words) != math.prod(field.shape):
+            raise FieldError(field.name, f"must be a JSON list of shape {list(field.shape)}")
+        numbers = Cells(".", ",")
+        return np.array([numbers._number(field, word) for word in words], object).reshape(field.shape).tolist()

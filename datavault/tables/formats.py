@@ -1,0 +1,106 @@
+"""Picks a file's format by its name. An export appears whole or not at all."""
+
+import contextlib
+import gzip
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, cast
+
+from peerloom.datavault.batch import Batch
+from peerloom.datavault.schema import Stream
+from peerloom.datavault.tables.delimited import read_csv, write_csv
+from peerloom.datavault.tables.jsonl import read_jsonl, write_jsonl
+from peerloom.datavault.tables.rows import Dialect, Progress, Row
+from peerloom.datavault.tables.text_files import read_lines
+from peerloom.netflow.errors import UsageError
+
+FORMATS = ("jsonl", "csv", "parquet", "minari")
+
+_SUFFIXES = {
+    ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet",
+    ".minari": "minari", ".hdf5": "minari",
+}  # fmt: skip
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def format_of(path: Path) -> str:
+    if path.is_dir() or re.search(r"-v\d+$", path.name):
+        return "minari"
+    if _suffix(path) not in _SUFFIXES:
+        raise UsageError(
+            f"the name {path.name!r} does not tell the format: end it with .jsonl, .csv or .parquet, or with -v0 for "
+            "a Minari dataset, or give --format"
+        )
+    return _SUFFIXES[_suffix(path)]
+
+
+def read_rows(path: Path, format: str, stream: Stream, dialect: Dialect, progress: Progress) -> Iterator[Row]:
+    """Raises RowError for a fault that has a place, and UsageError for others."""
+    if format == "minari":
+        from peerloom.datavault.tables.minari.reading import read_minari  # These libraries are slow to load.
+
+        return read_minari(path, stream, progress)
+    if format == "parquet":
+        from peerloom.datavault.tables.parquet import read_parquet
+
+        return read_parquet(path, stream, progress)
+    lines = read_lines(path, dialect.encoding, progress)
+    return read_jsonl(lines) if format == "jsonl" else read_csv(lines, stream, dialect.decimal)
+
+
+@contextlib.contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    """A place to write that takes the name of `path` on success."""
+    if path.exists() and not path.is_file() and not path.is_dir():
+        yield path  # A pipe or a device.
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        yield staged
+        if staged.is_dir() and path.is_dir():
+            path.rmdir()
+        staged.replace(path)
+    finally:
+        shutil.rmtree(staged) if staged.is_dir() else staged.unlink(missing_ok=True)
+
+
+def write_batches(
+    path: Path, format: str, stream: Stream, batches: Iterable[Batch], actions: Sequence[str] = ()
+) -> None:
+    """Write batches that are in episode order. `actions` names the fields that are Minari's actions."""
+    if format == "minari" and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UsageError(f"{path} already exists; a Minari dataset needs a new or empty folder")
+    if format != "minari" and path.is_dir():
+        raise UsageError(f"{path} is a folder; name a file")
+    try:
+        with _staged(path) as staged:
+            if format == "minari":
+                from peerloom.datavault.tables.minari.writing import write_minari
+
+                write_minari(staged, path.resolve().name, stream, batches, actions)
+            else:
+                _write_file(staged, path, format, stream, batches)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _write_file(staged: Path, path: Path, format: str, stream: Stream, batches: Iterable[Batch]) -> None:
+    with contextlib.ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(staged.open("wb"))
+        if format == "parquet":
+            from peerloom.datavault.tables.parquet import write_parquet
+
+            return write_parquet(file, stream, batches)
+        if path.suffix.lower() == ".gz":
+            file = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 4, file, mtime=0)))
+        if format == "jsonl":
+            return write_jsonl(file, stream, batches)
+        return write_csv(file, stream, batches, "\t" if _suffix(path) == ".tsv" else ",")

@@ -1,0 +1,57 @@
+"""JSON Lines: one object for each sample. Arrays are nested lists."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import msgspec
+
+from peerloom.datavault.batch import Batch
+from peerloom.datavault.schema import Stream, readable
+from peerloom.datavault.tables.rows import EpisodeKeys, Row, RowError, small_parts
+
+
+def objects(batch: Batch, keys: EpisodeKeys) -> list[dict[str, Any]]:
+    """A batch's rows. Every segment has at least one."""
+    names = [field.name for field in batch.stream.fields]
+    columns = [readable(field, batch.columns[field.name]).tolist() for field in batch.stream.fields]
+    rows = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    for segment, span in batch.spans():
+        episode, context = segment.episode.hex(), keys.context(segment, batch.schema_version)
+        for offset, row in enumerate(rows[span], start=segment.offset):
+            row["_episode"] = episode
+            row["_offset"] = offset
+            row.update(context)
+        rows[span.stop - 1].update(keys.ending(segment))
+    return rows
+
+
+def write_jsonl(file: IO[bytes], stream: Stream, batches: Iterable[Batch]) -> None:
+    keys, encoder = EpisodeKeys(stream), msgspec.json.Encoder()
+    for batch in small_parts(batches):
+        file.write(encoder.encode_lines(objects(batch, keys)))
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError. NaN and Infinity, which Python writes, are read, so that the error can name their field."""
+    try:
+        try:
+            return msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            return json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def read_jsonl(lines: Iterable[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, start=1):
+        if line.isspace():
+            continue
+        try:
+            row = parse_json(line)
+        except ValueError as error:
+            why = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+            raise RowError(number, f"it is not valid JSON ({why}); each line must hold one whole object") from None
+        if not isinstance(row, dict):
+            raise RowError(number, "each line must hold one JSON object, with a key for each field")
+        yield number, row

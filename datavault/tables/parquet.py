@@ -1,0 +1,109 @@
+"""Parquet. An array is a column of nested fixed-size lists, in the field's own dtype."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from peerloom.datavault.batch import Batch, concatenate
+from peerloom.datavault.schema import Field, Stream, readable
+from peerloom.datavault.schema.values import Array
+from peerloom.datavault.tables.rows import (
+    CONTEXT_KEYS,
+    ENDING_KEYS,
+    JSON_KEYS,
+    EpisodeKeys,
+    Progress,
+    Row,
+    json_text,
+    small_parts,
+)
+from peerloom.netflow.errors import UsageError
+
+_GROUP_BYTES = 4 * 2**20  # Writing a list takes some twenty bytes of memory for each value.
+_GROUP_ROWS = 2**16
+_KEY_TYPES = {"_schema": pa.int64(), "_bot": pa.bool_()}
+
+
+def _column(field: Field, column: Array) -> Any:
+    values = readable(field, column).ravel()
+    array = pa.array(values, pa.string() if field.is_text else None)
+    for length in reversed(field.shape):
+        array = pa.FixedSizeListArray.from_arrays(array, length)
+    return array
+
+
+def _table(batch: Batch, schema_versions: list[int], keys: EpisodeKeys) -> Any:
+    """`schema_versions` has an item for each segment."""
+    columns = {field.name: _column(field, batch.columns[field.name]) for field in batch.stream.fields}
+    lengths = np.array([segment.rows for segment in batch.segments], np.int64)
+    owners, stops = np.repeat(np.arange(len(lengths)), lengths), np.cumsum(lengths)
+    is_last = np.zeros(len(owners), bool)
+    is_last[stops - 1] = True
+    starts = np.array([segment.offset for segment in batch.segments], np.int64) - (stops - lengths)
+    columns["_episode"] = pa.array([segment.episode.hex() for segment in batch.segments], pa.string()).take(owners)
+    columns["_offset"] = pa.array(starts[owners] + np.arange(len(owners)))
+    spelled = [keys.context(*pair) | keys.ending(pair[0]) for pair in zip(batch.segments, schema_versions, strict=True)]
+    for key in (*CONTEXT_KEYS, *ENDING_KEYS):
+        values = [json_text(each[key]) if key in JSON_KEYS and key in each else each.get(key) for each in spelled]
+        places = pa.array(owners, mask=~is_last if key in ENDING_KEYS else None)
+        columns[key] = pa.array(values, _KEY_TYPES.get(key, pa.string())).take(places)
+    return pa.table(columns)
+
+
+def _groups(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
+    group: list[Batch] = []
+    rows = 0
+    for batch in batches:
+        group.append(batch)
+        rows += batch.rows
+        if rows >= _GROUP_ROWS or rows * batch.stream.row_bytes >= _GROUP_BYTES:
+            yield group
+            group, rows = [], 0
+    if group:
+        yield group
+
+
+def write_parquet(file: IO[bytes], stream: Stream, batches: Iterable[Batch]) -> None:
+    keys = EpisodeKeys(stream)
+    empty = Batch(stream, 0, {field.name: np.empty((0, *field.shape), field.storage) for field in stream.fields}, [])
+    # Statistics stay in memory until the end, and those of a final frame would be two copies of it.
+    indexed = [*(field.name for field in stream.fields if not field.shape), "_episode", "_schema", "_build"]
+    with pq.ParquetWriter(file, _table(empty, [], keys).schema, compression="zstd", write_statistics=indexed) as writer:
+        for group in _groups(small_parts(batches)):
+            schema_versions = [batch.schema_version for batch in group for _ in batch.segments]
+            writer.write_table(_table(concatenate(group), schema_versions, keys))
+
+
+def values_of(array: Any) -> Any:
+    """An Arrow column's values by row. Lists of numbers become one NumPy array, which is far faster than lists."""
+    shape, inner = [len(array)], array
+    while not inner.null_count and len(inner) and (pa.types.is_nested(inner.type) and hasattr(inner, "value_lengths")):
+        if pa.types.is_map(inner.type) or len(lengths := inner.value_lengths().unique()) != 1:
+            break
+        shape.append(lengths[0].as_py())
+        inner = inner.flatten()
+    is_number = pa.types.is_integer(inner.type) or pa.types.is_floating(inner.type) or pa.types.is_boolean(inner.type)
+    if len(shape) > 1 and is_number and not inner.null_count and len(inner) == math.prod(shape):
+        return inner.to_numpy(zero_copy_only=False).reshape(shape)
+    if pa.types.is_timestamp(array.type):
+        array = array.cast(pa.timestamp("s"), safe=False)
+    return array.to_pylist(maps_as_pydicts="lossy")
+
+
+def read_parquet(path: Path, stream: Stream, progress: Progress) -> Iterator[Row]:
+    number = 0
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            for batch in file.iter_batches(max(1, min(4096, _GROUP_BYTES // stream.row_bytes)), use_threads=False):
+                names = batch.schema.names
+                for values in zip(*map(values_of, batch.columns), strict=True):
+                    number += 1
+                    yield number, dict(zip(names, values, strict=True))
+                progress(number / file.metadata.num_rows)
+    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+        raise UsageError(f"{path} is not a whole Parquet file: {error}") from None

@@ -1,0 +1,149 @@
+"""`peerloom data import` and `export`."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from peerloom.netflow.errors import UnreachableError
+from peerloom.node.cli.common import home_option, json_option, printable, report
+from peerloom.node.cli.data.shared import offline_option, open_studio, progress_bar, try_edges, version_option
+
+if TYPE_CHECKING:
+    from peerloom.datavault.batch import Batch
+    from peerloom.node.imports import ImportReport
+
+format_option = click.option(
+    "--format",
+    type=click.Choice(["jsonl", "csv", "parquet", "minari"], case_sensitive=False),
+    help="The default follows the name.",
+)
+
+
+def _import_text(result: "ImportReport", uploaded: bool) -> str:
+    lines = [f"Imported {result.samples:,} samples in {result.episodes:,} episodes into {result.stream}."]
+    if result.already_held:
+        lines.append(f"Skipped {result.already_held:,} samples that the dataset already has.")
+    if result.idle_repeats:
+        lines.append(f"Dropped {result.idle_repeats:,} idle repeats.")
+    if result.samples:
+        lines += [f"The {role} was read from column {column!r}." for role, column in result.columns.items()]
+        if not result.columns.keys() & {"episode", "end"}:
+            lines.append("No column told episodes apart; --episode or --end names one.")
+        if not result.players:
+            lines.append("No player was named, so none can be erased by name; --player names the column.")
+        if result.ignored:
+            lines.append(f"Left out, as the stream does not declare them: {', '.join(result.ignored)}.")
+        lines.append("The edges have it." if uploaded else "The edges get it when the studio next reaches them.")
+    return "\n".join(map(printable, lines))
+
+
+@click.command("import")
+@click.argument("file", type=click.Path(exists=True, path_type=Path))
+@click.option("--stream", required=True, metavar="NAME", help="The stream that the rows belong to.")
+@format_option
+@click.option("--episode", metavar="COLUMN", help="Tells episodes apart. Default: episode, game, match or session.")
+@click.option("--end", metavar="COLUMN", help="Is true on an episode's last row. Default: done or terminated.")
+@click.option("--player", metavar="COLUMN", help="Names the player, for erasure. Default: player, player_name or user.")
+@click.option("--player-name", metavar="NAME", help="The one player of the whole file.")
+@click.option("--encoding", default="utf-8-sig", metavar="NAME", help="Of a text file. The default is UTF-8.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file.")
+@click.option("--quarantine-unfit", is_flag=True, help="Count and leave out rows that are not finite or out of range.")
+@offline_option
+@home_option
+@json_option
+def import_(
+    file: Path,
+    stream: str,
+    format: str | None,
+    player_name: str | None,
+    encoding: str,
+    decimal: str | None,
+    quarantine_unfit: bool,
+    offline: bool,
+    home: Path,
+    as_json: bool,
+    **roles: str | None,
+) -> None:
+    """Add a JSON Lines, CSV or Parquet file, or a Minari dataset. One bad row stops it, and nothing is added.
+
+    \b
+    Example:
+      peerloom data import backlog.jsonl.gz --stream moves --home studio
+    """
+    from peerloom.datavault.tables import Dialect
+    from peerloom.node.imports import Roles, import_file
+
+    with open_studio(home) as studio:
+        with progress_bar("Importing") as progress:
+            result = import_file(
+                studio, file, stream, format=format, roles=Roles(**roles), player=player_name,
+                dialect=Dialect(encoding, decimal), quarantine_unfit=quarantine_unfit, progress=progress,
+            )  # fmt: skip
+        uploaded = try_edges(studio, offline, "The import is safe in the studio's home.")
+    report({**dataclasses.asdict(result), "uploaded": uploaded}, as_json, _import_text(result, uploaded))
+
+
+@click.command()
+@click.argument("stream")
+@click.option(
+    "--output",
+    "-o",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="A .jsonl, .csv (either with .gz) or .parquet file, or a Minari folder such as moves-v0.",
+)
+@version_option
+@format_option
+@click.option("--action", "actions", multiple=True, metavar="FIELD", help="A field of Minari's action space.")
+@offline_option
+@home_option
+@json_option
+def export(
+    stream: str,
+    output: Path,
+    version: str | None,
+    format: str | None,
+    actions: tuple[str, ...],
+    offline: bool,
+    home: Path,
+    as_json: bool,
+) -> None:
+    """Write a stream's samples, episode by episode. It first catches up with the edges.
+
+    \b
+    Example:
+      peerloom data export moves --output moves.parquet --home studio
+    """
+    from peerloom.datavault.tables import write_batches
+    from peerloom.datavault.tables.formats import format_of
+    from peerloom.node.dataset import catch_up, require_whole
+
+    format = format or format_of(output)
+    samples = 0
+    with open_studio(home) as studio:
+        declared = studio.catalog.stream(stream)
+        for name in actions:
+            declared.field(name)
+        try:
+            if not offline and (version is None or studio.catalog.unread(version)):
+                catch_up(studio)
+        except UnreachableError as error:
+            raise UnreachableError(f"{error}; with --offline, the export holds what the studio has") from error
+        require_whole(studio, version)
+        total = sum(rows for _, _, rows in studio.catalog.listing(stream, version=version))
+        with progress_bar("Exporting") as progress:
+
+            def counted() -> "Iterator[Batch]":
+                nonlocal samples
+                for batch in studio.catalog.ordered(stream, version):
+                    yield batch
+                    samples += batch.rows
+                    progress(samples / max(total, 1))
+
+            write_batches(output, format, declared, counted(), actions)
+    document = {"stream": stream, "samples": samples, "output": str(output), "format": format, "version": version}
+    if output.is_file() or output.is_dir():  # Else the samples themselves may be on standard output.
+        report(document, as_json, printable(f"Exported {samples:,} samples of {stream} to {output}."))

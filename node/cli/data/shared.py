@@ -1,0 +1,56 @@
+"""What the `data` commands share."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from peerloom.netflow.errors import RefusedError, UnreachableError
+
+if TYPE_CHECKING:
+    from peerloom.node.studio import Studio
+
+offline_option = click.option("--offline", is_flag=True, help="Use what the studio holds, and call no edge.")
+version_option = click.option(
+    "--version", metavar="NAME", help="A dataset version. The default is the current dataset."
+)
+
+
+@contextlib.contextmanager
+def open_studio(home: Path) -> Iterator["Studio"]:
+    from peerloom.node.studio import Studio
+
+    with Studio(home) as studio:
+        studio.catalog.refresh()
+        yield studio
+
+
+def try_edges(studio: "Studio", offline: bool, otherwise: str) -> bool:
+    """Catch up with the edges, or say on standard error what it means that they cannot be reached."""
+    from peerloom.node.dataset import catch_up
+
+    if offline:
+        return False
+    try:
+        catch_up(studio)
+    except (UnreachableError, RefusedError) as error:
+        click.echo(f"Warning: {error}. {otherwise}", err=True)
+        return False
+    return bool(studio.trust.trust.edges)
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function that takes the share done. The bar is drawn only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda share: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(label, total=1.0)
+        yield lambda share: progress.update(task, completed=share)

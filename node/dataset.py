@@ -1,0 +1,87 @@
+"""Reads a studio's samples from Python, as NumPy arrays."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import trio
+
+from peerloom.datavault.datasets import Episode
+from peerloom.datavault.schema import readable
+from peerloom.datavault.schema.values import Array
+from peerloom.netflow.errors import UnreachableError, UsageError
+from peerloom.node.studio import Studio
+
+
+def catch_up(studio: Studio) -> None:
+    """Exchange shards and history with the edges, and index them. Raises UnreachableError if that cannot be done."""
+
+    async def sync() -> None:
+        async with studio.visit() as peer:
+            await studio.vault.sync(peer)
+
+    if studio.trust.trust.edges:
+        trio.run(sync)
+    studio.catalog.refresh()
+
+
+def require_whole(studio: Studio, version: str | None) -> None:
+    if unread := studio.catalog.unread(version):
+        raise UnreachableError(
+            f"{unread} shards of this dataset cannot be read here; check that the archive can be reached, "
+            "and run `peerloom vault check`"
+        )
+
+
+class Dataset:
+    """One version of a studio's data, or else the current dataset. It may be opened while the trainer runs.
+
+    The current dataset first catches up with the edges, unless `offline` is set.
+    """
+
+    def __init__(self, home: Path | str, version: str | None = None, *, offline: bool = False) -> None:
+        self._studio = Studio(home)
+        self._version = version
+        try:
+            self._studio.catalog.refresh() if offline or version else catch_up(self._studio)
+            require_whole(self._studio, version)
+        except BaseException:
+            self.close()
+            raise
+
+    def batches(self, stream: str, size: int = 1024, fields: Sequence[str] | None = None) -> Iterator[dict[str, Array]]:
+        """Columns of `size` samples, and of fewer in the last batch. Each episode's samples are together, in order."""
+        if size < 1:
+            raise UsageError(f"a batch has at least one sample, not {size}")
+        declared = self._studio.catalog.stream(stream)
+        chosen = declared.fields if fields is None else [declared.field(name) for name in fields]
+        parts: list[dict[str, Array]] = []
+
+        def joined() -> dict[str, Array]:
+            return {each.name: readable(each, np.concatenate([part[each.name] for part in parts])) for each in chosen}
+
+        room = size
+        for batch in self._studio.catalog.ordered(stream, self._version):
+            start = 0
+            while start < batch.rows:
+                taken = min(room, batch.rows - start)
+                parts.append({each.name: batch.columns[each.name][start : start + taken] for each in chosen})
+                start, room = start + taken, room - taken
+                if not room:
+                    yield joined()
+                    parts, room = [], size
+        if parts:
+            yield joined()
+
+    def episodes(self, stream: str) -> Iterator[Episode]:
+        return self._studio.catalog.episodes(stream, self._version)
+
+    def close(self) -> None:
+        self._studio.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

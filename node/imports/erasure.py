@@ -1,0 +1,54 @@
+"""Erasing a player from imports.
+
+The studio stores neither names nor secrets for them. A player's secret in one import is derived from the first
+data key, that import's random salt and the name. The salts are records in the vault, so a studio that was
+recovered from its key backup can still erase.
+"""
+
+import hmac
+
+from peerloom.datavault.tokens import erasure_tag, erasure_token
+from peerloom.netflow.wire import Bytes16, Count, Message, check_format, decode, encode
+from peerloom.node.sealing.players import player_id
+from peerloom.node.studio import Studio
+
+IMPORT_FORMAT = 1
+_LOG = "imports"
+
+
+class _Import(Message):
+    format: int
+    salt: Bytes16
+    shards_max: Count  # The most that any one player has.
+
+
+def derive(studio: Studio, purpose: bytes, material: bytes) -> bytes:
+    """32 bytes that only the studio can work out, and that a rotation of its keys does not change."""
+    return hmac.digest(studio.keys.data[0], b"peerloom/1/import " + purpose + b"\0" + material, "sha256")
+
+
+def player_secret(studio: Studio, salt: bytes, player: str | None) -> bytes:
+    return derive(studio, b"secret", salt + player_id(player))
+
+
+def record_import(studio: Studio, salt: bytes, shards_max: int) -> None:
+    studio.vault.add_record(_LOG, encode(_Import(IMPORT_FORMAT, salt, shards_max)))
+
+
+def forget(studio: Studio, player: str | None) -> int:
+    """Erase what every import holds of a player, and return how many shards that was. None is the rows with no player.
+
+    They are gone here at once, and from the edges after the vault's next sync.
+    """
+    studio.catalog.refresh()
+    tokens = []
+    for payload in studio.vault.records(_LOG):
+        record = decode(payload, _Import)
+        check_format("an import record", record.format, IMPORT_FORMAT)
+        secret = player_secret(studio, record.salt, player and player.strip())
+        possible = (erasure_token(secret, counter) for counter in range(record.shards_max))
+        tokens += [token for token in possible if studio.catalog.holds_tag(erasure_tag(token))]
+    if tokens:
+        studio.vault.add_tokens(tokens)
+        studio.catalog.refresh()
+    return len(tokens)

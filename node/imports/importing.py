@@ -1,0 +1,119 @@
+"""One import. Its shards wait, sealed, in a temporary file until the last row has passed, so it is all or nothing."""
+
+import contextlib
+import hashlib
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from peerloom.datavault.schema import schema_of
+from peerloom.datavault.settings import suggest
+from peerloom.datavault.tables import Dialect, RowError, read_rows
+from peerloom.datavault.tables.formats import format_of
+from peerloom.datavault.tables.rows import Progress
+from peerloom.netflow.errors import UsageError
+from peerloom.node.imports.columns import Roles
+from peerloom.node.imports.erasure import derive, player_secret, record_import
+from peerloom.node.imports.gathering import Gatherer
+from peerloom.node.sealing.sealer import Sealer
+from peerloom.node.studio import Studio
+
+_PLACES = {"jsonl": "line", "csv": "line", "parquet": "row", "minari": "step"}
+
+
+@dataclass(frozen=True)
+class ImportReport:
+    stream: str
+    samples: int
+    episodes: int
+    players: int  # Those with names.
+    shards: int
+    already_held: int  # Samples that an earlier import of this file, or the source of this export, had brought.
+    idle_repeats: int
+    columns: dict[str, str]  # Those that told the episode, its end and the player.
+    ignored: list[str]  # Columns that the stream does not declare.
+
+
+def _fingerprint(path: Path) -> bytes:
+    digest = hashlib.sha256()
+    for each in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        if each.is_file():
+            with each.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.digest()
+
+
+def _staged_shards(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    while length := file.read(4):
+        yield file.read(int.from_bytes(length, "little"))
+
+
+def _check_roles(roles: Roles, gatherer: Gatherer, path: Path) -> None:
+    for role, named in vars(roles).items():
+        if named and role not in gatherer.columns:
+            hint = suggest(named, [*gatherer.ignored, *gatherer.columns.values()])
+            raise UsageError(f"{path} has no column {named!r} to tell the {role} by; {hint} Nothing was imported")
+
+
+def import_file(
+    studio: Studio,
+    path: Path | str,
+    stream: str,
+    *,
+    format: str | None = None,
+    roles: Roles = Roles(),  # noqa: B008 (it is frozen)
+    player: str | None = None,
+    dialect: Dialect = Dialect(),  # noqa: B008
+    quarantine_unfit: bool = False,
+    progress: Progress = lambda share: None,
+) -> ImportReport:
+    """Add a file's samples to the studio's vault and its current dataset. The vault's next sync uploads them.
+
+    `player` names the one player of the whole file. With `quarantine_unfit`, samples that are not finite or are
+    out of range are counted and left out, as a device's are, instead of stopping the import.
+    """
+    path, trust, catalog = Path(path), studio.trust.trust, studio.catalog
+    declared, format = schema_of(trust).stream(stream), format or format_of(path)
+    catalog.refresh()
+    salt = studio.seams.rng.randbytes(16)
+    shards: Counter[str | None] = Counter()
+    with (
+        tempfile.TemporaryFile(dir=studio.home) as staged,
+        contextlib.closing(studio.seams.disk.database(studio.home / "imports.db")) as db,
+    ):
+        sealer = Sealer(db, studio.seams.rng)
+        try:
+            # The same file gives the same episode ids, so importing it twice adds nothing.
+            source = _fingerprint(path) + repr((stream, player, roles.episode, roles.end, roles.player)).encode()
+            gatherer = Gatherer(
+                declared,
+                schema_of(trust).version,
+                roles,
+                episode_id=lambda number: derive(studio, b"episode", b"%s%d" % (source, number))[:16],
+                held=lambda id: [(start, start + rows) for _, start, rows, _ in catalog.pieces(stream, id)],
+                player=player and player.strip(),
+                refuse_unfit=not quarantine_unfit,
+            )
+            for name, batch in gatherer.batches(read_rows(path, format, declared, dialect, progress)):
+                secret = player_secret(studio, salt, name)
+                for shard in sealer.seal_under(batch, secret, shards[name], trust, studio.seams.now()):
+                    staged.writelines([len(shard).to_bytes(4, "little"), shard])
+                    shards[name] += 1
+        except RowError as error:
+            raise UsageError(f"{path}, {_PLACES[format]} {error.number}: {error}. Nothing was imported") from None
+        except OSError as error:
+            raise UsageError(f"cannot import {path}: {error.strerror or error}") from error
+        if shards:
+            _check_roles(roles, gatherer, path)
+            record_import(studio, salt, max(shards.values()))
+            studio.vault.add_shards(_staged_shards(staged))
+    catalog.refresh()
+    counts = gatherer.counts
+    return ImportReport(
+        stream, counts["samples"], counts["episodes"], len(shards.keys() - {None}), shards.total(),
+        counts["already_held"], counts["idle_repeats"], gatherer.columns, list(gatherer.ignored),
+    )  # fmt: skip

@@ -1,0 +1,106 @@
+"""Reads the columns that are not fields: labels, and the keys that an export writes about each episode."""
+
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from peerloom.datavault.batch import Context
+from peerloom.datavault.schema import FieldError, RowCodec, unfit_rows
+from peerloom.datavault.tables.cells import TRUTHS
+from peerloom.datavault.tables.jsonl import parse_json
+from peerloom.datavault.tables.rows import JSON_KEYS
+
+_CONTEXT_KEYS = ("_build", "_bot", "_versions", "_assigned", "_fallback", "_units")
+
+
+def label_of(row: dict[str, Any], column: str | None) -> str | None:
+    """An episode's or a player's name, as it would be typed."""
+    value = row[column] if column else None
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip() or None
+
+
+def check_values(codec: RowCodec, packed: dict[str, bytes]) -> None:
+    """Refuse a value that the studio would quarantine."""
+    for name, value in codec.unpack_some(packed).items():
+        field = codec.fields[name]
+        for reason in unfit_rows(field, value[None]):
+            bounds = [
+                f"{word} {bound}" for word, bound in (("min", field.min), ("max", field.max)) if bound is not None
+            ]
+            why = "is not finite" if reason == "non_finite" else f"is outside its range ({', '.join(bounds)})"
+            raise FieldError(name, f"holds {value.tolist()!r:.80}, which {why}; --quarantine-unfit lets such rows pass")
+
+
+def _structured(row: dict[str, Any], key: str) -> Any:
+    value = row.get(key)
+    try:
+        return parse_json(value) if key in JSON_KEYS and isinstance(value, str) else value
+    except ValueError:
+        raise FieldError(key, "is not valid JSON") from None
+
+
+def table_of(row: dict[str, Any], key: str) -> dict[str, Any]:
+    """The values under `_outcome` or `_final`."""
+    if (table := _structured(row, key)) is None:
+        return {}
+    if not isinstance(table, dict):
+        raise FieldError(key, "must be an object with a key for each field")
+    return {name: value for name, value in table.items() if value is not None}
+
+
+def offset_of(row: dict[str, Any], expected: int) -> int:
+    value = row.get("_offset")
+    if value is None or (type(value) is int and value == expected):
+        return expected
+    text = label_of(row, "_offset") or ""
+    if not text.isdecimal() or len(text) > 15 or int(text) < expected:
+        raise FieldError(
+            "_offset", f"is {value!r:.40}, and must be {expected} or more: keep an episode's rows in order"
+        )
+    return int(text)
+
+
+def exported_episode(label: str | None) -> bytes:
+    try:
+        if len(id := bytes.fromhex(label or "")) == 16:
+            return id
+    except ValueError:
+        pass
+    raise FieldError("_episode", f"must be 32 hexadecimal digits, not {label!r:.40}")
+
+
+class Contexts:
+    """Remembers the last row's context, which the next one mostly shares."""
+
+    def __init__(self) -> None:
+        self._spelled = repr([None] * len(_CONTEXT_KEYS))
+        self._context = Context()
+
+    def of(self, row: dict[str, Any]) -> Context:
+        spelled = repr([row.get(key) for key in _CONTEXT_KEYS])
+        if spelled != self._spelled:
+            self._spelled, self._context = spelled, self._parse(row)
+        return self._context
+
+    def _parse(self, row: dict[str, Any]) -> Context:
+        context = Context()
+        for key in _CONTEXT_KEYS:
+            if (value := _structured(row, key)) is None:
+                continue
+            try:
+                if key == "_units":
+                    value = {model: bytes.fromhex(unit) for model, unit in value.items()}
+                elif key == "_bot" and isinstance(value, str):
+                    value = TRUTHS.get(value.strip().lower(), value)
+                given = msgspec.convert({key[1:]: str(value) if key == "_build" else value}, Context, strict=False)
+            except (ValueError, TypeError, AttributeError, msgspec.ValidationError):
+                raise FieldError(key, f"cannot hold {value!r:.60}") from None
+            context = msgspec.structs.replace(context, **{key[1:]: getattr(given, key[1:])})
+        return context
