@@ -1,1 +1,1 @@
-"""Releases: the signed format, the board that edges keep, and the follower on a device. Importing this loads nothing."""
+"""Releases: the signed format, an edge's board, and a device's follower. Importing this loads nothing."""

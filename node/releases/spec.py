@@ -11,7 +11,7 @@ Percent = Annotated[float, Meta(gt=0, le=100)]
 
 
 class RolloutSpec(Message):
-    """With no metric there is nothing to judge in play, so a candidate that passes the offline gate goes to everyone."""
+    """With no metric there is nothing to judge in play, so what passes the offline gate goes to everyone."""
 
     metric: Label | None = None  # A scalar outcome field of the model's stream.
     direction: Literal["higher", "lower"] = "higher"  # Which way is better.

@@ -1,0 +1,138 @@
+"""A device's part in releases: it keeps a feed open to one edge, and leaves an edge that lies, replays or withholds."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from peerloom.netflow.errors import PeerloomError
+from peerloom.netflow.peer import Peer
+from peerloom.netflow.rationing import Backoff
+from peerloom.node.releases.assigner import Assigner
+from peerloom.node.releases.builder import Builder
+from peerloom.node.releases.intake import Intake, Signal
+from peerloom.node.releases.protocol import FOLLOW, HEARTBEAT_EVERY_S, REPORT, Following, News, Report
+
+log = logging.getLogger(__name__)
+
+# A silent edge may be cut off or withholding, or the trainer may be stopped. Each silent edge doubles the patience.
+PATIENCE_S = 2.5 * HEARTBEAT_EVERY_S
+_PATIENCE_MAX_S = 8 * PATIENCE_S
+WITHHOLDING_S = 10.0  # How long an edge may take to send a release that its heartbeat names.
+_SAVE_HEARTBEAT_EVERY_S = 240.0
+
+
+class Follower:
+    def __init__(self, folder: Path, peer: Peer, on_change: Callable[[], None]) -> None:
+        self._peer = peer
+        self._on_change = on_change
+        self._intake = Intake(folder / "releases.bin", peer)
+        self._ledger = self._intake.ledger
+        self._builder = Builder(folder, peer, self._intake, self._sources)
+        self._assigner = Assigner(folder, peer, self._intake, self._builder, self._changed)
+        self._assigned = Signal()
+        self._edge: bytes | None = None  # Set once it has answered.
+        self._patience_s = PATIENCE_S
+        self._saved_at = -math.inf
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._assigner.run)
+            backoff = Backoff(0.25, 30.0)
+            tried: list[bytes] = []
+            while True:
+                edge = next((edge for edge in self._sources() if edge not in tried), None)
+                if edge is None:
+                    tried.clear()
+                    await trio.sleep(backoff.delay_s(self._peer.seams.rng))
+                    continue
+                began = trio.current_time()
+                if await self._follow(edge) and trio.current_time() - began > 1:
+                    backoff.reset()
+                tried.append(edge)
+
+    def status(self) -> dict[str, Any]:
+        member = self._peer.trust.trust.member(self._edge) if self._edge else None
+        return {
+            "edge": member and member.name,
+            **self._intake.status(),
+            "fetched_bytes": self._builder.fetched_bytes,
+            "models": self._assigner.status(),
+        }
+
+    def _sources(self) -> list[bytes]:
+        """The edge being followed comes first, and an edge that captures starts with its own board."""
+        trust = self._peer.trust.trust
+        own = [edge.key for edge in trust.edges if edge.key in (self._peer.key, self._edge)]
+        return list(dict.fromkeys([*own, *self._peer.edges()]))
+
+    def _changed(self) -> None:
+        self._assigned.fire()
+        self._on_change()
+
+    def _running(self) -> dict[str, str]:
+        assignments = self._assigner.assignments
+        return {name: assignments[name].version for name in self._ledger.releases if name in assignments}
+
+    async def _follow(self, edge: bytes) -> bool:
+        """Follow until the feed breaks or the edge is given up. Returns whether it answered."""
+        peer = self._peer
+        request = Following(self._ledger.held(), peer.seams.rng.randbytes(16), self._running())
+        silence = trio.CancelScope(deadline=trio.current_time() + self._patience_s)
+
+        async def on_news(news: News) -> None:
+            self._edge = edge
+            if not await self._take(edge, news, silence):
+                nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._report, edge, request)
+            with silence, contextlib.suppress(PeerloomError):
+                await peer.follow(edge, FOLLOW, request, on_news)
+            nursery.cancel_scope.cancel()
+        answered, self._edge = self._edge is not None, None
+        if answered and silence.cancelled_caught:
+            peer.counters["release_withheld" if self._ledger.behind() else "release_edge_silent"] += 1
+            self._patience_s = min(2 * self._patience_s, _PATIENCE_MAX_S)
+        return answered
+
+    async def _take(self, edge: bytes, news: News, silence: trio.CancelScope) -> bool:
+        """Returns whether the edge is still worth following."""
+        try:
+            admitted, payloads = await self._intake.admit(edge, news)
+        except PeerloomError as error:
+            log.warning("an edge's news is refused: %s", error)
+            return False
+        now = trio.current_time()
+        if self._ledger.behind():
+            silence.deadline = min(silence.deadline, now + WITHHOLDING_S)
+        elif admitted.release or admitted.heartbeat:
+            self._patience_s = PATIENCE_S
+            silence.deadline = now + PATIENCE_S
+        # Saved before it takes effect, so that a restart cannot bring an older release back.
+        with trio.CancelScope(shield=True):
+            if admitted.release or (admitted.heartbeat and now - self._saved_at > _SAVE_HEARTBEAT_EVERY_S):
+                self._saved_at = now
+                await self._intake.save()
+        self._assigner.update(admitted.release, payloads)
+        if admitted.older:  # The request said what is held here, so an honest edge sends only what is newer.
+            self._intake.blame(edge, "release_replayed")
+        return not admitted.older and self._peer.trust.trust.member(edge) is not None
+
+    async def _report(self, edge: bytes, request: Following) -> None:
+        """Keep the edge's count of versions in use right. The pause keeps reports out of a release's way."""
+        assert request.session is not None
+        reported = request.running
+        while True:
+            assigned = self._assigned.next
+            if self._running() == reported:
+                await assigned.wait()
+            await trio.sleep(self._peer.seams.rng.uniform(1.0, 2.0))
+            if (running := self._running()) != reported:
+                with contextlib.suppress(PeerloomError):
+                    await self._peer.call(edge, REPORT, Report(request.session, running))
+                    reported = running

@@ -1,0 +1,126 @@
+"""What the release key signs: releases and heartbeats.
+
+A release is a model's whole state, so a node needs only the newest, and parts of two cannot be mixed.
+Both are ordered by key epoch, then number: whatever a stolen key has signed, its successor's first release is newer.
+"""
+
+from typing import Annotated, ClassVar, TypeVar
+
+from msgspec import Meta
+
+from peerloom.datavault.artifacts import Artifact
+from peerloom.netflow.charter import Trust
+from peerloom.netflow.cid import Cid
+from peerloom.netflow.errors import MalformedError, UntrustedError
+from peerloom.netflow.signing import SigningKey, unverified_payload, verify
+from peerloom.netflow.wire import Bytes16, Count, Message, check_format, decode, encode
+from peerloom.node.model_spec import MODEL_NAME, MODELS_MAX
+from peerloom.node.models.version import Hash, Signature
+
+RELEASE_FORMAT = 1
+SIGNED_BYTES_MAX = 96 * 2**10  # A release with a full chain takes about 8 KiB.
+SMALL_BYTES_MAX = 256 * 2**10  # A payload up to this size travels with its release. A larger one is an artifact.
+STEPS_MAX = 256
+EARLIER_MAX = 3
+
+ModelName = Annotated[str, Meta(pattern=rf"\A{MODEL_NAME.pattern}\Z")]
+Time = Annotated[float, Meta(ge=0, le=2**37)]  # Seconds since 1970, by the studio's clock.
+Order = tuple[Count, Count]  # Epoch, number.
+
+
+class Step(Message):
+    """A payload that makes `target`: a diff from `base`, or a snapshot if there is none."""
+
+    base: Hash | None
+    target: Hash
+    size: Count
+    cid: Cid  # Of the whole payload.
+    artifact: Artifact | None = None  # None for a small payload, which boards hold.
+
+
+class Trial(Message):
+    """One stage of a rollout. `percent` of nodes run `version`, and the others are its control group."""
+
+    version: Hash
+    percent: Annotated[float, Meta(gt=0, lt=100)]
+    salt: Bytes16  # The same through a rollout, so that each stage's cohort contains the one before.
+    stage_id: Bytes16  # New for each stage, so that its outcomes are judged alone.
+
+
+class Scheduled(Message):
+    """A version that every node fetches now and runs from `at`."""
+
+    version: Hash
+    at: Time
+
+
+class Plan(Message):
+    """Which version runs where, from when."""
+
+    stable: Hash | None = None  # None until a first version is due. The game's fallback answers.
+    trial: Trial | None = None
+    scheduled: Scheduled | None = None
+    earlier: Annotated[tuple[Hash, ...], Meta(max_length=EARLIER_MAX)] = ()  # For builds with older inputs.
+
+    @property
+    def versions(self) -> list[str]:
+        named = (self.stable, self.trial and self.trial.version, self.scheduled and self.scheduled.version)
+        return list(dict.fromkeys(version for version in (*named, *self.earlier) if version))
+
+
+class Statement(Message, kw_only=True):
+    purpose: ClassVar[str]
+    epoch: Count
+    number: Count
+    issued_at: Time
+    format: int = RELEASE_FORMAT
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.epoch, self.number
+
+
+class Release(Statement, kw_only=True):
+    purpose: ClassVar[str] = "release"
+    model: ModelName
+    plan: Plan
+    signatures: Annotated[dict[Hash, Signature], Meta(max_length=EARLIER_MAX + 3)]  # Of the plan's versions.
+    steps: Annotated[tuple[Step, ...], Meta(max_length=STEPS_MAX)]
+
+    def __post_init__(self) -> None:
+        if set(self.signatures) != set(self.plan.versions):
+            raise ValueError("a release gives the inputs and outputs of exactly its live versions")
+        for step in self.steps:
+            if step.size > SMALL_BYTES_MAX if step.artifact is None else step.size != step.artifact.size:
+                raise ValueError("a step's size does not suit its payload")
+
+    @property
+    def small_payloads(self) -> list[bytes]:
+        return [step.cid for step in self.steps if step.artifact is None]
+
+
+class Heartbeat(Statement, kw_only=True):
+    """Says that nothing newer exists. A node that has heard none for `lifetime_s` reports itself stale."""
+
+    purpose: ClassVar[str] = "heartbeat"
+    newest: Annotated[dict[ModelName, Count], Meta(max_length=MODELS_MAX)]  # Release numbers, in this epoch.
+    lifetime_s: Annotated[float, Meta(gt=0, le=86400)]
+
+
+S = TypeVar("S", bound=Statement)
+
+
+def sign(statement: Statement, key: SigningKey, network: bytes) -> bytes:
+    return key.sign(statement.purpose, network, encode(statement))
+
+
+def opened(signed: bytes, kind: type[S], trust: Trust) -> S:
+    """The statement, if the release key of its epoch signed it. That key may since have been retired."""
+    if len(signed) > SIGNED_BYTES_MAX:
+        raise MalformedError(f"a {kind.purpose} has {len(signed)} bytes, and the limit is {SIGNED_BYTES_MAX}")
+    head = decode(unverified_payload(signed), Statement)
+    if not 1 <= head.epoch <= trust.release_epoch:
+        raise UntrustedError(f"the {kind.purpose} is of key epoch {head.epoch}, which the charter does not know")
+    payload = verify(trust.roots[head.epoch - 1].release_key, kind.purpose, trust.network, signed)
+    check_format(f"a {kind.purpose}", head.format, RELEASE_FORMAT)
+    return decode(payload, kind)

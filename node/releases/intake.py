@@ -1,0 +1,108 @@
+"""What edges and devices share on the way from a peer's bytes to their ledger and their disk."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from peerloom.netflow.cid import cid_of
+from peerloom.netflow.errors import MalformedError, PeerloomError, UnreachableError, UntrustedError
+from peerloom.netflow.peer import Peer
+from peerloom.netflow.rationing import TokenBucket
+from peerloom.node.releases.ledger import Admitted, Ledger, RetiredKeyError
+from peerloom.node.releases.protocol import PAYLOAD, News, Wanted
+
+log = logging.getLogger(__name__)
+
+
+class Signal:
+    """Wakes every waiter. Take `.next` before looking at the state, and then wait for it: no change is missed."""
+
+    def __init__(self) -> None:
+        self.next = trio.Event()
+
+    def fire(self) -> None:
+        fired, self.next = self.next, trio.Event()
+        fired.set()
+
+
+class Intake:
+    def __init__(self, path: Path, peer: Peer) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path = path
+        self._peer = peer
+        self._refreshes = TokenBucket(rate=0.2, burst=3)  # A peer that claims a newer charter costs little.
+        self._saving = trio.Lock()
+        self.ledger = Ledger(path, peer.trust, peer.seams)
+
+    async def admit(self, sender: bytes | None, news: News) -> tuple[Admitted, dict[bytes, bytes]]:
+        """Verify `news`. Returns what was new, and the payloads that a held release lists, by CID.
+
+        Each refusal is counted. `sender` is scored down for what no honest peer would send.
+        """
+        peer = self._peer
+        ahead = news.charter > peer.trust.trust.order
+        if ahead and self._refreshes.take(1, trio.current_time()):
+            with contextlib.suppress(PeerloomError):
+                await peer.refresh_trust()
+        try:
+            admitted = self.ledger.admit(news, trio.current_time())
+        except RetiredKeyError:
+            peer.counters["release_retired_key"] += 1
+            raise
+        except (MalformedError, UntrustedError) as error:
+            reason = "release_untrusted" if isinstance(error, UntrustedError) else "release_malformed"
+            self.blame(None if news.charter > peer.trust.trust.order else sender, reason)
+            raise
+        payloads = {cid_of(payload): payload for payload in news.payloads}
+        listed = set(self.listed()) if payloads else set()
+        if admitted.release and not listed.issuperset(payloads):
+            self.blame(sender, "release_payload_corrupt")
+        return admitted, {cid: payload for cid, payload in payloads.items() if cid in listed}
+
+    def listed(self) -> list[bytes]:
+        """The CIDs of the small payloads of the held releases."""
+        return [cid for release, _ in self.ledger.releases.values() for cid in release.small_payloads]
+
+    def blame(self, sender: bytes | None, reason: str) -> None:
+        if sender is None or sender == self._peer.key:
+            self._peer.counters[reason] += 1
+        else:
+            self._peer.penalize(sender, reason)
+
+    async def fetch_small(self, cid: bytes, sources: Sequence[bytes]) -> bytes:
+        """A verified small payload from the first of `sources` that has it."""
+        problem = "there is none to ask"
+        for source in dict.fromkeys(sources):
+            try:
+                payload = (await self._peer.call(source, PAYLOAD, Wanted(cid))).data
+            except PeerloomError as error:
+                problem = str(error)
+                continue
+            if cid_of(payload) == cid:
+                return payload
+            problem = "the bytes do not match their CID"
+            self.blame(source, "release_payload_corrupt")
+        raise UnreachableError(f"no edge gave a release's payload: {problem}")
+
+    async def save(self) -> bool:
+        """Write the ledger, and say whether that worked. With a full disk, the node goes on from memory."""
+        async with self._saving:
+            data = self.ledger.encoded(trio.current_time())
+            return await self.write(self._path, data)
+
+    async def write(self, path: Path, data: bytes) -> bool:
+        seams = self._peer.seams
+        try:
+            await seams.offload(seams.disk.write, path, data)
+        except OSError as error:
+            log.warning("cannot write %s: %s", path.name, error)
+            self._peer.counters["release_not_saved"] += 1
+            return False
+        return True
+
+    def status(self) -> dict[str, Any]:
+        return self.ledger.status(trio.current_time())

@@ -1,0 +1,111 @@
+"""Releasing a model that was trained elsewhere: from a studio's own training loop, or from a file."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from peerloom.netflow.errors import RefusedError, UnreachableError
+from peerloom.netflow.peer import Peer
+from peerloom.node.cli.common import with_studio
+from peerloom.node.model_spec import models_of
+from peerloom.node.models import Version
+from peerloom.node.studio import Studio
+from peerloom.trainer.candidate import Candidate, Score
+from peerloom.trainer.registry import Decision, Registry, Terms
+from peerloom.trainer.rollout.times import seconds_of
+
+if TYPE_CHECKING:
+    import torch
+
+    from peerloom.trainer.export import Exporter
+
+T = TypeVar("T")
+
+# Tracing takes seconds, so each name keeps its exporter until another module, or another way to call it, comes.
+_exporters: dict[str, tuple[object, "Exporter"]] = {}
+
+
+def publish(
+    module: "torch.nn.Module",
+    name: str,
+    *,
+    home: Path | str,
+    example: Mapping[str, Any],
+    outputs: Sequence[str],
+    state: Mapping[str, str] | None = None,
+    samples: Mapping[str, Any] | None = None,
+    scores: Mapping[str, float] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    dataset_version: str = "",
+    everyone: bool = False,
+    at: datetime | str | float | None = None,
+    force: bool = False,
+) -> Decision:
+    """Export `module`, check it against torch, and release it as the model `name` of the studio in `home`.
+
+    `example` holds a batch of each input, and `outputs` names what the module returns. `state` maps an input to the
+    output that feeds it on the next call. `samples` are held-out inputs: with a few thousand, the diff is small and
+    nodes can notice drift; without, the diff is lossless. `everyone` skips the stages, `at` sets the time of
+    activation, and `force` skips the offline gate. A version that fails the gate is not an error: see the result.
+    """
+    from peerloom.trainer.export import Exporter
+
+    terms = Terms(everyone, None if at is None else seconds_of(at), force=force)
+    arrays = None if samples is None else {key: _array(value) for key, value in samples.items()}
+    shapes = [(key, np.shape(value)[1:], str(getattr(value, "dtype", ""))) for key, value in dict(example).items()]
+    call = id(module), shapes, tuple(outputs), dict(state or {})
+    if name not in _exporters or _exporters[name][0] != call:
+        _exporters[name] = call, Exporter(module, example, outputs, state=state)
+    exporter = _exporters[name][1]
+    candidate = Candidate(exporter.export(arrays), arrays, dict(scores or {}), dict(settings or {}), dataset_version)
+    # In a thread of its own, so that it also works where an event loop is running, as in a notebook.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(publish_candidate, Path(home), name, candidate, terms).result()
+
+
+def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms) -> Decision:
+    async def work(studio: Studio, peer: Peer, registry: Registry) -> Decision:
+        spec = models_of(studio.trust.trust).get(name)
+        if spec is None or not spec.task or terms.force:
+            return await registry.submit(peer, name, candidate, None, terms)
+        await studio.vault.sync(peer)
+
+        @functools.cache
+        def held_out() -> Callable[[Version], Score | None]:
+            from peerloom.trainer.tasks.held_out import judge_for
+
+            studio.catalog.refresh()
+            return judge_for(spec, studio.catalog)
+
+        return await registry.submit(peer, name, candidate, lambda version: held_out()(version), terms)
+
+    return with_registry(home, work)
+
+
+def with_registry(home: Path, work: Callable[[Studio, Peer, Registry], Awaitable[T]]) -> T:
+    """Run `work` as the studio, then leave the edges with all that the registry has. The trainer may be running."""
+
+    async def visit(studio: Studio, peer: Peer) -> T:
+        with contextlib.closing(Registry(studio)) as registry:
+            result = await work(studio, peer, registry)
+            with contextlib.suppress(UnreachableError, RefusedError):  # `work` has raised if a release was not taken.
+                await registry.deliver(peer)
+            return result
+
+    return with_studio(home, visit)
+
+
+async def deliver(studio: Studio, peer: Peer) -> None:
+    """After a change of key or a recovery: sign every model's live state again, and send it."""
+    with contextlib.closing(Registry(studio)) as registry:
+        await registry.deliver(peer)
+
+
+def _array(value: Any) -> Any:
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)

@@ -1,0 +1,51 @@
+"""Which steps a release lists, and when its chain of diffs has grown long enough to need a fresh snapshot."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from peerloom.node.releases.format import Step
+
+CHAIN_MAX = 32  # With six live versions at most, a release stays within its limit of steps.
+
+
+def _chain(version: str, origin_of: Callable[[str], Step], budget_bytes: int) -> Iterator[Step]:
+    """The steps that made `version` and its ancestors, newest first, while the diffs cost less than a snapshot."""
+    step = origin_of(version)
+    for _ in range(CHAIN_MAX):
+        if step.base is None:
+            break
+        budget_bytes -= step.size
+        if budget_bytes < 0:
+            return
+        yield step
+        step = origin_of(step.base)
+    if step.base is None:
+        yield step
+
+
+def listed_steps(
+    versions: Sequence[str],
+    origin_of: Callable[[str], Step],
+    snapshot_bytes_of: Callable[[str], int],
+    snapshots: Sequence[Step],
+    make_snapshot: Callable[[str], Step],
+) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+    """The steps that lead to `versions` from nothing or from a recent version, and the added snapshots among them.
+
+    A newcomer downloads one snapshot, and diffs that together are no larger.
+    """
+    available = {step.target: step for step in snapshots}
+    steps: dict[Step, None] = {}
+    added: dict[Step, None] = {}
+    for version in versions:
+        chain = list(_chain(version, origin_of, snapshot_bytes_of(version)))
+        diffs = [step for step in chain if step.base is not None]
+        reachable = [version, *(step.base for step in diffs)]
+        start = next((available[each] for each in reachable if each in available), None)
+        if start is None and len(diffs) < len(chain):
+            steps[chain[-1]] = None
+        else:
+            start = start or make_snapshot(version)
+            available[start.target] = start
+            steps[start] = added[start] = None
+        steps |= dict.fromkeys(diffs)
+    return tuple(steps), tuple(added)

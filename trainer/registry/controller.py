@@ -1,0 +1,51 @@
+"""Moves each rollout on, or back, as its outcomes and its time limit decide. This blocks."""
+
+import logging
+
+from peerloom.node.studio import Studio
+from peerloom.trainer.registry.book import Book
+from peerloom.trainer.registry.history import Action, Entry
+from peerloom.trainer.rollout.comparison import Comparison, Tally, Verdict
+from peerloom.trainer.rollout.state import staged, without_trial
+from peerloom.trainer.rollout.watch import Watch
+
+log = logging.getLogger(__name__)
+
+CATCH_UP_S = 300.0  # After a start or an outage, outcomes that waited on the edges get this long to arrive.
+
+
+class Controller:
+    def __init__(self, studio: Studio, book: Book) -> None:
+        self._studio = studio
+        self._book = book
+        self._watches: dict[str, Watch] = {}
+        self.comparisons: dict[str, Comparison | None] = {}  # Of each running stage.
+
+    def look(self, entry: Entry) -> Tally:
+        watch = self._watches.setdefault(entry.model, Watch(entry.model))
+        tally = watch.tally(self._studio.catalog, self._book.spec(entry.model), entry.state.plan)
+        self.comparisons[entry.model] = tally.comparison
+        return tally
+
+    def steer(self, entry: Entry, online: int, in_touch_s: float) -> None:
+        """`in_touch_s` is how long the edges have been answering."""
+        model, trial, seams = entry.model, entry.state.plan.trial, self._studio.seams
+        assert trial is not None
+        tally = self.look(entry)
+        limit_s = tally.spec.stage_seconds
+        time_up = seams.now() - entry.state.stage_started >= limit_s and in_touch_s >= min(limit_s, CATCH_UP_S)
+        verdict, comparison = tally.verdict(trial.percent, time_up=time_up, online=online)
+        if verdict is None:
+            return
+        with self._book.editing(model) as state:
+            if state.plan.trial != trial:
+                return  # Someone has stepped in.
+            if verdict is Verdict.WORSE:
+                state, withdrawn = without_trial(state), trial.version
+            else:
+                inputs_of = self._book.inputs_of(model)
+                state, withdrawn = staged(state, trial.version, tally.spec, inputs_of, seams.now(), seams.rng), None
+            action: Action = "rollback" if withdrawn else "promote"
+            self._book.append(model, action, verdict.value, state, withdrawn=withdrawn, comparison=comparison)
+        self.comparisons.pop(model)
+        log.info("%s of version %s of %r: %s", action, trial.version[:12], model, verdict.value)

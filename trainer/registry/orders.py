@@ -1,0 +1,86 @@
+"""What a person can order done with versions that the registry has. Each takes the lock, and blocks."""
+
+from msgspec.structs import replace
+
+from peerloom.netflow.errors import UsageError
+from peerloom.netflow.seams import Seams
+from peerloom.node.releases.format import Scheduled
+from peerloom.trainer.registry.admission import check_future, check_unpinned
+from peerloom.trainer.registry.book import Book
+from peerloom.trainer.registry.history import Entry
+from peerloom.trainer.rollout.state import made_stable, rolled_back, scheduled, staged
+
+BY_HAND = "by hand"
+
+
+def _hash(book: Book, model: str, prefix: str | None) -> str | None:
+    book.known(model)
+    return None if prefix is None else book.history.record(model, prefix).hash
+
+
+def promote(book: Book, seams: Seams, model: str, version: str | None, everyone: bool) -> Entry:
+    version = _hash(book, model, version)
+    with book.editing(model) as state:
+        check_unpinned(model, state)
+        plan = state.plan
+        version = version or (plan.trial.version if plan.trial else None)
+        if version is None or version == plan.stable:
+            live = f"everyone already runs {plan.stable[:12]}" if plan.stable else "no version is live"
+            raise UsageError(f"{model!r} has nothing to promote: {live}; name another version with --version")
+        state, inputs_of = replace(state, hold=None), book.inputs_of(model)
+        if everyone:
+            state = made_stable(state, version, inputs_of)
+        else:
+            state = staged(state, version, book.spec(model).rollout, inputs_of, seams.now(), seams.rng)
+        return book.append(model, "promote", BY_HAND, state)
+
+
+def roll_back(book: Book, model: str, to: str | None) -> Entry:
+    """The trainer's next candidate would be much like the withdrawn one, so its candidates are held back."""
+    to = _hash(book, model, to)
+    with book.editing(model) as state:
+        state, withdrawn = rolled_back(state, book.inputs_of(model), to)
+        if state.plan.scheduled and state.plan.scheduled.version == withdrawn:
+            state = scheduled(state, None)
+        state = replace(state, hold=state.hold or "rolled back")
+        return book.append(model, "rollback", BY_HAND, state, withdrawn=withdrawn)
+
+
+def pin(book: Book, model: str, version: str | None) -> Entry:
+    version = _hash(book, model, version)
+    with book.editing(model) as state:
+        version = version or state.plan.stable
+        if version is None:
+            raise UsageError(f"no version of {model!r} is live; name the one to pin")
+        reason = BY_HAND + (", which cancels the scheduled version" if state.plan.scheduled else "")
+        state = scheduled(made_stable(state, version, book.inputs_of(model)), None)
+        return book.append(model, "pin", reason, replace(state, hold="pinned"))
+
+
+def unpin(book: Book, model: str) -> Entry:
+    last = book.known(model)
+    with book.editing(model) as state:
+        return book.append(model, "unpin", BY_HAND, replace(state, hold=None)) if state.hold else last
+
+
+def schedule(book: Book, seams: Seams, model: str, version: str | None, at: float | None) -> Entry:
+    """With no time, cancel. With no version, take the one scheduled already, or else the newest."""
+    version = _hash(book, model, version)
+    with book.editing(model) as state:
+        order = state.plan.scheduled
+        if at is None:
+            if order is None:
+                raise UsageError(f"no version of {model!r} is scheduled")
+            return book.append(model, "schedule", "cancelled", scheduled(state, None))
+        check_unpinned(model, state)
+        check_future(at, seams.now())
+        if version is None:
+            newest = next(entry.record.hash for entry in book.history.entries(model) if entry.record)
+            if order is None and newest in book.history.withdrawn(model):
+                raise UsageError(f"the newest version, {newest[:12]}, was rolled back; name the one to schedule")
+            version = order.version if order else newest
+        if version == state.plan.stable:
+            raise UsageError(
+                f"everyone already runs {version[:12]}; `model publish FILE --at TIME` schedules a new one"
+            )
+        return book.append(model, "schedule", BY_HAND, scheduled(state, Scheduled(version, at)))

@@ -1,0 +1,217 @@
+"""The registry as the trainer, the commands and the dashboard use it. Any number of processes may open one home's.
+
+A change is logged and signed first, and sent after. If no edge answers, the next process that reaches one sends it.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import sqlite3
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import trio
+
+from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.peer import Peer
+from peerloom.node.models import Version
+from peerloom.node.releases.protocol import HEARTBEAT_EVERY_S
+from peerloom.node.studio import Studio
+from peerloom.trainer.candidate import Candidate
+from peerloom.trainer.registry import orders
+from peerloom.trainer.registry.admission import Decision, Judge, Terms, admit, obstacle
+from peerloom.trainer.registry.backup import Backup
+from peerloom.trainer.registry.book import Book
+from peerloom.trainer.registry.controller import Controller
+from peerloom.trainer.registry.courier import Courier
+from peerloom.trainer.registry.history import Entry
+from peerloom.trainer.registry.reports import describe, describe_comparison, describe_record, describe_state
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_TICK_S = 1.0  # How soon a change by another process, or a new outcome, is noticed.
+_CENSUS_EVERY_S = 5.0
+_RETRY_S = 3.0
+
+
+class Registry:
+    def __init__(self, studio: Studio) -> None:
+        self._studio = studio
+        self._offload = studio.seams.offload
+        self._book = Book(studio)
+        self._courier = Courier(studio, self._book)
+        self._backup = Backup(studio, self._book, self._courier)
+        self._controller = Controller(studio, self._book)
+        self._last: dict[str, Entry] = {}
+        self._reports: dict[str, dict[str, Any]] = {}
+        self._decisions: dict[str, str] = {}
+        self._problems: dict[str, str] = {}
+        self._in_touch_since: float | None = None
+        self._note({model: self._book.known(model) for model in self._book.history.models()})
+
+    def close(self) -> None:
+        self._book.history.close()
+
+    async def submit(
+        self, peer: Peer, name: str, candidate: Candidate, judge: Judge | None = None, terms: Terms | None = None
+    ) -> Decision:
+        """Gate, diff, sign and push a candidate. `judge` is called in a worker thread.
+
+        With no `terms` it is the trainer's, and gives way to a rollout or a hold. A person's replaces a rollout.
+        """
+        decision = await self._change(peer, admit, self._studio.seams, name, candidate, judge, terms)
+        self._decisions[name] = decision.reason
+        return dataclasses.replace(decision, state=describe_state(self._last[name]))
+
+    def accepts(self, name: str) -> bool:
+        """Whether nothing was in the way of the trainer's candidates a moment ago."""
+        return name not in self._last or not obstacle(self._last[name].state)
+
+    async def promote(
+        self, peer: Peer, name: str, version: str | None = None, *, everyone: bool = False
+    ) -> dict[str, Any]:
+        """Move the rollout, or a named version, to its next stage or to everyone."""
+        return describe(await self._change(peer, orders.promote, self._studio.seams, name, version, everyone))
+
+    async def rollback(self, peer: Peer, name: str, to: str | None = None) -> dict[str, Any]:
+        """Withdraw the version that is rolling out, or else the stable one."""
+        return describe(await self._change(peer, orders.roll_back, name, to))
+
+    async def pin(self, peer: Peer, name: str, version: str | None = None) -> dict[str, Any]:
+        """Put everyone on one version, by default the stable one, until `unpin`."""
+        return describe(await self._change(peer, orders.pin, name, version))
+
+    async def unpin(self, peer: Peer, name: str) -> dict[str, Any]:
+        return describe(await self._change(peer, orders.unpin, name))
+
+    async def schedule(self, peer: Peer, name: str, version: str | None, at: float | None) -> dict[str, Any]:
+        """Have nodes fetch a version now and run it from `at`, in seconds since 1970. None cancels."""
+        return describe(await self._change(peer, orders.schedule, self._studio.seams, name, version, at))
+
+    def log(self, name: str, *, at: float | None = None, limit: int = -1) -> list[dict[str, Any]]:
+        """Entries, newest first. With `at`, only the one that was in force then."""
+        self._book.known(name)
+        if at is None:
+            return [describe(entry) for entry in self._book.history.entries(name, limit)]
+        return [describe(entry) for entry in self._book.history.entries(name) if entry.at < at + 0.001][:1]
+
+    def version(self, name: str, version: str | None = None) -> Version:
+        """Any version, exactly as nodes held it. By default, the stable one."""
+        last = self._book.known(name)
+        newest = (entry.record.hash for entry in self._book.history.entries(name) if entry.record)
+        prefix = version if version is not None else last.state.plan.stable or next(newest)
+        return self._book.weights.version(name, self._book.history.record(name, prefix).hash)
+
+    def status(self) -> dict[str, Any]:
+        """Each model's state, by name."""
+        return {
+            name: {
+                **report,
+                "adoption": self._courier.adoption.get(name, {}),
+                "comparison": report["trial"] and describe_comparison(self._controller.comparisons.get(name)),
+                "last_candidate": self._decisions.get(name),
+                "problems": list(dict.fromkeys(self._problems.values())),
+            }
+            for name, report in self._reports.items()
+        }
+
+    async def catch_up(self, peer: Peer) -> None:
+        """Recover a new home, activate what is due, and sign again after a change of key. Nothing is sent."""
+        self._studio.trust.reload()
+        await self._backup.recover(peer)
+        await self._refresh()
+
+    async def deliver(self, peer: Peer) -> None:
+        """Bring the edges up to date with the registry, its backup included."""
+        await self.catch_up(peer)
+        await self._courier.push(peer)
+        await self._tidy(peer)
+        await self._studio.vault.push(peer)
+
+    async def survey(self, peer: Peer) -> None:
+        """Fill in what `status` says of adoption and of running stages, in a process that does not `run`."""
+        await self._courier.take_census(peer)
+        if trials := [entry for entry in self._last.values() if entry.state.plan.trial]:
+            await self._studio.vault.sync(peer)
+            await self._offload(self._studio.catalog.refresh)
+            for entry in trials:
+                await self._offload(self._controller.look, entry)
+
+    async def run(self, peer: Peer) -> None:
+        """Send heartbeats and whatever is unsent, count adoption, steer rollouts, and keep the backup."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._repeat, self._steer, peer, _TICK_S)
+            nursery.start_soon(self._repeat, self._tidy, peer, _CENSUS_EVERY_S)
+            nursery.start_soon(self._repeat, self._count, peer, _CENSUS_EVERY_S)
+            nursery.start_soon(self._repeat, self._beat, peer, HEARTBEAT_EVERY_S)
+
+    async def _change(self, peer: Peer, change: Callable[..., T], *arguments: object) -> T:
+        await self.catch_up(peer)
+        result = await self._offload(change, self._book, *arguments)
+        try:
+            await self._courier.push(peer)
+        except (UnreachableError, RefusedError) as error:
+            later = "the trainer, or the next `peerloom model` command, will send it"
+            raise UnreachableError(f"the release is signed, but no edge has taken it ({error}); {later}") from error
+        finally:
+            await self._refresh()
+        with contextlib.suppress(UnreachableError, RefusedError):  # `run` or `deliver` tries again.
+            await self._tidy(peer)
+        return result
+
+    async def _refresh(self) -> None:
+        await self._offload(lambda: self._note(self._book.bring_up_to_date()))
+
+    def _note(self, last: dict[str, Entry]) -> None:
+        if last != self._last:
+            record = self._book.history.record
+            self._last, self._reports = (
+                last,
+                {
+                    model: {
+                        **describe_state(entry),
+                        "versions": [describe_record(record(model, version)) for version in entry.state.plan.versions],
+                    }
+                    for model, entry in last.items()
+                },
+            )
+
+    async def _steer(self, peer: Peer) -> None:
+        await self.catch_up(peer)
+        trials = [entry for entry in self._last.values() if entry.state.plan.trial]
+        if trials:
+            await self._offload(self._studio.catalog.refresh)
+        for entry in trials:
+            in_touch_s = 0.0 if self._in_touch_since is None else trio.current_time() - self._in_touch_since
+            await self._offload(self._controller.steer, entry, self._courier.followers, in_touch_s)
+        await self._courier.push(peer)
+
+    async def _tidy(self, peer: Peer) -> None:
+        live = [version for entry in self._last.values() for version in entry.state.plan.versions]
+        await self._offload(self._book.weights.keep_rebuilt, live)
+        await self._backup.copy(peer)
+        await self._courier.drop_old_snapshots(peer)
+
+    async def _count(self, peer: Peer) -> None:
+        await self._courier.take_census(peer)
+        if not self._courier.edges_counted:
+            self._in_touch_since = None
+        elif self._in_touch_since is None:
+            self._in_touch_since = trio.current_time()
+
+    async def _beat(self, peer: Peer) -> None:
+        await self.catch_up(peer)
+        await self._courier.beat(peer)
+
+    async def _repeat(self, job: Callable[[Peer], Awaitable[None]], peer: Peer, every_s: float) -> None:
+        while True:
+            try:
+                await job(peer)
+                self._problems.pop(job.__name__, None)
+            except (PeerloomError, OSError, sqlite3.OperationalError) as error:
+                if str(error) not in self._problems.values():
+                    log.warning("the registry will try again: %s", error)
+                self._problems[job.__name__] = str(error)
+            await trio.sleep(_RETRY_S if job.__name__ in self._problems else every_s)

@@ -1,0 +1,68 @@
+"""The model log and a model's state, as JSON-able documents."""
+
+from typing import Any
+
+import msgspec
+
+from peerloom.node.releases.format import Plan
+from peerloom.trainer.registry.history import Entry, Record
+from peerloom.trainer.rollout.comparison import Comparison
+from peerloom.trainer.rollout.times import time_text
+
+
+def _shares(plan: Plan) -> dict[str, float]:
+    """The percentage of players on each version."""
+    on_trial = {plan.trial.version: plan.trial.percent} if plan.trial else {}
+    return {plan.stable: 100 - sum(on_trial.values()), **on_trial} if plan.stable else {}
+
+
+def describe_state(entry: Entry) -> dict[str, Any]:
+    plan = entry.state.plan
+    return {
+        "release": entry.number,
+        "epoch": entry.epoch,
+        "stable": plan.stable,
+        "live": _shares(plan),
+        "trial": plan.trial
+        and {
+            "version": plan.trial.version,
+            "percent": plan.trial.percent,
+            "since": time_text(entry.state.stage_started),
+        },
+        "scheduled": plan.scheduled and {"version": plan.scheduled.version, "at": time_text(plan.scheduled.at)},
+        "for_older_builds": list(plan.earlier),
+        "hold": entry.state.hold,
+    }
+
+
+def describe_comparison(comparison: Comparison | None) -> dict[str, Any] | None:
+    return None if comparison is None else msgspec.structs.asdict(comparison)
+
+
+def describe_record(record: Record) -> dict[str, Any]:
+    return {
+        "version": record.hash,
+        "parent": record.parent,
+        "dataset_version": record.dataset_version or None,
+        "settings": record.settings,
+        "scores": record.scores,
+        "fidelity": record.fidelity,
+        "parameters": record.parameters,
+        "payload": "snapshot" if record.origin.base is None else "diff",
+        "payload_bytes": record.origin.size,
+        "inputs": [port.name for port in record.signature.required],
+        "outputs": [port.name for port in record.signature.outputs],
+    }
+
+
+def describe(entry: Entry) -> dict[str, Any]:
+    return {
+        "model": entry.model,
+        "time": time_text(entry.at),
+        "action": entry.action,
+        "reason": entry.reason,
+        **describe_state(entry),
+        "added": entry.record and describe_record(entry.record),
+        "withdrawn": entry.withdrawn,
+        "comparison": describe_comparison(entry.comparison),
+    }

@@ -1,0 +1,83 @@
+"""Every version's weights, kept as the payloads that nodes received. The live ones are also kept rebuilt."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from peerloom.datavault.artifacts import SALT_BYTES, artifact_of
+from peerloom.netflow.cid import cid_of
+from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.seams import Seams
+from peerloom.node.models import Version, VersionStore, encode_snapshot
+from peerloom.node.releases.builder import applied
+from peerloom.node.releases.format import SMALL_BYTES_MAX, Step
+from peerloom.trainer.registry.history import History
+
+
+class Weights:
+    def __init__(self, folder: Path, seams: Seams, history: History) -> None:
+        self._folder = folder / "payloads"
+        self._folder.mkdir(exist_ok=True)
+        self._seams = seams
+        self._history = history
+        self._rebuilt = VersionStore(folder / "versions", seams.disk)
+        self._unsaved: dict[str, Version] = {}
+
+    def add(self, base: str | None, version: Version, payload: bytes) -> Step:
+        artifact = (
+            artifact_of(payload, self._seams.rng.randbytes(SALT_BYTES)) if len(payload) > SMALL_BYTES_MAX else None
+        )
+        self._unsaved[version.hash] = version
+        return Step(base, version.hash, len(payload), self.put_payload(payload), artifact)
+
+    def add_snapshot(self, model: str, version: str) -> Step:
+        whole = self.version(model, version)
+        return self.add(None, whole, encode_snapshot(whole))
+
+    def put_payload(self, payload: bytes) -> bytes:
+        cid = cid_of(payload)
+        self._seams.disk.write(self._path(cid), payload)
+        return cid
+
+    def has_payload(self, step: Step) -> bool:
+        return self._path(step.cid).exists()
+
+    def payload(self, step: Step) -> bytes:
+        path = self._path(step.cid)
+        payload = path.read_bytes() if path.exists() else b""
+        if cid_of(payload) != step.cid:
+            raise MalformedError(f"{path}, which holds version {step.target[:12]}, is missing or damaged")
+        return payload
+
+    def version(self, model: str, wanted: str) -> Version:
+        """Rebuild a version from its nearest ancestor that is rebuilt or has a snapshot."""
+        steps: list[Step] = []
+        name: str | None = wanted
+        version = None
+        while name is not None and (version := self._cached(name)) is None:
+            snapshot = self._history.snapshot(name)
+            steps.append(
+                snapshot if snapshot and self.has_payload(snapshot) else self._history.record(model, name).origin
+            )
+            name = steps[-1].base
+        for step in reversed(steps):
+            version = applied(version, step, self.payload(step))
+        assert version is not None
+        return version
+
+    def keep_rebuilt(self, live: Iterable[str]) -> None:
+        """This only saves time later, so it is done after a release has left."""
+        keep = set(live)
+        for name, version in list(self._unsaved.items()):
+            if name in keep:
+                self._rebuilt.put(version)
+            self._unsaved.pop(name, None)
+        self._rebuilt.prune(keep)
+
+    def _cached(self, name: str) -> Version | None:
+        with contextlib.suppress(MalformedError):
+            return self._unsaved.get(name) or self._rebuilt.get(name)
+        return None
+
+    def _path(self, cid: bytes) -> Path:
+        return self._folder / f"{cid[4:].hex()}.bin"

@@ -1,0 +1,75 @@
+"""A model's state in the registry, and every change that it can undergo. Each is a plain function of the old state."""
+
+import random
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import field
+from msgspec.structs import replace
+
+from peerloom.netflow.errors import UsageError
+from peerloom.netflow.wire import Message
+from peerloom.node.models.version import Hash
+from peerloom.node.releases.format import EARLIER_MAX, Plan, Scheduled, Step, Trial
+from peerloom.node.releases.spec import RolloutSpec
+
+PREVIOUS_MAX = 16  # How far repeated rollbacks reach. An older version can still be named.
+
+InputsOf = Callable[[str], object]  # Equal for two versions that need the same inputs.
+Hold = Literal["pinned", "rolled back"]
+
+
+class State(Message):
+    plan: Plan = field(default_factory=Plan)
+    previous: tuple[Hash, ...] = ()  # Former stable versions, newest first.
+    stage_started: float = 0.0
+    hold: Hold | None = None  # Why the trainer's candidates must wait.
+    snapshots: tuple[Step, ...] = ()  # Those that the release lists to shorten its chains.
+
+
+def made_stable(state: State, version: str, inputs_of: InputsOf, *, discard: bool = False) -> State:
+    """Give `version` to everyone, which ends any trial. With `discard`, no build returns to the one replaced."""
+    plan = state.plan
+    replaced = () if discard or plan.stable is None else (plan.stable,)
+    earlier: list[str] = []
+    for old in (*replaced, *plan.earlier):
+        if all(inputs_of(old) != inputs_of(kept) for kept in (version, *earlier)):
+            earlier.append(old)
+    scheduled = None if plan.scheduled and plan.scheduled.version == version else plan.scheduled
+    previous = tuple(old for old in (*replaced, *state.previous) if old != version)
+    plan = Plan(version, None, scheduled, tuple(earlier[:EARLIER_MAX]))
+    return replace(state, plan=plan, previous=previous[:PREVIOUS_MAX])
+
+
+def staged(state: State, version: str, spec: RolloutSpec, inputs_of: InputsOf, now: float, rng: random.Random) -> State:
+    """Move `version` to its next stage. A first model, or one with no metric, has nothing to be compared with."""
+    plan = state.plan
+    trial = plan.trial if plan.trial and plan.trial.version == version else None
+    percent = next(stage for stage in spec.stages if trial is None or stage > trial.percent)
+    if percent == 100 or spec.metric is None or plan.stable in (None, version):
+        return made_stable(state, version, inputs_of)
+    trial = Trial(version, percent, trial.salt if trial else rng.randbytes(16), rng.randbytes(16))
+    return replace(state, plan=replace(plan, trial=trial), stage_started=now)
+
+
+def without_trial(state: State) -> State:
+    return replace(state, plan=replace(state.plan, trial=None))
+
+
+def scheduled(state: State, order: Scheduled | None) -> State:
+    return replace(state, plan=replace(state.plan, scheduled=order))
+
+
+def rolled_back(state: State, inputs_of: InputsOf, to: str | None = None) -> tuple[State, str]:
+    """Withdraw the trial if there is one, and otherwise the stable version. Returns the version withdrawn too."""
+    plan = state.plan
+    if plan.trial and to in (None, plan.stable):
+        return without_trial(state), plan.trial.version
+    target = to or next(iter(state.previous), None)
+    if plan.stable is None or target is None:
+        raise UsageError("there is no earlier version to roll back to")
+    if target == plan.stable:
+        raise UsageError(f"version {target[:12]} is already the one that everyone runs")
+    if target in state.previous:
+        state = replace(state, previous=state.previous[state.previous.index(target) :])
+    return made_stable(state, target, inputs_of, discard=True), plan.stable

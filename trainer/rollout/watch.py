@@ -1,0 +1,30 @@
+"""Reads a stage's outcomes out of the studio's datasets as they arrive. This blocks."""
+
+from peerloom.datavault.datasets import Catalog
+from peerloom.node.model_spec import ModelSpec
+from peerloom.node.releases.cohorts import unit_prefix
+from peerloom.node.releases.format import Plan
+from peerloom.trainer.rollout.comparison import Tally
+
+
+class Watch:
+    """An episode counts for the version that it was assigned, even if the fallback answered: that is its doing too."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._watching: tuple[bytes, ModelSpec] | None = None
+        self._tally: Tally | None = None
+        self._seq = 0
+
+    def tally(self, catalog: Catalog, spec: ModelSpec, plan: Plan) -> Tally:
+        trial, metric = plan.trial, spec.rollout.metric
+        assert trial is not None
+        if self._tally is None or self._watching != (trial.stage_id, spec):
+            self._watching, self._tally, self._seq = (trial.stage_id, spec), Tally(spec.rollout), 0
+        prefix = unit_prefix(trial)
+        for seq, _, context, outcome in catalog.endings(spec.stream, after=self._seq) if metric else ():
+            self._seq = seq
+            unit, assigned = context.units.get(self._model, b""), context.assigned.get(self._model)
+            if unit.startswith(prefix) and assigned in (plan.stable, trial.version) and metric in outcome:
+                self._tally.add(unit, assigned == trial.version, float(outcome[metric]))
+        return self._tally
