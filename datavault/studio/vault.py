@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import trio
 
-from peerloom.datavault.artifacts import CHUNK_BYTES, CHUNKS_MAX, Artifact, cut_chunks
+from peerloom.datavault.artifacts import CHUNK_BYTES, CHUNKS_MAX, SALT_BYTES, Artifact, cut_chunks
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.admission import admit, shard_blob
 from peerloom.datavault.exchange.chores import Alarm, repeat
@@ -113,21 +113,25 @@ class StudioVault:
         return cid_of(payload)
 
     def records(self, log: str, after: int = 0) -> list[bytes]:
-        return self.mirror.records(log)[after:]
+        return self.mirror.records(log, after)
 
-    async def put_artifact(self, peer: Peer, data: bytes) -> Artifact:
+    async def put_artifact(self, peer: Peer, data: bytes, salt: bytes | None = None) -> Artifact:
         """Returns once a quorum of edges has every chunk. The others get them moments later."""
         if len(data) > CHUNKS_MAX * CHUNK_BYTES:
             raise UsageError(f"an artifact has at most {CHUNKS_MAX * CHUNK_BYTES} bytes, and this has {len(data)}")
-        cids = []
-        for chunk in cut_chunks(data, self._seams.rng):
+        cids, salt = [], salt or self._seams.rng.randbytes(SALT_BYTES)
+        for chunk in cut_chunks(data, salt):
             await deliver(peer, Kind.CHUNK, [chunk])
             cids.append(cid_of(chunk))
-        return Artifact(tuple(cids), len(data))
+        return Artifact(tuple(cids), len(data), salt)
 
     async def drop_artifacts(self, peer: Peer, artifacts: Iterable[Artifact]) -> None:
         chunks = [(cid, NO_TAG) for artifact in artifacts for cid in artifact.chunks]
         await self._seams.offload(self.mirror.order, "drop", chunks)
+        await Link(peer, self.mirror).push(FACTS)
+
+    async def push(self, peer: Peer) -> None:
+        """Send pending records, orders and erasures, and pull nothing."""
         await Link(peer, self.mirror).push(FACTS)
 
     async def sync(self, peer: Peer) -> None:

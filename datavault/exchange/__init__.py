@@ -1,0 +1,1 @@
+"""What devices, edges and the studio say to each other about blobs, and how each checks what it hears."""

@@ -1,0 +1,114 @@
+"""The vault's wire methods. docs/vault.md describes each one."""
+
+from enum import IntEnum
+from typing import Annotated
+
+from msgspec import Meta
+
+from peerloom.datavault.store.blob import Kind
+from peerloom.netflow.cid import Cid
+from peerloom.netflow.methods import BLOB_BYTES_MAX, Method, Topic
+from peerloom.netflow.wire import Bytes16, Bytes32, Count, Label, Message
+
+BATCH_BLOBS_MAX = 256
+BATCH_BYTES = 2 * 2**20  # Blobs share a message up to this size. A larger one travels alone.
+PAGE_ITEMS_MAX = 1000
+TICKET_BYTES_MAX = 512
+_BATCH_BYTES_MAX = BLOB_BYTES_MAX + 2**14
+
+_Data = Annotated[bytes, Meta(min_length=1, max_length=BLOB_BYTES_MAX)]
+_Batch = Meta(max_length=BATCH_BLOBS_MAX)
+_Page = Meta(max_length=PAGE_ITEMS_MAX)
+
+
+class Put(Message):
+    kind: Kind
+    blobs: Annotated[tuple[_Data, ...], Meta(min_length=1, max_length=BATCH_BLOBS_MAX)]
+    ticket: Annotated[bytes, Meta(max_length=TICKET_BYTES_MAX)] = b""
+
+
+class Receipts(Message):
+    signed: Annotated[tuple[bytes, ...], Meta(max_length=4096)]
+    problem: Label = ""  # Why there are too few, such as "full".
+
+
+class Copy(Message):
+    blobs: Annotated[tuple[tuple[Kind, _Data], ...], _Batch]
+
+
+class Cursor(Message):
+    """A place in one edge's journal. The epoch is new whenever that edge's index is."""
+
+    epoch: Bytes16 = bytes(16)
+    seq: Count = 0
+
+
+class Entry(Message, array_like=True):
+    kind: Kind
+    cid: Cid
+    size: Count
+
+
+class ReadJournal(Message):
+    after: Cursor
+    flush: bool = False  # Announce what is still gathering. Only the studio may ask.
+
+
+class Page(Message):
+    """What changed at an edge between two places in its journal, and how that edge stands."""
+
+    after: Count
+    cursor: Cursor
+    more: bool
+    release_epoch: Count  # A reader that is behind this cannot verify the newest orders.
+    held: Annotated[tuple[Entry, ...], _Page] = ()
+    lost: Annotated[tuple[Cid, ...], _Page] = ()
+    claims: Annotated[tuple[Bytes32, ...], _Page] = ()  # Erasure tokens that matched nothing there.
+    full: bool = False
+    leaving: bool = False
+
+
+class Cids(Message):
+    cids: Annotated[tuple[Cid, ...], _Batch]
+
+
+class Blobs(Message):
+    """Answers for the first CIDs asked, as many as fit. One that is not held is empty."""
+
+    blobs: Annotated[tuple[bytes, ...], _Batch]
+
+
+class Offer(Message):
+    cids: Annotated[tuple[Cid, ...], _Page]
+    sending: bool = True  # False only asks.
+
+
+class Reply(IntEnum):
+    HELD = 1
+    WANTED = 2
+    LATER = 3  # Another edge is sending it, or it is retired here.
+    FULL = 4
+
+
+class Replies(Message):
+    replies: Annotated[tuple[Reply, ...], _Page]
+
+
+class Challenge(Message):
+    nonce: Bytes32
+    cids: Annotated[tuple[Cid, ...], _Batch]
+
+
+class Proofs(Message):
+    """For each CID, the SHA-256 of the nonce, the edge's key and the blob. Empty if it is not held."""
+
+    proofs: Annotated[tuple[Annotated[bytes, Meta(max_length=32)], ...], _Batch]
+
+
+PUT = Method("vault/put/1", Put, Receipts, "anyone", _BATCH_BYTES_MAX, answer_bytes_max=4 * 2**20, timeout_s=60)
+COPY = Method("vault/copy/1", Copy, Receipts, "member", _BATCH_BYTES_MAX)
+JOURNAL = Method("vault/journal/1", ReadJournal, Page, "member")
+GET = Method("vault/get/1", Cids, Blobs, "member", answer_bytes_max=_BATCH_BYTES_MAX)
+OFFER = Method("vault/offer/1", Offer, Replies, "member")
+PROVE = Method("vault/prove/1", Challenge, Proofs, "member")
+ANNOUNCEMENTS = Topic("vault/announce/1", Page)

@@ -1,0 +1,63 @@
+"""What the studio signs for the vault: orders, and the sealed records of its history.
+
+Only the current release key counts. After a rotation the studio signs every body again, so what it really said
+stays valid, and whatever a thief signed with the old key does not. A body keeps its hash through all of that.
+"""
+
+import hashlib
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from peerloom.datavault.store.blob import Blob, Kind
+from peerloom.netflow.charter import Trust
+from peerloom.netflow.cid import Cid, cid_of
+from peerloom.netflow.errors import UntrustedError, UsageError
+from peerloom.netflow.signing import SigningKey, unverified_payload, verify
+from peerloom.netflow.wire import Bytes32, Count, Message, check_format, decode, encode
+
+SIGNED_FORMAT = 1
+ORDER_BLOBS_MAX = 10_000
+
+_PURPOSES = {Kind.ORDER: "vault order", Kind.RECORD: "vault record"}
+
+Action = Literal["archive", "retire", "drop", "restore"]  # All but the last take blobs off the edges.
+
+
+class Signed(Message):
+    epoch: Count  # The number of the root that brought in the signing key.
+    body: bytes
+    format: int = SIGNED_FORMAT
+
+
+class Order(Message):
+    """Of the orders that name a blob, the one with the highest epoch and number holds."""
+
+    number: Count
+    action: Action
+    blobs: Annotated[tuple[tuple[Cid, Bytes32], ...], Meta(max_length=ORDER_BLOBS_MAX)]  # CID and erasure tag.
+
+
+def sign(kind: Kind, body: bytes, key: SigningKey, trust: Trust) -> Blob:
+    if key.public != trust.root.release_key:
+        raise UsageError("this home's release key is not the network's current one; restore the newest key backup")
+    data = key.sign(_PURPOSES[kind], trust.network, encode(Signed(trust.release_epoch, body)))
+    return Blob(kind, cid_of(data), hashlib.sha256(body).digest(), data)
+
+
+def opened(data: bytes) -> Signed:
+    """The content of an envelope that was verified when it was stored."""
+    signed = decode(unverified_payload(data), Signed)
+    check_format("a vault order or record", signed.format, SIGNED_FORMAT)
+    return signed
+
+
+def verified(kind: Kind, data: bytes, trust: Trust, *, replaced_keys: bool = False) -> Blob:
+    signed = opened(data)
+    oldest = 1 if replaced_keys else trust.release_epoch
+    if not oldest <= signed.epoch <= trust.release_epoch:
+        raise UntrustedError(f"the {_PURPOSES[kind]} is not signed by the current release key")
+    verify(trust.roots[signed.epoch - 1].release_key, _PURPOSES[kind], trust.network, data)
+    if kind == Kind.ORDER:
+        decode(signed.body, Order)
+    return Blob(kind, cid_of(data), hashlib.sha256(signed.body).digest(), data)

@@ -1,0 +1,103 @@
+"""Taking uploads from anyone, and copies from other edges.
+
+A caller's address is used for its ration and goes no further than `put`.
+"""
+
+import math
+from collections.abc import Iterable
+
+import trio
+
+from peerloom.datavault.exchange.admission import admit
+from peerloom.datavault.exchange.methods import COPY, PUT, Copy, Put, Receipts
+from peerloom.datavault.keeper.couriers import Couriers, Delivery
+from peerloom.datavault.keeper.neighbours import Neighbours
+from peerloom.datavault.keeper.rations import Rations
+from peerloom.datavault.keeper.spread import Spread
+from peerloom.datavault.policy import quorum_of
+from peerloom.datavault.store.blob import Blob, Kind
+from peerloom.netflow.errors import MalformedError, RefusedError, UntrustedError
+from peerloom.netflow.methods import Caller
+from peerloom.netflow.peer import Peer
+
+_LINGER_S = 0.5  # For the last copies, once there is a quorum. They go on travelling after the answer.
+_OVERDUE_S = 3.0  # Then further edges are asked. A guess: several round trips and a sync.
+_OVERDUE_BYTES_PER_S = 10**6
+_GIVE_UP_S = 45.0
+
+
+class Intake:
+    def __init__(self, peer: Peer, couriers: Couriers, neighbours: Neighbours) -> None:
+        self._peer = peer
+        self._couriers = couriers
+        self._neighbours = neighbours
+        self._rations = Rations()
+        peer.serve(PUT, self._put)
+        peer.serve(COPY, self._copy)
+
+    async def _put(self, caller: Caller, put: Put) -> Receipts:
+        try:
+            if put.kind not in (Kind.SHARD, Kind.TOKEN) and not caller.may("studio"):
+                raise RefusedError("forbidden", f"only the studio may store a {put.kind.name.lower()}")
+            if caller.member is None:
+                trust, wall_time = self._peer.trust.trust, self._peer.seams.now()
+                self._rations.charge(caller.source, put, trust, wall_time, trio.current_time())
+        except RefusedError as error:
+            self._peer.counters[f"upload_{error.reason}"] += 1
+            raise
+        return await self._spread(self._admit(caller, [(put.kind, data) for data in put.blobs]))
+
+    async def _copy(self, caller: Caller, copy: Copy) -> Receipts:
+        if caller.member is None or caller.member.role != "edge":
+            raise RefusedError("forbidden", "only an edge may pass on copies")
+        delivery = await self._couriers.deliver(self._peer.key, self._admit(caller, copy.blobs, lenient=True))
+        return Receipts((delivery.receipt,) if delivery.receipt else (), delivery.problem)
+
+    def _admit(self, caller: Caller, items: Iterable[tuple[Kind, bytes]], lenient: bool = False) -> list[Blob]:
+        """When `lenient`, a blob signed with a key that is not current here is left out, and the rest go on."""
+        blobs = []
+        for kind, data in items:
+            try:
+                blobs.append(admit(kind, data, self._peer.trust.trust))
+            except UntrustedError as error:
+                self._peer.counters["untrusted_vault_blob"] += 1
+                if not lenient:
+                    raise RefusedError("untrusted", str(error)) from error
+            except MalformedError as error:
+                self._peer.counters["malformed_upload"] += 1
+                self._peer.penalize(caller, "bad_upload")
+                raise RefusedError("malformed", str(error)) from error
+        return blobs
+
+    async def _spread(self, blobs: list[Blob]) -> Receipts:
+        trust = self._peer.trust.trust
+        spread = Spread(blobs, [edge.key for edge in trust.edges], self._neighbours.view(), quorum_of(trust))
+        sender, receiver = trio.open_memory_channel[tuple[list[Blob], Delivery]](math.inf)
+        patience_s = _OVERDUE_S + sum(len(blob.data) for blob in blobs) / _OVERDUE_BYTES_PER_S
+        receipts: dict[bytes, None] = {}
+        problem, overdue = "", False
+
+        def send(edge: bytes, sent: list[Blob]) -> None:
+            self._couriers.send(edge, sent, lambda delivery: sender.send_nowait((sent, delivery)))
+
+        with trio.move_on_after(_GIVE_UP_S) as scope:
+            while True:
+                for edge, sent in spread.next_sends(overdue).items():
+                    send(edge, sent)
+                if not spread.is_waiting:
+                    break
+                overdue = True
+                with trio.move_on_after(patience_s):
+                    sent, delivery = await receiver.receive()
+                    overdue = False
+                    spread.answered(delivery.edge, sent, delivery.cids)
+                    problem = delivery.problem or problem
+                    if delivery.receipt:
+                        receipts[delivery.receipt] = None
+                if spread.has_quorum:
+                    scope.deadline = min(scope.deadline, trio.current_time() + _LINGER_S)
+        if spread.has_quorum:
+            self._peer.counters[f"{blobs[0].kind.name.lower()}s_acknowledged"] += len(blobs)
+            return Receipts(tuple(receipts))
+        self._peer.counters["upload_without_quorum"] += 1
+        return Receipts(tuple(receipts), problem)

@@ -1,0 +1,252 @@
+"""An edge's store: its journal, what it knows of other copies, and the tokens that matched nothing yet.
+
+The journal is the held blobs, the losses and the claims, numbered from one counter. New ones get their numbers in a
+shuffled batch. No row keeps who sent a blob, or when. All calls block.
+"""
+
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from peerloom.datavault.exchange.methods import PAGE_ITEMS_MAX, Cursor, Entry, Page
+from peerloom.datavault.policy import policy_of
+from peerloom.datavault.store.blob import Blob, Kind, token_blob
+from peerloom.datavault.store.blobs import Stored
+from peerloom.datavault.store.holdings import Holdings
+from peerloom.datavault.store.packs import HEADER_BYTES
+from peerloom.netflow.seams import Seams
+from peerloom.netflow.trust_store import TrustStore
+
+CLAIMS_MAX = 100_000  # About 16 MB.
+_CLAIM_KEPT_S = 600.0  # At least, so that it beats an upload that is still under way.
+_CLAIM_EXPIRES_S = 30 * 86400.0  # When the pool is full, even if an edge has not read it.
+_INDEX_BYTES = 400  # For each blob.
+_DISK_RESERVE_BYTES = 64 * 2**20  # Left free for the index, erasures, orders and compaction.
+
+
+class State(IntEnum):
+    DUE = 0  # Repair should look at it.
+    SETTLED = 1
+    WAITING = 2  # For an edge that is down or full.
+
+
+class Copies(NamedTuple):
+    id: int
+    cid: bytes
+    size: int
+    holders: list[bytes]  # Other edges.
+
+
+def _mark(edge: bytes) -> str:
+    """How an edge appears in a list of holders."""
+    return edge[:6].hex() + " "
+
+
+class Inventory(Holdings):
+    SCHEMA: ClassVar[Sequence[str]] = (
+        *Holdings.SCHEMA,
+        "CREATE TABLE copies (blob INTEGER PRIMARY KEY, seq INT, state INT, holders TEXT)",
+        "CREATE INDEX copies_by_seq ON copies (seq)",
+        "CREATE INDEX copies_unsettled ON copies (state) WHERE state != 1",
+        "CREATE TABLE losses (cid BLOB PRIMARY KEY, tag BLOB, seq INT) WITHOUT ROWID",
+        "CREATE INDEX losses_by_seq ON losses (seq)",
+        "CREATE INDEX losses_by_tag ON losses (tag)",
+        "CREATE TABLE claims (tag BLOB UNIQUE, token BLOB, seq INT, since REAL)",
+        "CREATE INDEX claims_by_seq ON claims (seq)",
+    )
+
+    def __init__(self, folder: Path, trust: TrustStore, seams: Seams, quota_bytes: int | None = None) -> None:
+        self.leaving = False
+        self.read_up_to: dict[bytes, int] = {}  # Other edges' cursors in this journal.
+        self._quota_bytes = quota_bytes
+        self._room_refused: int | None = None
+        super().__init__(folder, trust, seams)
+
+    @property
+    def full(self) -> bool:
+        return self._room_refused is not None
+
+    @property
+    def quota_bytes(self) -> int | None:
+        """The smaller of the operator's cap and the network's."""
+        gigabytes = policy_of(self.trust.trust).edge_quota_gb
+        caps = [self._quota_bytes, None if gigabytes is None else int(gigabytes * 1e9)]
+        return min((cap for cap in caps if cap is not None), default=None)
+
+    @property
+    def used_bytes(self) -> int:
+        return self.totals.pack_bytes + _INDEX_BYTES * sum(self.totals.counts.values())
+
+    def room_bytes(self) -> int:
+        with self.reading():
+            room = self.disk.free_bytes(self.folder) - _DISK_RESERVE_BYTES
+        if (quota := self.quota_bytes) is not None:
+            room = min(room, quota - self.used_bytes)
+        if self._room_refused is not None and room >= self._room_refused:
+            self._room_refused = None
+        return room
+
+    def accept(self, blobs: Sequence[Blob]) -> list[bytes]:
+        """Store what there is room for, and return the CIDs that may go on a receipt. Only shards meet the quota."""
+        with self.writing():
+            room = self.room_bytes()
+            kept = []
+            for blob in blobs:
+                if blob.kind == Kind.SHARD:
+                    cost = len(blob.data) + HEADER_BYTES + _INDEX_BYTES
+                    if cost > room and not (self.is_gone(blob.cid, blob.tag) or self.get(blob.cid)):
+                        self._room_refused = cost
+                        continue
+                    room -= cost
+                kept.append(blob)
+            unproven = {blob.cid: blob for blob in kept if blob.kind == Kind.TOKEN and not self.knows_tag(blob.tag)}
+            refused = self._claim(list(unproven.values()), announce=True)
+            self.take([blob for blob in kept if blob.cid not in unproven])
+            return [blob.cid for blob in kept if blob.cid not in refused]
+
+    def take(self, blobs: Iterable[Blob]) -> None:
+        blobs = list(blobs)
+        with self.writing():
+            tags = [blob.tag for blob in blobs if blob.kind == Kind.SHARD]
+            claimed = self.rows_among("SELECT token FROM claims WHERE tag IN (%s)", tags)
+            super().take([*(token_blob(token) for (token,) in claimed), *blobs])
+
+    def remove(self, stored: Stored) -> None:
+        super().remove(stored)
+        self.sql.execute("DELETE FROM copies WHERE blob = ?", (stored.id,))
+        if stored.kind == Kind.SHARD:
+            self.sql.execute("REPLACE INTO losses VALUES (?, ?, NULL)", (stored.cid, stored.tag))
+
+    def knows_tag(self, tag: bytes) -> bool:
+        return super().knows_tag(tag) or self.value("SELECT 1 FROM losses WHERE tag = ?", tag) is not None
+
+    def publish(self) -> int:
+        """Give what is new its place in the journal, in random order. Returns the last place."""
+        tables = (("copies", "blob"), ("losses", "cid"), ("claims", "tag"))
+        with self.writing():
+            head = first = int(self.setting("head"))
+            for table, key in tables:
+                keys = [found for (found,) in self.rows(f"SELECT {key} FROM {table} WHERE seq IS NULL")]
+                self.seams.rng.shuffle(keys)
+                self.sql.executemany(f"UPDATE {table} SET seq = ? WHERE {key} = ?", enumerate(keys, head + 1))
+                head += len(keys)
+            if head != first:
+                self.set_setting("head", head)
+        return head
+
+    def head(self) -> Cursor:
+        with self.reading():
+            return Cursor(self.setting("epoch"), self.setting("head"))
+
+    def page(self, after: Cursor) -> Page:
+        """What follows the cursor. One from another epoch reads from the start."""
+        with self.reading():
+            head = self.head()
+            start = after.seq if after.epoch == head.epoch and after.seq <= head.seq else 0
+            rows = self.rows(
+                """SELECT seq, kind, cid, size FROM copies CROSS JOIN blobs ON id = blob WHERE seq > ?1 AND seq <= ?2
+                UNION ALL SELECT seq, 'lost', cid, 0 FROM losses WHERE seq > ?1 AND seq <= ?2
+                UNION ALL SELECT seq, 'claim', token, 0 FROM claims WHERE seq > ?1 AND seq <= ?2
+                ORDER BY seq LIMIT ?3""",
+                *(start, head.seq, PAGE_ITEMS_MAX),
+            )
+        more = len(rows) == PAGE_ITEMS_MAX
+        return Page(
+            start,
+            Cursor(head.epoch, rows[-1][0]) if more else head,
+            more,
+            self.trust.trust.release_epoch,
+            held=tuple(Entry(Kind(kind), cid, size) for _, kind, cid, size in rows if isinstance(kind, int)),
+            lost=tuple(cid for _, kind, cid, _ in rows if kind == "lost"),
+            claims=tuple(token for _, kind, token, _ in rows if kind == "claim"),
+            full=self.full,
+            leaving=self.leaving,
+        )
+
+    def copies(self, where: str, *values: object) -> list[Copies]:
+        edges = {_mark(edge.key)[:-1]: edge.key for edge in self.trust.trust.edges}
+        query = f"SELECT id, cid, size, holders FROM copies CROSS JOIN blobs ON id = blob WHERE +kind = 1 AND {where}"
+        return [
+            Copies(number, cid, size, [edges[mark] for mark in marks.split() if mark in edges])
+            for number, cid, size, marks in self.rows(query, *values)
+        ]
+
+    def copies_by_id(self, ids: list[int]) -> list[Copies]:
+        return self.copies("blob IN (SELECT value FROM json_each(?))", str(ids))
+
+    def note_holder(self, edge: bytes, cids: Iterable[bytes], holds: bool) -> None:
+        """A change of holders makes a shard due."""
+        change, known = ("holders || ?1", "NOT") if holds else ("replace(holders, ?1, '')", "")
+        statement = f"""UPDATE copies SET holders = {change}, state = 0 WHERE {known} instr(holders, ?1)
+            AND blob IN (SELECT id FROM blobs WHERE +kind = 1 AND cid IN (%s))"""
+        with self.writing():
+            self.rows_among(statement, list(cids), _mark(edge))
+
+    def set_states(self, states: dict[int, State], as_of: dict[int, list[bytes]]) -> None:
+        """Leaves alone a shard whose holders have changed from `as_of`, by id, while repair was looking."""
+        with self.writing():
+            current = self.copies_by_id(list(states))
+            rows = [(states[row.id], row.id) for row in current if set(row.holders) == set(as_of[row.id])]
+            self.sql.executemany("UPDATE copies SET state = ? WHERE blob = ?", rows)
+
+    def reconsider(self, everything: bool) -> None:
+        where = "state != 0 AND blob NOT IN (SELECT id FROM blobs WHERE kind > 1)"
+        self.change(f"UPDATE copies SET state = 0 WHERE {where if everything else 'state != 1 AND state = 2'}")
+
+    def hand_over(self, cids: Iterable[bytes]) -> None:
+        with self.writing():
+            for stored in filter(None, map(self.find, cids)):
+                self.remove(stored)
+
+    def _claim(self, tokens: Sequence[Blob], announce: bool) -> set[bytes]:
+        """Keep tokens whose shards may be elsewhere or on their way. Returns the CIDs of those that find no room."""
+        if not tokens:
+            return set()
+        now = self.seams.now()
+        others = [self.read_up_to.get(edge.key, 0) for edge in self.trust.trust.edges]
+        read_by_all = min(sorted(others)[1:], default=self.setting("head"))  # The lowest is this edge's own zero.
+        room = CLAIMS_MAX - self.value("SELECT count(*) FROM claims")
+        if room < len(tokens):
+            room += self.change(
+                """DELETE FROM claims WHERE rowid IN (SELECT rowid FROM (SELECT rowid, * FROM claims LIMIT 4096)
+                WHERE since < ? OR (since < ? AND seq <= ?))""",
+                *(now - _CLAIM_EXPIRES_S, now - _CLAIM_KEPT_S, read_by_all),
+            )
+        refused = set()
+        for token in tokens:
+            if self.value("SELECT 1 FROM claims WHERE tag = ?", token.tag):
+                if announce:
+                    self.change("UPDATE claims SET seq = NULL WHERE tag = ? AND seq = 0", token.tag)
+            elif room > 0:
+                room -= 1
+                row = (token.tag, token.data, None if announce else 0, now // 60 * 60)
+                self.change("INSERT INTO claims VALUES (?, ?, ?, ?)", *row)
+            else:
+                refused.add(token.cid)
+        return refused
+
+    def _heard(self, edge: bytes, page: Page, anew: bool) -> None:
+        if anew:
+            query = "UPDATE copies SET holders = replace(holders, ?1, ''), state = 0 WHERE instr(holders, ?1)"
+            self.change(query, _mark(edge))
+        self.note_holder(edge, [entry.cid for entry in page.held if entry.kind == Kind.SHARD], True)
+        self.note_holder(edge, page.lost, False)
+        tokens = map(token_blob, page.claims)
+        self._claim([token for token in tokens if not self.is_erased(token.tag)], announce=False)
+
+    def _added(self, blobs: Sequence[Blob], first_id: int) -> None:
+        super()._added(blobs, first_id)
+        self.sql.execute("INSERT INTO copies SELECT id, NULL, kind > 1, '' FROM blobs WHERE id >= ?", (first_id,))
+        self.rows_among("DELETE FROM losses WHERE cid IN (%s)", [blob.cid for blob in blobs])
+
+    def _erase(self, tag: bytes) -> None:
+        super()._erase(tag)
+        self.sql.execute("DELETE FROM losses WHERE tag = ?", (tag,))
+        self.sql.execute("DELETE FROM claims WHERE tag = ?", (tag,))
+
+    def _opened(self, fresh: bool) -> None:
+        if fresh:
+            self.set_setting("epoch", self.seams.rng.randbytes(16))
+            self.set_setting("head", 0)
+        super()._opened(fresh)

@@ -1,0 +1,159 @@
+"""The Keeper joins an edge's store to the network, and runs its chores."""
+
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from peerloom.datavault.exchange.chores import Alarm, repeat
+from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, PAGE_ITEMS_MAX, Cursor, Page
+from peerloom.datavault.exchange.puller import Puller
+from peerloom.datavault.keeper.couriers import Couriers
+from peerloom.datavault.keeper.intake import Intake
+from peerloom.datavault.keeper.inventory import Inventory
+from peerloom.datavault.keeper.lending import Lending
+from peerloom.datavault.keeper.neighbours import Neighbours
+from peerloom.datavault.keeper.repair import Repair
+from peerloom.datavault.policy import policy_of
+from peerloom.datavault.store import scrub
+from peerloom.datavault.store.blob import Kind
+from peerloom.netflow.errors import UnreachableError
+from peerloom.netflow.peer import Peer
+
+EVERYWHERE = (Kind.CHUNK, Kind.RECORD, Kind.ORDER, Kind.TOKEN)
+_TICK_S = 5.0  # Time alone can end a grace period, and another process can find damage.
+_SPOT_CHECK_S = 15.0
+_EDGES_PER_INTERVAL = 4  # Larger networks announce less often, since every edge reads every announcement.
+_DRAIN_TRIES = 8
+_DRAIN_RETRY_S = 3.0
+
+
+class Keeper:
+    def __init__(self, folder: Path, peer: Peer, *, quota_bytes: int | None = None) -> None:
+        self.inventory = Inventory(folder, peer.trust, peer.seams, quota_bytes)
+        self._peer = peer
+        self._offload = peer.seams.offload
+        self._news = Alarm()
+        self._announced: tuple[Cursor, bool, bool] = (self.inventory.head(), False, False)
+        self._unsettled = 0
+        self._neighbours = Neighbours(peer, self.inventory)
+        self._couriers = Couriers(peer, self.inventory, self._neighbours, self._news.ring)
+        self.repair = Repair(peer, self.inventory, self._neighbours, self._couriers)
+        self.puller = Puller(peer, self.inventory, EVERYWHERE)
+        self.puller.on_page = self._heard
+        Intake(peer, self._couriers, self._neighbours)
+        Lending(peer, self.inventory, self._news.ring)
+
+    async def run(self, task_status: Any = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as nursery:
+            await nursery.start(self._couriers.run)
+            nursery.start_soon(self.puller.follow)
+            for chore in (self._announce, self._repair, self._spot_check, self._tidy, self._scrub):
+                nursery.start_soon(repeat, chore, self._peer.counters)
+            task_status.started()
+
+    def status(self) -> dict[str, Any]:
+        inventory, totals = self.inventory, self.inventory.totals
+        return {
+            "shards": totals.counts.get(Kind.SHARD, 0),
+            "shard_bytes": totals.sizes.get(Kind.SHARD, 0),
+            "artifact_bytes": totals.sizes.get(Kind.CHUNK, 0),
+            "records": totals.counts.get(Kind.RECORD, 0),
+            "erased": totals.counts.get(Kind.TOKEN, 0),
+            "used_bytes": inventory.used_bytes,
+            "quota_bytes": inventory.quota_bytes,
+            "full": inventory.full,
+            "leaving": inventory.leaving,
+            "copies_target": min(policy_of(self._peer.trust.trust).copies, len(self._peer.trust.trust.edges)),
+            "unsettled": self._unsettled,
+            "damaged": totals.damaged,
+            "damage_found": inventory.damage_found,
+            "queued_bytes": sum(self._couriers.queued_bytes.values()),
+        }
+
+    def close(self) -> None:
+        self.inventory.close()
+
+    async def check(self) -> scrub.CheckReport:
+        return await scrub.check(self.inventory, self.puller)
+
+    async def drain(self) -> int:
+        """Take no more shards, and return their count once other edges have proved copies of them all.
+
+        Call it while `run` runs. Nothing is deleted here. If some shard cannot be placed, the edge stays in service.
+        """
+        self.inventory.leaving = True
+        self._news.ring()
+        try:
+            await self._couriers.deliver(self._peer.key, [])  # What was being stored is in the index after this.
+            total = self.inventory.totals.counts.get(Kind.SHARD, 0)
+            if short := await self._hand_out():
+                raise UnreachableError(
+                    f"{short} of {total} shards could not be given enough copies, since too many of the other edges "
+                    "are down or full; this edge stays in service"
+                )
+        except BaseException:
+            self.inventory.leaving = False
+            self._news.ring()
+            raise
+        return total
+
+    async def _hand_out(self) -> int:
+        """Returns how many shards are short of copies elsewhere."""
+        last = short = 0
+        where = f"blob > ? ORDER BY blob LIMIT {PAGE_ITEMS_MAX}"
+        while shards := await self._offload(self.inventory.copies, where, last):
+            last = shards[-1].id
+            for attempt in range(1 if short else _DRAIN_TRIES):
+                await trio.sleep(_DRAIN_RETRY_S if attempt > 1 else 0)
+                await self.repair.place(shards)
+                view = self._neighbours.view()
+                wanted = max(min(view.copies, len(view.standing)), min(2, len(self._peer.edges())), 1)
+                proven = await self.repair.proven(shards, view)
+                lacking = [shard.id for shard in shards if proven[shard.cid] < wanted]
+                shards = await self._offload(self.inventory.copies_by_id, lacking)
+                if not shards:
+                    break
+            short += len(shards)
+        return short
+
+    def _heard(self, edge: bytes, page: Page) -> None:
+        self._neighbours.heard(edge, full=page.full, leaving=page.leaving)
+
+    def _announce_s(self) -> float:
+        trust = self._peer.trust.trust
+        return policy_of(trust).announce_s * max(1, len(trust.edges) / _EDGES_PER_INTERVAL)
+
+    async def _announce(self) -> None:
+        await self._news.wait(_TICK_S)
+        await trio.sleep(self._announce_s())
+
+        def news() -> tuple[Page, Cursor]:
+            self.inventory.room_bytes()
+            self.inventory.publish()
+            return self.inventory.page(self._announced[0]), self.inventory.head()
+
+        page, head = await self._offload(news)
+        state = (head if page.more else page.cursor, page.full, page.leaving)
+        if state != self._announced:
+            self._announced = state
+            await self._peer.gossip(ANNOUNCEMENTS, page)
+
+    async def _repair(self) -> None:
+        # By the end of the wait, the other holders of a shard announced before it have announced theirs.
+        announced = self._announced[0].seq
+        await trio.sleep(2 * self._announce_s())
+        await self.repair.notice_changes()
+        due = await self.repair.round(announced)
+        query = "SELECT count(*) FROM copies WHERE state != 1 AND state = 2"
+        self._unsettled = due + await self._offload(self.inventory.value, query)
+
+    async def _spot_check(self) -> None:
+        await trio.sleep(_SPOT_CHECK_S)
+        await self.repair.examiner.spot_check()
+
+    async def _tidy(self) -> None:
+        await scrub.tidy(self.inventory, self.puller, waste=0.01 if self.inventory.full else 0.25)
+
+    async def _scrub(self) -> None:
+        await scrub.scrub(self.inventory)

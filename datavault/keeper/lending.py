@@ -1,0 +1,105 @@
+"""Answering other members' questions about what this edge holds. Anyone may fetch a chunk; the rest is for members."""
+
+from collections.abc import Callable, Sequence
+
+import trio
+
+from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.methods import (
+    GET,
+    JOURNAL,
+    OFFER,
+    PROVE,
+    Blobs,
+    Challenge,
+    Cids,
+    Offer,
+    Page,
+    Proofs,
+    ReadJournal,
+    Replies,
+    Reply,
+)
+from peerloom.datavault.keeper.inventory import Inventory
+from peerloom.datavault.keeper.proofs import prove
+from peerloom.datavault.store.blob import Kind
+from peerloom.netflow.blobs import serve_blobs
+from peerloom.netflow.errors import RefusedError
+from peerloom.netflow.methods import Caller
+from peerloom.netflow.peer import Peer
+
+_PROMISE_S = 10.0  # How long a blob that one edge is about to send is not asked of another.
+_PROMISES_MAX = 50_000
+
+
+class Lending:
+    def __init__(self, peer: Peer, inventory: Inventory, on_flush: Callable[[], None]) -> None:
+        self._peer = peer
+        self._inventory = inventory
+        self._on_flush = on_flush
+        self._offload = peer.seams.offload
+        self._promised: set[bytes] = set()
+        self._promised_until = 0.0
+        serve_blobs(peer, self._blob)
+        peer.serve(JOURNAL, self._journal)
+        peer.serve(GET, self._get)
+        peer.serve(OFFER, self._offer)
+        peer.serve(PROVE, self._prove)
+
+    async def _blob(self, caller: Caller, cid: bytes) -> bytes | None:
+        def read() -> bytes | None:
+            stored = self._inventory.find(cid)
+            blob = stored and (caller.member or stored.kind == Kind.CHUNK) and self._inventory.load(stored)
+            return blob.data if blob else None
+
+        return await self._offload(read)
+
+    async def _journal(self, caller: Caller, request: ReadJournal) -> Page:
+        if request.flush and caller.may("studio"):
+            await self._offload(self._inventory.publish)
+            self._on_flush()
+        page = await self._offload(self._inventory.page, request.after)
+        if caller.member and caller.member.role == "edge" and caller.member.key != self._peer.key:
+            self._inventory.read_up_to[caller.member.key] = page.after
+        return page
+
+    async def _get(self, caller: Caller, request: Cids) -> Blobs:
+        def read() -> Blobs:
+            found = map(self._inventory.find, request.cids)
+            first = next(batches(found, lambda stored: stored.size if stored else 0), [])
+            blobs = [stored and self._inventory.load(stored) for stored in first]
+            return Blobs(tuple(blob.data if blob else b"" for blob in blobs))
+
+        return await self._offload(read)
+
+    async def _offer(self, caller: Caller, offer: Offer) -> Replies:
+        def look(cids: Sequence[bytes]) -> tuple[set[bytes], set[bytes]]:
+            self._inventory.room_bytes()
+            return self._inventory.among(cids), self._inventory.ordered_out(cids)
+
+        self._refuse_if_leaving()
+        held, retired = await self._offload(look, offer.cids)
+        if trio.current_time() > self._promised_until or len(self._promised) > _PROMISES_MAX:
+            self._promised.clear()
+            self._promised_until = trio.current_time() + _PROMISE_S
+        replies = []
+        for cid in offer.cids:
+            if cid in held:
+                replies.append(Reply.HELD)
+            elif self._inventory.full:
+                replies.append(Reply.FULL)
+            elif cid in retired or (offer.sending and cid in self._promised):
+                replies.append(Reply.LATER)
+            else:
+                replies.append(Reply.WANTED)
+                if offer.sending:
+                    self._promised.add(cid)
+        return Replies(tuple(replies))
+
+    async def _prove(self, caller: Caller, challenge: Challenge) -> Proofs:
+        self._refuse_if_leaving()
+        return Proofs(tuple(await self._offload(prove, self._inventory, challenge, self._peer.key)))
+
+    def _refuse_if_leaving(self) -> None:
+        if self._inventory.leaving:
+            raise RefusedError("leaving", "do not count on this edge's copies")

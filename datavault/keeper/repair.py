@@ -1,0 +1,133 @@
+"""Bringing each shard to the edges that placement names.
+
+Every holder looks after its own shards, and looks only at those that are due: new, or with changed holders. An edge
+lets go of a copy only when a full set of better-ranked edges has just proved theirs.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.chores import gather
+from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, Offer, Reply
+from peerloom.datavault.keeper.couriers import Couriers
+from peerloom.datavault.keeper.inventory import Copies, Inventory, State
+from peerloom.datavault.keeper.neighbours import Neighbours
+from peerloom.datavault.keeper.placement import Plan, View, is_surplus, plan
+from peerloom.datavault.keeper.proofs import Examiner
+from peerloom.netflow.errors import PeerloomError, RefusedError
+from peerloom.netflow.peer import Peer
+from peerloom.netflow.wire import encode
+
+_EDGES_AT_ONCE = 8
+
+
+class Repair:
+    def __init__(self, peer: Peer, inventory: Inventory, neighbours: Neighbours, couriers: Couriers) -> None:
+        self.examiner = Examiner(peer, inventory, neighbours)
+        self._peer = peer
+        self._inventory = inventory
+        self._neighbours = neighbours
+        self._couriers = couriers
+        self._offload = peer.seams.offload
+        self._view: View | None = None
+
+    async def notice_changes(self) -> None:
+        """Make due whatever a change in the network may have unsettled."""
+        view = self._neighbours.view()
+        if view == self._view:
+            return
+        standing = hashlib.sha256(encode([view.copies, sorted(view.standing), sorted(view.doubted)])).digest()
+
+        def reconsider() -> None:
+            with self._inventory.writing():
+                self._inventory.reconsider(everything=self._inventory.setting("standing") != standing)
+                self._inventory.set_setting("standing", standing)
+
+        await self._offload(reconsider)
+        self._view = view
+
+    async def round(self, announced_by: int) -> int:
+        """Look at the due shards up to this place in the journal. Returns how many of them are due still."""
+        where = f"state != 1 AND state = 0 AND blob > ? AND +seq <= ? ORDER BY blob LIMIT {PAGE_ITEMS_MAX}"
+        last = left = 0
+        while shards := await self._offload(self._inventory.copies, where, last, announced_by):
+            last = shards[-1].id
+            await self.notice_changes()
+            await self.place(shards)
+            left += await self._conclude(shards)
+        return left
+
+    async def place(self, shards: Sequence[Copies]) -> None:
+        """Copy shards to where they are lacking. Their `holders` are updated in place."""
+        jobs = _by_edge(shards, self._neighbours.view(), lambda plan: plan.ask)
+        await gather(lambda job: self._offer(*job, sending=False), jobs, _EDGES_AT_ONCE)
+        jobs = _by_edge(shards, self._neighbours.view(), lambda plan: plan.send)
+        await gather(lambda job: self._offer(*job, sending=True), jobs, _EDGES_AT_ONCE)
+
+    async def proven(self, shards: Sequence[Copies], view: View) -> dict[bytes, int]:
+        """For each CID, how many of the other edges that should keep it prove that they do."""
+        counts = dict.fromkeys((shard.cid for shard in shards), 0)
+        jobs = _by_edge(shards, view, lambda plan: [edge for edge in plan.keepers if edge not in view.down])
+        for result in await gather(lambda job: self.examiner.examine(*job), jobs, _EDGES_AT_ONCE):
+            for cid in () if isinstance(result, PeerloomError) else result:
+                counts[cid] += 1
+        return counts
+
+    async def _offer(self, edge: bytes, shards: Sequence[Copies], sending: bool) -> None:
+        try:
+            answer = await self._peer.call(edge, OFFER, Offer(tuple(shard.cid for shard in shards), sending))
+        except PeerloomError as error:
+            self._neighbours.refused(edge, error.reason if isinstance(error, RefusedError) else "")
+            return
+        replies = list(zip(shards, answer.replies, strict=False))
+        if Reply.FULL in answer.replies:
+            self._neighbours.refused(edge, "full")
+        await self._note(edge, [shard for shard, reply in replies if reply == Reply.HELD])
+        wanted = [shard for shard, reply in replies if reply == Reply.WANTED and sending]
+        for batch in batches(wanted, lambda shard: shard.size):
+            blobs = await self._offload(self._inventory.get_many, [shard.cid for shard in batch])
+            delivery = await self._couriers.deliver(edge, blobs)
+            copied = [shard for shard in batch if shard.cid in delivery.cids]
+            self._peer.counters["shards_copied"] += len(copied)
+            await self._note(edge, copied)
+            if len(copied) < len(blobs):
+                return
+
+    async def _note(self, edge: bytes, shards: Sequence[Copies]) -> None:
+        if shards:
+            await self._offload(self._inventory.note_holder, edge, [shard.cid for shard in shards], True)
+        for shard in shards:
+            shard.holders.append(edge)
+
+    async def _conclude(self, shards: Sequence[Copies]) -> int:
+        await self.notice_changes()
+        view = self._view
+        assert view is not None
+        states, surplus = {}, []
+        for shard in shards:
+            found = plan(shard.cid, shard.holders, view)
+            if is_surplus(found, view):
+                if view.down.isdisjoint(found.keepers):
+                    surplus.append(shard)
+                else:
+                    states[shard.id] = State.WAITING
+            elif not found.send:
+                states[shard.id] = State.SETTLED if found.ideal else State.WAITING
+        await self._offload(self._inventory.set_states, states, {shard.id: shard.holders for shard in shards})
+        spare = [cid for cid, count in (await self.proven(surplus, view)).items() if count >= view.copies]
+        if spare:
+            await self._offload(self._inventory.hand_over, spare)
+            self._peer.counters["shards_handed_over"] += len(spare)
+        return len(shards) - len(states) - len(spare)
+
+
+def _by_edge(
+    shards: Sequence[Copies], view: View, pick: Callable[[Plan], list[bytes]]
+) -> list[tuple[bytes, list[Copies]]]:
+    jobs = defaultdict(list)
+    for shard in shards:
+        for edge in pick(plan(shard.cid, shard.holders, view)):
+            jobs[edge].append(shard)
+    return list(jobs.items())

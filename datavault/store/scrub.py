@@ -1,0 +1,78 @@
+"""Finding damage by reading every blob back: slowly in the background, or all at once for `peerloom vault check`."""
+
+from dataclasses import dataclass
+
+import trio
+
+from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.puller import Puller
+from peerloom.datavault.policy import policy_of
+from peerloom.datavault.store.holdings import Holdings
+
+_STEP_BYTES = 4 * 2**20
+_SEEK_BYTES = 16 * 2**10  # What reading a blob costs at least.
+_REST_S = 60.0  # Between passes.
+_MEND_S = 10.0
+
+
+@dataclass
+class CheckReport:
+    blobs: int = 0
+    bytes: int = 0
+    damaged: int = 0  # Found now, or earlier and not yet mended.
+    mended: int = 0
+    lost: int = 0  # Damaged, and no edge that answered has a good copy.
+    index_rebuilt: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return not self.lost
+
+
+def _read_after(holdings: Holdings, last_id: int) -> tuple[int, int, int]:
+    """Verify the next few blobs. Returns the last one's id, their count and their size."""
+    found = holdings.select("blobs.id > ? ORDER BY blobs.id LIMIT 256", last_id)
+    step = next(batches(found, lambda stored: stored.size, size=_STEP_BYTES), [])
+    for stored in step:
+        holdings.load(stored)
+    return (step[-1].id if step else 0), len(step), sum(stored.size for stored in step)
+
+
+async def scrub(holdings: Holdings) -> None:
+    """One paced pass, which a restart resumes."""
+    offload = holdings.seams.offload
+    await trio.sleep(_REST_S)
+    last_id = await offload(holdings.setting, "scrubbed") or 0
+    while True:
+        last_id, count, size = await offload(_read_after, holdings, last_id)
+        await offload(holdings.set_setting, "scrubbed", last_id)
+        if not count:
+            return
+        await trio.sleep((size + count * _SEEK_BYTES) / (policy_of(holdings.trust.trust).scrub_mb_per_s * 1e6))
+
+
+async def tidy(holdings: Holdings, puller: Puller, waste: float = 0.25) -> None:
+    """Wait a little, then fetch what is missing and reclaim the room of what was removed."""
+    await trio.sleep(_MEND_S)
+    while await holdings.seams.offload(holdings.compact, waste):
+        pass
+    await puller.mend()
+
+
+async def check(holdings: Holdings, puller: Puller) -> CheckReport:
+    """Verify the index and every blob, and mend from the edges."""
+    offload = holdings.seams.offload
+    await offload(holdings.check_index)
+    await offload(holdings.refresh_totals)
+    report = CheckReport(damaged=holdings.totals.damaged - holdings.damage_found, index_rebuilt=holdings.rebuilds > 0)
+    last_id, count = 0, 1
+    while count:
+        last_id, count, size = await offload(_read_after, holdings, last_id)
+        report.blobs += count
+        report.bytes += size
+    report.damaged += holdings.damage_found
+    await puller.mend()
+    await offload(holdings.refresh_totals)
+    report.lost = holdings.totals.damaged
+    report.mended = max(0, report.damaged - report.lost)
+    return report

@@ -1,0 +1,241 @@
+"""The studio's store: which shards are listed, what happened to them, and what the edges have yet to be given.
+
+A shard is listed while it is here or in the archive. Only an order made here deletes from the mirror, so a thief who
+retires shards from the edges with a stolen key takes nothing from the studio. All calls block.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, NamedTuple
+
+from msgspec import Meta
+
+from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.methods import Cursor, Page
+from peerloom.datavault.exchange.signed import ORDER_BLOBS_MAX, Action, Order, opened, sign
+from peerloom.datavault.keys import StudioKeys
+from peerloom.datavault.store.blob import NO_TAG, Blob, Kind
+from peerloom.datavault.store.holdings import Holdings
+from peerloom.datavault.store.index import LIST_MAX
+from peerloom.datavault.studio.records import open_part, seal_record
+from peerloom.netflow.cid import Cid, cid_of
+from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.seams import Seams
+from peerloom.netflow.trust_store import TrustStore
+from peerloom.netflow.wire import Bytes32, Count, Message, check_format, decode, encode
+
+MANIFEST_FORMAT = 1
+MANIFEST_LOG = "vault/archive"
+_CID_BYTES = 36
+
+logger = logging.getLogger(__name__)
+
+
+class Event(NamedTuple):
+    seq: int
+    cid: bytes
+    kind: Literal["arrived", "erased", "retired"]
+
+
+class Manifest(Message):
+    """What one bundle of the archive holds."""
+
+    url: str
+    name: Annotated[str, Meta(pattern=r"^\d+-[0-9a-f]{16}\.pack$")]
+    shards: tuple[tuple[Cid, Bytes32, Count, Count], ...]  # CID, tag, offset and size.
+    format: int = MANIFEST_FORMAT
+
+
+class Mirror(Holdings):
+    SCHEMA: ClassVar[Sequence[str]] = (
+        *Holdings.SCHEMA,
+        "CREATE TABLE events (seq INTEGER PRIMARY KEY AUTOINCREMENT, cid BLOB, kind TEXT)",
+        "CREATE TABLE listed (id INTEGER PRIMARY KEY, cid BLOB UNIQUE, tag BLOB, size INT, since REAL)",
+        "CREATE INDEX listed_by_tag ON listed (tag)",
+        "CREATE TABLE outbox (id INTEGER PRIMARY KEY AUTOINCREMENT, cid BLOB UNIQUE, kind INT)",
+        "CREATE INDEX outbox_by_kind ON outbox (kind)",
+        "CREATE TABLE parts (log TEXT, number INT, digest BLOB, place INT, parts INT, data BLOB)",
+        "CREATE UNIQUE INDEX parts_in_order ON parts (log, number, digest, place, parts)",
+        "CREATE TABLE unopened (cid BLOB PRIMARY KEY) WITHOUT ROWID",  # Records sealed to a data key that is not here.
+        "CREATE TABLE bundles (id INTEGER PRIMARY KEY, url TEXT, name TEXT UNIQUE)",
+        """CREATE TABLE archived (cid BLOB, bundle INT, tag BLOB, offset INT, size INT, erased INT,
+            PRIMARY KEY (cid, bundle)) WITHOUT ROWID""",
+        "CREATE INDEX archived_by_tag ON archived (tag)",
+        "CREATE INDEX archived_erased ON archived (bundle) WHERE erased",
+    )
+    KEEPS_TAILS = False
+
+    def __init__(self, folder: Path, trust: TrustStore, keys: StudioKeys, seams: Seams) -> None:
+        self.keys = keys
+        super().__init__(folder, trust, seams)
+
+    def originate(self, blobs: Iterable[Blob]) -> None:
+        """Store blobs that were made here, all or none, and queue them for the edges."""
+        with self.writing():
+            last_id = self.value("SELECT max(id) FROM blobs") or 0
+            self.take(blobs)
+            query = (
+                f"INSERT OR IGNORE INTO outbox SELECT NULL, cid, kind FROM blobs WHERE id > ? AND kind != {Kind.NOTE}"
+            )
+            self.change(query, last_id)
+
+    def queue(self, cids: Sequence[bytes]) -> None:
+        with self.writing():
+            self.rows_among("INSERT OR IGNORE INTO outbox SELECT NULL, cid, kind FROM blobs WHERE cid IN (%s)", cids)
+
+    def delivered(self, cids: Sequence[bytes]) -> None:
+        with self.writing():
+            self.rows_among("DELETE FROM outbox WHERE cid IN (%s)", cids)
+
+    def add_record(self, log: str, payload: bytes) -> None:
+        with self.writing():
+            number = self._next_number(self.value("SELECT max(number) FROM parts WHERE log = ?", log))
+            bodies = seal_record(log, number, payload, self.trust.trust, self.seams.rng)
+            self.originate([sign(Kind.RECORD, body, self.keys.release, self.trust.trust) for body in bodies])
+
+    def records(self, log: str, after: int) -> list[bytes]:
+        """The entries whose parts are all here, but for the first `after`."""
+        whole = """SELECT number, digest FROM parts INDEXED BY parts_in_order WHERE log = ? GROUP BY number, digest
+            HAVING count(*) = max(parts) ORDER BY number, digest LIMIT -1 OFFSET ?"""
+        parts = "SELECT data FROM parts WHERE log = ? AND number = ? AND digest = ? ORDER BY place"
+        with self.reading():
+            return [b"".join(data for (data,) in self.rows(parts, log, *key)) for key in self.rows(whole, log, after)]
+
+    def order(self, action: Action, blobs: Iterable[tuple[bytes, bytes]]) -> None:
+        """Sign an order for these CIDs and tags, and carry it out here."""
+        with self.writing():
+            for batch in batches(blobs, count=ORDER_BLOBS_MAX):
+                number = self._next_number(self.setting("order"))
+                self.set_setting("order", number)
+                body = encode(Order(number, action, tuple(batch)))
+                self.originate([sign(Kind.ORDER, body, self.keys.release, self.trust.trust)])
+                if action in ("archive", "retire"):
+                    for cid, _ in batch:
+                        if stored := self.find(cid):
+                            self.remove(stored)
+                        self.change("DELETE FROM missing WHERE cid = ?", cid)
+                        if action == "retire":
+                            self._unlist("cid", cid, "retired")
+
+    def sign_again(self) -> None:
+        """After a rotation of the release key, vouch with the new key for every record and order held."""
+        trust = self.trust.trust
+        if self.setting("signed_epoch") == trust.release_epoch or self.keys.release.public != trust.root.release_key:
+            return
+        with self.writing():
+            for kind in (Kind.ORDER, Kind.RECORD):
+                for stored in self.of_kind(kind):
+                    if (blob := self.load(stored)) and (signed := opened(blob.data)).epoch < trust.release_epoch:
+                        self.originate([sign(kind, signed.body, self.keys.release, trust)])
+            self.set_setting("signed_epoch", trust.release_epoch)
+
+    def open_pending_records(self) -> None:
+        """Try again the records that no data key fitted."""
+        for (cid,) in self.rows("SELECT cid FROM unopened"):
+            with self.writing():
+                self.change("DELETE FROM unopened WHERE cid = ?", cid)
+                if blob := self.get(cid):
+                    self._open_record(blob)
+
+    def knows_tag(self, tag: bytes) -> bool:
+        return super().knows_tag(tag) or self.value("SELECT 1 FROM archived WHERE tag = ?", tag) is not None
+
+    def _next_number(self, last: int | None) -> int:
+        """Follows the clock too, so that what a new machine writes before it has synced still comes last."""
+        return max((last or 0) + 1, int(self.seams.now() * 1e6))
+
+    def _epoch(self) -> int:
+        return 0  # Whatever is here was signed with the key of its day, and is signed again.
+
+    def _added(self, blobs: Sequence[Blob], first_id: int) -> None:
+        super()._added(blobs, first_id)
+        self._list(f"SELECT cid, tag, size FROM blobs WHERE id >= ?2 AND +kind = {Kind.SHARD}", first_id)
+
+    def _list(self, query: str, value: object) -> None:
+        last_id = self.value("SELECT max(id) FROM listed") or 0
+        if self.change(f"INSERT OR IGNORE INTO listed SELECT NULL, *, ?1 FROM ({query})", self.seams.now(), value):
+            self.change("INSERT INTO events SELECT NULL, cid, 'arrived' FROM listed WHERE id > ?", last_id)
+
+    def _unlist(self, column: str, value: bytes, kind: str) -> list[bytes]:
+        cids = [cid for (cid,) in self.rows(f"SELECT cid FROM listed WHERE {column} = ?", value)]
+        self.change(f"DELETE FROM listed WHERE {column} = ?", value)
+        self.sql.executemany("INSERT INTO events VALUES (NULL, ?, ?)", [(cid, kind) for cid in cids])
+        return cids
+
+    def _list_if_archived(self, cid: bytes) -> None:
+        """A manifest is written before its bundle, so only the order that follows says that the bundle is good."""
+        self._list(
+            """SELECT cid, archived.tag, size FROM archived JOIN orders USING (cid)
+            WHERE cid = ?2 AND action = 'archive' AND NOT erased""",
+            cid,
+        )
+
+    def _learn(self, blob: Blob) -> None:
+        if blob.kind == Kind.RECORD:
+            self._open_record(blob)
+        elif blob.kind == Kind.ORDER:
+            self.set_setting("order", max(self.setting("order") or 0, decode(opened(blob.data).body, Order).number))
+        elif blob.kind == Kind.NOTE and self._rebuilding:
+            cids = [blob.data[start : start + _CID_BYTES] for start in range(1, len(blob.data), _CID_BYTES)]
+            self.sql.executemany("INSERT INTO events VALUES (NULL, ?, 'erased')", [(cid,) for cid in cids])
+        if blob.kind in (Kind.RECORD, Kind.ORDER) and opened(blob.data).epoch < self.trust.trust.release_epoch:
+            self.set_setting("signed_epoch", None)
+
+    def _open_record(self, blob: Blob) -> None:
+        try:
+            part = open_part(opened(blob.data).body, self.trust.trust, self.keys.data)
+            manifest = decode(part.data, Manifest) if part.log == MANIFEST_LOG else None
+        except MalformedError as error:
+            logger.warning("a record of the studio's history cannot be read: %s", error)
+            self.change("INSERT OR IGNORE INTO unopened VALUES (?)", blob.cid)
+            return
+        if manifest is None:
+            row = (part.log, part.number, part.digest, part.place, part.parts, part.data)
+            self.change("INSERT OR IGNORE INTO parts VALUES (?, ?, ?, ?, ?, ?)", *row)
+        elif self.change("INSERT OR IGNORE INTO bundles VALUES (NULL, ?, ?)", manifest.url, manifest.name):
+            check_format("a manifest of the archive", manifest.format, MANIFEST_FORMAT)
+            bundle = self.value("SELECT max(id) FROM bundles")
+            for cid, tag, offset, size in manifest.shards:
+                place = (cid, bundle, tag, offset, size, self.is_erased(tag))
+                self.change("INSERT OR IGNORE INTO archived VALUES (?, ?, ?, ?, ?, ?)", *place)
+                self._list_if_archived(cid)
+
+    def _erase(self, tag: bytes) -> None:
+        super()._erase(tag)
+        self.change("UPDATE archived SET erased = 1 WHERE tag = ?", tag)
+        self._erased += self._unlist("tag", tag, "erased")
+
+    def _obey(self, cid: bytes) -> None:
+        self._list_if_archived(cid)
+        if self.is_gone(cid, None):
+            self.change("DELETE FROM missing WHERE cid = ? AND tag IS NULL", cid)
+
+    def _act(self) -> None:
+        self._erased: list[bytes] = []
+        super()._act()
+        # A token does not say what it erased, and whoever follows the events must learn that after a rebuild too.
+        notes = [b"\x01" + b"".join(batch) for batch in batches(self._erased, count=LIST_MAX)]
+        for note in notes:
+            self.add([Blob(Kind.NOTE, cid_of(note), NO_TAG, note)])
+        self._facts.clear()
+
+    def _heard(self, edge: bytes, page: Page, anew: bool) -> None:
+        if anew and self.cursor(edge) != Cursor():
+            self.set_setting("audit", True)  # That edge was wiped or rebuilt.
+        known = self.among(page.lost) | self.ordered_out(page.lost)
+        for cid in page.lost:
+            if cid not in known:
+                self.note_missing(cid, Kind.SHARD, None)
+
+    def _opened(self, fresh: bool) -> None:
+        self._rebuilding = fresh and any((self.folder / "packs").glob("*.pack"))
+        if self._rebuilding:
+            # Readers keep their place in the events, so the new ones must be numbered above all the old.
+            self.change("INSERT INTO sqlite_sequence VALUES ('events', ?)", self._next_number(None))
+            self.set_setting("audit", True)
+        super()._opened(fresh)
+        if self._rebuilding:
+            self.change("""INSERT INTO events SELECT NULL, cid, 'retired' FROM orders
+                WHERE action = 'retire' AND cid NOT IN (SELECT cid FROM listed)""")
+        self._rebuilding = False

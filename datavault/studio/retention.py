@@ -1,0 +1,117 @@
+"""Moving shards to the archive and back, and retiring them. The edges follow at the next sync. All calls block."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.policy import policy_of
+from peerloom.datavault.store.blob import NO_TAG
+from peerloom.datavault.studio.archive import BUNDLE_BYTES, Archive, bundled, normal_url, unreadable
+from peerloom.datavault.studio.mirror import Mirror
+from peerloom.netflow.cid import cid_text
+from peerloom.netflow.errors import UsageError
+
+DAY_S = 86400.0
+
+
+class Listed(NamedTuple):
+    cid: bytes
+    size: int
+    since: float  # When the studio first saw it.
+
+
+@dataclass
+class Moved:
+    shards: int = 0
+    bytes: int = 0
+
+    def count(self, sizes: Sequence[int]) -> None:
+        self.shards += len(sizes)
+        self.bytes += sum(sizes)
+
+
+def expired(oldest_first: Sequence[Listed], now: float, keep_days: float | None, keep_gb: float | None) -> list[Listed]:
+    """The shards that are too old, and the oldest of the rest until what remains fits."""
+    excess = sum(shard.size for shard in oldest_first) - keep_gb * 1e9 if keep_gb is not None else 0
+    chosen = []
+    for shard in oldest_first:
+        if excess > 0 or (keep_days is not None and now - shard.since >= keep_days * DAY_S):
+            chosen.append(shard)
+            excess -= shard.size
+    return chosen
+
+
+class Retention:
+    def __init__(self, mirror: Mirror, archive: Archive, named: Callable[[], Collection[bytes] | None]) -> None:
+        """`named` gives the shards that some dataset version names, or None if that is not known."""
+        self._mirror = mirror
+        self._archive = archive
+        self._named = named
+
+    @property
+    def url(self) -> str | None:
+        """Where shards were last archived."""
+        mirror = self._mirror
+        url: str | None = mirror.setting("archive") or mirror.value("SELECT url FROM bundles ORDER BY name DESC")
+        return url
+
+    def choose(self, keep_days: float | None, keep_gb: float | None) -> list[Listed]:
+        query = "SELECT cid, listed.size, since FROM listed CROSS JOIN blobs USING (cid) ORDER BY listed.id"
+        return expired(list(map(Listed._make, self._mirror.rows(query))), self._mirror.seams.now(), keep_days, keep_gb)
+
+    def archived(self) -> list[bytes]:
+        query = "SELECT cid FROM listed CROSS JOIN orders USING (cid) WHERE action = 'archive' ORDER BY id"
+        return [cid for (cid,) in self._mirror.rows(query)]
+
+    def archive(self, url: str, shards: Sequence[Listed]) -> Moved:
+        url, moved = normal_url(url), Moved()
+        self._archive.prepare(url)
+        for cids in bundled([(shard.cid, shard.size) for shard in shards]):
+            moved.count([len(blob.data) for blob in self._archive.put(url, cids)])
+        self._mirror.set_setting("archive", url)
+        return moved
+
+    def restore(self, cids: Sequence[bytes]) -> Moved:
+        """Bring shards back to the mirror and the edges. The archive keeps its copies."""
+        mirror, moved, failed = self._mirror, Moved(), []
+        found = self._archive.read_many(cids)
+        for batch in batches(found, lambda item: len(item[1].data) if item[1] else 0, count=10_000, size=BUNDLE_BYTES):
+            failed += [cid for cid, blob in batch if blob is None]
+            with mirror.writing():
+                blobs = [blob for _, blob in batch if blob and not mirror.is_erased(blob.tag)]
+                mirror.order("restore", [(blob.cid, blob.tag) for blob in blobs])
+                mirror.originate(blobs)
+            moved.count([len(blob.data) for blob in blobs])
+        if failed:
+            raise unreadable(failed[0])
+        return moved
+
+    def retire(self, cids: Sequence[bytes]) -> Moved:
+        """Delete shards for good. A CID that is not listed is junk that only the edges have."""
+        mirror, moved = self._mirror, Moved()
+        named = self._named()
+        with mirror.writing():
+            rows = mirror.rows_among("SELECT cid, tag, size FROM listed WHERE cid IN (%s)", cids)
+            if kept := [cid for cid, _, _ in rows if named is None or cid in named]:
+                raise UsageError(
+                    f"a dataset version names {len(kept)} of these shards, {cid_text(kept[0])} among them; "
+                    "`peerloom data archive` takes them off the edges and keeps them readable"
+                )
+            mirror.order("retire", (dict.fromkeys(cids, NO_TAG) | {cid: tag for cid, tag, _ in rows}).items())
+        moved.count([size for _, _, size in rows])
+        return moved
+
+    def unnamed(self, shards: Sequence[Listed]) -> list[bytes]:
+        named = self._named() if shards else None
+        return [] if named is None else [shard.cid for shard in shards if shard.cid not in named]
+
+    def apply_policy(self) -> Moved:
+        """Archive what the policy no longer keeps. With no archive, retire those of them that no version names."""
+        policy = policy_of(self._mirror.trust.trust)
+        if policy.keep_days is None and policy.keep_gb is None:
+            return Moved()
+        shards = self.choose(policy.keep_days, policy.keep_gb)
+        if shards and (url := self.url):
+            return self.archive(url, shards)
+        return self.retire(cids) if (cids := self.unnamed(shards)) else Moved()
