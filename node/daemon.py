@@ -10,6 +10,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol, cast
 
+import psutil
 import trio
 
 from peerloom.netflow.peer import Peer
@@ -20,6 +21,7 @@ from peerloom.node.settings import Settings
 log = logging.getLogger(__name__)
 
 _REPORT_INTERVAL_S = 0.5
+_PROCESS_CHECK_S = 1.0
 
 
 class Node(Protocol):
@@ -61,6 +63,13 @@ async def _until_input_ends() -> None:
         pass
 
 
+async def until_process_ends(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            await trio.sleep(_PROCESS_CHECK_S)
+
+
 async def _report(home: Home, role: str, node: Node) -> None:
     last = None
     while True:
@@ -70,7 +79,7 @@ async def _report(home: Home, role: str, node: Node) -> None:
         await trio.sleep(_REPORT_INTERVAL_S)
 
 
-async def _serve(home: Home, role: str, settings: Settings, with_parent: bool) -> None:
+async def _serve(home: Home, role: str, settings: Settings, with_parent: bool, with_process: int | None) -> None:
     async with trio.open_nursery() as nursery:
 
         async def stop_after(condition: Callable[[], Any]) -> None:
@@ -81,6 +90,8 @@ async def _serve(home: Home, role: str, settings: Settings, with_parent: bool) -
         nursery.start_soon(stop_after, until_signal)
         if with_parent:
             nursery.start_soon(stop_after, _until_input_ends)
+        if with_process is not None:
+            nursery.start_soon(stop_after, lambda: until_process_ends(with_process))
         with contextlib.closing(role_factory(role)(home.path, Seams(), settings)) as node:
             async with trio.open_nursery() as tasks:
                 await tasks.start(node.run)
@@ -88,8 +99,10 @@ async def _serve(home: Home, role: str, settings: Settings, with_parent: bool) -
                 tasks.start_soon(_report, home, role, node)
 
 
-def run_daemon(path: Path, role: str, settings: Settings, *, with_parent: bool = False) -> None:
-    """Run until SIGINT or SIGTERM. `with_parent` also stops when standard input ends."""
+def run_daemon(
+    path: Path, role: str, settings: Settings, *, with_parent: bool = False, with_process: int | None = None
+) -> None:
+    """Run until SIGINT or SIGTERM. `with_parent` also stops when standard input ends, `with_process` when it does."""
     home = Home(path)
     with home.lock():
-        trio.run(_serve, home, role, settings, with_parent)
+        trio.run(_serve, home, role, settings, with_parent, with_process)

@@ -1,12 +1,36 @@
 """`peerloom forget`."""
 
+import contextlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from peerloom.netflow.errors import UnreachableError, UsageError
-from peerloom.node.cli.common import home_option, json_option, report
+from peerloom.netflow.errors import RefusedError, UnreachableError, UsageError
+from peerloom.node.cli.common import home_option, json_option, report, with_studio
 from peerloom.node.home import Home
+
+if TYPE_CHECKING:
+    from peerloom.netflow.peer import Peer
+    from peerloom.node.studio import Studio
+
+
+def _forget_import(home: Path, player: str | None, timeout_s: float) -> bool:
+    import trio
+
+    from peerloom.node import imports
+
+    async def work(studio: "Studio", peer: "Peer") -> bool:
+        with trio.move_on_after(timeout_s), contextlib.suppress(UnreachableError, RefusedError):
+            await studio.vault.sync(peer)
+        if not imports.forget(studio, player):
+            click.echo(f"No import holds anything of {player!r} now. Names are matched exactly.", err=True)
+        with trio.move_on_after(timeout_s), contextlib.suppress(UnreachableError, RefusedError):
+            await studio.vault.sync(peer)
+            return True
+        return False
+
+    return with_studio(home, work)
 
 
 @click.command()
@@ -32,7 +56,7 @@ def forget(home: Path, player: str | None, everyone: bool, timeout: float, as_js
         raise UsageError("give --player or --everyone, not both")
     if player is None and layout.role != "micro" and not (everyone and layout.role == "edge"):
         raise UsageError("name the player to erase with --player" + ", or give --everyone" * (layout.role == "edge"))
-    accepted = forget_in(layout, player, timeout)
+    accepted = _forget_import(home, player, timeout) if layout.role == "trainer" else forget_in(layout, player, timeout)
     if as_json or accepted:
         report({"player": player, "accepted": accepted}, as_json, "Erased here, and accepted by the network.")
     if not accepted:

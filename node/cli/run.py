@@ -20,7 +20,8 @@ from peerloom.node.home import Home
 @click.option("--announce", multiple=True, metavar="HOST:PORT", help="Where others reach an edge.")
 @click.option("--api-port", type=click.IntRange(0, 65535), default=0, help="The local HTTP API's port. Default: any.")
 @click.option("--build", default="", help="The game build that samples recorded through the API carry.")
-@click.option("--with-parent", is_flag=True, help="Also stop when standard input ends, as when a game exits.")
+@click.option("--with-process", type=click.IntRange(1), metavar="PID", help="Stop when this process, the game, ends.")
+@click.option("--with-parent", is_flag=True, hidden=True)
 def run(
     home: Path,
     role: str | None,
@@ -30,6 +31,7 @@ def run(
     announce: tuple[str, ...],
     api_port: int,
     build: str,
+    with_process: int | None,
     with_parent: bool,
 ) -> None:
     """Run one node until SIGINT or SIGTERM.
@@ -59,4 +61,10 @@ def run(
         raise UsageError(f"{home} was made for the role {layout.role}, not {role}")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("peerloom").setLevel(logging.INFO)
-    run_daemon(home, layout.role, Settings(listen, announce, api_port=api_port, build=build), with_parent=with_parent)
+    run_daemon(
+        home,
+        layout.role,
+        Settings(listen, announce, api_port=api_port, build=build),
+        with_parent=with_parent,
+        with_process=with_process,
+    )

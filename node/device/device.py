@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 
 import trio
 
-from peerloom.datavault.client import erase, upload
-from peerloom.netflow.errors import PeerloomError, RefusedError
+from peerloom.datavault.client import erase, upload_many
+from peerloom.datavault.shard import read_header
+from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.rationing import Backoff
 from peerloom.node.capture.options import DeviceOptions
@@ -28,11 +29,19 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_UPLOADS_MAX = 8  # At once.
-_UPLOAD_BYTES_MAX = 2**22
-_TOKENS_MAX = 1024  # In one request.
+_UPLOAD_SHARDS_MAX = 256  # In one request.
+_UPLOAD_BYTES = 2**20  # A request stops growing here: eight seconds of a slow uplink.
+_TOKENS_MAX = 256
 _PAUSE_S = 0.2  # After a failure, however often the game asks for a flush.
 _FAULTS = (PeerloomError, OSError, sqlite3.OperationalError)  # The network's and the disk's. Trying again may work.
+
+
+def _is_shard(data: bytes) -> bool:
+    try:
+        read_header(data)
+    except MalformedError:
+        return False
+    return True
 
 
 class Device:
@@ -220,29 +229,18 @@ class Device:
         outbox = self._outbox
         if not outbox.shards or not self._wishes.consent or self._wishes.erasures():
             return False
-        done: list[int] = []
-        failures: list[PeerloomError] = []
-
-        async def send(number: int, shard: bytes) -> None:
-            try:
-                await upload(self._peer, shard, self.ticket)
-                self._peer.counters["shards_acknowledged"] += 1
-                done.append(number)
-            except PeerloomError as error:
-                failures.append(error)
-
         with trio.CancelScope() as self._uploads:
-            shards = await self._locked(outbox.next_shards, _UPLOADS_MAX, _UPLOAD_BYTES_MAX)
-            async with trio.open_nursery() as nursery:
-                for number, shard in shards.items():
-                    nursery.start_soon(send, number, shard)
-        if done:
+            shards = await self._locked(outbox.next_shards, _UPLOAD_SHARDS_MAX, _UPLOAD_BYTES)
+            sound = [shard for shard in shards.values() if _is_shard(shard)]
+            await upload_many(self._peer, sound, self.ticket)
+            self._peer.counters["shards_acknowledged"] += len(sound)
+            if len(sound) < len(shards):  # No edge would take them, and they would block all later play.
+                self._peer.counters["outbox_damaged"] += len(shards) - len(sound)
+        if not self._uploads.cancelled_caught:
             was_full = outbox.bytes >= self._options.outbox_bytes
-            await self._locked(outbox.remove_shards, done)
+            await self._locked(outbox.remove_shards, list(shards))
             if was_full:
                 self._to_seal.set()
-        if failures:
-            raise failures[0]
         return True
 
     async def _locked(self, work: Callable[..., T], *arguments: object) -> T:

@@ -15,7 +15,7 @@ from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.node.capture.link import Done, Wanted, line
-from peerloom.node.daemon import full_status
+from peerloom.node.daemon import full_status, until_process_ends
 from peerloom.node.device.device import Device
 from peerloom.node.home import Home
 
@@ -23,17 +23,6 @@ _REPORT_INTERVAL_S = 1.0
 _ORPHAN_S = 3.0  # How long it may go on sending after the game has died.
 _LOCK_WAIT_S = 30.0  # The sidecar of the game's last run may still be leaving.
 _NICENESS = 5
-
-
-def _alive(pid: int) -> bool:
-    """The game need not be the parent: a launcher may stand between."""
-    if os.name == "nt":
-        return True  # Nothing forks there, and `kill` would kill.
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
 
 
 class Sidecar:
@@ -52,8 +41,10 @@ class Sidecar:
         async with trio.open_nursery() as nursery:
             await nursery.start(self.peer.run)
             task_status.started()
-            for task in (self._device.run, self._listen, self._watch, self._answer_flushes, self._answer_erasures):
+            for task in (self._device.run, self._listen, self._watch, self._keep_reporting):
                 nursery.start_soon(task)
+            nursery.start_soon(self._answer_flushes)
+            nursery.start_soon(self._answer_erasures)
             self._say()
             await self._game_left.wait()
             with trio.move_on_after(self._wanted.leave_within_s or _ORPHAN_S):
@@ -81,12 +72,14 @@ class Sidecar:
 
     async def _watch(self) -> None:
         """A child that the game forked holds the pipe open, so its end alone would not tell of the game's death."""
-        parent = os.getppid()
-        while os.getppid() == parent and _alive(self._wanted.pid):
+        await until_process_ends(self._wanted.pid)
+        self._game_left.set()
+
+    async def _keep_reporting(self) -> None:
+        while True:
             self._device.notice_erasures()
             self._report()
             await trio.sleep(_REPORT_INTERVAL_S)
-        self._game_left.set()
 
     async def _answer_flushes(self) -> None:
         while True:

@@ -1,0 +1,189 @@
+# A client of Peerloom's local HTTP API, for Godot 3. Add it to the scene tree.
+#
+# No call blocks. Those that answer are coroutines: `yield(peerloom.flush(), "completed")`.
+# An answer is a Dictionary, which has the keys "error" and "message" if the call failed.
+extends Node
+
+const SEND_EVERY_S = 0.25
+const SAMPLES_PER_REQUEST = 256
+const REQUESTS_MAX = 4096  # While the daemon is away. Past it, episodes are dropped and counted.
+
+var home = ""  # The daemon's home, which holds api.json.
+var dropped = 0  # Samples that the daemon refused, or that found no room here.
+
+var _api = {}
+var _queue = []  # Bodies of /v1/record, oldest first. The first may be on its way.
+var _sending = false
+var _clock = 0.0
+
+
+# Start the daemon that ships with the game. It stops when the game does.
+func launch(executable, network_file):
+	var arguments = ["--network", network_file, "--home", home, "--with-process", str(OS.get_process_id())]
+	return OS.execute(executable, arguments, false) > 0
+
+
+# Pass the result to `record` and `end`. `options` may have "player" and "bot".
+func episode(stream, options = {}):
+	var opened = options.duplicate()
+	opened["stream"] = stream
+	opened["episode"] = Crypto.new().generate_random_bytes(16).hex_encode()
+	opened["sequence"] = 0
+	return opened
+
+
+func record(episode, sample):
+	var body = _open_request(episode)
+	if body == null:
+		dropped += 1
+	else:
+		body["samples"].append(_plain(sample))
+
+
+# `how` is "terminated", "truncated" or "abandoned".
+func end(episode, outcome = {}, how = "terminated"):
+	var body = _open_request(episode)
+	if body != null:
+		body["outcome"] = _plain(outcome)
+		body["end"] = how
+
+
+func set_consent(given):
+	if not given:
+		_queue.clear()
+	return request(HTTPClient.METHOD_PUT, "/v1/consent", {"consent": given})
+
+
+# "outputs" is null or absent when the game's own fallback should answer.
+func infer(model, inputs):
+	var body = {"inputs": _plain(inputs), "fallback": true}
+	return request(HTTPClient.METHOD_POST, "/v1/models/%s/infer" % model.http_escape(), body)
+
+
+# Answers when "version" is neither null nor `newer_than`, or after `timeout` seconds.
+func wait_for_version(model, newer_than = "", timeout = 60):
+	var path = "/v1/models/%s?newer_than=%s&timeout=%d" % [model.http_escape(), newer_than, timeout]
+	return request(HTTPClient.METHOD_GET, path, null, timeout)
+
+
+# The ONNX file is in "bytes".
+func fetch_onnx(model):
+	return request(HTTPClient.METHOD_GET, "/v1/models/%s/onnx" % model.http_escape())
+
+
+func flush(timeout = 30):
+	return _after_queue("/v1/flush", {"timeout": timeout})
+
+
+# With no argument, it erases everyone who played on this machine.
+func forget(player = false, timeout = 30):
+	var body = {"timeout": timeout}
+	if typeof(player) != TYPE_BOOL:
+		body["player"] = player
+	return _after_queue("/v1/forget", body)
+
+
+func status():
+	return request(HTTPClient.METHOD_GET, "/v1/status")
+
+
+func request(method, path, body = null, wait = 0):
+	var file = File.new()
+	if _api.empty() and file.open(home.plus_file("api.json"), File.READ) == OK:
+		_api = parse_json(file.get_as_text())
+		file.close()
+	if _api.empty():
+		yield(get_tree(), "idle_frame")
+		return {"error": "unreachable", "message": "the daemon has not started"}
+	var http = HTTPRequest.new()
+	http.timeout = int(wait) + 30
+	add_child(http)
+	var headers = ["Authorization: Bearer " + _api["token"], "Content-Type: application/json"]
+	var reply = [-1]
+	if http.request(_api["url"] + path, headers, false, method, "" if body == null else to_json(body)) == OK:
+		reply = yield(http, "request_completed")
+	else:
+		yield(get_tree(), "idle_frame")
+	http.queue_free()
+	if reply[0] != HTTPRequest.RESULT_SUCCESS or reply[1] == 401:
+		_api = {}  # A daemon that restarts has a new port and token.
+		return {"error": "unreachable", "message": "the daemon does not answer"}
+	if reply[1] == 200 and path.ends_with("/onnx"):
+		return {"bytes": reply[3]}
+	var answer = parse_json(reply[3].get_string_from_utf8())
+	return answer if answer is Dictionary else {"error": "failed", "message": "HTTP status %d" % reply[1]}
+
+
+func _process(delta):
+	_clock += delta
+	if _clock >= SEND_EVERY_S and not _sending:
+		_clock = 0.0
+		_send()
+
+
+# A request that is sent twice counts once, because of its sequence number.
+func _send():
+	_sending = true
+	for _count in range(_queue.size()):
+		if _queue.empty():
+			break
+		var entry = _queue[0]
+		entry["sent"] = true
+		var answer = yield(request(HTTPClient.METHOD_POST, "/v1/record", entry["body"]), "completed")
+		if answer.get("error") == "unreachable":
+			break
+		if answer.has("error"):
+			dropped += entry["body"]["samples"].size()
+			push_error("Peerloom: " + answer["message"])
+		_queue.erase(entry)
+	_sending = false
+
+
+func _open_request(episode):
+	for index in range(_queue.size() - 1, -1, -1):
+		var entry = _queue[index]
+		if entry["body"]["episode"] == episode["episode"]:
+			if not entry["sent"] and entry["body"]["samples"].size() < SAMPLES_PER_REQUEST:
+				return entry["body"]
+			break
+	if _queue.size() >= REQUESTS_MAX:
+		episode["episode"] = Crypto.new().generate_random_bytes(16).hex_encode()  # So that no episode has a gap.
+		return null
+	episode["sequence"] += 1
+	var body = episode.duplicate()
+	body["samples"] = []
+	_queue.append({"body": body, "sent": false})
+	return body
+
+
+func _after_queue(path, body):
+	yield(get_tree(), "idle_frame")
+	var deadline = OS.get_ticks_msec() + body["timeout"] * 1000
+	var last = null if _queue.empty() else _queue.back()
+	while _queue.has(last):
+		if OS.get_ticks_msec() > deadline:
+			return {"error": "unreachable", "message": "the daemon does not answer"}
+		yield(get_tree(), "idle_frame")
+	return yield(request(HTTPClient.METHOD_POST, path, body, body["timeout"]), "completed")
+
+
+# A copy that JSON can hold.
+func _plain(value):
+	match typeof(value):
+		TYPE_DICTIONARY:
+			var copy = {}
+			for key in value:
+				copy[key] = _plain(value[key])
+			return copy
+		TYPE_ARRAY, TYPE_INT_ARRAY, TYPE_REAL_ARRAY, TYPE_VECTOR2_ARRAY, TYPE_VECTOR3_ARRAY:
+			var copy = []
+			for item in value:
+				copy.append(_plain(item))
+			return copy
+		TYPE_RAW_ARRAY:
+			return Marshalls.raw_to_base64(value)
+		TYPE_VECTOR2:
+			return [value.x, value.y]
+		TYPE_VECTOR3:
+			return [value.x, value.y, value.z]
+	return value

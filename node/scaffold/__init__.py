@@ -1,0 +1,1 @@
+"""A first project file: from a Gymnasium environment, from a file of samples, or from nothing."""
