@@ -40,11 +40,12 @@ class BufferSpec(Message):
 
 class TrainingSpec(Message):
     batch_size: Annotated[int, Meta(ge=2, le=2**16)] = 256
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 2e-3
     weight_decay: Annotated[float, Meta(ge=0, le=10)] = 0.1
-    width: Annotated[int, Meta(ge=4, le=8192)] = 384  # Of the default network's hidden layers.
+    width: Annotated[int, Meta(ge=4, le=8192)] = 256  # Of the default network's hidden layers.
     dropout: Fraction | None = None  # None is 0.3 where a class is predicted, and 0 otherwise.
     held_out: Annotated[float, Meta(gt=0, le=0.5)] = 0.08  # The share of episodes that is never trained on.
+    distrust: bool = True  # Whether episodes that look false count for little.
     first_release_steps: Annotated[int, Meta(ge=1)] = 256  # Sooner if the data is used up.
     release_every_s: Seconds = 20.0  # The least time between candidates while training goes on.
     checkpoint_every_s: Seconds = 30.0
@@ -85,6 +86,11 @@ class ModelSpec(Message):
     def window(self) -> int:
         """How many consecutive steps one prediction needs."""
         return max(self.history, 2 if self.differences else 1)
+
+    @property
+    def distrusts(self) -> bool:
+        """An outcome is the same all through an episode, so there an upset would look false."""
+        return self.training.distrust and self.task in ("imitation", "reward")
 
     @property
     def learns_from_bots(self) -> bool:

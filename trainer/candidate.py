@@ -42,6 +42,7 @@ class Score:
     episodes: NDArray[np.uint64]  # Sorted.
     weights: NDArray[np.float64]  # Each episode's number of samples, or their total weight.
     totals: dict[str, NDArray[np.float64]]  # Each measure's weighted sum over each episode.
+    suspect: NDArray[np.bool_] | None = None  # The episodes that look false to this version.
 
     @property
     def value(self) -> float:
@@ -54,9 +55,15 @@ class Score:
         return _interval(self.totals[measure], self.weights)
 
     def gain_over(self, other: "Score", measure: str | None = None) -> Interval | None:
-        """This score less `other`, paired by episode, in the first measure that both have. None if they share none."""
+        """This score less `other`, paired by episode, in the first measure that both have. None if they share none.
+
+        Episodes that look false to both versions are left out, so that learning from them earns nothing.
+        """
         measure = measure or next((name for name in self.totals if name in other.totals), None)
         _, ours, theirs = np.intersect1d(self.episodes, other.episodes, assume_unique=True, return_indices=True)
+        if self.suspect is not None and other.suspect is not None:
+            believed = ~(self.suspect[ours] & other.suspect[theirs])
+            ours, theirs = ours[believed], theirs[believed]
         if measure is None or not len(ours):
             return None
         weights = self.weights[ours]

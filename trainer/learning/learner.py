@@ -92,7 +92,7 @@ class Learner:
                 weight = float(shares[self._team.rank] * self._team.size / shares.sum())
                 self._losses.append(self.student.train(lesson, weight, int(ready.argmax())))
                 if replaying.all():
-                    self._progress.passes += ready.sum() * self.spec.training.batch_size / max(self._samples, 1)
+                    self._progress.passes += float(ready.sum()) * self.spec.training.batch_size / max(self._samples, 1)
                 if looked := self._progress.look_is_due(self.student.steps):
                     rested = self._look(replaying=bool(replaying.all()))
             if self.idle or late[0]:
@@ -126,6 +126,7 @@ class Learner:
             "samples": self._samples,
             "held_out_samples": len(self.feed.held_out),
             "passes": round(float(progress.passes), 1),
+            "suspect_share": round(self.student.live.suspicion.share, 3),
             "candidates": progress.candidates,
             "scores": dict(progress.scores),
             "curve": [dict(zip(("steps", "loss", "score"), point, strict=True)) for point in progress.curve],
@@ -203,7 +204,8 @@ class Learner:
             found, state = student.score(student.average, rows), self.feed.held_out.changes
             if progress.improved_at and (self._best is None or self._best[0] != state or not judged):
                 self._best = state, student.score(student.best, rows)
-            if self._best is None or found.value > self._best[1].value + GAIN_MIN:
+            gain = None if self._best is None else found.gain_over(self._best[1])
+            if self._best is None or gain is None or gain.mean > GAIN_MIN:
                 student.keep_average()
                 self._best, progress.improved_at, progress.unoffered = (state, found), student.steps, True
             progress.scores = self._best[1].means() if judged else {}
@@ -231,5 +233,5 @@ class Learner:
         dataset = self._catalog.commit(f"Training of {self.name}, at step {progress.improved_at}")
         progress.unoffered, progress.unsettled, progress.candidates = False, True, progress.candidates + 1
         self._offered_at = self._clock()
-        described = {"task": self.spec.task, "steps": progress.improved_at, **msgspec.structs.asdict(settings)}
+        described = {key: msgspec.json.decode(value) for key, value in self._settings.items() if key != "fields"}
         return Candidate(version, samples, dict(progress.scores), described, dataset.name)

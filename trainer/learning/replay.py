@@ -28,7 +28,7 @@ class Replay:
         self._shards: dict[int, int] = {}  # Each source's seq.
         self._unread: list[int] = []
         self._stream: Iterator[Array] = iter(())
-        self._order = np.empty(0, np.int64)
+        self._order, self._erased = np.empty(0, np.int64), np.empty(0, np.int64)
         self._size = self._credit = self._streamed = 0
         self._overflowed = False
 
@@ -54,13 +54,15 @@ class Replay:
         self._overflowed |= room < len(rows)
 
     def erase(self, sources: Array) -> None:
-        if not [self._shards.pop(source) for source in sources.tolist() if source in self._shards]:
-            return
-        kept = self._raw[: self._size][~np.isin(self.rows[SOURCE], sources)]
-        self._raw[len(kept) : self._size] = np.zeros(1, self._raw.dtype)
-        self._raw[: len(kept)] = kept
-        self._size, self._order = len(kept), self._order[:0]
-        self._stream = (rows.compress(~np.isin(rows[SOURCE], sources)) for rows in self._stream)
+        for source in sources.tolist():
+            self._shards.pop(source, None)
+        erased = np.isin(self.rows[SOURCE], sources)
+        if erased.any():
+            size = self._size - int(erased.sum())
+            self._raw[np.flatnonzero(erased[:size])] = self._raw[size + np.flatnonzero(~erased[size:])]
+            self._raw[size : self._size] = np.zeros(1, self._raw.dtype)
+            self._size, self._order = size, self._order[:0]
+        self._erased = np.union1d(self._erased, sources)
 
     def draw(self, size: int) -> Array | None:
         """A batch, or None after a bounded piece of reading."""
@@ -85,14 +87,14 @@ class Replay:
             self._unread = self._rng.permutation(list(self._shards.values())).tolist()
         try:
             if not self._streamed and self._unread:
-                self._stream = iter(self._read(self._unread.pop()))
+                self._stream, self._erased = iter(self._read(self._unread.pop())), self._erased[:0]
             rows = next(self._stream, None)
         except UnreachableError as error:
             log.warning("a pass leaves out a shard that cannot be read now: %s", error)
             rows = None
         self._streamed = int(rows is not None)
         if rows is not None:
-            room = len(self._pool) - self._size
+            rows, room = rows.compress(~np.isin(rows[SOURCE], self._erased)), len(self._pool) - self._size
             self.add(rows)
             extra = rows[room:].view(self._raw.dtype)
             self._raw[self._rng.integers(len(self._pool), size=len(extra))] = extra

@@ -13,8 +13,9 @@ from peerloom.node.model_spec import ModelSpec
 from peerloom.node.models import Session, Version
 from peerloom.trainer.candidate import Score
 from peerloom.trainer.tasks.examples import EPISODE, OFFSET, SOURCE, Array, Examples, joined
-from peerloom.trainer.tasks.measures import measure, sample_weights
+from peerloom.trainer.tasks.measures import guess_score, measure, sample_weights
 from peerloom.trainer.tasks.reading import Reader
+from peerloom.trainer.tasks.suspicion import suspect_episodes
 
 ROWS_MAX = 8192
 BYTES_MAX = 32 * 2**20
@@ -39,7 +40,12 @@ def score(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> Scor
     episodes, index = np.unique(rows[EPISODE], return_inverse=True)
     weights = sample_weights(examples.spec, rows)
     totals = {name: np.bincount(index, values * weights).astype(np.float64) for name, values in measures.items()}
-    return Score(episodes, np.bincount(index, weights).astype(np.float64), totals) if totals else None
+    if not totals:
+        return None
+    first, suspect = next(iter(measures)), None
+    if examples.spec.distrusts and not examples.spec.benchmark and first in ("log_likelihood", "explained", "combined"):
+        suspect = suspect_episodes(measures[first] - guess_score(examples, rows), index)
+    return Score(episodes, np.bincount(index, weights).astype(np.float64), totals, suspect)
 
 
 class HeldOut:

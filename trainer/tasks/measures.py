@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from peerloom.node.model_spec import ModelSpec, class_count
 from peerloom.trainer.tasks.examples import RETURN, Examples
+from peerloom.trainer.tasks.suspicion import guess_loss
 
 Array = NDArray[Any]
 
@@ -68,10 +69,7 @@ def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> di
             probabilities = outputs.get(probabilities_name(examples.spec, field.name))
             by_target[field.name] = _class_measures(truth, classes, answer, probabilities)
         elif answer is not None:
-            flat = truth.reshape(len(rows), -1).astype(np.float64).clip(-LARGEST, LARGEST)
-            spread = robust_moments(flat)[1]
-            error = (answer.reshape(flat.shape) - flat) / np.where(spread > 0, spread, 1)
-            by_target[field.name] = {"explained": 1 - _bounded(np.square(error)).mean(1)}
+            by_target[field.name] = {"explained": _explained(truth, answer)}
     if len(examples.targets) == 1:
         return next(iter(by_target.values()), {})
     measures = {f"{target}_{name}": value for target, found in by_target.items() for name, value in found.items()}
@@ -81,6 +79,22 @@ def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> di
         if set(firsts) <= set(measures)
         else measures
     )
+
+
+def guess_score(examples: Examples, rows: Array) -> Array:
+    """The first measure of a model that ignores its inputs."""
+    total = np.zeros(len(rows))
+    for field in examples.targets:
+        truth = rows[field.name]
+        total += -guess_loss(truth) if class_count(field) else _explained(truth, None)
+    return total
+
+
+def _explained(truth: Array, answer: Array | None) -> Array:
+    flat = truth.reshape(len(truth), -1).astype(np.float64).clip(-LARGEST, LARGEST)
+    mean, spread = robust_moments(flat)
+    error = ((mean if answer is None else answer.reshape(flat.shape)) - flat) / np.where(spread > 0, spread, 1)
+    return 1 - _bounded(np.square(error)).mean(1)  # type: ignore[no-any-return]
 
 
 def _bounded(errors: Array) -> Array:

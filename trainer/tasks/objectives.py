@@ -18,6 +18,7 @@ from peerloom.trainer.tasks.examples import RETURN, Array, Examples
 from peerloom.trainer.tasks.measures import probabilities_name, return_weights
 from peerloom.trainer.tasks.networks import DefaultNetwork
 from peerloom.trainer.tasks.preprocessing import VECTOR, Normalizer, Preprocessor
+from peerloom.trainer.tasks.suspicion import Suspicion, guess_loss
 
 Tensors = Mapping[str, Tensor]
 
@@ -37,6 +38,7 @@ class Objective(nn.Module):
         self._examples, self._spec, self._folder = examples, examples.spec, folder
         features = [self._module(reference) for reference in self._spec.features]
         self.preprocessor = Preprocessor(self._spec, examples.inputs, features)
+        self.suspicion = Suspicion()
         self._loss = user_code.load(self._spec.loss, folder) if self._spec.loss else None
 
     def answer(self, inputs: Tensors) -> dict[str, Tensor]:
@@ -128,25 +130,31 @@ class Supervised(Objective):
         return answers
 
     def forward(self, lesson: Lesson) -> Tensor:
-        batch = self.tensors(lesson.rows)
-        merit = self._merit(lesson.rows)
-        both = merit if lesson.weights is None else self._tensor(lesson.weights) * (1 if merit is None else merit)
-        outputs, truth, losses = {}, {}, []
+        batch, count = self.tensors(lesson.rows), len(lesson.rows)
+        outputs, truth, losses, gains = {}, {}, {}, np.zeros(count)
         for (field, scale), head in zip(self._scales(), self._heads(batch), strict=True):
             name, classes = field.name, class_count(field)
             if classes:
                 head = head + self._tensor(lesson.offsets[name]) if name in lesson.offsets else head
                 wanted = batch[name].long()
                 loss = functional.cross_entropy(head.reshape(-1, classes), wanted.flatten(), reduction="none")
+                gains += guess_loss(lesson.rows[name])
             else:
                 wanted = scale(batch[name].float().reshape(head.shape)).clamp(-SPREADS_MAX, SPREADS_MAX)
                 # A prediction must give the mean. Imitation may lean to the median, which false samples move less.
                 reach = 5.0 if self._spec.task == "prediction" else 1.0
                 loss = functional.huber_loss(head, wanted, reduction="none", delta=reach)
+                guess = functional.huber_loss(torch.zeros_like(wanted), wanted, reduction="none", delta=reach)
+                gains += guess.mean(1).numpy(force=True)
             outputs[name], truth[name] = head.reshape(-1, *_head_shape(field)), wanted.reshape(-1, *field.shape)
-            weights = merit if name in lesson.offsets else both
-            losses.append(loss.mean() if weights is None else (loss.reshape(len(head), -1).mean(1) * weights).mean())
-        return self._own_loss(outputs, batch | truth, both) if self._loss else sum(losses[1:], losses[0])
+            losses[name] = loss if loss.shape == (count,) else loss.reshape(count, -1).mean(1)
+            gains -= losses[name].numpy(force=True)
+        merit = self._merit(lesson.rows, gains)
+        both = merit if lesson.weights is None else merit * lesson.weights
+        if self._loss:
+            return self._own_loss(outputs, batch | truth, self._tensor(both))
+        weighted = [loss @ self._tensor(merit if name in lesson.offsets else both) for name, loss in losses.items()]
+        return sum(weighted[1:], weighted[0]) / count
 
     def _scales(self) -> list[tuple[Field, Normalizer]]:
         return list(zip(self._targets, self.scales, strict=True))  # type: ignore[arg-type]
@@ -155,12 +163,15 @@ class Supervised(Objective):
         joined = self._run(self.preprocessor(inputs))
         return joined.split(self._sizes, 1) if len(self._sizes) > 1 else [joined]  # type: ignore[no-untyped-call]
 
-    def _merit(self, rows: Array) -> Tensor | None:
-        if self._spec.task != "reward":
-            return None
-        standard = (rows[RETURN] - self.returns.mean.item()) / self.returns.spread.item()
-        weights = return_weights(standard, self._spec.temperature)
-        return self._tensor((weights / weights.mean()).astype(np.float32))
+    def _merit(self, rows: Array, gains: Array) -> Array:
+        """How much each sample deserves to count."""
+        weights = np.ones(len(rows))
+        if self._spec.task == "reward":
+            standard = (rows[RETURN] - self.returns.mean.item()) / self.returns.spread.item()
+            weights = return_weights(standard, self._spec.temperature)
+        if self._spec.distrusts and (trust := self.suspicion.weights(rows, gains)) is not None:
+            weights = weights * trust
+        return np.asarray(weights / weights.mean(), np.float32)
 
 
 class Anomaly(Objective):
