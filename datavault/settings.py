@@ -4,6 +4,7 @@ import difflib
 import types
 import typing
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
@@ -12,19 +13,42 @@ from peerloom.netflow.errors import UsageError
 
 T = TypeVar("T")
 
+TOML_BYTES_MAX = 2**20
 _LISTED_MAX = 24
+_SYNONYMS = {  # Words of other tools, whose spelling is no guide.
+    "str": "text", "string": "text", "float": "float32", "double": "float64", "int": "int32", "integer": "int32",
+    "byte": "uint8", "date": "timestamp", "datetime": "timestamp", "time": "timestamp", "id": "identifier",
+}  # fmt: skip
 
 
 def suggest(word: object, valid: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest valid one, or else the choices."""
     choices = {choice.casefold(): choice for choice in valid}
     typed = str(word).strip().casefold()[:200]
+    typed = _SYNONYMS[typed] if typed not in choices and _SYNONYMS.get(typed) in choices else typed
     nearest = difflib.get_close_matches(typed, choices, n=1, cutoff=0.55)
     if nearest:
         return f"did you mean {choices[nearest[0]]!r}?"
     if not choices:
         return "there are none"
     return "choose from " + ", ".join(list(choices.values())[:_LISTED_MAX]) + ", ..." * (len(choices) > _LISTED_MAX)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    import tomllib  # The game's process reads no TOML.
+
+    try:
+        if path.stat().st_size > TOML_BYTES_MAX:
+            raise UsageError(f"{path} is larger than the limit of {TOML_BYTES_MAX:,} bytes")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text, which TOML requires: {error}") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply") from None
 
 
 def convert(table: object, kind: type[T], where: str) -> T:

@@ -7,14 +7,22 @@ member's rights, so that a command can run beside the daemon that holds the memb
 
 import contextlib
 import hashlib
-import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import trio
 
-from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError, UnreachableError, UsageError
+from peerloom.netflow.errors import (
+    MalformedError,
+    PeerloomError,
+    RefusedError,
+    UnreachableError,
+    UsageError,
+    first_cause,
+)
 from peerloom.netflow.hardening import courtesies
+from peerloom.netflow.hardening.stream import STALL_S
 from peerloom.netflow.limits import Limits
 from peerloom.netflow.links.address import Address, parse_address
 from peerloom.netflow.links.gate import LOOPBACK
@@ -32,8 +40,6 @@ from peerloom.netflow.signing import SigningKey
 from peerloom.netflow.trust_store import TrustStore
 
 __all__ = ["Limits", "Peer"]
-
-logger = logging.getLogger(__name__)
 
 _DEFAULT_LIMITS = Limits()
 _NEXT_EDGE_S = 1.0  # How long `refresh_trust` waits for one edge before it also asks the next.
@@ -105,6 +111,18 @@ class Peer:
                 finally:
                     self._board.is_running = False
 
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator["Peer"]:
+        """Run for the length of a block. Errors leave the block unwrapped."""
+        try:
+            async with trio.open_nursery() as nursery:
+                await nursery.start(self.run)
+                yield self
+                nursery.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            error = first_cause(group)
+            raise error from error.__cause__
+
     async def _bind(self, address: Address) -> Listener:
         try:
             return await self._board.transport.listen(address)
@@ -160,17 +178,22 @@ class Peer:
         self, key: bytes, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
     ) -> None:
         """Never returns: the end of the feed is an UnreachableError."""
-        await self.read_feed(key, feed, request, on_event)
+        await self.read_feed(key, feed, request, on_event, math.inf)
         raise UnreachableError(f"the peer ended the feed {feed.name}")
 
     async def read_feed(
-        self, key: bytes, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
+        self,
+        key: bytes,
+        feed: Feed[RequestT, EventT],
+        request: RequestT,
+        on_event: Callable[[EventT], Awaitable[None]],
+        within_s: float = STALL_S,
     ) -> None:
-        """Like `follow`, for a feed that is meant to end: returns when its handler has."""
+        """Like `follow`, for a feed that is meant to end: returns when its handler has. Each event is due `within_s`."""
         if key == self.key:
             return await self._server.follow_here(self._own_caller(), feed, request, on_event)
         with self._blaming(key):
-            await client.follow(await self._board.link_to(key), feed, request, on_event)
+            await client.follow(await self._board.link_to(key), feed, request, on_event, within_s)
 
     def _own_caller(self) -> Caller:
         """An edge that captures is its own client."""

@@ -1,6 +1,7 @@
 """Where an edge is dialled, and where it therefore listens."""
 
 import ipaddress
+from collections.abc import Sequence
 
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.links.address import Address, parse_address
@@ -22,3 +23,13 @@ def listening_for(text: str) -> str:
     if address.kind.startswith("ip") and ipaddress.ip_address(address.host).is_loopback:
         return str(address)
     return str(Address.of("::" if address.kind.endswith("6") else "0.0.0.0", address.port))
+
+
+def edge_addresses(
+    invited: Sequence[str], listen: Sequence[str], announce: Sequence[str]
+) -> tuple[Sequence[str], Sequence[str]]:
+    """Where an edge listens and what it announces. Its settings come before its entry in the charter."""
+    announce = announce or invited
+    if not listen and not announce:
+        raise UsageError("the invite gives this edge no address: say where others reach it with --announce")
+    return listen or list(dict.fromkeys(map(listening_for, announce))), announce

@@ -48,8 +48,9 @@ def role_factory(role: str) -> RoleFactory:
 def full_status(role: str, node: Node) -> dict[str, Any]:
     trust = node.peer.trust.trust
     network = {"name": trust.charter.name, "id": trust.network.hex(), "charter": ".".join(map(str, trust.order))}
-    counters = dict(sorted(node.peer.counters.items()))
-    return {"role": role, "network": network, **node.status(), "peer": node.peer.status(), "counters": counters}
+    peer = node.peer.status()
+    counters = dict(sorted(peer.pop("counters").items()))
+    return {"role": role, "network": network, **node.status(), "peer": peer, "counters": counters}
 
 
 async def until_signal() -> None:
@@ -96,6 +97,10 @@ async def _serve(home: Home, role: str, settings: Settings, with_parent: bool, w
             async with trio.open_nursery() as tasks:
                 await tasks.start(node.run)
                 log.info("running as %s of %r", role, node.peer.trust.trust.charter.name)
+                if role != "micro" or settings.dashboard_port is not None or settings.metrics:
+                    from peerloom.node.dashboard.service import serve_dashboard
+
+                    await tasks.start(serve_dashboard, home, role, node, settings, nursery.cancel_scope.cancel)
                 tasks.start_soon(_report, home, role, node)
 
 
@@ -105,4 +110,5 @@ def run_daemon(
     """Run until SIGINT or SIGTERM. `with_parent` also stops when standard input ends, `with_process` when it does."""
     home = Home(path)
     with home.lock():
+        home.dashboard_file.unlink(missing_ok=True)
         trio.run(_serve, home, role, settings, with_parent, with_process)

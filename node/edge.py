@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import trio
 
 from peerloom.datavault.keeper import Keeper
@@ -10,9 +11,10 @@ from peerloom.netflow.errors import UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.addresses import listening_for
+from peerloom.node.addresses import edge_addresses
 from peerloom.node.home import Home
 from peerloom.node.invite import identity
+from peerloom.node.operating.probes import EdgeSummary, serve_probes
 from peerloom.node.releases.board import Board
 from peerloom.node.settings import Settings
 
@@ -26,13 +28,12 @@ class Edge:
         if member is None:
             raise UsageError(f"the studio has revoked the edge in {home}; ask it for a new invite")
         self.name = member.name
-        announce = settings.announce or member.addresses
-        listen = settings.listen or list(dict.fromkeys(map(listening_for, announce)))
-        if not listen:
-            raise UsageError("the invite gives this edge no address: say where others reach it with --announce")
-        self.peer = Peer(trust, seams, key=key, listen=listen, announce=announce)
+        self._home = home
+        listen, announce = edge_addresses(member.addresses, settings.listen, settings.announce)
+        self.peer = Peer(trust, seams, key=key, listen=listen, announce=announce, limits=settings.limits)
         self.keeper = Keeper(home / "vault", self.peer, quota_bytes=settings.quota_bytes)
         self.board = Board(home / "releases", self.peer)
+        serve_probes(self.peer, self._summary)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
@@ -42,8 +43,18 @@ class Edge:
             task_status.started()
 
     def status(self) -> dict[str, Any]:
-        return {"name": self.name, "vault": self.keeper.status(), "releases": self.board.status()}
+        admitted = self.peer.trust.trust.member(self.peer.key) is not None
+        return {"name": self.name, "admitted": admitted, "vault": self.keeper.status(), "releases": self.board.status()}
 
     def close(self) -> None:
         self.keeper.close()
         self.board.close()
+
+    def _summary(self) -> EdgeSummary:
+        peer = self.peer
+        more = {
+            "free_bytes": peer.seams.disk.free_bytes(self._home),
+            "followers": self.board.status()["followers"],
+            "linked": [member.name for member in peer.trust.trust.charter.members if peer.is_connected(member.key)],
+        }
+        return msgspec.convert(self.keeper.status() | more, EdgeSummary)

@@ -20,6 +20,7 @@ class Home:
         self.path = Path(path)
         self.network_file = self.path / "network.json"
         self.settings_file = self.path / "node.toml"
+        self.dashboard_file = self.path / "dashboard.json"
         self.keys = self.path / "keys"
         self.identity_file = self.keys / "identity.key"  # An edge's.
         self._status_file = self.path / "status.json"

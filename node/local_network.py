@@ -12,6 +12,7 @@ from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.links.address import Address, parse_address
 from peerloom.netflow.trust_store import TrustStore, network_file_bytes
+from peerloom.node.dashboard.access import dashboard_link
 from peerloom.node.home import Home
 from peerloom.node.invite import accept_invite
 from peerloom.node.studio import Studio, create_network
@@ -70,6 +71,10 @@ class LocalNetwork:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    @property
+    def dashboard_link(self) -> str:
+        return dashboard_link(self.studio if self._trainer else self.edges[0])
 
     def start(self, *homes: Home) -> None:
         """Start these homes' daemons, and wait until each has reported."""

@@ -1,6 +1,5 @@
 """The project file: a studio's streams, models and vault policy, which become the charter's sections."""
 
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +8,7 @@ import msgspec
 
 from peerloom.datavault.policy import Policy
 from peerloom.datavault.schema import Schema, Stream, evolve, parse_streams
-from peerloom.datavault.settings import convert
-from peerloom.netflow.charter import CHARTER_BYTES_MAX
+from peerloom.datavault.settings import convert, read_toml
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import Message, encode
 from peerloom.node.model_spec import ModelSpec, parse_models
@@ -37,21 +35,6 @@ class Project:
             "models": encode(self.models),
             "vault": encode(self.vault),
         }
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > CHARTER_BYTES_MAX:
-            raise UsageError(f"{path} is larger than the limit of {CHARTER_BYTES_MAX:,} bytes")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text, which TOML requires: {error}") from error
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from error
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply") from None
 
 
 def read_project(path: Path | str) -> Project:

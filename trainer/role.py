@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 class Trainer:
     def __init__(self, home: Path, seams: Seams, settings: Settings = Settings()) -> None:  # noqa: B008
         self.studio = Studio(home, seams)
+        self._limits = settings.limits
         self._project_problem = self._adopt_project_file()
-        self.peer = Peer(self.studio.trust, seams, key=self.studio.keys.member)
+        self.peer = Peer(self.studio.trust, seams, key=self.studio.keys.member, limits=self._limits)
         self.registry = Registry(self.studio)
         self._school = School(self.studio, self.registry)
 
@@ -38,7 +39,7 @@ class Trainer:
                 while self.peer.key == self.studio.keys.member.public:
                     await trio.sleep(1)
                 nursery.cancel_scope.cancel()
-            self.peer = Peer(self.studio.trust, self.studio.seams, key=self.studio.keys.member)
+            self.peer = Peer(self.studio.trust, self.studio.seams, key=self.studio.keys.member, limits=self._limits)
 
     def status(self) -> dict[str, Any]:
         return {

@@ -94,7 +94,7 @@ class WithApi:
 
 
 def micro_role(home: Path, seams: Seams, settings: Settings) -> WithApi:
-    return WithApi(home, settings, Peer(TrustStore(Home(home).network_file, seams.disk), seams))
+    return WithApi(home, settings, Peer(TrustStore(Home(home).network_file, seams.disk), seams, limits=settings.limits))
 
 
 def edge_role(home: Path, seams: Seams, settings: Settings) -> WithApi:

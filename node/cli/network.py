@@ -21,13 +21,15 @@ def _studio(home: Path) -> "Studio":
     return Studio(home)
 
 
-def _announce(home: Path, as_json: bool, done: str, **facts: object) -> None:
+def _announce(home: Path, as_json: bool, done: str, *, new_keys: bool = False, **facts: object) -> None:
     """Hand the charter to an edge, which spreads it, and report the change."""
 
     async def push(studio: "Studio", peer: "Peer") -> tuple[str, bool]:
         charter = ".".join(map(str, studio.trust.trust.order))
         try:
             await peer.refresh_trust()
+            if new_keys:
+                await studio.catch_up(peer)
         except UnreachableError:
             return charter, False
         return charter, True
@@ -145,7 +147,13 @@ def rotate_key(keys: tuple[str, ...], root_key: Path | None, home: Path, as_json
     keys = keys or ONLINE_PURPOSES
     with _studio(home) as studio:
         studio.rotate_key(keys, root_key)
-    _announce(home, as_json, f"Replaced the keys: {', '.join(keys)}. Back up {Home(home).keys} again.", keys=keys)
+    _announce(
+        home,
+        as_json,
+        f"Replaced the keys: {', '.join(keys)}. Back up {Home(home).keys} again.",
+        new_keys=True,
+        keys=keys,
+    )
 
 
 @network.command()

@@ -31,7 +31,8 @@ def up(project: Path, home: Path, edges: int | None, no_trainer: bool) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # A shell starts background jobs with SIGINT ignored.
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), LocalNetwork(project, home, edges, trainer=not no_trainer) as network:
-        click.echo(f"ready: {', '.join(network.processes)}. Games join with {network.network_file}")
+        names = ", ".join(network.processes)
+        click.echo(f"ready: {names}. Games join with {network.network_file}\ndashboard: {network.dashboard_link}")
         alive = dict(network.processes)
         while alive:
             time.sleep(0.2)

@@ -12,7 +12,7 @@ from peerloom.node.home import Home
 from peerloom.node.project import read_project
 from peerloom.node.studio.authority import within_limits
 from peerloom.node.studio.keyring import PURPOSES, Keyring
-from peerloom.node.studio.studio import Studio, running
+from peerloom.node.studio.studio import Studio
 
 
 def create_network(project_file: Path | str, home: Path | str, seams: Seams | None = None) -> Studio:
@@ -50,10 +50,9 @@ async def recover_studio(backup: Path, network_file: Path, home: Path | str, sea
     layout.keys.mkdir(mode=0o700, exist_ok=True)
     for path in backup.glob("*.key"):
         seams.disk.write(layout.keys / path.name, path.read_bytes())
-    async with running(Peer(trust, seams)) as stranger:
+    async with Peer(trust, seams).running() as stranger:
         await stranger.refresh_trust()
     studio = Studio(home, seams)
     async with studio.visit() as peer:
-        await studio.vault.sync(peer)
-    await seams.offload(studio.catalog.refresh)
+        await studio.catch_up(peer)
     return studio

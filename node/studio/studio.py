@@ -3,33 +3,18 @@
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Self
 
-import trio
-
 from peerloom.datavault.datasets import Catalog
 from peerloom.datavault.studio import StudioVault
-from peerloom.netflow.errors import UsageError, first_cause
+from peerloom.netflow.errors import UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.node.studio.authority import Authority
 
 log = logging.getLogger(__name__)
-
-
-@contextlib.asynccontextmanager
-async def running(peer: Peer) -> AsyncIterator[Peer]:
-    """Run `peer` for the length of a block. Errors leave the block unwrapped."""
-    try:
-        async with trio.open_nursery() as nursery:
-            await nursery.start(peer.run)
-            yield peer
-            nursery.cancel_scope.cancel()
-    except ExceptionGroup as group:
-        error = first_cause(group)
-        raise error from error.__cause__
 
 
 class Studio(Authority):
@@ -53,7 +38,14 @@ class Studio(Authority):
 
     def visit(self) -> contextlib.AbstractAsyncContextManager[Peer]:
         """A short-lived peer that the edges treat as the studio."""
-        return running(Peer(self.trust, self.seams, vouch=self.keys.member))
+        return Peer(self.trust, self.seams, vouch=self.keys.member).running()
+
+    async def catch_up(self, peer: Peer) -> None:
+        """After a rotation or a recovery: level this home with the edges, and sign anew what the old keys signed."""
+        await self.vault.sync(peer)
+        await self.seams.offload(self.catalog.refresh)
+        for point in entry_points(group="peerloom.after_new_keys"):
+            await point.load()(self, peer)
 
     def close(self) -> None:
         self._opened.close()

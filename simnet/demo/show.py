@@ -35,6 +35,7 @@ class Scene:
 
     seconds: float = 0.0
     phase: str = "starting three edges and a trainer"
+    dashboard: str = ""
     clients: list[dict[str, Any]] = field(default_factory=list)  # Each one's last report.
     edges: list[dict[str, Any]] = field(default_factory=list)  # Each one's status.
     releases: list[dict[str, Any]] = field(default_factory=list)  # The model log, oldest first.
@@ -94,6 +95,7 @@ def run_demo(folder: Path, seconds: float, watch: Callable[[Scene], None]) -> Sc
     watch(scene)
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(LocalNetwork(PROJECT_FILE, folder))
+        scene.dashboard = network.dashboard_link
         studio = stack.enter_context(Studio(network.studio.path))
         registry = stack.enter_context(contextlib.closing(Registry(studio)))
         clients = [

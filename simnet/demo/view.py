@@ -31,12 +31,18 @@ def _panel(scene: Scene) -> Group:
     facts.add_row("samples recorded", f"{scene.samples:,}")
     facts.add_row("copies of sealed shards", _copies(scene))
     facts.add_row("games on the latest version", f"{scene.clients_on_latest} of {len(scene.clients)}")
+    facts.add_row("dashboard", "")
     releases = Table("release", "version", "sent as", "the bot's wins on unseen maps", box=None, padding=(0, 2, 0, 0))
     for release in scene.releases[-_RELEASES_SHOWN:]:
         score = scene.scores.get(release["stable"])
         bar = "" if score is None else f"{score:4.0%} [green]{'█' * round(score * _BAR_CELLS)}"
         releases.add_row(str(release["release"]), release["stable"][:12], _size(release), bar)
-    return Group(Text(f"Peerloom demo, {scene.seconds:.0f} s: {scene.phase}\n", "bold"), facts, "", releases)
+    return Group(
+        Text(f"Peerloom demo, {scene.seconds:.0f} s: {scene.phase}\n", "bold"),
+        facts,
+        f"  {scene.dashboard}\n",
+        releases,
+    )
 
 
 @contextlib.contextmanager
@@ -49,6 +55,8 @@ def watching(console: Console) -> Iterator[Callable[[Scene], None]]:
 
     def tell(scene: Scene) -> None:
         news = {scene.phase: scene.phase}
+        if scene.dashboard:
+            news["dashboard"] = f"dashboard: {scene.dashboard}"
         for release in scene.releases:
             if (version := release["stable"]) in scene.scores:
                 news[version] = (

@@ -1,0 +1,1 @@
+"""A daemon's own web server: the dashboard, metrics and health checks."""
