@@ -10,6 +10,7 @@ import click
 
 from peerloom.netflow.errors import RefusedError, UnreachableError, UsageError
 from peerloom.node.cli.common import FILE, home_option, json_option, printable, report
+from peerloom.trainer.refinement.command import refine
 from peerloom.trainer.rollout.times import seconds_of
 
 if TYPE_CHECKING:
@@ -84,6 +85,9 @@ def model() -> None:
     Example:
       peerloom model log partner --home studio
     """
+
+
+model.add_command(refine)
 
 
 @model.command()

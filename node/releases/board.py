@@ -198,7 +198,7 @@ class Board:
 
     async def _pull(self, edge: bytes) -> None:
         with contextlib.suppress(PeerloomError):
-            for news in (await self._peer.call(edge, protocol.PULL, self._ledger.held())).news:
+            for news in (await self._peer.call(edge, protocol.PULL, self._ledger.asking())).news:
                 await self._take(edge, news)
 
     async def _keep_stored(self, unsaved: trio.Event) -> None:

@@ -81,7 +81,7 @@ class Follower:
     async def _follow(self, edge: bytes) -> bool:
         """Follow until the feed breaks or the edge is given up. Returns whether it answered."""
         peer = self._peer
-        request = Following(self._ledger.held(), peer.seams.rng.randbytes(16), self._running())
+        request = Following(self._ledger.asking(), peer.seams.rng.randbytes(16), self._running())
         silence = trio.CancelScope(deadline=trio.current_time() + self._patience_s)
 
         async def on_news(news: News) -> None:

@@ -104,6 +104,7 @@ class Heartbeat(Statement, kw_only=True):
 
     purpose: ClassVar[str] = "heartbeat"
     newest: Annotated[dict[ModelName, Count], Meta(max_length=MODELS_MAX)]  # Release numbers, in this epoch.
+    charter: Order  # The newest, so that a revoked edge cannot pass releases on and hide its revocation.
     lifetime_s: Annotated[float, Meta(gt=0, le=86400)]
 
 

@@ -44,10 +44,7 @@ class Intake:
         Each refusal is counted. `sender` is scored down for what no honest peer would send.
         """
         peer = self._peer
-        ahead = news.charter > peer.trust.trust.order
-        if ahead and self._refreshes.take(1, trio.current_time()):
-            with contextlib.suppress(PeerloomError):
-                await peer.refresh_trust()
+        await self._learn_charter(news.charter)
         try:
             admitted = self.ledger.admit(news, trio.current_time())
         except RetiredKeyError:
@@ -57,11 +54,18 @@ class Intake:
             reason = "release_untrusted" if isinstance(error, UntrustedError) else "release_malformed"
             self.blame(None if news.charter > peer.trust.trust.order else sender, reason)
             raise
+        if admitted.heartbeat and self.ledger.heartbeat:
+            await self._learn_charter(self.ledger.heartbeat.statement.charter)
         payloads = {cid_of(payload): payload for payload in news.payloads}
         listed = set(self.listed()) if payloads else set()
         if admitted.release and not listed.issuperset(payloads):
             self.blame(sender, "release_payload_corrupt")
         return admitted, {cid: payload for cid, payload in payloads.items() if cid in listed}
+
+    async def _learn_charter(self, order: tuple[int, int]) -> None:
+        if order > self._peer.trust.trust.order and self._refreshes.take(1, trio.current_time()):
+            with contextlib.suppress(PeerloomError):
+                await self._peer.refresh_trust()
 
     def listed(self) -> list[bytes]:
         """The CIDs of the small payloads of the held releases."""

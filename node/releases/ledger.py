@@ -86,6 +86,12 @@ class Ledger:
         orders = {name: each.statement.order for name, each in self.releases.items()}
         return Held(orders, self.heartbeat.statement.order if self.heartbeat else (0, 0))
 
+    def asking(self) -> Held:
+        """What to tell a peer. After a start it asks for the held heartbeat too, to learn its true age."""
+        held = self.held()
+        epoch, number = held.heartbeat
+        return held if self.confirmed else Held(held.releases, (epoch, max(0, number - 1)))
+
     def news_since(self, held: Held, now: float, payloads: Callable[[Release], tuple[bytes, ...]]) -> list[News]:
         """What a node that has got as far as `held` lacks. The heartbeat comes last, after all that it names."""
         charter = self._trust.trust.order

@@ -14,7 +14,6 @@ from peerloom.node.model_spec import MODEL_NAME
 from peerloom.node.models import Version, check_version
 from peerloom.node.releases.format import Scheduled
 from peerloom.trainer.candidate import Candidate, Score
-from peerloom.trainer.diffs import Fidelity, make_diff
 from peerloom.trainer.registry.book import Book
 from peerloom.trainer.registry.history import Record
 from peerloom.trainer.rollout.state import State, made_stable, scheduled, staged
@@ -145,6 +144,8 @@ def _gate(version: Version, live: Version | None, judge: Judge | None) -> tuple[
 
 
 def _recorded(book: Book, model: str, candidate: Candidate, live: Version | None, score: Score | None) -> Record:
+    from peerloom.trainer.diffs import Fidelity, make_diff  # Loads onnx, which the other orders do without.
+
     spec = book.spec(model).diffs
     samples = None if spec.lossless else candidate.samples
     diff = make_diff(live, candidate.version, samples, Fidelity(spec.kl_max, spec.rms_max), int8=spec.int8)

@@ -132,14 +132,22 @@ class Book:
 
     def heartbeat(self, sending: Release | None = None) -> tuple[Heartbeat, bytes]:
         """Names only releases that an edge has or is being sent, so that no honest edge seems to withhold."""
-        epoch, now = self._studio.trust.trust.release_epoch, self._studio.seams.now()
+        trust, now = self._studio.trust.trust, self._studio.seams.now()
+        epoch = trust.release_epoch
         with self.history.locked():
             out = [release_in(head.pushed) for head in self.history.heads().values() if head.pushed]
             newest = {each.model: each.number for each in (*out, sending) if each and each.epoch == epoch}
             # Counting from the clock keeps a recovered registry ahead of the lost one.
             number = max(self.history.counter("heartbeat") + 1, int(now * 1000))
             self.history.set_counter("heartbeat", number)
-        beat = Heartbeat(epoch=epoch, number=number, issued_at=now, newest=newest, lifetime_s=HEARTBEAT_LIFETIME_S)
+        beat = Heartbeat(
+            epoch=epoch,
+            number=number,
+            issued_at=now,
+            newest=newest,
+            charter=trust.order,
+            lifetime_s=HEARTBEAT_LIFETIME_S,
+        )
         return beat, self._signed(beat)
 
     def _is_overdue(self, model: str) -> bool:

@@ -13,10 +13,8 @@ from peerloom.trainer.registry import Terms
 from tests.networks import until
 from tests.releasing import linear, open_world, weight
 
-pytestmark = pytest.mark.usefixtures("autojump_clock")
 
-
-async def test_a_diff_arrives_with_its_release_and_the_game_runs_it(tmp_path):
+async def test_a_diff_arrives_with_its_release_and_the_game_runs_it(tmp_path, autojump_clock):
     async with open_world(tmp_path, 3) as world:
         devices = [await world.device() for _ in range(3)]
         for seed in range(3):
@@ -32,7 +30,7 @@ async def test_a_diff_arrives_with_its_release_and_the_game_runs_it(tmp_path):
         await until(lambda: world.registry.status()["bot"]["adoption"] == {version: 2})
 
 
-async def test_a_newcomer_takes_a_snapshot_and_a_laggard_only_the_diffs(tmp_path):
+async def test_a_newcomer_takes_a_snapshot_and_a_laggard_only_the_diffs(tmp_path, autojump_clock):
     async with open_world(tmp_path) as world:
         first = await world.submit(linear(0, 300))
         assert first.payload_bytes > SMALL_BYTES_MAX
@@ -48,7 +46,7 @@ async def test_a_newcomer_takes_a_snapshot_and_a_laggard_only_the_diffs(tmp_path
         assert newcomer.part.status()["fetched_bytes"] == first.payload_bytes + chain_bytes
 
 
-async def test_a_laggard_takes_a_snapshot_when_that_is_cheaper_and_old_ones_are_dropped(tmp_path):
+async def test_a_laggard_takes_a_snapshot_when_that_is_cheaper_and_old_ones_are_dropped(tmp_path, autojump_clock):
     async with open_world(tmp_path) as world:
         first = await world.submit(linear(0, 300))
         laggard = await world.device("laggard")
@@ -61,7 +59,7 @@ async def test_a_laggard_takes_a_snapshot_when_that_is_cheaper_and_old_ones_are_
         assert len(world.registry._book.history.uploaded_snapshots()) == 1
 
 
-async def test_an_edge_pulls_what_it_missed_and_keeps_it_over_a_restart(tmp_path):
+async def test_an_edge_pulls_what_it_missed_and_keeps_it_over_a_restart(tmp_path, autojump_clock):
     async with open_world(tmp_path, daemon=False) as world:
         await world.edges[1].stop()
         await world.submit(linear(0))
@@ -75,7 +73,7 @@ async def test_an_edge_pulls_what_it_missed_and_keeps_it_over_a_restart(tmp_path
         await (await world.device()).comes_to_run(version)
 
 
-async def test_the_trainer_refills_edges_that_lost_everything(tmp_path):
+async def test_the_trainer_refills_edges_that_lost_everything(tmp_path, autojump_clock):
     async with open_world(tmp_path, 1) as world:
         await world.submit(linear(0))
         version = (await world.submit(linear(1))).version
@@ -85,7 +83,7 @@ async def test_the_trainer_refills_edges_that_lost_everything(tmp_path):
         await (await world.device()).comes_to_run(version)
 
 
-async def test_an_edge_that_captures_follows_its_own_board(tmp_path):
+async def test_an_edge_that_captures_follows_its_own_board(tmp_path, autojump_clock):
     async with open_world(tmp_path, 1) as world:
         edge = world.edges[0]
         world.nursery.start_soon(Follower(edge.home / "models", edge.peer, lambda: None).run)
@@ -93,7 +91,7 @@ async def test_an_edge_that_captures_follows_its_own_board(tmp_path):
             await edge.comes_to_run((await world.submit(linear(seed, 300))).version)
 
 
-async def test_a_device_fails_over_and_mends_a_rotten_version(tmp_path):
+async def test_a_device_fails_over_and_mends_a_rotten_version(tmp_path, autojump_clock):
     async with open_world(tmp_path) as world:
         device = await world.device("player")
         await device.comes_to_run((await world.submit(linear(0))).version)
@@ -109,7 +107,7 @@ async def test_a_device_fails_over_and_mends_a_rotten_version(tmp_path):
         assert Shelf(device.home / "models").model("bot").version == version
 
 
-async def test_an_old_build_keeps_the_last_version_that_it_can_run(tmp_path):
+async def test_an_old_build_keeps_the_last_version_that_it_can_run(tmp_path, autojump_clock):
     async with open_world(tmp_path) as world:
         await world.submit(linear(0))
         old = (await world.submit(linear(1))).version
@@ -122,7 +120,7 @@ async def test_an_old_build_keeps_the_last_version_that_it_can_run(tmp_path):
 
 
 @pytest.mark.parametrize("daemon", [True, False])
-async def test_a_scheduled_version_starts_on_time_whatever_the_clock_or_the_network(tmp_path, daemon):
+async def test_a_scheduled_version_starts_on_time_whatever_the_clock_or_the_network(tmp_path, autojump_clock, daemon):
     async with open_world(tmp_path, 1, daemon=daemon) as world:
         old = (await world.submit(linear(0))).version
         start = trio.current_time() + 60
@@ -143,7 +141,7 @@ async def test_a_scheduled_version_starts_on_time_whatever_the_clock_or_the_netw
         assert not any(device.part.status()["stale"] for device in devices)
 
 
-async def test_a_full_disk_keeps_the_last_good_model_until_there_is_room(tmp_path, monkeypatch):
+async def test_a_full_disk_keeps_the_last_good_model_until_there_is_room(tmp_path, autojump_clock, monkeypatch):
     async with open_world(tmp_path, 1) as world:
         device = await world.device()
         old = (await world.submit(linear(0))).version

@@ -1,0 +1,11 @@
+"""Flower, in an environment of its own."""
+
+from pathlib import Path
+
+from benchmarks.harness import peer_python
+
+FLOWER = "Flower 1.42"
+
+
+def flower_python() -> Path:
+    return peer_python(["flwr==1.42.*"])

@@ -1,0 +1,134 @@
+"""The test that judges a stage, the changes of state, and the whole loop from outcomes to a rollback."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.rollout import play_end_to_end, play_rules
+from peerloom.netflow.errors import UsageError
+from peerloom.node.releases.format import EARLIER_MAX
+from peerloom.node.releases.spec import RolloutSpec
+from peerloom.trainer.rollout.comparison import Tally, Verdict, t_quantile
+from peerloom.trainer.rollout.state import State, made_stable, rolled_back, staged
+from peerloom.trainer.rollout.times import seconds_of, time_text
+from tests.releasing import PROJECT
+
+SPEC = RolloutSpec(metric="won")
+
+
+def test_a_worse_model_is_rolled_back_and_an_equal_one_is_not():
+    assert {play_rules(seed, 0.15).outcome for seed in range(1000, 1010)} == {"rolled back"}
+    assert {play_rules(seed, 0.0).outcome for seed in range(1000, 1010)} == {"everyone"}
+
+
+@pytest.mark.parametrize(("loss", "outcome"), [(0.8, "rolled back"), (-0.8, "everyone")])
+async def test_outcomes_in_sealed_shards_decide_a_rollout(tmp_path, autojump_clock, loss, outcome):
+    project = PROJECT.replace('metric = "won"', 'metric = "won", stages = [50, 100], tolerance = 0.3')
+    ending = await play_end_to_end(tmp_path, 36, loss, project)
+    assert ending.outcome == outcome
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, level: rng.random() < level,
+        lambda rng, level: rng.random() < 0.03,
+        lambda rng, level: rng.random() < 0.97,
+        lambda rng, level: rng.lognormvariate(3 * level, 1.5),
+        lambda rng, level: 0.1,
+    ],
+    ids=["skill", "rare wins", "rare losses", "long tail", "constant"],
+)
+def test_an_equal_model_survives_any_number_of_looks_in_a_small_uneven_network(draw):
+    condemned = 0
+    for seed in range(100):
+        rng, tally = random.Random(seed), Tally(SPEC)
+        levels, activity = [rng.random() for _ in range(40)], [rng.lognormvariate(0, 1) for _ in range(40)]
+        for player in rng.choices(range(40), activity, k=400):
+            tally.add(bytes([player]), player < 10, draw(rng, levels[player]))
+        condemned += tally.verdict(25, time_up=True, online=40)[0] is Verdict.WORSE
+    assert condemned <= 5
+
+
+def test_one_player_counts_once_however_much_or_wildly_they_play():
+    rng, tally = random.Random(0), Tally(SPEC)
+    for turn in range(5000):
+        tally.add(b"loser", True, rng.choice([0.0, 0.0, math.nan, math.inf, -1e308]))
+        tally.add(bytes([turn % 200]), turn % 200 < 50, rng.random() < 0.5)
+    assert tally.comparison.candidate_players == 51
+    assert tally.comparison.low < 0 < tally.comparison.high
+
+
+@pytest.mark.parametrize(("direction", "verdict"), [("higher", Verdict.NOT_WORSE), ("lower", Verdict.WORSE)])
+def test_the_direction_says_which_way_is_worse(direction, verdict):
+    rng, tally = random.Random(0), Tally(RolloutSpec(metric="seconds", direction=direction))
+    for player in range(200):
+        tally.add(bytes([player]), player % 4 == 0, rng.gauss(60 + 20 * (player % 4 == 0), 5))
+    found, seen = tally.verdict(25, time_up=False, online=200)
+    assert found is verdict
+    assert seen.low < 20 < seen.high
+
+
+def test_one_busy_player_does_not_widen_a_stage_in_a_large_network():
+    tally = Tally(SPEC)
+    for _ in range(30):
+        tally.add(b"first", False, 1.0)
+    assert tally.verdict(5, time_up=False, online=500)[0] is None
+    assert tally.verdict(5, time_up=False, online=1)[0] is Verdict.NEEDS_PLAYERS
+    assert tally.verdict(25, time_up=False, online=1)[0] is None
+
+
+@pytest.mark.parametrize(("tail", "freedom", "exact"), [(0.025, 2, 4.303), (0.025, 10, 2.228), (0.0005, 40, 3.551)])
+def test_t_quantiles_match_the_table(tail, freedom, exact):
+    assert 0.999 < t_quantile(tail, freedom) / exact < 1.05
+
+
+@given(st.lists(st.tuples(st.sampled_from(["stage", "everyone", "back", "back to"]), st.integers(0, 11)), max_size=40))
+def test_any_orders_leave_a_coherent_plan(orders):
+    state, rng = State(), random.Random(0)
+
+    def inputs_of(version):
+        return int(version) % 6
+
+    for verb, number in orders:
+        version = f"{number:064}"
+        if verb == "stage":
+            state = staged(state, version, SPEC, inputs_of, 0.0, rng)
+        elif verb == "everyone":
+            state = made_stable(state, version, inputs_of)
+        else:
+            stable = state.plan.stable
+            try:
+                state, withdrawn = rolled_back(state, inputs_of, version if verb == "back to" else None)
+            except UsageError:
+                continue
+            assert withdrawn != state.plan.stable
+            assert withdrawn != stable or withdrawn not in (*state.plan.versions, *state.previous)
+        plan = state.plan
+        assert plan.trial is None or plan.trial.version != plan.stable
+        assert len({*map(inputs_of, (plan.stable, *plan.earlier))}) == 1 + len(plan.earlier) <= 1 + EARLIER_MAX
+
+
+@pytest.mark.parametrize("stages", [(0.05, 0.25, 1.0), (25, 5, 100), (5, 5, 100)])
+def test_stages_rise_to_100(stages):
+    with pytest.raises(ValueError, match="percentages"):
+        RolloutSpec(stages=stages)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["2030-06-01T18:00:00Z", " 2030-06-01 18:00", "2030-06-01t20:00+02:00", "2030-06-01 18:00 utc", "1906567200"],
+)
+def test_a_time_can_be_typed_in_several_ways(text):
+    assert time_text(seconds_of(text)) == "2030-06-01T18:00:00.000Z"
+
+
+@given(st.text() | st.from_regex(r"[-+]?[0-9T:Z. -]{1,24}[smhd]?", fullmatch=True))
+def test_any_text_is_a_time_or_a_clear_error(text):
+    try:
+        assert math.isfinite(seconds_of(text))
+    except UsageError as error:
+        assert "is not a time" in str(error)  # noqa: PT017
