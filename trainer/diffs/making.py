@@ -1,19 +1,33 @@
-"""Chooses how a version travels."""
+"""Chooses how a version travels: as a snapshot, as a lossless diff, or as the smallest diff found inside the gate.
 
+A diff is taken against what nodes hold, so what one leaves out the next can send, and errors do not add up.
+"""
+
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from peerloom.node.models import Version
-from peerloom.node.models.checks import check_weights
+from peerloom.node.models.checks import check_weights, with_probes
+from peerloom.node.models.inputs import convert_columns
 from peerloom.node.models.updates.payload import encode_update
-from peerloom.trainer.diffs.fidelity import Fidelity
+from peerloom.node.models.version import Arrays
+from peerloom.trainer.diffs.fidelity import Fidelity, Judge
+from peerloom.trainer.diffs.int8 import int8_variant
+
+SAMPLES_MIN = 100  # With fewer, a mean over the checked part says too little, and the diff is lossless.
+SAMPLES_MAX = 6000
+_FITTED_SHARE = 0.6  # The other samples check the result, and the codec never sees them.
+_DEFAULT_GATE = Fidelity()
 
 
 @dataclass(frozen=True)
 class Diff:
     payload: bytes = field(repr=False)
-    version: Version  # What nodes will hold.
+    version: Version  # What nodes will hold. It is the base itself where that is already inside the gate.
     is_snapshot: bool
     fidelity: dict[str, float] = field(default_factory=dict)  # Each output's measured error. Empty when lossless.
 
@@ -22,11 +36,55 @@ def make_diff(
     base: Version | None,
     target: Version,
     samples: Mapping[str, Any] | None = None,
-    gate: Fidelity = Fidelity(),  # noqa: B008
+    gate: Fidelity = _DEFAULT_GATE,
     *,
     int8: bool = False,
 ) -> Diff:
+    """`samples` are held-out inputs in the order of play, a few thousand at best. Without them the diff is lossless.
+
+    With `int8`, as many layers as the gate allows run on 8-bit weights, and those weights travel exactly.
+    """
     check_weights(target.tensors)
+    inputs = _usable(target, samples) if samples else None
+    if inputs is None:
+        return _lossless(base, target)
+    if int8 and (variant := int8_variant(target, Judge(target, inputs, gate))):
+        return dataclasses.replace(_lossless(base, with_probes(variant[0])[0]), fidelity=variant[1].errors)
+    if base is None or base.layout != target.layout or base.hash == target.hash:
+        return _lossless(base, target)
+
+    split = int(len(next(iter(inputs.values()))) * _FITTED_SHARE)
+    fitted, checked = ({name: column[rows] for name, column in inputs.items()} for rows in np.s_[:split, split:])
+    judge = Judge(target, checked, gate)
+    if set(judge.kinds.values()) <= {"labels"}:  # Nothing shows how close a changed answer came.
+        return _lossless(base, target)
+    verdict = judge.verdict(base)
+    if verdict.load <= 1:
+        return Diff(encode_update(base, base), base, False, verdict.errors)
+
+    from peerloom.trainer.diffs.search import search  # Imports torch.
+
+    found = search(base, target, Judge(target, fitted, gate), judge)
+    if found is None:
+        return _lossless(base, target)
+    version = with_probes(found.version)[0]
+    diff = Diff(encode_update(base, version, found.changes), version, False, found.verdict.errors)
+    if 8 * len(diff.payload) < target.size_bytes:
+        return diff
+    return min(_lossless(base, target), diff, key=lambda option: len(option.payload))
+
+
+def _lossless(base: Version | None, target: Version) -> Diff:
     if base and base.layout != target.layout:
         base = None
     return Diff(encode_update(base, target), target, base is None)
+
+
+def _usable(target: Version, samples: Mapping[str, Any]) -> Arrays | None:
+    inputs = convert_columns(target.signature, samples)
+    finite = [np.isfinite(column).all(axis=tuple(range(1, column.ndim))) for column in inputs.values()]
+    rows = np.flatnonzero(np.logical_and.reduce(finite))
+    if len(rows) < SAMPLES_MIN:
+        return None
+    rows = rows[:: -(-len(rows) // SAMPLES_MAX)]
+    return {name: column[rows] for name, column in inputs.items()}

@@ -52,6 +52,11 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from graphs_in(inner)
 
 
+def inputs_of(node: onnx.NodeProto) -> list[str]:
+    """With those that its branches or loop body take from outside."""
+    return [name for graph in graphs_in(onnx.GraphProto(node=[node])) for inner in graph.node for name in inner.input]
+
+
 def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for inner in graphs_in(graph):
         for node in inner.node:

@@ -46,11 +46,11 @@ class Traceable(torch.nn.Module):
         if isinstance(result, Mapping):
             if not set(self._outputs) <= set(result):
                 raise UsageError(f"the module returns {list(result)}, not {self._outputs}")
-            return tuple(result[name] for name in self._outputs)
+            result = [result[name] for name in self._outputs]
         results = (result,) if isinstance(result, torch.Tensor) else tuple(result)
         if len(results) != len(self._outputs):
             raise UsageError(f"the module returns {len(results)} outputs, but {self._outputs} were named")
-        return results
+        return tuple(each.clone() for each in results)  # An input returned as it is would lose its name to the output.
 
     def weights(self) -> dict[str, Array]:
         """A copy of each parameter and buffer, under every name that a trace might give it."""

@@ -59,5 +59,9 @@ def decompress(data: bytes, size_bytes_max: int) -> bytes:
         raise MalformedError(f"a part of the update is damaged: {error}") from error
 
 
+def same_bits(old: Array, new: Array) -> bool:
+    return old is new or np.array_equal(_bits(old), _bits(new))
+
+
 def _bits(tensor: Array) -> Array:
     return np.frombuffer(raw_bytes(tensor), f"u{tensor.itemsize}")

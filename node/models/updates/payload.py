@@ -1,20 +1,28 @@
 """The payload of a snapshot or a diff. A snapshot is a diff against nothing, which brings its own layout."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import msgspec
+import numpy as np
 import zstandard
 
 from peerloom.netflow import wire
 from peerloom.netflow.errors import MalformedError
-from peerloom.node.models.updates.exact import decode_exact, decompress, encode_exact
-from peerloom.node.models.version import GRAPH_BYTES_MAX, TENSORS_MAX, Layout, Version, raw_bytes
+from peerloom.node.models.updates.deltas import Delta, add_delta, all_levels
+from peerloom.node.models.updates.exact import decode_exact, decompress, encode_exact, same_bits
+from peerloom.node.models.updates.rans import Coded, decode_numbers, encode_numbers
+from peerloom.node.models.version import GRAPH_BYTES_MAX, TENSORS_MAX, Array, Arrays, Layout, Version
 
 UPDATE_FORMAT = 1
 _HEAD_BYTES_MAX = 2 * GRAPH_BYTES_MAX
 _BASE_BYTES = 4  # Enough to name a wrong base in an error. The hash of the result is the check.
+_PARAMETERS_PER_STEP = 1000  # Gives the entropy decoder about a third of the time that a node may take.
+_STEPS_MIN = 32
 UNCHANGED: Literal[0] = 0
 EXACT: Literal[1] = 1
+
+Change = tuple[Delta, Sequence[Array]]  # With its factors.
 
 
 class _Head(wire.Message, array_like=True):
@@ -22,36 +30,50 @@ class _Head(wire.Message, array_like=True):
     layout: Layout | None
     probes: tuple[bytes | None, ...]  # In the order of the outputs.
     ranges: tuple[tuple[float, float] | None, ...]  # In the order of the inputs.
-    codecs: Annotated[tuple[Literal[0, 1], ...], msgspec.Meta(max_length=TENSORS_MAX)]
+    codecs: Annotated[tuple[Literal[0, 1] | Delta, ...], msgspec.Meta(max_length=TENSORS_MAX)]
+    tables: tuple[bytes, ...] = ()
 
 
 class _Body(wire.Message, array_like=True):
     version: wire.Bytes32
     head: bytes
     exact: bytes
+    numbers: Coded | None = None
 
 
 def encode_snapshot(version: Version) -> bytes:
     return encode_update(None, version)
 
 
-def encode_update(base: Version | None, version: Version) -> bytes:
-    """The payload that rebuilds `version` from `base`, which must have the same layout."""
+def encode_update(base: Version | None, version: Version, changes: Mapping[str, Change] | None = None) -> bytes:
+    """The payload that rebuilds `version` from `base`, which must have the same layout.
+
+    `changes` says how some tensors were derived from the base's. The others are sent exactly, if they differ.
+    """
     assert base is None or base.layout == version.layout
-    old = base.tensors if base else {}
-    codecs = {
-        name: UNCHANGED if base and raw_bytes(old[name]) == raw_bytes(tensor) else EXACT
+    old, changes = base.tensors if base else {}, changes or {}
+    codecs: dict[str, Literal[0, 1] | Delta] = {
+        name: changes[name][0] if name in changes else UNCHANGED if base and same_bits(old[name], tensor) else EXACT
         for name, tensor in version.tensors.items()
     }
+    tables: tuple[bytes, ...] = ()
+    coded = None
+    if changes:
+        numbers = _join([factor for name in codecs if name in changes for factor in changes[name][1]])
+        levels = _join(
+            [part for name in codecs if name in changes for part in all_levels(changes[name][0], old[name].shape)]
+        )
+        tables, coded = encode_numbers(numbers, levels, max(version.parameters // _PARAMETERS_PER_STEP, _STEPS_MIN))
     head = _Head(
         bytes.fromhex(base.hash)[:_BASE_BYTES] if base else b"",
         None if base else version.layout,
         tuple(version.probes.get(port.name) for port in version.signature.outputs),
         tuple(version.ranges.get(port.name) for port in version.signature.inputs),
         tuple(codecs.values()),
+        tables,
     )
     exact = encode_exact([(old.get(name), version.tensors[name]) for name, codec in codecs.items() if codec == EXACT])
-    body = _Body(bytes.fromhex(version.hash), zstandard.compress(wire.encode(head), 12), exact)
+    body = _Body(bytes.fromhex(version.hash), zstandard.compress(wire.encode(head), 12), exact, coded)
     return bytes([UPDATE_FORMAT]) + wire.encode(body)
 
 
@@ -79,9 +101,31 @@ def apply_update(base: Version | None, payload: bytes) -> Version:
         (old.get(spec.name), spec) for spec, codec in zip(layout.tensors, head.codecs, strict=True) if codec == EXACT
     ]
     tensors = old | {spec.name: new for new, (_, spec) in zip(decode_exact(body.exact, exact), exact, strict=True)}
+    deltas = {spec.name: c for spec, c in zip(layout.tensors, head.codecs, strict=True) if isinstance(c, Delta)}
+    if deltas:
+        tensors |= _apply_deltas(old, deltas, head, body)
     probes = {port.name: known for port, known in zip(signature.outputs, head.probes, strict=True) if known is not None}
     ranges = {port.name: bounds for port, bounds in zip(signature.inputs, head.ranges, strict=True) if bounds}
     version = Version(layout.graph, tensors, signature, probes, ranges)
     if version.hash != body.version.hex():
         raise MalformedError(f"the rebuilt weights do not match the hash of version {body.version.hex()[:12]}")
     return version
+
+
+def _apply_deltas(old: Arrays, deltas: Mapping[str, Delta], head: _Head, body: _Body) -> dict[str, Array]:
+    if body.numbers is None:
+        raise MalformedError("the diff has changes, but no numbers for them")
+    levels = {name: all_levels(delta, old[name].shape) for name, delta in deltas.items()}
+    numbers = decode_numbers(head.tables, body.numbers, _join([part for parts in levels.values() for part in parts]))
+    tensors = {}
+    for name, delta in deltas.items():
+        factors = []
+        for part in levels[name]:
+            factors.append(numbers[: part.size].reshape(part.shape))
+            numbers = numbers[part.size :]
+        tensors[name] = add_delta(old[name], delta, factors)
+    return tensors
+
+
+def _join(matrices: Sequence[Array]) -> Array:
+    return np.concatenate(matrices, axis=None)

@@ -1,0 +1,147 @@
+"""Estimates what an error in each tensor costs at the outputs, from the graph and the samples alone.
+
+The cost of an error E is taken to be trace(R E C Eᵀ), where 1 is the gate. For a layer that multiplies, C is the second
+moment of its inputs and R that of the gradients at its outputs (K-FAC: Martens and Grosse, 2015). For any other tensor
+both are diagonal. Where gradients cannot reach, their size is measured by moving the tensor and running the model.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from peerloom.node.models import Version
+from peerloom.node.models.updates.deltas import matrix_shape
+from peerloom.node.models.version import Array, Arrays
+from peerloom.trainer.diffs.fidelity import Judge, chunks
+from peerloom.trainer.diffs.metrics import Metric
+from peerloom.trainer.diffs.operators import padded
+from peerloom.trainer.diffs.replay import Replay, Use
+
+log = logging.getLogger(__name__)
+
+_CHUNKS = 16  # Each gives one draw of every tensor's gradient.
+_ROWS_MAX = 8192  # Kept for one layer, where each sample gives many: positions in an image, or tokens.
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    rows: Metric
+    columns: Metric
+
+    def cost(self, error: Array) -> float:
+        return float((self.columns.times(error) * self.rows.times(error.T).T).sum())
+
+
+@dataclass
+class _Evidence:
+    squares: Array | float = 0.0  # Of the tensor's gradient, summed over samples.
+    inputs: list[Array] = field(default_factory=list)
+    gradients: list[Array] = field(default_factory=list)
+
+
+def measure(target: Version, changes: Arrays, judge: Judge) -> dict[str, Sensitivity]:
+    """For each changed tensor, seen as a matrix."""
+    replay = Replay(target, list(changes))
+    try:
+        evidence = _gather(replay, judge)
+    except (RuntimeError, NotImplementedError, TypeError, ValueError, KeyError, IndexError, AttributeError) as error:
+        log.debug("no gradients through this graph, so each tensor is moved instead: %r", error)
+        evidence = {}
+    found = {}
+    for name, change in changes.items():
+        seen = evidence.get(name)
+        if seen and name not in replay.blocked and np.isfinite(seen.squares).all() and np.any(seen.squares):
+            found[name] = (
+                _from_layer(seen, replay.uses[name][0]) if seen.inputs else _from_squares(seen.squares, change)
+            )
+        else:
+            found[name] = _by_moving(name, target.tensors[name], change, judge)
+    return found
+
+
+def _gather(replay: Replay, judge: Judge) -> dict[str, _Evidence]:
+    rng = np.random.default_rng(0)
+    count = len(next(iter(judge.inputs.values())))
+    evidence: dict[str, _Evidence] = {}
+    uses = [(name, use) for name, found in replay.uses.items() for use in found]
+    for chunk in chunks(judge.inputs, -(-count // _CHUNKS)):
+        with torch.enable_grad():
+            values = replay.run(chunk)
+            objective = _random_projection(values, judge, rng) / count**0.5
+            wanted = [*replay.leaves.values(), *(values[use.output] for _, use in uses)]
+            gradients = torch.autograd.grad(objective, wanted, allow_unused=True)
+        for name, gradient in zip(replay.leaves, gradients, strict=False):
+            if gradient is not None:
+                evidence.setdefault(name, _Evidence()).squares += np.square(gradient.numpy())
+        share = len(next(iter(chunk.values()))) / count
+        for (name, use), gradient in zip(uses, gradients[len(replay.leaves) :], strict=True):
+            if gradient is not None:
+                inputs, outputs = _layer_rows(
+                    use, values[use.input].detach(), gradient, int(_ROWS_MAX * share) + 1, rng
+                )
+                evidence[name].inputs.append(inputs)
+                evidence[name].gradients.append(outputs)
+    return evidence
+
+
+def _random_projection(values: Mapping[str, Tensor], judge: Judge, rng: np.random.Generator) -> Tensor:
+    """A sum whose gradient has, as its covariance, the curvature of the gate's losses."""
+    total = torch.zeros(())
+    for name, kind in judge.kinds.items():
+        if name not in values or kind == "labels":
+            continue
+        output = values[name]
+        if kind == "flags":
+            output = torch.stack([output, 1 - output], -1)
+        if kind == "values":
+            terms = output.nan_to_num(0, 0, 0) / torch.tensor(judge.spreads[name] * judge.gate.rms_max).float()
+            places = output[0].numel()
+        else:
+            terms = (2 * output.clamp(min=1e-12) / judge.gate.kl_max).sqrt()
+            places = output[0].numel() // output.shape[-1]
+        signs = torch.from_numpy(rng.choice(np.array([-1, 1], np.float32), tuple(terms.shape)))
+        total = total + (terms * signs).sum() / places**0.5
+    return total
+
+
+def _layer_rows(use: Use, x: Tensor, gradient: Tensor, rows_max: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Matching rows of a layer's inputs and of its output's gradients, at some of the places where it is applied."""
+    if use.operator == "Conv":
+        x, kernel = padded(use.attributes, x), use.attributes["kernel_shape"]
+        strides, dilations = (use.attributes.get(key, [1] * len(kernel)) for key in ("strides", "dilations"))
+        for axis, (length, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
+            x = x.unfold(2 + axis, dilation * (length - 1) + 1, stride)[..., ::dilation]
+        x, gradient = x.movedim(1, 1 + len(kernel)), gradient.movedim(1, -1)
+    # Most of the cost lies in the few places with large gradients, so those are kept more often, at a lower weight.
+    sizes = gradient.square().sum(-1).numpy().ravel().astype(np.float64)
+    chances = np.minimum(sizes * rows_max / (sizes.sum() + 1e-300) + 0.1 * rows_max / len(sizes), 1)
+    kept = np.flatnonzero(rng.random(len(sizes)) < chances) if len(sizes) > rows_max else np.arange(len(sizes))
+    weights = (chances[kept] ** -0.5 if len(sizes) > rows_max else np.ones(len(kept))).astype(np.float32)
+    places = np.unravel_index(kept, gradient.shape[:-1])
+    return x.numpy()[places].reshape(len(kept), -1), gradient.numpy()[places] * weights[:, None]
+
+
+def _from_layer(seen: _Evidence, use: Use) -> Sensitivity:
+    inputs, gradients = np.concatenate(seen.inputs), np.concatenate(seen.gradients)
+    sides = Metric.of_rows(gradients * np.float32(len(gradients) ** 0.5)), Metric.of_rows(inputs)
+    return Sensitivity(*(sides[::-1] if use.transposed else sides))
+
+
+def _from_squares(squares: Array | float, change: Array) -> Sensitivity:
+    matrix = np.reshape(squares, change.shape)
+    return Sensitivity(Metric.diagonal(matrix.mean(axis=1) / matrix.mean()), Metric.diagonal(matrix.mean(axis=0)))
+
+
+def _by_moving(name: str, tensor: Array, change: Array, judge: Judge) -> Sensitivity:
+    """Move the tensor by noise about as large as a coder leaves, and take the same cost for every weight."""
+    noise = 0.25 * change * np.random.default_rng(0).choice(np.array([-1, 1], np.float32), change.shape)
+    moved = (tensor + noise.reshape(tensor.shape)).astype(tensor.dtype)
+    weight = min(judge.verdict_on({name: moved}).load, 1e6) / max(
+        float(np.square(noise, dtype=np.float64).sum()), 1e-20
+    )
+    rows, columns = matrix_shape(tensor.shape)
+    return Sensitivity(Metric.diagonal(np.ones(rows)), Metric.diagonal(np.full(columns, weight + 1e-12)))
