@@ -197,6 +197,7 @@ class Catalog:
 
     def named(self) -> set[bytes]:
         """The shards that some version holds."""
+        self.refresh()
         return {cid for (cid,) in self._rows("SELECT cid FROM shards WHERE named")}
 
     def quarantined(self) -> list[tuple[bytes, str, str]]:

@@ -4,6 +4,7 @@ A sample is a duplicate when the current dataset already has its episode and off
 nothing, since honest players make the same moves; a stream can ask for that test with `drop_replays`.
 """
 
+import bisect
 from collections import Counter
 
 import numpy as np
@@ -13,7 +14,6 @@ from peerloom.datavault.batch import Batch, Context, Cut, Segment
 from peerloom.datavault.datasets.cleaning import Cleaning, cleaned, cuts_of, fit_rows, unfit_values, upgraded
 from peerloom.datavault.datasets.index import Index
 from peerloom.datavault.schema import Stream
-from peerloom.datavault.schema.values import Array
 from peerloom.netflow.wire import Message, decode, encode
 
 GAPS_MAX = 50_000  # Of unfit samples in one shard. Each gap costs a row of the index and some bytes of a version.
@@ -28,6 +28,26 @@ class FragmentedError(Exception):
 class StoredEnding(Message, array_like=True):
     context: Context
     outcome: dict[str, bytes]
+
+
+class _Known:
+    """The offsets of one episode that the dataset has, as sorted ranges that do not overlap."""
+
+    def __init__(self, pieces: list[tuple[int, int, str | None]]) -> None:
+        self.ended = any(end for _, _, end in pieces)
+        self._ranges = [(start, stop) for start, stop, _ in pieces if stop > start]
+
+    def claim(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Add a range, and return those parts of it that were known."""
+        if stop == start:
+            return []
+        first = bisect.bisect_right(self._ranges, start, key=lambda known: known[1])
+        last = bisect.bisect_left(self._ranges, stop, key=lambda known: known[0])
+        touched = self._ranges[first:last]
+        self._ranges[first:last] = [
+            (min(start, touched[0][0]), max(stop, touched[-1][1])) if touched else (start, stop)
+        ]
+        return [(max(low, start), min(high, stop)) for low, high in touched]
 
 
 def take_in(index: Index, shard: int, opened: Batch, stream: Stream) -> None:
@@ -75,36 +95,26 @@ def _judge(index: Index, batch: Batch, recorded: list[str]) -> Cleaning:
         raise FragmentedError(f"its unfit samples lie in more than {GAPS_MAX:,} places")
     replays = _replays(index, batch)
     cuts: list[Cut] = []
-    seen: dict[bytes, tuple[int, bool]] = {}  # How far each episode has come in this shard, and whether it ended.
+    firsts: dict[bytes, int] = {}
+    for segment in batch.segments:
+        firsts[segment.episode] = min(segment.offset, firsts.get(segment.episode, segment.offset))
+    query = f"SELECT start, stop, end {_CURRENT} AND stop >= ? ORDER BY stop"
+    known = {id: _Known(index.rows(query, id, batch.stream.name, first)) for id, first in firsts.items()}
     for number, (segment, span) in enumerate(batch.spans()):
-        keep = fit[span]
+        keep, episode = fit[span], known[segment.episode]
         if segment.episode in replays:
             dropped["replayed"] += int(keep.sum())
             continue
-        # A writer puts an episode's segments in order, so whatever steps back within one shard is a repeat.
-        reached, ended = seen.get(segment.episode, (0, False))
-        held = index.rows(
-            f"SELECT start, stop, end {_CURRENT} AND stop >= ?", segment.episode, batch.stream.name, segment.offset
-        )
-        dropped["duplicate"] += _strike(keep, segment.offset, [(0, reached), *(row[:2] for row in held)])
-        ended = ended or any(end for _, _, end in held)
-        cuts += cuts_of(number, keep, segment.end is not None and not ended)
-        seen[segment.episode] = max(reached, segment.offset + segment.rows), ended or segment.end is not None
+        for start, stop in episode.claim(segment.offset, segment.offset + segment.rows):
+            overlap = keep[start - segment.offset : stop - segment.offset]
+            dropped["duplicate"] += int(overlap.sum())
+            overlap[:] = False
+        cuts += cuts_of(number, keep, segment.end is not None and not episode.ended)
+        episode.ended |= segment.end is not None
     struck = tuple(unfit_values(batch))
     dropped["unfit_ending"] = len({number for number, _, _ in struck})
     whole = [Cut(number, 0, segment.rows, segment.end is not None) for number, segment in enumerate(batch.segments)]
     return Cleaning(None if cuts == whole else tuple(cuts), struck, dict(+dropped))
-
-
-def _strike(keep: Array, offset: int, ranges: list[tuple[int, int]]) -> int:
-    """Unmark the rows whose offsets lie in any of `ranges`, and say how many those were."""
-    count = 0
-    for start, stop in ranges:
-        if stop > offset:
-            overlap = keep[max(0, start - offset) : stop - offset]
-            count += int(overlap.sum())
-            overlap[:] = False
-    return count
 
 
 def _replays(index: Index, batch: Batch) -> set[bytes]:

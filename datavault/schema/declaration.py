@@ -63,15 +63,11 @@ def parse_streams(table: object) -> dict[str, Stream]:
     return streams
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
-
-
 def _field(where: str, name: str, declared: _FieldTable | Dtype) -> Field:
     table = _FieldTable(declared) if isinstance(declared, str) else declared
     shape = (table.shape,) if isinstance(table.shape, int) else table.shape
     try:
-        field = Field(name, **msgspec.structs.asdict(replace(table, shape=shape, default=_frozen(table.default))))
+        field = Field(name, **msgspec.structs.asdict(replace(table, shape=shape)))
         if field.default is not None and unfit_rows(field, default_of(field)[None]):
             raise SchemaError("the default is not a finite value within the field's range")
         if field.dtype == "identifier" and field.default not in (None, ""):
@@ -110,7 +106,7 @@ def conflicts(old: Stream, new: Stream) -> Iterator[str]:
 def _changed_defaults(old: Stream, new: Stream) -> Iterator[str]:
     today = {field.name: field.default for field in new.fields}
     for field in old.fields:
-        if field.default is not None and _frozen(today.get(field.name, field.default)) != _frozen(field.default):
+        if field.default is not None and today.get(field.name, field.default) != field.default:
             yield f"the default of field {field.name!r} changed, which would change the stored samples that lack it"
 
 

@@ -4,6 +4,7 @@ Every field has a fixed size. Numbers are little-endian. Text is UTF-8, padded w
 16 hexadecimal digits of a hash. A timestamp is whole seconds since 1970.
 """
 
+import functools
 import math
 import re
 import typing
@@ -11,6 +12,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.errors import UsageError
@@ -57,7 +59,11 @@ def _check_name(name: str) -> None:
         )
 
 
-class Field(Message, omit_defaults=True):
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+class Field(Message, omit_defaults=True, dict=True):
     name: str
     dtype: Dtype
     shape: tuple[int, ...] = ()
@@ -70,6 +76,7 @@ class Field(Message, omit_defaults=True):
 
     def __post_init__(self) -> None:
         _check_name(self.name)
+        force_setattr(self, "default", _frozen(self.default))
         if self.dtype not in DTYPES:
             raise SchemaError(f"the dtype {self.dtype!r} is not known; {suggest(self.dtype, DTYPES)}")
         if len(self.shape) > DIMENSIONS_MAX or any(length < 1 for length in self.shape):
@@ -96,7 +103,7 @@ class Field(Message, omit_defaults=True):
         """Whether the column holds byte strings: text or identifiers."""
         return self.dtype in ("text", "identifier")
 
-    @property
+    @functools.cached_property
     def storage(self) -> np.dtype[Any]:
         """The dtype of this field's column."""
         if self.dtype == "text":
@@ -105,7 +112,7 @@ class Field(Message, omit_defaults=True):
             return np.dtype(f"S{IDENTIFIER_DIGITS}")
         return np.dtype("int64" if self.dtype == "timestamp" else self.dtype)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """Bytes in one sample."""
         return self.storage.itemsize * math.prod(self.shape)
@@ -117,7 +124,7 @@ class Field(Message, omit_defaults=True):
 Fields = Annotated[tuple[Field, ...], Meta(max_length=FIELDS_MAX)]
 
 
-class Stream(Message, omit_defaults=True):
+class Stream(Message, omit_defaults=True, dict=True):
     name: str
     fields: Fields
     outcome: Fields = ()  # Set once for an episode. Each may be left unset.
@@ -139,7 +146,7 @@ class Stream(Message, omit_defaults=True):
         if self.drop_replays is not None and self.drop_replays < 1:
             raise SchemaError("drop_replays is a number of samples, 1 or more")
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         return sum(field.size for field in self.fields)
 

@@ -95,12 +95,12 @@ class RowCodec:
         self.fields = {field.name: field for field in fields}
         self.dtype = np.dtype([(field.name, field.storage, field.shape) for field in fields])
         self.size = self.dtype.itemsize
-        self._packers = [(field.name, _packer(field)) for field in fields]
+        self.packers = [(field.name, _packer(field)) for field in fields]
 
     def pack(self, values: Mapping[str, Any]) -> bytes:
         """One row. Undeclared keys are ignored, and a field with a default may be left out."""
         parts = []
-        for name, pack in self._packers:
+        for name, pack in self.packers:
             parts.append(pack(values[name]) if name in values else self._default(name, values).tobytes())
         return b"".join(parts)
 
@@ -126,7 +126,7 @@ class RowCodec:
 
     def pack_some(self, values: Mapping[str, Any]) -> dict[str, bytes]:
         """Whichever declared fields are given, each by itself: the form of a segment's `final` and `outcome`."""
-        return {name: b"".join([pack(values[name])]) for name, pack in self._packers if name in values}
+        return {name: b"".join([pack(values[name])]) for name, pack in self.packers if name in values}
 
     def unpack_some(self, packed: Mapping[str, bytes]) -> dict[str, Array]:
         """The reverse of `pack_some`. A field with no shape gives an array with no dimensions."""

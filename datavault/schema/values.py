@@ -1,6 +1,5 @@
 """Which values fit a field. A value is stored exactly or refused, except that floats round to the field's precision."""
 
-import datetime
 import hashlib
 import reprlib
 import uuid
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerloom.datavault.schema.fields import IDENTIFIER_DIGITS, Field, FieldError
+from peerloom.datavault.schema.times import seconds_of
 
 Array = NDArray[Any]
 
@@ -49,7 +49,7 @@ def default_of(field: Field) -> Array:
     """What stands in for a missing value."""
     if field.default is None:
         raise FieldError(field.name, "is missing")
-    if isinstance(field.default, list | tuple):
+    if isinstance(field.default, tuple):
         return as_value(field, field.default)
     return np.broadcast_to(_cast(field, _as_array(field, field.default)), field.shape)
 
@@ -89,6 +89,8 @@ def _shape_text(shape: tuple[int, ...]) -> str:
 
 
 def _refuse(field: Field, value: object, why: str) -> FieldError:
+    if value is None:
+        return FieldError(field.name, f"is blank: {why}")
     shown = value.item() if isinstance(value, np.generic) else value
     if isinstance(shown, int) and shown.bit_length() > 128:
         return FieldError(field.name, f"cannot hold a number of {shown.bit_length()} bits: {why}")
@@ -200,14 +202,8 @@ def _timestamps(field: Field, array: Array) -> Array:
     return array.astype(np.int64)
 
 
-def _seconds(field: Field, item: Any) -> float:
-    """A time with no zone is in UTC, so that a file gives the same samples on every machine."""
+def _seconds(field: Field, item: object) -> float:
     try:
-        moment = datetime.datetime.fromisoformat(str(item).strip()) if isinstance(item, str | datetime.date) else item
-        if isinstance(moment, datetime.datetime):
-            return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
-        if not isinstance(item, bool):
-            return float(item)
-    except (ValueError, TypeError, OverflowError):
-        pass
-    raise _refuse(field, item, "a timestamp is seconds since 1970, or a date such as 2024-03-31T18:30:00Z")
+        return seconds_of(item)
+    except (ValueError, OverflowError) as error:
+        raise _refuse(field, item, str(error)) from None

@@ -3,12 +3,13 @@
 Anyone can seal a shard, so every size is checked against its limit before memory is spent on it.
 """
 
+import functools
 import threading
 from typing import Annotated
 
 import numpy as np
 import zstandard
-from msgspec import Meta
+from msgspec import Meta, Raw
 
 from peerloom.datavault.batch import Batch, Context, End, Offset, Segment
 from peerloom.datavault.schema import RowCodec, Stream
@@ -34,7 +35,7 @@ class ShardTooLargeError(UsageError):
 class _Contents(Message, array_like=True):
     """The segments are stored as columns too, one item each."""
 
-    stream: Stream
+    stream: Raw
     schema_version: Count
     transforms: bytes  # One for each field.
     contexts: Annotated[list[Context], _Segments]  # The distinct ones.
@@ -83,7 +84,7 @@ def encode_body(batch: Batch) -> bytes:
     numbers = [contexts.setdefault(encode(each.context), (len(contexts), each.context))[0] for each in segments]
     contents = encode(
         _Contents(
-            batch.stream,
+            Raw(encode(batch.stream)),
             batch.schema_version,
             chosen,
             [context for _, context in contexts.values()],
@@ -121,7 +122,12 @@ def _read(reader: zstandard.ZstdDecompressionReader, size: int) -> Array:
     return data
 
 
-def _segments(contents: _Contents) -> list[Segment]:
+@functools.lru_cache(maxsize=8)  # Most shards declare one of a few streams, and checking one is slow.
+def _stream(declared: bytes) -> Stream:
+    return decode(declared, Stream)
+
+
+def _segments(contents: _Contents, stream: Stream) -> list[Segment]:
     episodes = [contents.episodes[start : start + 16] for start in range(0, len(contents.episodes), 16)]
     try:
         contexts = [contents.contexts[number] for number in contents.context_numbers]
@@ -129,10 +135,10 @@ def _segments(contents: _Contents) -> list[Segment]:
         segments = [Segment(*values) for values in zip(episodes, *columns, strict=True)]
     except (IndexError, ValueError):
         raise MalformedError("the shard's lists of segments disagree") from None
-    if len(contents.episodes) % 16 or len(contents.transforms) != len(contents.stream.fields):
+    if len(contents.episodes) % 16 or len(contents.transforms) != len(stream.fields):
         raise MalformedError("the shard's table of contents is inconsistent")
     if any(contents.finals) or any(contents.outcomes):
-        _check_values(contents.stream, segments)
+        _check_values(stream, segments)
     return segments
 
 
@@ -144,15 +150,16 @@ def decode_body(body: bytes | memoryview) -> Batch:
             if length > CONTENTS_BYTES_MAX:
                 raise MalformedError(f"the shard's table of contents is over {CONTENTS_BYTES_MAX:,} bytes")
             contents = decode(_read(reader, length).data, _Contents)
-            segments, rows = _segments(contents), sum(contents.rows)
-            if rows * contents.stream.row_bytes > COLUMN_BYTES_MAX:
+            stream = _stream(bytes(contents.stream))
+            segments, rows = _segments(contents, stream), sum(contents.rows)
+            if rows * stream.row_bytes > COLUMN_BYTES_MAX:
                 raise MalformedError(f"the shard's columns are over {COLUMN_BYTES_MAX:,} bytes")
             columns = {}
-            for field, transform in zip(contents.stream.fields, contents.transforms, strict=True):
+            for field, transform in zip(stream.fields, contents.transforms, strict=True):
                 data = _read(reader, transforms.stored_size(transform, field, rows))
                 columns[field.name] = transforms.revert(transform, field, rows, data)
             if reader.read(1):
                 raise MalformedError("the shard's body is longer than its columns")
     except zstandard.ZstdError as error:
         raise MalformedError(f"the shard's body does not decompress: {error}") from None
-    return Batch(contents.stream, contents.schema_version, columns, segments)
+    return Batch(stream, contents.schema_version, columns, segments)

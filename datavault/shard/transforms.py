@@ -18,6 +18,10 @@ PLAIN, XOR, SUBTRACT = 0, 1, 2  # Each row by itself, or against the row before.
 ROWS, PLANES, SERIES = 0, 4, 8  # Row by row; every value's first byte, then second; each byte of a row through time.
 BITS = 16  # Every byte is 0 or 1, and eight are packed into one.
 _PREDICTION, _LAYOUT = 3, 12
+_AXES = {PLANES: (2, 0, 1), SERIES: (2, 1, 0)}  # The order in which (row, value, byte) are written.
+_AXES_BACK = {PLANES: (1, 2, 0), SERIES: (2, 1, 0)}
+
+_UNITS = {size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
 
 _TRIAL_BYTES = 2**15
 _TRIAL_ROWS_MIN = 8
@@ -26,17 +30,12 @@ _WIDE_BYTES = 1024  # Transposing wider rows, such as frames, is slow and breaks
 
 
 def _unit(field: Field) -> np.dtype[Any]:
-    return np.dtype(np.uint8 if field.is_text else f"<u{field.storage.itemsize}")
+    return _UNITS[1 if field.is_text else field.storage.itemsize]
 
 
 def as_matrix(field: Field, column: Array) -> Array:
     unit = _unit(field)
     return np.ascontiguousarray(column).reshape(-1).view(unit).reshape(len(column), field.size // unit.itemsize)
-
-
-def _axes(transform: int) -> tuple[int, int, int]:
-    """The order in which (row, value, byte) are written."""
-    return {ROWS: (0, 1, 2), PLANES: (2, 0, 1), SERIES: (2, 1, 0)}[transform & _LAYOUT]
 
 
 def apply(transform: int, matrix: Array) -> Array:
@@ -46,8 +45,10 @@ def apply(transform: int, matrix: Array) -> Array:
         residual[:1] = matrix[:1]
         (np.bitwise_xor if prediction == XOR else np.subtract)(matrix[1:], matrix[:-1], out=residual[1:])
         matrix = residual
-    data = matrix.view(np.uint8).reshape(*matrix.shape, matrix.itemsize).transpose(_axes(transform)).reshape(-1)
-    return np.packbits(data) if transform & BITS else np.ascontiguousarray(data)
+    data = matrix.view(np.uint8)
+    if layout := transform & _LAYOUT:
+        data = data.reshape(*matrix.shape, matrix.itemsize).transpose(_AXES[layout])
+    return np.packbits(data.ravel()) if transform & BITS else data.ravel()
 
 
 def stored_size(transform: int, field: Field, rows: int) -> int:
@@ -59,20 +60,21 @@ def stored_size(transform: int, field: Field, rows: int) -> int:
 
 def revert(transform: int, field: Field, rows: int, data: Array) -> Array:
     """The column, from `stored_size` bytes, which this may overwrite."""
-    unit, axes = _unit(field), _axes(transform)
+    unit = _unit(field)
     shape = (rows, field.size // unit.itemsize, unit.itemsize)
     if transform & BITS:
         data = np.unpackbits(data, count=rows * field.size)
-    data = np.ascontiguousarray(data.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)))
-    matrix = data.reshape(-1).view(unit).reshape(shape[:2])
+    if layout := transform & _LAYOUT:
+        data = data.reshape([shape[axis] for axis in _AXES[layout]]).transpose(_AXES_BACK[layout]).ravel()
     if prediction := transform & _PREDICTION:
+        matrix = data.view(unit).reshape(shape[:2])
         combine = np.bitwise_xor if prediction == XOR else np.add
         if field.size > _WIDE_BYTES:  # `accumulate` walks down the rows, which misses the cache when they are wide.
             for row in range(1, rows):
                 combine(matrix[row], matrix[row - 1], out=matrix[row])
         else:
-            matrix = combine.accumulate(matrix, axis=0, dtype=unit)
-    return matrix.reshape(-1).view(field.storage).reshape(rows, *field.shape)
+            data = combine.accumulate(matrix, axis=0, dtype=unit).ravel()
+    return data.view(field.storage).reshape(rows, *field.shape)
 
 
 def choose(matrix: Array, compress: Callable[[Any], bytes]) -> int:

@@ -14,6 +14,7 @@ TRUTHS = {"true": True, "t": True, "yes": True, "y": True, "false": False, "f": 
 
 # A spreadsheet runs a cell that starts like this. An apostrophe in front keeps it text, and is itself escaped.
 _FORMULA = re.compile(r"'*(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
+_SERIAL_DAYS_MAX = 100_000
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER = {
     mark: re.compile(
@@ -36,7 +37,8 @@ def unescape(text: str) -> str:
 class Cells:
     """Reads the cells of one file. The first number that shows its decimal mark settles it for the rest."""
 
-    def __init__(self, decimal: str | None, delimiter: str) -> None:
+    def __init__(self, decimal: str | None, delimiter: str, *, is_export: bool = False) -> None:
+        self.is_export = is_export  # Only our own files escape formulas, and are sure to count time in seconds.
         self._decimal = decimal
         self._delimiter = delimiter
 
@@ -46,18 +48,27 @@ class Cells:
             return lambda cell: self._array(field, cell)
         if field.is_text:
             return str
-        if field.dtype == "timestamp":
-            return lambda cell: self._number(field, cell) if re.fullmatch(r"[\d.,\s]{9,}(e\+?\d+)?", cell) else cell
-        return lambda cell: self._number(field, cell)
+        read = self._timestamp if field.dtype == "timestamp" and not self.is_export else self._number
+        return lambda cell: read(field, cell)
+
+    def _timestamp(self, field: Field, cell: str) -> Any:
+        if re.fullmatch(r"\s*(19|20)\d{6}\s*", cell):
+            return cell  # Such as 20240331.
+        seconds = self._number(field, cell)
+        if not isinstance(seconds, str) and 0 < seconds < _SERIAL_DAYS_MAX:
+            raise FieldError(
+                field.name, f"holds {cell!r}, which may be a spreadsheet's count of days; save it as a date"
+            )
+        return seconds
 
     def _number(self, field: Field, cell: str) -> Any:
         """A number or a truth value. Anything else stays text, for the field to refuse."""
         if cell.isdecimal() and len(cell) < 100:
             return int(cell)
         text = cell.translate(_SPELLING).strip()
-        if text.lower() in TRUTHS:
+        if text.lower() in (TRUTHS if field.dtype == "bool" else ("true", "false")):
             return TRUTHS[text.lower()]
-        if text.lower().lstrip("+-") in ("nan", "inf", "infinity") and text[1] not in "+-":
+        if re.fullmatch(r"[+-]?(nan|inf|infinity)", text.lower()):
             return float(text)
         marks = [mark for mark in self._decimal or ".," if len(text) < 400 and _NUMBER[mark].fullmatch(text)]
         if not marks:

@@ -84,7 +84,7 @@ class _Columns:
         declared = (*stream.outcome, *stream.fields)
         fields = {plain_name(field.name): field for field in declared}
         exact = {field.name: field for field in declared}
-        self._ours = "_offset" in self._names  # Only our own exports escape formulas.
+        self._is_export = cells.is_export
         self._single: list[tuple[int, str, Callable[[str], Any], bool]] = []
         elements: dict[str, dict[int, int]] = {}
         counts = Counter(self._names)
@@ -114,7 +114,7 @@ class _Columns:
             map(str.strip, cells[len(self._names) :] + self._names[len(cells) :])
         ):
             raise ValueError(f"it has {len(cells)} cells, and the header has {len(self._names)}")
-        if self._ours:
+        if self._is_export:
             cells = [unescape(cell) for cell in cells]
         row = {
             name: read(cells[place]) if is_text or cells[place].strip() else None
@@ -139,7 +139,7 @@ def read_csv(lines: Iterator[str], stream: Stream, decimal: str | None) -> Itera
     number = skipped + 1
     try:
         header = next(reader)
-        columns = _Columns(header, stream, Cells(decimal, delimiter))
+        columns = _Columns(header, stream, Cells(decimal, delimiter, is_export="_offset" in header))
         number = skipped + reader.line_num + 1
         for cells in reader:
             if any(map(str.strip, cells)) and cells != header:

@@ -47,6 +47,10 @@ def read_jsonl(lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, start=1):
         if line.isspace():
             continue
+        if line.lstrip(" ").startswith("["):
+            raise RowError(
+                number, "it starts a JSON array, and each line must hold one object; `jq -c '.[]'` converts it"
+            )
         try:
             row = parse_json(line)
         except ValueError as error:

@@ -45,9 +45,10 @@ class Layout:
         self.renames = any(name != key for name, key in self.fields.items())
         self.defaulted = [field.name for field in stream.fields if field.default is not None]
         self.episode = self._role("episode", roles.episode)
-        self.end = self._role("end", roles.end)
+        self.is_export = self.episode == "_episode" and "_offset" in self._keys  # Written by `data export`.
+        self.end = self._role("end", "_end" if self.is_export and roles.end is None else roles.end)
         self.player = self._role("player", roles.player)
-        self.truncated = self._find("truncated") if roles.end is None and self.end != "_end" else None
+        self.truncated = self._find("truncated") if roles.end is None and not self.is_export else None
         self.metadata = [key for key in keys if key.startswith("_")]
         used = {*self.fields.values(), *self.outcomes.values(), self.episode, self.end, self.player, self.truncated}
         self.ignored = [key for key in keys if key not in used and not key.startswith("_")]
@@ -61,9 +62,9 @@ class Layout:
         return values
 
     def ending(self, row: dict[str, Any]) -> End | None:
-        """`done` is true for either kind of ending, so `truncated` outranks it, and `terminated` outranks both."""
+        """`done` is true for either kind of ending, so there `truncated` decides."""
         end = _end(self.end, row[self.end]) if self.end else None
-        if end and plain_name(self.end or "") == "terminated":
+        if end and plain_name(self.end or "") != "done":
             return end
         return "truncated" if self.truncated and _end(self.truncated, row[self.truncated]) else end
 

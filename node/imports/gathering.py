@@ -13,6 +13,7 @@ from peerloom.datavault.batch import Batch, Context, End, Segment
 from peerloom.datavault.schema import FieldError, RowCodec, Stream, unfit_rows
 from peerloom.datavault.shard import SHARD_RAW_BYTES
 from peerloom.datavault.tables import Row, RowError
+from peerloom.datavault.tables.cells import Cells
 from peerloom.node.imports.columns import Layout, Roles
 from peerloom.node.imports.metadata import Contexts, check_values, exported_episode, label_of, offset_of, table_of
 from peerloom.node.sealing.repeats import RepeatFilter
@@ -64,12 +65,13 @@ class Gatherer:
         self._stream, self._schema_version, self._roles = stream, schema_version, roles
         self._episode_id, self._held, self._player, self._refuse_unfit = episode_id, held, player, refuse_unfit
         self._codec, self._outcomes = RowCodec(stream.fields), RowCodec(stream.outcome)
-        self._contexts = Contexts()
+        self._contexts, self._cells = Contexts(), Cells(None, ",")
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._open: dict[tuple[str | None, str | None], _Episode] = {}
         self._runs: dict[str | None, list[tuple[_Episode, _Run]]] = {}  # By player.
         self._sizes: Counter[str | None] = Counter()
         self._size = self._started = 0
+        self._unlabelled = 0  # The first row that names no episode.
         self.counts: Counter[str] = Counter()
         self.columns: dict[str, str] = {}  # By role.
         self.ignored: dict[str, None] = {}
@@ -107,11 +109,12 @@ class Gatherer:
 
     def _add(self, number: int, row: dict[str, Any]) -> str | None:
         layout = self._layout(row)
-        packed = self._codec.pack(layout.values(row))
+        packed = self._pack(layout.values(row))
         player = self._player or label_of(row, layout.player)
         label = label_of(row, layout.episode)
-        if label is None and "episode" in self.columns:
-            raise FieldError(self.columns["episode"], "names the episode, and is blank")
+        self._unlabelled = self._unlabelled or (number if label is None else 0)
+        if self._unlabelled and "episode" in self.columns:
+            raise RowError(self._unlabelled, f"field {self.columns['episode']!r} names the episode, and is blank")
         episode = self._open.get((player, label)) or self._start(player, label, layout)
         final: dict[str, bytes] = {}
         if layout.outcomes:
@@ -138,6 +141,15 @@ class Gatherer:
             del self._open[player, label]
         return player
 
+    def _pack(self, values: dict[str, Any]) -> bytes:
+        try:
+            return self._codec.pack(values)
+        except FieldError:  # Some programs write numbers as text, which then reads as it would in a CSV file.
+            spelled = [field for field in self._stream.fields if isinstance(values.get(field.name), str)]
+            return self._codec.pack(
+                values | {each.name: self._cells.reader(each)(values[each.name]) for each in spelled}
+            )
+
     def _checked(self, codec: RowCodec, values: dict[str, Any]) -> dict[str, bytes]:
         packed = codec.pack_some(values) if values else {}
         if packed and self._refuse_unfit:
@@ -145,7 +157,7 @@ class Gatherer:
         return packed
 
     def _start(self, player: str | None, label: str | None, layout: Layout) -> _Episode:
-        exported = layout.episode == "_episode" and "_offset" in layout.metadata
+        exported = layout.is_export
         id = exported_episode(label) if exported else self._episode_id(self._started)
         self._started += 1
         repeats = RepeatFilter(self._stream) if self._stream.drop_repeats and not exported else None
