@@ -89,6 +89,10 @@ class Episode:
             kept &= self._journal.write(self._track, chunk, len(chunk) // size)
         return kept
 
+    def record_row(self, row: Any) -> bool:
+        """Copy one packed sample out of any buffer."""
+        return self._journal.write(self._track, row, 1)
+
     def outcome(self, /, **values: Any) -> None:
         """Set episode-level fields, which are stored when the episode ends. A later call overrides an earlier one."""
         if self._track.ended:
@@ -103,7 +107,11 @@ class Episode:
         packed = self.layout.codec.pack_some(final) if final else {}
         if final and len(packed) != len(final):
             self.layout.warn_undeclared(final, self.layout.codec)
-        self._journal.finish(self._track, End("truncated" if truncated else "terminated", packed, self._outcome))
+        self.end_packed(truncated, packed, self._outcome)
+
+    def end_packed(self, truncated: bool, final: dict[str, Any], outcome: dict[str, bytes]) -> None:
+        """Both hold a buffer for each field, as a RowCodec packs it."""
+        self._journal.finish(self._track, End("truncated" if truncated else "terminated", final, outcome))
 
     def abandon(self) -> None:
         """End an episode that the player walked away from."""

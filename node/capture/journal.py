@@ -189,8 +189,8 @@ class Journal:
         track.label, track.epoch = 0, -1
 
     def _owe(self, label: int, payload: bytes, player: bytes) -> None:
-        self._owed.append((label, payload, player))
-        self.catch_up()
+        if (self._owed and not self.catch_up()) or not self._spool.append(label, payload):
+            self._owed.append((label, payload, player))
 
 
 _journals: weakref.WeakSet[Journal] = weakref.WeakSet()

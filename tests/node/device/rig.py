@@ -32,6 +32,7 @@ drop_repeats = true
 fields = { serial = "uint32" }
 
 [models.echo]
+[models.served]
 """
 SCHEMA = evolve(None, parse_streams(tomllib.loads(PROJECT)["streams"]))
 SECTIONS = {"schema": encode(SCHEMA)}

@@ -120,7 +120,8 @@ def test_ctrl_c_reaches_the_game_alone_and_the_last_samples_go_out(live, tmp_pat
         try:
             node.episode("steps").record(serial=int(sys.argv[3]), pair=[0, 0])
             node.flush(120)
-            print(sorted({"trio", "libp2p", "torch", "sqlite_utils", "pyarrow", "click"} & set(sys.modules)), flush=True)
+            heavy = {"trio", "libp2p", "torch", "sqlite_utils", "pyarrow", "click"}
+            print(sorted(heavy & set(sys.modules)), flush=True)
             sys.stdin.read()
         except KeyboardInterrupt:
             node.episode("steps").record(serial=int(sys.argv[3]) + 1, pair=[0, 0])

@@ -1,0 +1,122 @@
+"""One environment's play, step by step.
+
+An environment may write its next observation, or clip an action, in the same array. So each value is packed into
+the coming row the moment it is seen. That one copy is all that a frame costs before the spool takes it.
+"""
+
+import mmap
+from collections.abc import Mapping
+from typing import Any, Protocol, SupportsFloat
+
+from gymnasium import Space
+
+from peerloom.datavault.schema import RowCodec, Schema, default_of
+from peerloom.datavault.schema.rows import Packer
+from peerloom.netflow.errors import UsageError
+from peerloom.node.capture import Episode
+from peerloom.node.gym.spaces import ACTION, OBSERVATION, REWARD, STEPS, TOTAL_REWARD, Leaf, field_of, leaves
+
+Places = list[tuple[slice, Packer, tuple[str | int, ...]]]  # Where in the row, how, and the path to the value.
+
+
+class Recorder(Protocol):
+    """A MicroNode."""
+
+    @property
+    def schema(self) -> Schema: ...
+    def episode(self, stream: str, player: str | None = None, bot: bool = False) -> Episode: ...
+
+
+class Plan:
+    """Where each of a stream's fields comes from."""
+
+    def __init__(self, node: Recorder, name: str | None, observations: Space[Any], actions: Space[Any]) -> None:
+        if name is None and len(node.schema.streams) != 1:
+            raise UsageError(f"name the stream to record into, one of: {', '.join(node.schema.streams)}")
+        self.node = node
+        self.stream = node.schema.stream(name or next(iter(node.schema.streams)))
+        self.codec = RowCodec(self.stream.fields)
+        declared = self.codec.fields
+        self.observations = [leaf for leaf in leaves(observations, OBSERVATION) if leaf.name in declared]
+        self.actions = [leaf for leaf in leaves(actions, ACTION) if leaf.name in declared]
+        supplied = {leaf.name for leaf in self.observations + self.actions}
+        if not supplied:
+            raise UsageError(
+                f"stream {self.stream.name!r} declares none of this environment's observations or actions; "
+                "`peerloom init --gym ID` writes a project file that does"
+            )
+        for leaf in self.observations + self.actions:
+            if (ours := field_of(leaf)).shape != (theirs := declared[leaf.name]).shape:
+                raise UsageError(f"field {leaf.name!r} is {theirs.describe()}, and the space gives {ours.describe()}")
+        self.from_info = [name for name in declared if name not in supplied and name != REWARD]
+        self.outcomes = RowCodec(self.stream.outcome).packers
+        self.places: dict[str, tuple[slice, Packer]] = {}
+        start = 0
+        for field_name, pack in self.codec.packers:
+            self.places[field_name] = slice(start, start := start + declared[field_name].size), pack
+
+    def places_of(self, parts: list[Leaf], index: int | None = None) -> Places:
+        """`index` picks one environment's values out of a vector's."""
+        return [(*self.places[leaf.name], leaf.path if index is None else (*leaf.path, index)) for leaf in parts]
+
+    def model_inputs(self, observation: Any) -> dict[str, Any]:
+        return {leaf.name: leaf.pick(observation) for leaf in self.observations}
+
+
+class Run:
+    """Follows one environment from episode to episode."""
+
+    def __init__(self, plan: Plan, index: int | None = None) -> None:
+        self.episode: Episode | None = None
+        self.observations = plan.places_of(plan.observations, index)
+        self.actions = plan.places_of(plan.actions, index)
+        self._plan = plan
+        self._reward = plan.places.get(REWARD)
+        self._row = mmap.mmap(-1, plan.codec.size, access=mmap.ACCESS_COPY)  # Unlike a bytearray, it copies once.
+        row = memoryview(self._row)
+        self._final = {leaf.name: row[plan.places[leaf.name][0]] for leaf in plan.observations}
+        self._steps = 0
+        self._total = 0.0
+
+    def start(self, observation: Any, player: str | None, bot: bool) -> None:
+        self.stop()
+        self.put(self.observations, observation)
+        self.episode = self._plan.node.episode(self._plan.stream.name, player, bot)
+        self._steps, self._total = 0, 0.0
+
+    def put(self, places: Places, whole: Any) -> None:
+        row = self._row
+        for span, pack, path in places:
+            value = whole
+            for key in path:
+                value = value[key]
+            row[span] = pack(value)
+
+    def step(self, episode: Episode, reward: SupportsFloat, info: Mapping[str, Any]) -> None:
+        """Record the observation and the action that were put last."""
+        row, plan = self._row, self._plan
+        if self._reward is not None:
+            span, pack = self._reward
+            row[span] = pack(reward)
+        for name in plan.from_info:
+            span, pack = plan.places[name]
+            row[span] = pack(info[name] if name in info else default_of(plan.codec.fields[name]))
+        episode.record_row(row)
+        self._steps += 1
+        self._total += float(reward)
+
+    def end(self, episode: Episode, terminated: bool, info: Mapping[str, Any]) -> None:
+        """The observation that was put last is the final one."""
+        self.episode = None
+        outcome = {}
+        for name, pack in self._plan.outcomes:
+            value = self._total if name == TOTAL_REWARD else self._steps if name == STEPS else info.get(name)
+            if value is not None:
+                outcome[name] = bytes(pack(value))
+        episode.end_packed(not terminated, self._final, outcome)
+
+    def stop(self) -> None:
+        """The environment was reset or closed in mid-episode. If no step was taken, nothing is stored."""
+        if self.episode is not None and self._steps:
+            self.end(self.episode, False, {})
+        self.episode = None

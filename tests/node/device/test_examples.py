@@ -1,0 +1,144 @@
+"""The quick start and the examples, run as their pages say."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from peerloom.node import MicroNode
+from peerloom.node.home import Home
+from peerloom.simnet.dungeon import PROJECT_FILE
+from tests.node.device.live import Live
+from tests.node.device.rig import steps
+from tests.node.device.test_api import client, micro
+from tests.processes import PEERLOOM, run_cli, started, wait_for
+
+ROOT = Path(__file__).resolve().parents[3]
+EXAMPLES = ROOT / "examples"
+CHASE = (EXAMPLES / "godot" / "peerloom.toml").read_text().split("task =")[0]  # The test publishes the model.
+JSON_NET = Path("/usr/lib/cli/Newtonsoft.Json-5.0/Newtonsoft.Json.dll")
+
+
+def test_the_quick_start(tmp_path):
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "quickstart.md").read_text(), re.DOTALL)
+    files = iter(["peerloom.toml", "catch.py", "game.py"])
+    with contextlib.ExitStack() as stack:
+        for language, text in blocks:
+            if language != "sh":
+                (tmp_path / next(files)).write_text(text)
+                continue
+            for program, *arguments in map(shlex.split, text.splitlines()):
+                if program == "python":
+                    printed = subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, text=True)
+                elif arguments[0] == "up":
+                    up = stack.enter_context(started([*PEERLOOM, *arguments], cwd=tmp_path, stdout=subprocess.PIPE))
+                    assert up.stdout.readline().startswith("ready")
+                else:
+                    run_cli(*arguments, cwd=tmp_path)
+    assert re.fullmatch(r"[0-9a-f]{64} 2\n", printed)
+    assert len((tmp_path / "play.csv").read_text().splitlines()) == 1 + 500 * 16
+    assert len((tmp_path / "game.py").read_text().splitlines()) < 15
+
+
+def test_a_person_plays_the_pygame_dungeon(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    pygame = pytest.importorskip("pygame")
+    spec = importlib.util.spec_from_file_location("ghost", EXAMPLES / "pygame" / "ghost.py")
+    spec.loader.exec_module(ghost := importlib.util.module_from_spec(spec))
+    keys = [pygame.K_UP, pygame.K_c, *[pygame.K_LEFT, pygame.K_SPACE] * 50]
+    frames = iter([[pygame.event.Event(pygame.KEYDOWN, key=key) for key in keys], [pygame.event.Event(pygame.QUIT)]])
+    monkeypatch.setattr(pygame.event, "get", lambda: next(frames))
+    with Live(tmp_path, PROJECT_FILE.read_text()) as network:
+        match = ghost.main([str(network.network_file), "--home", str(tmp_path / "game")])
+        with MicroNode(network.network_file, tmp_path / "game", consent=True) as node:
+            assert node.flush(120)
+        moves = [move for episode in network.episodes("play") for move in episode.columns["move"].tolist()]
+    assert sorted(moves) == [2] * 50 + [4] * 50, "the move before consent is not among them"
+    assert match.rounds >= 1
+
+
+@pytest.fixture(scope="module")
+def chase(tmp_path_factory):
+    with Live(tmp_path_factory.mktemp("chase"), CHASE) as network:
+        yield network
+
+
+@pytest.fixture
+def godot(tmp_path):
+    if not shutil.which("godot3-server"):
+        pytest.skip("godot3-server is not installed")
+    return ["godot3-server", "--path", shutil.copytree(EXAMPLES / "godot", tmp_path / "godot")]
+
+
+@pytest.fixture
+def csharp(tmp_path):
+    if not (shutil.which("mcs") and JSON_NET.exists()):
+        pytest.skip("Mono's compiler and Json.NET are not installed")
+    libraries = ["-r:System.Net.Http", f"-r:{shutil.copy(JSON_NET, tmp_path)}"]
+    subprocess.run(["mcs", f"-out:{tmp_path}/game.exe", *libraries, *EXAMPLES.glob("csharp/*.cs")], check=True)
+    return ["mono", tmp_path / "game.exe"]
+
+
+def records_and_receives_a_new_version(network, command, home, **environment):
+    before = len(network.episodes("chase"))
+    environment |= {"PEERLOOM_HOME": str(home), "XDG_DATA_HOME": str(home.parent)}
+    with started(command, env=os.environ | environment, stdout=subprocess.PIPE) as game:
+        assert next(line for line in game.stdout if line.startswith("flushed")).lower() == "flushed true\n"
+        episodes = network.episodes("chase")[before:]
+        version = network.publish("chaser", [before + 2, 0], takes="target", gives="move")
+        printed = game.stdout.read()
+    assert [(len(episode), episode.end, episode.outcome) for episode in episodes] == [
+        (100, "terminated", {"caught": True})
+    ] * 20
+    assert all((episode.columns["move"] == (episode.columns["target"][:, 0] > 0)).all() for episode in episodes)
+    assert f"version {version}" in printed
+    assert float(re.search(r"move \[\s*([\d.]+)", printed)[1]) == pytest.approx(0.9 * (before + 2))
+    assert int(re.search(r"onnx (\d+)", printed)[1]) > 100
+
+
+@pytest.mark.parametrize("engine", ["godot", "csharp"])
+def test_an_engine_records_and_receives_a_new_version(chase, tmp_path, request, engine):
+    command, earlier = request.getfixturevalue(engine), chase.publish("chaser", [1, len(engine)], "target", "move")
+    with micro(chase, tmp_path / "home") as api:
+        wait_for(lambda: api.get("/models/chaser").json()["version"] == earlier)
+        records_and_receives_a_new_version(chase, command, api.home)
+
+
+@pytest.fixture(scope="module")
+def frozen(tmp_path_factory):
+    pytest.importorskip("PyInstaller")
+    dist = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, EXAMPLES / "pyinstaller" / "build.py", dist], check=True)
+    return dist / "peerloom-micro" / "peerloom-micro"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("engine", ["godot", "csharp"])
+def test_an_engine_launches_the_frozen_daemon_which_leaves_with_it(frozen, tmp_path, request, engine):
+    with Live(tmp_path, CHASE) as network:
+        launch = {"PEERLOOM_MICRO": str(frozen), "PEERLOOM_NETWORK": str(network.network_file)}
+        records_and_receives_a_new_version(network, request.getfixturevalue(engine), tmp_path / "home", **launch)
+        wait_for(lambda: not Home(tmp_path / "home").running())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_frozen_daemon_needs_no_python_and_is_also_a_sidecar(frozen, live, tmp_path):
+    serials = live.serials()
+    with started([frozen, "--network", live.network_file, "--home", tmp_path], env={"PATH": ""}):
+        wait_for((tmp_path / "api.json").exists)
+        with client(tmp_path) as api:
+            assert api.get("/openapi.json").json()["openapi"] == "3.1.0"
+    with MicroNode(live.network_file, tmp_path, consent=True, sidecar=frozen) as node:
+        steps(node.episode("steps"), serials[:3])
+        assert node.flush(120)
+    assert live.stored(serials) == list(serials[:3])

@@ -1,0 +1,150 @@
+"""Environments recorded through the wrapper, against the same play with no wrapper."""
+
+import copy
+from types import SimpleNamespace
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TransformObservation
+
+from peerloom.datavault.datasets.episodes import episodes_of
+from peerloom.datavault.schema import Field, Stream, evolve
+from peerloom.netflow.errors import UsageError
+from peerloom.node.gym import record, stream_of
+from peerloom.node.gym.spaces import leaves
+from tests.node.device.rig import SCHEMA, Rig
+
+
+class Everything(gymnasium.Env):
+    """Has every kind of space, and writes each observation over the last."""
+
+    def __init__(self):
+        self.observation_space = spaces.Dict(
+            {
+                "grid": spaces.Box(-1, 1, (2, 3), np.float32),
+                "hit points": spaces.Discrete(5, start=-2),
+                "more": spaces.Tuple([spaces.MultiBinary([2, 2]), spaces.MultiDiscrete([3, 700], start=[1, 0])]),
+                "said": spaces.Text(6, charset="aé字"),
+            }
+        )
+        self.action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,), np.float64)])
+        self._grid = np.zeros((2, 3), np.float32)
+
+    def _observe(self):
+        observation = self.observation_space.sample()
+        self._grid[:] = observation["grid"]
+        return observation | {"grid": self._grid}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        return self._observe(), {}
+
+    def step(self, action):
+        action[1][:] = 0
+        end = self.np_random.integers(12)
+        return self._observe(), self.np_random.normal(), end == 0, end == 1, {"level": end, "secret": 1}
+
+
+class Diary(gymnasium.Wrapper):
+    """Keeps a deep copy of all that happens below the recorder."""
+
+    def __init__(self, env, episodes):
+        super().__init__(env)
+        self.episodes = episodes
+
+    def reset(self, **options):
+        observation, info = self.env.reset(**options)
+        self.now = SimpleNamespace(observations=[copy.deepcopy(observation)], actions=[], rewards=[], end="truncated")
+        self.episodes.append(self.now)
+        return observation, info
+
+    def step(self, action):
+        self.now.actions.append(copy.deepcopy(action))
+        result = observation, reward, terminated, _, _ = self.env.step(action)
+        self.now.observations.append(copy.deepcopy(observation))
+        self.now.rewards.append(float(reward))
+        self.now.end = "terminated" if terminated else "truncated"
+        return result
+
+
+def read_back(rig):
+    [stream] = rig.schema.streams.values()
+    return list(episodes_of(rig.batches(), stream))
+
+
+def assert_exact(rig, env, diary):
+    played = sorted((episode for episode in diary if episode.actions), key=lambda episode: episode.rewards)
+    stored = sorted(read_back(rig), key=lambda episode: episode.columns["reward"].tolist())
+    assert len(stored) == len(played) > 0
+    for ours, theirs in zip(stored, played, strict=True):
+        for leaf in leaves(env.observation_space, "observation"):
+            seen = [leaf.pick(observation) for observation in theirs.observations]
+            assert np.array_equal([*ours.columns[leaf.name], ours.final[leaf.name]], seen), leaf.name
+        for leaf in leaves(env.action_space, "action"):
+            assert np.array_equal(ours.columns[leaf.name], [leaf.pick(action) for action in theirs.actions])
+        assert (ours.columns["reward"].tolist(), ours.end) == (theirs.rewards, theirs.end)
+        assert ours.outcome == {"total_reward": sum(theirs.rewards), "steps": len(theirs.rewards)}
+
+
+def play(env, steps):
+    env.reset(seed=1)
+    env.action_space.seed(1)
+    for _ in range(steps):
+        if any(env.step(env.action_space.sample())[2:4]):
+            env.reset()
+    env.close()
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "minigrid:MiniGrid-DoorKey-5x5-v0", "ale_py:ALE/MsPacman-v5", None])
+def test_an_environment_reads_back_exactly(tmp_path, name):
+    if name and ":" in name:
+        pytest.importorskip(name.split(":")[0])
+    env = Diary(gymnasium.make(name) if name else Everything(), diary := [])
+    rig = Rig(tmp_path, evolve(None, {"play": stream_of(env)}))
+    play(record(env, rig.capture()), 300)
+    assert_exact(rig, env, diary)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_reads_back_exactly(tmp_path, mode):
+    diary = []
+
+    def make():  # Under SAME_STEP, Gymnasium itself loses a final observation that the reset writes over.
+        return TransformObservation(Diary(Everything(), diary), copy.deepcopy, None)
+
+    envs = SyncVectorEnv([make] * 3, autoreset_mode=mode, copy=False)
+    rig = Rig(tmp_path, evolve(None, {"play": stream_of(envs)}))
+    envs = record(envs, rig.capture())
+    envs.reset(seed=1)
+    envs.action_space.seed(1)
+    for _ in range(60):
+        ended = np.logical_or(*envs.step(envs.action_space.sample())[2:4])
+        if mode == AutoresetMode.DISABLED and ended.any():
+            envs.reset(options={"reset_mask": ended})
+    envs.close()
+    assert_exact(rig, Everything(), diary)
+
+
+def test_the_stream_chooses_what_is_kept_and_can_draw_on_info(tmp_path):
+    level = Field("level", "uint8")
+    rig = Rig(tmp_path, evolve(None, {"play": Stream("play", (Field("action.0", "uint8"), level), (level,))}))
+    play(record(Everything(), rig.capture(), bot=True), 40)
+    first = read_back(rig)[0]
+    assert (list(first.columns), first.context.bot) == (["action.0", "level"], True)
+    assert first.outcome["level"] == first.columns["level"][-1] < 2
+
+
+def test_mistakes_are_named(tmp_path):
+    capture = Rig(tmp_path, SCHEMA).capture()
+    with pytest.raises(UsageError, match="name the stream"):
+        record(Everything(), capture)
+    with pytest.raises(UsageError, match="peerloom init --gym"):
+        record(Everything(), capture, "steps")
+    with pytest.raises(UsageError, match="observation is a Sequence space"):
+        stream_of(
+            SimpleNamespace(observation_space=spaces.Sequence(spaces.Discrete(2)), action_space=spaces.Discrete(2))
+        )

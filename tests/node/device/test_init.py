@@ -1,0 +1,94 @@
+"""`peerloom init` writes a file that `peerloom up` takes."""
+
+import json
+import tomllib
+
+import gymnasium
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from peerloom.datavault.tables import Dialect
+from peerloom.netflow.errors import UsageError
+from peerloom.node.cli import cli
+from peerloom.node.gym import stream_of
+from peerloom.node.project import read_project
+from peerloom.node.scaffold.draft import project_text
+from peerloom.node.scaffold.from_file import file_draft
+
+ROWS = [
+    {"game": 1, "chat": "hi", "steam_id": 765, "at": "2024-05-01", "hand": [1, 2], "speed": 0.5, "action": 3},
+    {"game": 1, "chat": "gg", "steam_id": 766, "at": "2024-05-02", "hand": [3, 4], "speed": 2.25, "action": 0},
+]
+SPREADSHEET = """Moves of May;;
+
+game;chat;steam_id;at;hand;speed;action
+1;hi;765;2024-05-01;[1, 2];0,5;3
+;;;;;;
+1;gg;766;2024-05-02;[3, 4];2,25;0
+"""
+
+
+def init(tmp_path, *arguments):
+    return CliRunner().invoke(cli, ["init", "--output", str(tmp_path / "peerloom.toml"), *map(str, arguments)])
+
+
+def test_the_blank_file_works_and_so_do_its_comments(tmp_path):
+    assert init(tmp_path, "--name", 'a "game"\n').exit_code == 0
+    path = tmp_path / "peerloom.toml"
+    assert (read_project(path).name, list(read_project(path).models)) == ('a "game"\n', ["bot"])
+    assert "already exists" in init(tmp_path).output
+    head, rollout = path.read_text().split("# [models.bot.rollout]")
+    path.write_text(head + "[models.bot.rollout]" + rollout.replace("# ", ""))
+    assert read_project(path).models["bot"].rollout.metric == "won"
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Blackjack-v1", "MiniGrid-Empty-5x5-v0"])
+def test_from_an_environment(tmp_path, name):
+    assert init(tmp_path, name).exit_code == 0
+    project = read_project(tmp_path / "peerloom.toml")
+    assert (project.streams["play"], project.models["bot"].target) == (stream_of(gymnasium.make(name)), "action")
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_from_a_sample_file(tmp_path, kind):
+    path = tmp_path / f"moves.{kind}"
+    path.write_text(SPREADSHEET if kind == "csv" else "\n".join(map(json.dumps, ROWS)))
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(ROWS), path)
+    assert list(json.loads(init(tmp_path, "--sample", path, "--json").stdout)["left_out"]) == ["game", "chat"]
+    project = read_project(tmp_path / "peerloom.toml")
+    described = [field.describe() for field in project.streams["play"].fields]
+    assert described == ["identifier", "timestamp", "uint8[2]", "float32", "int32"]
+    assert (project.models["bot"].inputs, project.streams["play"].field("action").classes) == (("hand", "speed"), 4)
+
+
+def test_mistakes_are_named_and_write_nothing(tmp_path):
+    assert "Did you mean: `CartPole`" in init(tmp_path, "--gym", "CartPol-v1").output
+    assert "not a valid name" in init(tmp_path, "--stream", "1st").output
+    assert not (tmp_path / "peerloom.toml").exists()
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4), st.lists, max_leaves=4
+)
+
+
+@given(
+    st.lists(st.dictionaries(st.sampled_from(["action", "a b", "x", "é\n"]), VALUES), max_size=3).map(
+        lambda rows: ("jsonl", "\n".join(map(json.dumps, rows)))
+    )
+    | st.tuples(st.just("csv"), st.text('ab1,;."[] \n\r\0', max_size=30))
+)
+def test_any_sample_gives_a_project_or_a_message(tmp_path_factory, sample):
+    path = tmp_path_factory.mktemp("sample") / f"moves.{sample[0]}"
+    path.write_text(sample[1])
+    try:
+        draft = file_draft(path, "play", Dialect())
+    except UsageError:
+        return
+    declared = tomllib.loads(project_text("game", draft, "bot"))["streams"]["play"]["fields"]
+    assert list(declared) == [field.name for field in draft.stream.fields]
