@@ -108,6 +108,9 @@ def run_daemon(
     path: Path, role: str, settings: Settings, *, with_parent: bool = False, with_process: int | None = None
 ) -> None:
     """Run until SIGINT or SIGTERM. `with_parent` also stops when standard input ends, `with_process` when it does."""
+    if role == "trainer" and os.environ.get("RANK", "0") != "0":  # Under torchrun, the first rank is the daemon.
+        entry_points(group="peerloom.roles")["rank"].load()(path)
+        return
     home = Home(path)
     with home.lock():
         home.dashboard_file.unlink(missing_ok=True)

@@ -19,18 +19,22 @@ from peerloom.node.releases.board import Board
 from peerloom.node.settings import Settings
 
 
+def listening_peer(home: Path, seams: Seams, settings: Settings) -> tuple[str, Peer]:
+    """The name and the peer of the member whose invite made this home."""
+    layout = Home(home)
+    key = identity(layout)
+    trust = TrustStore(layout.network_file, seams.disk)
+    member = trust.trust.member(key.public)
+    if member is None:
+        raise UsageError(f"the studio has revoked the {layout.role} in {home}; ask it for a new invite")
+    listen, announce = edge_addresses(member.addresses, settings.listen, settings.announce)
+    return member.name, Peer(trust, seams, key=key, listen=listen, announce=announce, limits=settings.limits)
+
+
 class Edge:
     def __init__(self, home: Path, seams: Seams, settings: Settings = Settings()) -> None:  # noqa: B008
-        layout = Home(home)
-        key = identity(layout)
-        trust = TrustStore(layout.network_file, seams.disk)
-        member = trust.trust.member(key.public)
-        if member is None:
-            raise UsageError(f"the studio has revoked the edge in {home}; ask it for a new invite")
-        self.name = member.name
         self._home = home
-        listen, announce = edge_addresses(member.addresses, settings.listen, settings.announce)
-        self.peer = Peer(trust, seams, key=key, listen=listen, announce=announce, limits=settings.limits)
+        self.name, self.peer = listening_peer(home, seams, settings)
         self.keeper = Keeper(home / "vault", self.peer, quota_bytes=settings.quota_bytes)
         self.board = Board(home / "releases", self.peer)
         serve_probes(self.peer, self._summary)

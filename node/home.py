@@ -23,6 +23,7 @@ class Home:
         self.dashboard_file = self.path / "dashboard.json"
         self.keys = self.path / "keys"
         self.identity_file = self.keys / "identity.key"  # An edge's.
+        self.worker_folder = self.path / "worker"  # Marks a worker's home, and holds the studio's own modules.
         self._status_file = self.path / "status.json"
         self._lock_file = self.path / "daemon.lock"
 
@@ -31,13 +32,13 @@ class Home:
 
     @property
     def role(self) -> str:
-        """What the home was made for: "edge", "trainer" or "micro". Its keys tell."""
+        """What the home was made for: "edge", "worker", "trainer" or "micro". Its keys tell."""
         if not self.network_file.is_file():
             inner = self.path / "studio"
             hint = f"; did you mean {inner}?" if Home(inner).network_file.is_file() else ""
             raise UsageError(f"{self.path} is not a Peerloom home: it has no network.json{hint}")
         if self.identity_file.exists():
-            return "edge"
+            return "worker" if self.worker_folder.is_dir() else "edge"
         if self.keys.is_dir():
             return "trainer"
         if (self.path / "studio" / "keys").is_dir():

@@ -48,12 +48,17 @@ def accept_invite(path: Path, invite: Invite, disk: Disk | None = None) -> None:
         raise UsageError(f"{path} is a studio's home; give the invited node a home of its own")
     home.create()
     trust = TrustStore(home.network_file, disk, Trust.verified(invite.bundle)).trust
-    if trust.member(invite.key) is None:
+    member = trust.member(invite.key)
+    if member is None:
         raise UsageError("this invite has been revoked; ask the studio for a new one")
     if home.identity_file.exists():
         present = trust.member(identity(home).public)
         if present is not None and present.key != invite.key:
             raise UsageError(f"{path} is already the home of {present.name!r}; give each node a home of its own")
+    if home.identity_file.exists() and home.role != member.role:
+        raise UsageError(f"{path} was made for the role {home.role}; give the {member.role} a home of its own")
+    if member.role == "worker":
+        home.worker_folder.mkdir(exist_ok=True)
     home.keys.mkdir(mode=0o700, exist_ok=True)
     disk.write(home.identity_file, key_file_bytes(invite.secret))
 

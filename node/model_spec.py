@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from peerloom.datavault.schema import Field, Stream
-from peerloom.datavault.settings import convert
+from peerloom.datavault.settings import convert, suggest
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import Label, Message, decode
@@ -117,6 +117,17 @@ def parse_models(tables: Any, streams: Mapping[str, Stream]) -> dict[str, ModelS
 def models_of(trust: Trust) -> dict[str, ModelSpec]:
     section = trust.charter.sections.get(SECTION)
     return {} if section is None else decode(section, dict[str, ModelSpec])
+
+
+def trained_model(trust: Trust, name: str | None) -> tuple[str, ModelSpec]:
+    """The model of this name that has a task, or with no name the only one."""
+    models = {each: spec for each, spec in models_of(trust).items() if spec.task}
+    if name is None and len(models) != 1:
+        raise UsageError(f"name a model to train with --model; {suggest('', models)}")
+    name = next(iter(models)) if name is None else name
+    if name not in models:
+        raise UsageError(f"the project trains no model {name!r}; {suggest(name, models)}")
+    return name, models[name]
 
 
 def class_count(field: Field) -> int | None:

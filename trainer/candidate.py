@@ -76,12 +76,17 @@ class Score:
         return gain is None or gain.mean >= -MATCH_TOLERANCE
 
 
+def t_95(count: int) -> float:
+    """Student's two-sided 95% quantile for a mean of `count` values, to within 1%."""
+    freedom = count - 1
+    return {1: 12.71, 2: 4.30}.get(freedom) or Z_95 + 2.372 / freedom + 2.822 / freedom**2 + 3.1 / freedom**3
+
+
 def _interval(totals: NDArray[np.float64], weights: NDArray[np.float64]) -> Interval:
     """The usual interval of a ratio of two sums over independent clusters."""
     count, mean = len(totals), float(totals.sum() / weights.sum())
     if count < 2:
         return Interval(mean, -math.inf, math.inf)
     error = math.sqrt(np.square(totals - mean * weights).sum() * count / (count - 1)) / float(weights.sum())
-    # Student's t quantile, by the first terms of its expansion about the normal.
-    half = error * (Z_95 + 2.37 / (count - 1) + 2.82 / (count - 1) ** 2 + 5.55 / (count - 1) ** 3)
+    half = error * t_95(count)
     return Interval(mean, mean - half, mean + half)

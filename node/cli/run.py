@@ -15,7 +15,9 @@ from peerloom.node.settings import load_settings
 
 @click.command()
 @home_option
-@click.option("--role", type=click.Choice(["edge", "micro", "trainer"]), help="By default, what the home was made for.")
+@click.option(
+    "--role", type=click.Choice(["edge", "micro", "trainer", "worker"]), help="By default, what the home was made for."
+)
 @click.option("--invite", type=FILE, help="Join as the edge that this invite admits. Needed once.")
 @click.option("--network", type=FILE, help="Join as a micro node of this network.json. Needed once.")
 @click.option("--with-process", type=click.IntRange(1), metavar="PID", help="Stop when this process, the game, ends.")

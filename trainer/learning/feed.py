@@ -5,7 +5,7 @@ is either drawn, held, or still to be read.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,9 @@ class Feed:
         keys = math.prod(examples.key_shape)
         self.buffers = Buffers(folder, examples.dtype, keys, spec.buffers.capacity, memory_bytes=memory, seed=seed)
         self.pace = Pace(spec.buffers.capacity, spec.buffers.wait_s)
-        self.replay = Replay(examples.dtype, memory, self._reread, seed)
+        self.replay = Replay(examples.dtype, memory, self._reader.read_training, seed)
         self._removed_seq = max((seq for seq, _ in catalog.removed()), default=0)
-        self._pinned = (
-            {cid for _, cid in Reader(examples, catalog, spec.benchmark).listing()} if spec.benchmark else set()
-        )
+        self._pinned = self._reader.pinned()
         self.held_out = held_out_of(spec, catalog) if spec.benchmark and team.leads else HeldOut(examples)
         self._judges = team.leads and not self._pinned
         self._intake = Intake(self._reader, lambda cid: self._judges or self._is_ours(cid), self._enlist)
@@ -131,9 +129,6 @@ class Feed:
 
     def _is_ours(self, cid: bytes) -> bool:
         return cid not in self._pinned and source_of(cid) % self._team.size == self._team.rank
-
-    def _reread(self, seq: int) -> Iterator[Array]:
-        return (rows.compress(~self._examples.is_held_out(rows)) for rows in self._reader.read(seq))
 
     def _enlist(self, seq: int, cid: bytes, is_read: bool) -> None:
         if self._is_ours(cid):

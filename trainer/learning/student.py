@@ -49,6 +49,14 @@ class Student:
         self._trained: nn.Module = self.live
         self.last_rows = np.zeros(2, examples.dtype)
         self.steps = self._failures = 0
+        self._observes = True
+
+    def start_from(self, tensors: Mapping[str, Tensor], rows: Array) -> None:
+        """Go on from released weights. Their statistics stay fixed, so that results can be averaged."""
+        self.live.observe(rows)  # For those that only training uses, which no version holds.
+        self.live.load_state_dict(tensors, strict=False)
+        self.average.load_state_dict(self.live.state_dict())
+        self._observes = False
 
     def join_team(self) -> None:
         """Take the first rank's state, and average gradients from now on."""
@@ -65,7 +73,7 @@ class Student:
         if lesson is None:
             lesson, weight = Lesson(self.last_rows), 0.0
         self.last_rows = lesson.rows
-        if self.steps < WARM_UP_STEPS or self.steps % OBSERVE_EVERY == 0:
+        if self._observes and (self.steps < WARM_UP_STEPS or self.steps % OBSERVE_EVERY == 0):
             self.live.observe(lesson.rows)
             self._team.copy(self.live.buffers(), observer)
         self._optimizer.zero_grad()

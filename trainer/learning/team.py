@@ -1,6 +1,7 @@
 """The ranks that train one model together. Each call is collective: every rank makes it, in the same order."""
 
 import os
+import platform
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,6 +15,9 @@ from peerloom.trainer.tasks.examples import Array
 def best_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    if platform.machine() == "aarch64":
+        # There it is slower on small layers, and ignores the thread limit.
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     return torch.device("cpu")
 
 
@@ -24,6 +28,17 @@ class Team:
         joined = not alone and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.leads = self.rank == 0
+
+    @classmethod
+    def join(cls) -> "Team":
+        """Form the group that torchrun has described in the environment."""
+        if (device := best_device()).type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        return cls()
+
+    def leave(self) -> None:
+        dist.destroy_process_group()
 
     def gather(self, numbers: Sequence[float]) -> Array:
         """Each rank's numbers, a row for each. No rank goes on before all have called."""

@@ -9,8 +9,7 @@ from peerloom.trainer.export import Exporter
 from peerloom.trainer.tasks.examples import NEXT, PREVIOUS, STARTED, Array, Examples
 from peerloom.trainer.tasks.objectives import Objective
 
-SAMPLES_MAX = 4096
-SAMPLE_BYTES_MAX = 8 * 2**20
+TENSOR_PREFIX = "module.objective."  # Before an objective's own names for its tensors, in a version.
 
 
 class Deployed(nn.Module):
@@ -43,6 +42,5 @@ class Packager:
 
     def pack(self, rows: Array) -> tuple[Version, dict[str, Array]]:
         """The version, and some of `rows` as its inputs."""
-        count = min(SAMPLES_MAX, max(64, SAMPLE_BYTES_MAX // rows.itemsize))
-        samples = self._examples.feed(rows[:count])
+        samples = self._examples.samples(rows)
         return self._exporter.export(samples), samples

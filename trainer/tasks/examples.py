@@ -16,6 +16,8 @@ Array = NDArray[Any]
 
 EPISODE, OFFSET, SOURCE, KEY, RETURN = "_episode", "_offset", "_source", "_key", "_return"
 STARTED, PREVIOUS, NEXT = "_started", "_previous_", "_next"
+SAMPLES_MAX = 4096
+SAMPLE_BYTES_MAX = 8 * 2**20
 
 
 def source_of(cid: bytes) -> int:
@@ -69,6 +71,10 @@ class Examples:
         for field in self.inputs:
             feed[PREVIOUS + field.name] = rows[field.name][:, :-1].astype(exact_float(field))
         return feed | {STARTED: np.ones(len(rows), np.float32)}
+
+    def samples(self, rows: Array) -> dict[str, Array]:
+        """Enough inputs for measuring a diff's fidelity and each input's range."""
+        return self.feed(rows[: min(SAMPLES_MAX, max(64, SAMPLE_BYTES_MAX // rows.itemsize))])
 
     def key_name(self, key: int) -> str:
         names = []

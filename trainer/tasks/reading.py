@@ -62,6 +62,15 @@ class Reader:
             wanted = [self._wants(segment) for segment in batch.segments]
             yield rows if all(wanted) else rows.compress(np.repeat(wanted, [each.rows for each in batch.segments]))
 
+    def read_training(self, seq: int) -> Iterator[Array]:
+        """The same, less those that are held out."""
+        return (rows.compress(~self._examples.is_held_out(rows)) for rows in self.read(seq))
+
+    def pinned(self) -> set[bytes]:
+        """The shards of the model's benchmark, which nothing trains on."""
+        benchmark = self._spec.benchmark
+        return {cid for _, cid, _ in self._catalog.listing(self._spec.stream, 0, benchmark)} if benchmark else set()
+
     def _wants(self, segment: Segment) -> bool:
         return self._spec.learns_from_bots or not segment.context.bot
 

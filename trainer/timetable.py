@@ -1,0 +1,150 @@
+"""Gives each of the charter's models its turn to learn. It blocks, and loads torch only when a model needs it.
+
+One model's failure stops no other. Under torchrun it stops the process, since the other ranks would wait for ever.
+"""
+
+import logging
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from peerloom.datavault.schema import Stream, schema_of
+from peerloom.netflow.charter import Bundle
+from peerloom.netflow.errors import PeerloomError
+from peerloom.netflow.wire import decode, encode
+from peerloom.node.model_spec import ModelSpec, models_of
+from peerloom.node.studio import Studio
+from peerloom.trainer.candidate import Candidate
+
+if TYPE_CHECKING:
+    from peerloom.trainer.learning import Learner
+    from peerloom.trainer.learning.team import Team
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 30.0  # A failed model is tried again, since its cause may be a file or a dataset version that is mended.
+
+Courses = dict[str, tuple[ModelSpec, Stream]]
+
+
+def leave_cores_free() -> None:
+    """Call before torch loads. Its threads spin while they wait, and would starve the rest of the machine."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(8, max(1, cores // 2))))
+
+
+class Timetable:
+    def __init__(self, studio: Studio) -> None:
+        leave_cores_free()
+        self._studio, self._folder = studio, studio.home / "training"
+        self._courses: Courses | None = None
+        self._failed_at: dict[str, float] = {}
+        self._team: Team | None = None
+        self._in_turn = False
+        self.learners: dict[str, Learner] = {}
+        self.candidates: dict[str, Candidate] = {}  # Each model's newest, until the caller removes it.
+        self.reports: dict[str, dict[str, Any]] = {}
+        self.is_over = False  # The first rank has stopped.
+
+    def join_team(self) -> None:
+        """Under torchrun, wait for the other ranks."""
+        if self._team is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            from peerloom.trainer.learning.team import Team
+
+            self._team = Team.join()
+
+    def turn(self) -> bool:
+        """One step for each model. Returns whether any has more to do."""
+        self.join_team()
+        self._in_turn = True
+        courses = self._agree(self._own_courses())
+        self.is_over = courses is None
+        if courses is not None:
+            self._enrol(courses)
+            for name, (spec, _) in courses.items():
+                self._try_step(name, spec)
+        self._in_turn = False
+        return not all(learner.idle for learner in self.learners.values())
+
+    def close(self) -> None:
+        if self._team is not None and self._in_turn:
+            return  # A collective call was cut short, so no other can be made. The last checkpoint stands.
+        if self._team is not None and not self.is_over:
+            self._agree(None)
+        for name in list(self.learners):
+            self._dismiss(name)
+        if self._team is not None:
+            self._team.leave()
+
+    def _own_courses(self) -> Courses:
+        trust = self._studio.trust.trust
+        return {
+            name: (spec, schema_of(trust).stream(spec.stream)) for name, spec in models_of(trust).items() if spec.task
+        }
+
+    def _agree(self, own: Courses | None) -> Courses | None:
+        """Every rank follows the first one's charter. None is its order to stop."""
+        if self._team is None:
+            return own
+        trust = self._studio.trust
+        told = self._team.tell(encode((trust.trust.bundle, own)))
+        bundle, courses = decode(told, tuple[Bundle, Courses | None])
+        trust.offer(bundle)
+        return courses
+
+    def _enrol(self, courses: Courses) -> None:
+        if courses == self._courses:
+            return
+        for name, course in (self._courses or {}).items():
+            if courses.get(name) != course:
+                self._dismiss(name)
+                self._failed_at.pop(name, None)
+                self.reports.pop(name, None)
+        self._courses = courses
+        for folder in self._folder.glob("*"):
+            if folder.name not in courses:
+                self._discard_samples(folder.name)
+
+    def _try_step(self, name: str, spec: ModelSpec) -> None:
+        if name in self._failed_at and time.monotonic() - self._failed_at[name] < RETRY_S:
+            return
+        try:
+            self._step(name, spec)
+        except Exception as error:  # The studio's own module or loss may raise anything.
+            if self._team is not None:
+                raise
+            report = {"state": "failed", "error": f"{type(error).__name__}: {error}"}
+            if report != self.reports.get(name):
+                log.error("model %r stops learning: %s", name, error, exc_info=not isinstance(error, PeerloomError))
+            self.reports[name], self._failed_at[name] = report, time.monotonic()
+            self._dismiss(name, checkpoint=False)
+            self._discard_samples(name)
+
+    def _step(self, name: str, spec: ModelSpec) -> None:
+        if name not in self.learners:
+            self.reports.setdefault(name, {"state": "starting"})
+            from peerloom.trainer.learning import Learner
+
+            studio, seed = self._studio, self._studio.seams.rng.randrange(2**31)
+            self.learners[name] = Learner(
+                name, spec, studio.catalog, self._folder / name, project_folder=project_folder_of(studio), seed=seed
+            )
+        if candidate := self.learners[name].step():
+            self.candidates[name] = candidate
+        self.reports[name] = self.learners[name].status()
+
+    def _dismiss(self, name: str, *, checkpoint: bool = True) -> None:
+        self.candidates.pop(name, None)
+        if learner := self.learners.pop(name, None):
+            learner.close(checkpoint=checkpoint)
+
+    def _discard_samples(self, name: str) -> None:
+        """With no Learner, nothing would apply an erasure to them."""
+        shutil.rmtree(self._folder / name / "samples", ignore_errors=True)
+
+
+def project_folder_of(studio: Studio) -> Path:
+    """Where the studio's own modules are."""
+    return studio.project_file.parent if studio.project_file else studio.home
