@@ -4,27 +4,18 @@ Our own messages never name a player's address. A library's message or a traceba
 blanked in those.
 """
 
-import contextlib
 import datetime
-import ipaddress
 import json
 import logging
 import re
 import sys
 
-_MAYBE_IP6 = re.compile(r"(?<![\w:])[0-9a-fA-F]{0,4}:[0-9a-fA-F:.]*[0-9a-fA-F:]")
 _IP4 = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
+_IP6 = re.compile(r"(?<![\w:])[0-9a-f:]{0,39}(::|(:[0-9a-f]{1,4}){7})[0-9a-f:]{0,45}(?!\w)", re.IGNORECASE)
 
 
 def without_addresses(text: str) -> str:
-    def blank(match: re.Match[str]) -> str:
-        for candidate in (match[0], match[0].rpartition(":")[0]):  # The second has lost a port.
-            with contextlib.suppress(ValueError):
-                ipaddress.ip_address(candidate)
-                return "[address]"
-        return match[0]
-
-    return _IP4.sub("[address]", _MAYBE_IP6.sub(blank, text))
+    return _IP6.sub("[address]", _IP4.sub("[address]", text))
 
 
 class Formatter(logging.Formatter):

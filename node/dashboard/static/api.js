@@ -1,0 +1,28 @@
+// Calls to the daemon. The token comes in the link's fragment, and is moved out of the address bar.
+
+function takeToken() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (token) {
+    sessionStorage.setItem("token", token);
+    history.replaceState(null, "", location.pathname);
+  }
+}
+takeToken();
+addEventListener("hashchange", takeToken);
+if (localStorage.getItem("theme")) document.documentElement.dataset.theme = localStorage.getItem("theme");
+
+/** GET /api + path, or POST `body` as JSON. Throws an Error whose message is fit to show. */
+export async function call(path, body) {
+  const headers = { Authorization: `Bearer ${sessionStorage.getItem("token") ?? ""}` };
+  const options = body ? { method: "POST", body: JSON.stringify(body) } : { signal: AbortSignal.timeout(20000) };
+  let response;
+  try {
+    response = await fetch(`/api${path}`, { headers, ...options });
+  } catch {
+    throw new Error("The daemon does not answer. If it has been restarted, `peerloom dashboard` prints its new link.");
+  }
+  if (response.status === 401) throw new Error("This link has no valid token. `peerloom dashboard` prints one that has.");
+  const answer = await response.json().catch(() => ({ message: `The daemon failed (${response.status}); see its log.` }));
+  if (!response.ok) throw new Error(answer.message);
+  return answer;
+}

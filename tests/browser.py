@@ -1,0 +1,24 @@
+"""Headless Chromium, for tests of pages."""
+
+import contextlib
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+
+@contextlib.contextmanager
+def browser_page(**options):
+    """A page on which any script error, and any request to another host, fails the test."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if chromium is None:
+        pytest.skip("Chromium is not installed")
+    expect.set_options(timeout=90_000)
+    faults = []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page(**options)
+        page.set_default_timeout(90_000)
+        page.on("pageerror", faults.append)
+        page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "file:")) or faults.append(sent.url))
+        yield page
+    assert faults == []
