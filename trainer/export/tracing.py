@@ -111,7 +111,8 @@ def _example(name: str, value: Any, floats: str) -> Array:
     if array.ndim == 0 or len(array) == 0 or array.dtype.kind not in "biuf":
         raise UsageError(f"the example of {name!r} must be an array of numbers whose first axis counts samples")
     rows: Array = array[np.arange(_EXAMPLE_SAMPLES) % len(array)]
-    return rows.astype(floats) if array.dtype == np.float64 else rows  # NumPy's default is seldom the module's.
+    is_default = array.dtype == np.float64 and not isinstance(value, torch.Tensor)  # NumPy's, seldom the module's.
+    return rows.astype(floats) if is_default else rows
 
 
 @contextlib.contextmanager
