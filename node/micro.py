@@ -8,9 +8,10 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from peerloom.datavault.schema import Schema, schema_of
+from peerloom.datavault.settings import suggest
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.trust_store import TrustStore, read_network_file
@@ -18,7 +19,11 @@ from peerloom.node.capture import Capture, DeviceOptions, Episode
 from peerloom.node.capture.supervisor import Supervisor, sidecar_command
 from peerloom.node.capture.tenancy import tenancy
 from peerloom.node.home import Home
+from peerloom.node.model_spec import models_of
 from peerloom.node.models import Model, Shelf
+
+if TYPE_CHECKING:
+    from peerloom.node.levels.generator import Generator
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +58,11 @@ class MicroNode:
         options = DeviceOptions(spool_bytes, outbox_bytes, seal_after_s)
         self._shipped = read_network_file(Path(network))
         self._home = Home(Path(default_home(self._shipped.network) if home is None else home).expanduser().absolute())
+        self._generators: dict[str, Generator] = {}
         self._pid = os.getpid()
         self._closing = threading.Lock()
         self._closed = self._moved_in = False
+        self._named: set[str] = set()
         self._lease = contextlib.ExitStack()
         command = sidecar_command(self._home.path, sidecar)
         try:
@@ -110,7 +117,18 @@ class MicroNode:
 
     def model(self, name: str, fallback: Callable[..., Any] | None = None) -> Model:
         """The newest verified version. `fallback` takes the same arguments, and answers while there is none."""
-        return self._shelf.model(name, fallback)
+        model = self._shelf.model(name, fallback)
+        if model.version is None and name not in self._named:
+            self._named.add(name)
+            if name not in (declared := models_of(self._shipped)):
+                log.warning("network.json declares no model %r; %s", name, suggest(name, declared))
+        return model
+
+    def generator(self, name: str) -> "Generator":
+        """The newest verified version of a model whose task is `levels`."""
+        from peerloom.node.levels.generator import Generator
+
+        return self._generators.get(name) or self._generators.setdefault(name, Generator(self._shelf.model(name)))
 
     def flush(self, timeout: float | None = 30.0) -> bool:
         """True once all that was recorded, in open episodes too, is acknowledged. Sending goes on after a timeout."""

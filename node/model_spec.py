@@ -16,6 +16,7 @@ from peerloom.datavault.settings import convert, suggest
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import Label, Message, decode
+from peerloom.node.levels.spec import GeneratorSpec
 from peerloom.node.releases.spec import RolloutSpec
 
 SECTION = "models"
@@ -59,7 +60,7 @@ class DiffSpec(Message):
 
 
 class ModelSpec(Message):
-    task: Literal["imitation", "prediction", "reward", "anomaly"] | None = None
+    task: Literal["imitation", "prediction", "reward", "anomaly", "levels"] | None = None
     stream: Label = ""
     inputs: Names = ()
     target: Label | Names = ()  # Fields of the stream; for `prediction`, of its outcome.
@@ -73,6 +74,7 @@ class ModelSpec(Message):
     network: Reference | None = None
     loss: Reference | None = None
     benchmark: Label | None = None  # A dataset version that judges candidates, and is never trained on.
+    generator: GeneratorSpec | None = None  # For `levels`.
     buffers: BufferSpec = field(default_factory=BufferSpec)
     training: TrainingSpec = field(default_factory=TrainingSpec)
     diffs: DiffSpec = field(default_factory=DiffSpec)
@@ -120,8 +122,11 @@ def models_of(trust: Trust) -> dict[str, ModelSpec]:
 
 
 def trained_model(trust: Trust, name: str | None) -> tuple[str, ModelSpec]:
-    """The model of this name that has a task, or with no name the only one."""
+    """The model of this name that has a task, or with no name the only one. Only the trainer trains a generator."""
     models = {each: spec for each, spec in models_of(trust).items() if spec.task}
+    if name in models and models[name].generator:
+        raise UsageError(f"{name!r} is a level generator, which this command cannot train")
+    models = {each: spec for each, spec in models.items() if not spec.generator}
     if name is None and len(models) != 1:
         raise UsageError(f"name a model to train with --model; {suggest('', models)}")
     name = next(iter(models)) if name is None else name
@@ -172,6 +177,8 @@ def _find(role: str, name: str, fields: tuple[Field, ...], *, scalar: bool = Fal
 
 
 def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
+    if (spec.generator is None) == (spec.task == "levels"):
+        raise UsageError('task = "levels" and a [models.NAME.generator] table go together')
     if spec.task is None and not (spec.stream or spec.inputs or spec.targets or spec.rollout.metric):
         return
     if spec.stream not in streams:
@@ -180,10 +187,22 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
     if spec.rollout.metric is not None:
         _find("rollout metric, an outcome field,", spec.rollout.metric, stream.outcome, scalar=True)
     if spec.task is None and (spec.inputs or spec.targets):
-        raise UsageError('inputs and target need a task: "imitation", "prediction", "reward" or "anomaly"')
-    if spec.task is not None:
+        raise UsageError('inputs and target need a task: "imitation", "prediction", "reward", "anomaly" or "levels"')
+    if spec.generator is not None:
+        _check_levels(spec, spec.generator, stream)
+    elif spec.task is not None:
         _check_task(spec, stream)
         _check_buffers(spec, stream)
+
+
+def _check_levels(spec: ModelSpec, generator: GeneratorSpec, stream: Stream) -> None:
+    plain, read = ModelSpec(), ("task", "stream", "inputs", "target", "bots", "generator", "diffs", "rollout")
+    for name in spec.__struct_fields__:
+        if name not in read and getattr(spec, name) != getattr(plain, name):
+            raise UsageError(f"{name} has no effect on the levels task, whose settings are in its generator table")
+    for name in generator.feedback:
+        _find("feedback, an outcome field,", name, stream.outcome, scalar=True)
+    generator.check(stream, spec.targets, input_fields(spec, stream))
 
 
 def _check_task(spec: ModelSpec, stream: Stream) -> None:

@@ -81,6 +81,11 @@ def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms)
             from peerloom.trainer.tasks.held_out import judge_for
 
             studio.catalog.refresh()
+            if spec.generator:
+                from peerloom.trainer.levels import exam
+                from peerloom.trainer.timetable import project_folder_of
+
+                return exam.judge_for(name, spec, studio.catalog, project_folder_of(studio))
             return judge_for(spec, studio.catalog)
 
         return await registry.submit(peer, name, candidate, lambda version: held_out()(version), terms)

@@ -21,6 +21,7 @@ from peerloom.trainer.candidate import Candidate
 if TYPE_CHECKING:
     from peerloom.trainer.learning import Learner
     from peerloom.trainer.learning.team import Team
+    from peerloom.trainer.levels.learner import LevelLearner
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Timetable:
         self._failed_at: dict[str, float] = {}
         self._team: Team | None = None
         self._in_turn = False
-        self.learners: dict[str, Learner] = {}
+        self.learners: dict[str, Learner | LevelLearner] = {}
         self.candidates: dict[str, Candidate] = {}  # Each model's newest, until the caller removes it.
         self.reports: dict[str, dict[str, Any]] = {}
         self.is_over = False  # The first rank has stopped.
@@ -64,7 +65,8 @@ class Timetable:
         if courses is not None:
             self._enrol(courses)
             for name, (spec, _) in courses.items():
-                self._try_step(name, spec)
+                if not spec.generator or self._team is None or self._team.leads:  # A generator trains on one rank.
+                    self._try_step(name, spec)
         self._in_turn = False
         return not all(learner.idle for learner in self.learners.values())
 
@@ -126,9 +128,10 @@ class Timetable:
         if name not in self.learners:
             self.reports.setdefault(name, {"state": "starting"})
             from peerloom.trainer.learning import Learner
+            from peerloom.trainer.levels.learner import LevelLearner
 
             studio, seed = self._studio, self._studio.seams.rng.randrange(2**31)
-            self.learners[name] = Learner(
+            self.learners[name] = (LevelLearner if spec.generator else Learner)(
                 name, spec, studio.catalog, self._folder / name, project_folder=project_folder_of(studio), seed=seed
             )
         if candidate := self.learners[name].step():

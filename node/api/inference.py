@@ -14,7 +14,8 @@ from peerloom.datavault.settings import suggest
 from peerloom.netflow.errors import MalformedError, UsageError
 from peerloom.node.api.arrays import port_shapes, shaped_columns, shaped_sample
 from peerloom.node.api.game_host import GameHost
-from peerloom.node.api.messages import Infer, Inferred, ModelState
+from peerloom.node.api.messages import Generate, Generated, Infer, Inferred, ModelState
+from peerloom.node.levels.generator import Generator
 from peerloom.node.model_spec import models_of
 from peerloom.node.models import Model, NoModelError, Signature, VersionStore, read_assignments, to_onnx
 
@@ -43,6 +44,7 @@ class Models:
         self._host = host
         self._offload = host.peer.seams.offload
         self._handles: dict[tuple[str, bool], Model] = {}
+        self._generators: dict[str, Generator] = {}
         self._turns: dict[str, trio.Lock] = defaultdict(trio.Lock)
         self._players: dict[Model, OrderedDict[str, None]] = {}
 
@@ -52,6 +54,11 @@ class Models:
         model = self._for_player(await self._model(name, request.fallback), request.player)
         async with self._turns[name]:  # Calls that overlapped would hold one version for ever.
             return await self._offload(self._answer, model, request)
+
+    async def generate(self, name: str, request: Generate) -> Generated:
+        generator = self._generators.setdefault(name, Generator(await self._model(name)))
+        arguments = request.prompt, request.seed, request.keep, request.inputs
+        return Generated(**(await self._offload(lambda: generator.sampler().level(*arguments))).document())
 
     async def state(self, name: str, newer_than: str | None, timeout_s: float) -> ModelState:
         model = await self._model(name)

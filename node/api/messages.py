@@ -80,6 +80,28 @@ class Inferred(msgspec.Struct):
     reason: Annotated[str | None, Meta(description="Why the model does not answer, or is in doubt.")]
 
 
+class Generate(Body):
+    """One level from a model whose task is `levels`."""
+
+    prompt: str = ""
+    seed: Annotated[int | None, Meta(description="The same request and version give the same level.")] = None
+    keep: Annotated[
+        str | list[str | list[int]] | None,
+        Meta(description="A level to edit: rows of text with `?`, or of tile numbers with -1, in the cells to fill."),
+    ] = None
+    inputs: Annotated[dict[str, float], Meta(description="The player's context.")] = msgspec.field(default_factory=dict)
+
+
+class Generated(msgspec.Struct):
+    grid: list[list[int]]
+    rows: list[str]
+    prompt: str
+    understood: Annotated[list[str], Meta(description="The phrases that were found in the prompt.")]
+    unknown_words: Annotated[list[str], Meta(description="The words that had no effect.")]
+    seed: int
+    version: str
+
+
 class ModelState(msgspec.Struct):
     version: Annotated[str | None, Meta(description="The hash of the version in force, if one has arrived.")]
     inputs: list[dict[str, Any]]

@@ -21,7 +21,7 @@ from peerloom.node.api.game_host import GameHost
 from peerloom.node.api.guard import problem
 from peerloom.node.api.inference import Models, UnknownModelError
 from peerloom.node.api.openapi import JSON, MSGPACK, Operation, document
-from peerloom.node.api.recording import pack
+from peerloom.node.api.recording import TooLargeError, pack
 from peerloom.node.models import BadModelError, NoModelError
 
 _INLINE_BYTES_MAX = 2**15  # A larger request is parsed and packed in a thread.
@@ -103,6 +103,11 @@ async def infer(call: Call) -> messages.Inferred:
     return await call.models.infer(call.request.path_params["name"], call.body)
 
 
+async def generate(call: Call) -> messages.Generated:
+    """Generate a level."""
+    return await call.models.generate(call.request.path_params["name"], call.body)
+
+
 async def onnx(call: Call) -> Response:
     """The verified version in force, as one ONNX file. The header Peerloom-Version has its hash."""
     version, data = await call.models.onnx(call.request.path_params["name"])
@@ -125,6 +130,7 @@ OPERATIONS = (
     Operation("POST", "/v1/forget", forget, messages.Forget),
     Operation("GET", "/v1/models/{name}", model, query=(("newer_than", "string"), ("timeout", "number"))),
     Operation("POST", "/v1/models/{name}/infer", infer, messages.Infer),
+    Operation("POST", "/v1/models/{name}/generate", generate, messages.Generate),
     Operation("GET", "/v1/models/{name}/onnx", onnx),
     Operation("GET", "/v1/openapi.json", openapi),
 )
@@ -148,6 +154,8 @@ def _failure(error: Exception) -> Response:
         return problem(400, "invalid", str(error), field=error.field, row=error.row)
     if isinstance(error, UnknownModelError):
         return problem(404, "not_found", str(error))
+    if isinstance(error, TooLargeError):
+        return problem(413, "too_large", str(error))
     if isinstance(error, UsageError):
         return problem(400, "invalid", str(error))
     if isinstance(error, NoModelError | BadModelError):

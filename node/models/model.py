@@ -39,6 +39,11 @@ class Model:
         answering = self._slot.answering
         return answering.hash if answering else None
 
+    @property
+    def loaded(self) -> Loaded | None:
+        """The assigned version's session, for a caller that must make several calls on one version."""
+        return next(iter(self._slot.current.choices), None)
+
     def __call__(self, /, **inputs: Any) -> Any:
         """Answer one sample, given with no batch axis. Inputs that the model does not take are ignored."""
         slot = self._slot

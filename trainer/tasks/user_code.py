@@ -10,7 +10,7 @@ from peerloom.netflow.errors import UsageError
 from peerloom.node.model_spec import ModelSpec
 
 
-def _source(reference: str, folder: Path) -> tuple[Path, bytes]:
+def source(reference: str, folder: Path) -> tuple[Path, bytes]:
     path = folder.joinpath(*reference.partition(":")[0].split(".")).with_suffix(".py")
     try:
         return path, path.read_bytes()
@@ -20,8 +20,8 @@ def _source(reference: str, folder: Path) -> tuple[Path, bytes]:
 
 def load(reference: str, folder: Path) -> Any:
     """The object that "module:name" names. An edited file is read again."""
-    path, source = _source(reference, folder)
-    key = f"peerloom_project_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    path, code = source(reference, folder)
+    key = f"peerloom_project_{hashlib.sha256(bytes(path) + code).hexdigest()[:16]}"
     if key not in sys.modules:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))  # For the file's own imports.
@@ -29,7 +29,7 @@ def load(reference: str, folder: Path) -> Any:
         assert spec is not None
         module = sys.modules[key] = importlib.util.module_from_spec(spec)
         try:
-            exec(compile(source, path, "exec"), module.__dict__)  # Cached bytecode can miss an edit within a second.
+            exec(compile(code, path, "exec"), module.__dict__)  # Cached bytecode can miss an edit within a second.
         except Exception as error:
             del sys.modules[key]
             raise UsageError(f"{path} does not load: {type(error).__name__}: {error}") from error
@@ -42,4 +42,4 @@ def load(reference: str, folder: Path) -> Any:
 def code_digest(spec: ModelSpec, folder: Path) -> str:
     """Changes when a file that the spec names does."""
     references = filter(None, (spec.network, spec.loss, *spec.features))
-    return hashlib.sha256(b"".join(_source(each, folder)[1] for each in references)).hexdigest()
+    return hashlib.sha256(b"".join(source(each, folder)[1] for each in references)).hexdigest()

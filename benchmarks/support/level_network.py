@@ -1,0 +1,67 @@
+"""Players' taste on a real network: a trainer, an edge and a micro node as processes on loopback.
+
+The trainer resumes from the trained dungeon generator. Simulated players of all skills ask for levels with no prompt,
+play them, and rate those with many walls two stars higher. Each round waits for the release that their ratings cause.
+"""
+
+import random
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.support.levels import Trained, open_classroom
+from peerloom.node import MicroNode
+from peerloom.node.local_network import LocalNetwork
+from peerloom.simnet.levels import MODEL, PROJECT_FILE, STREAM
+from peerloom.simnet.levels.judge import judge
+from peerloom.simnet.levels.players import play_and_rate
+
+LIKES = "many walls"
+ROUNDS = 3
+LEVELS = 500
+PLAYERS = 10
+_RELEASE_TIMEOUT_S = 900
+
+
+class Round(NamedTuple):
+    liked: float  # The share of levels.
+    rating: float
+
+
+def rated_releases(trained: Trained, examples: np.ndarray) -> list[Round]:
+    rng, rounds = random.Random(0), []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with open_classroom(folder, PROJECT_FILE.read_text(), PROJECT_FILE.with_name("judge.py"), examples) as room:
+            (training := room.studio.home / "training" / MODEL).mkdir(parents=True)
+            shutil.copy(trained.checkpoint, training)
+        with (
+            LocalNetwork(folder / "peerloom.toml", folder, edges=1) as network,
+            MicroNode(network.network_file, folder / "game", consent=True, seal_after_s=3600) as node,
+        ):
+            generator, version = node.generator(MODEL), None
+            for _ in range(ROUNDS):
+                if not generator.wait(_RELEASE_TIMEOUT_S, newer_than=version):
+                    raise TimeoutError(f"no release came: {network.studio.read_status().get('training')}")
+                version = generator.version
+                rounds.append(_play(node, rng))
+                print(f"release {version[:12]}: {rounds[-1]}", file=sys.stderr)
+                node.flush(_RELEASE_TIMEOUT_S)
+    return rounds
+
+
+def _play(node: MicroNode, rng: random.Random) -> Round:
+    results = []
+    for number in range(LEVELS):
+        skill = (number % PLAYERS + 0.5) / PLAYERS
+        level = node.generator(MODEL).generate(seed=rng.getrandbits(32), skill=skill)
+        outcome = play_and_rate(list(level.rows), LIKES, skill, rng)
+        with node.episode(STREAM, player=f"player {number % PLAYERS}") as episode:
+            episode.record(grid=level.grid, prompt=level.prompt, skill=skill)
+            episode.outcome(**outcome)
+        results.append((LIKES in judge(list(level.rows))[1], outcome["rating"]))
+    return Round(*np.mean(results, axis=0).tolist())

@@ -1,0 +1,96 @@
+"""Trains level generators through the trainer's own learner, and keeps the results between runs.
+
+A result is filed under the code that decides the weights, the project and the examples, so a change to any of them
+trains again. The folder is `peerloom/levels` in the user's cache; delete it to train anyway.
+"""
+
+import ast
+import hashlib
+import json
+import shutil
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+from benchmarks.harness import ROOT
+from benchmarks.support.lessons import Classroom
+from peerloom.node.levels.generator import Sampler
+from peerloom.node.model_spec import models_of
+from peerloom.node.models import Session, apply_update, encode_snapshot
+
+_TRAINING_CODE = [ROOT / "trainer" / "levels" / f"{name}.py" for name in ("coach", "diffusion", "network", "optimizer")]
+_TRAINING_CODE.append(ROOT / "node" / "levels" / "sampling.py")
+
+
+@dataclass(frozen=True)
+class Trained:
+    sampler: Sampler
+    cpu_s: float  # From an empty folder to the last candidate: reading, judging, training, practice and exams.
+    checkpoint: Path
+
+
+def open_classroom(folder: Path, project: str, judge: Path, grids: np.ndarray) -> Classroom:
+    """A studio that holds `grids` as examples."""
+    room = Classroom(folder, project)
+    shutil.copy(judge, folder)
+    columns = {field.name: np.full(len(grids), field.default) for field in room.stream.fields} | {"grid": grids}
+    room.add([(columns, {})])
+    return room
+
+
+def open_learner(room: Classroom):
+    from peerloom.trainer.levels.learner import LevelLearner
+
+    spec = models_of(room.studio.trust.trust)["levels"]
+    folder = room.studio.home / "training" / "levels"
+    return LevelLearner("levels", spec, room.catalog, folder, project_folder=room.folder)
+
+
+def train(project_file: Path, grids: np.ndarray, *, without_practice_s: float | None = None) -> Trained:
+    """Train until the learner rests or, with `without_practice_s`, on examples alone for that much CPU time."""
+    project, judge = project_file.read_text(), project_file.with_name("judge.py")
+    if without_practice_s is not None:
+        table = "[models.levels.generator]\n"
+        project = project.replace(table, f"{table}practice = false\nsteps = 1000000\n")
+    code = [_without_prose(path) for path in (*_TRAINING_CODE, judge)]
+    digest = hashlib.sha256(repr((code, project, without_practice_s)).encode() + grids.tobytes()).hexdigest()
+    kept = platformdirs.user_cache_path("peerloom", appauthor=False) / "levels" / digest[:16]
+    if not (kept / "cpu_s").exists():
+        kept.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as folder, open_classroom(Path(folder), project, judge, grids) as room:
+            _train(room, kept, without_practice_s or np.inf)
+    version = apply_update(None, (kept / "snapshot").read_bytes())
+    cpu_s = json.loads((kept / "cpu_s").read_text())
+    return Trained(Sampler(Session(version), version.hash), cpu_s, kept / "checkpoint.npz")
+
+
+def _train(room: Classroom, kept: Path, cpu_s_max: float) -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    started, learner = time.process_time(), open_learner(room)
+    while not learner.idle and time.process_time() - started < cpu_s_max:
+        if candidate := learner.step():
+            scores = ", ".join(f"{name} {value:.3f}" for name, value in candidate.scores.items())
+            print(
+                f"step {candidate.settings['steps']}, {time.process_time() - started:.0f} s: {scores}", file=sys.stderr
+            )
+    version, cpu_s = learner.offer().version, time.process_time() - started
+    learner.close()
+    shutil.copy(room.studio.home / "training" / "levels" / "checkpoint.npz", kept)
+    (kept / "snapshot").write_bytes(encode_snapshot(version))
+    (kept / "cpu_s").write_text(json.dumps(cpu_s))
+
+
+def _without_prose(path: Path) -> list[str]:
+    """A module's statements, whatever its layout, comments and docstrings."""
+    tree = ast.parse(path.read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            del node.body[0]
+    return [ast.dump(node) for node in tree.body if not isinstance(node, ast.Import | ast.ImportFrom)]

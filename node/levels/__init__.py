@@ -1,0 +1,1 @@
+"""Generates tile levels from a prompt, with ONNX Runtime alone."""

@@ -1,0 +1,99 @@
+"""Finds in free text the phrases that the game's judge uses, and the words that belong to none.
+
+Letter case, plurals and filler words do not matter. A phrase's words may come in any order within one clause, so
+"the path is long" asks for "long path". Every other word is reported, known to the model or not.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from peerloom.netflow.errors import UsageError
+
+PROMPT_LENGTH_MAX = 1000
+PROMPT_PHRASES_MAX = 8
+
+_WORD = re.compile(r"\w+(?:['’]\w+)?|[^\w\s\"'’“”:=_-]")
+_PLURAL = re.compile(r"(?:(?<=x)|(?<=[cs]h|ss))es$|(?<=\w\w[^s])s$")
+_BREAKS = frozenset([*",.;!?/&+()", "and", "with", "but"])
+_FILLERS = frozenset(
+    re.findall(
+        r"\w+",
+        "a an the of is are be it that there has have should i me want please make create generate give level map",
+    )
+)
+
+
+class Reading(NamedTuple):
+    phrases: tuple[str, ...]
+    unknown_words: tuple[str, ...]
+
+
+class _Word(NamedTuple):
+    stem: str
+    typed: tuple[str, ...]  # What the person wrote for it.
+
+
+def _words(text: str) -> list[_Word]:
+    typed = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    return [_Word(_PLURAL.sub("", re.sub(r"(?<=\w\w)ies$", "y", word)), (word,)) for word in typed]
+
+
+def _stems(words: Iterable[_Word]) -> tuple[str, ...]:
+    return tuple(word.stem for word in words)
+
+
+class PromptReader:
+    def __init__(self, phrases: Sequence[str], synonyms: Mapping[str, str]) -> None:
+        stems = ((_stems(_words(phrase)), phrase) for phrase in phrases)
+        self._phrases = sorted((each for each in stems if each[0]), key=lambda each: -len(each[0]))
+        meanings = ((_stems(_words(said)), _stems(_words(meant))) for said, meant in synonyms.items())
+        # The shortest come first, so that "add monsters" becomes "add enemies", which may have a meaning of its own.
+        self._synonyms = sorted((each for each in meanings if each[0]), key=lambda each: len(each[0]))
+
+    def read(self, prompt: str) -> Reading:
+        if not isinstance(prompt, str) or len(prompt) > PROMPT_LENGTH_MAX:
+            raise UsageError(f"a prompt is text of at most {PROMPT_LENGTH_MAX} characters")
+        words = _words(prompt)
+        for said, meant in self._synonyms:
+            for start in reversed(_places(said, words)):
+                typed = tuple(each for word in words[start : start + len(said)] for each in word.typed)
+                words[start : start + len(said)] = [_Word(stem, typed) for stem in meant]
+        found = []
+        for stems, phrase in self._phrases:
+            for start in reversed(_places(stems, words)):
+                words[start : start + len(stems)] = [_Word(",", ())]
+                found.append(phrase)
+        unknown: list[str] = []
+        for clause in _clauses(words):
+            for stems, phrase in self._phrases:
+                needed = set(stems) - _FILLERS
+                if needed and needed <= set(_stems(clause)):
+                    clause = [word for word in clause if word.stem not in needed]
+                    found.append(phrase)
+            unknown += [each for word in clause if word.stem not in _FILLERS for each in word.typed]
+        phrases = tuple(dict.fromkeys(found))
+        if len(phrases) > PROMPT_PHRASES_MAX:
+            raise UsageError(f"the prompt asks for {len(phrases)} things, and the limit is {PROMPT_PHRASES_MAX}")
+        return Reading(phrases, tuple(dict.fromkeys(unknown)))
+
+
+def _places(stems: tuple[str, ...], words: list[_Word]) -> list[int]:
+    """Where `stems` occur in a row, with no overlap."""
+    places: list[int] = []
+    for start, word in enumerate(words):
+        is_free = word.stem == stems[0] and (not places or start >= places[-1] + len(stems))
+        if is_free and _stems(words[start : start + len(stems)]) == stems:
+            places.append(start)
+    return places
+
+
+def _clauses(words: list[_Word]) -> list[list[_Word]]:
+    clauses: list[list[_Word]] = [[]]
+    for word in words:
+        if word.stem in _BREAKS:
+            clauses.append([])
+        else:
+            clauses[-1].append(word)
+    return clauses

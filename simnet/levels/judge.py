@@ -1,0 +1,51 @@
+"""Whether a drawn dungeon can be played, and what it is like in words."""
+
+from bisect import bisect_right
+
+import numpy as np
+
+from peerloom.simnet.dungeon.game import CELLS, STRIDE, UNREACHABLE, Dungeon, Tile, distance
+
+# Each property's phrases, and the values at which the second and later ones begin.
+PROPERTIES = {
+    "enemies": (("no enemies", "few enemies", "many enemies"), (1, 4)),
+    "walls": (("few walls", "some walls", "many walls"), (13, 25)),
+    "path": (("short path", "medium path", "long path"), (12, 19)),
+}
+
+
+class DrawnDungeon(Dungeon):
+    """The game on a given map, which has one hero, one key and one door. The seed is for the enemies' dice."""
+
+    def __init__(self, rows: list[str], seed: int = 0) -> None:
+        self._drawing = "".join(rows)
+        super().__init__(seed)
+
+    def _lay_out(self) -> bool:
+        self.hero, self.key, self.door = (CELLS[self._drawing.index(symbol)] for symbol in "@KD")
+        self.enemies = [cell for cell, symbol in zip(CELLS, self._drawing, strict=True) if symbol == "E"]
+        self.floor = {cell for cell, symbol in zip(CELLS, self._drawing, strict=True) if symbol != "#"}
+        self._terrain = np.full(STRIDE * STRIDE, Tile.WALL, np.uint8)
+        self._terrain[list(self.floor)] = Tile.FLOOR
+        return True
+
+
+def solve(rows: list[str]) -> int | None:
+    """The fewest moves that fetch the key and reach the door. None if the game would not deal this map."""
+    if any("".join(rows).count(symbol) != 1 for symbol in "@KD"):
+        return None
+    game = DrawnDungeon(rows)
+    walk = game.walking_distances(game.key)
+    legs = walk[game.hero], walk[game.door]
+    is_fair = all(distance(game.hero, enemy) > 2 for enemy in game.enemies)
+    return sum(legs) if is_fair and all(3 <= leg < UNREACHABLE for leg in legs) else None
+
+
+def judge(rows: list[str]) -> tuple[bool, list[str]]:
+    drawing, moves = "".join(rows), solve(rows)
+    values = {"enemies": drawing.count("E"), "walls": drawing.count("#"), "path": moves}
+    return moves is not None, [
+        phrases[bisect_right(starts, value)]
+        for name, (phrases, starts) in PROPERTIES.items()
+        if (value := values[name]) is not None
+    ]

@@ -1,0 +1,193 @@
+"""Teaches one generator, a short step at a time, as `trainer.learning.Learner` does other models.
+
+New data buys a number of training steps, and when they are spent the learner rests.
+"""
+
+import hashlib
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from peerloom.datavault.datasets import Catalog
+from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.wire import decode, encode
+from peerloom.node.model_spec import ModelSpec
+from peerloom.trainer.candidate import Candidate
+from peerloom.trainer.learning.checkpoint import Checkpoints, Header
+from peerloom.trainer.learning.curves import Curves
+from peerloom.trainer.learning.learner import STEP_S
+from peerloom.trainer.learning.progress import Progress
+from peerloom.trainer.learning.team import Team
+from peerloom.trainer.levels.coach import PRACTICE_EVERY_STEPS, Coach
+from peerloom.trainer.levels.exam import Exam
+from peerloom.trainer.levels.judging import referee_for, settings_of
+from peerloom.trainer.levels.library import Library
+from peerloom.trainer.levels.packaging import Packager
+from peerloom.trainer.tasks import user_code
+
+log = logging.getLogger(__name__)
+
+WARM_UP_SHARE = 0.25  # Of `steps`, on examples alone. Before that, failures are too plain to teach anything.
+REVISION_SHARE = 0.1  # Of `steps`: what a change of settings buys, and the most that feedback buys at once.
+STEPS_PER_FEEDBACK = 10
+CHECKPOINT_EVERY_STEPS = 250
+
+
+class Plan(msgspec.Struct):
+    steps: int = 0
+    due: int = 0  # The step at which to rest.
+    offered_at: int = 0
+    counted: int = 0  # The seq of the last shard that bought steps.
+    phrases: tuple[str, ...] = ()
+
+
+class LevelLearner:
+    def __init__(
+        self, name: str, spec: ModelSpec, catalog: Catalog, folder: Path, *, project_folder: Path, seed: int = 0
+    ) -> None:
+        self.name, self.spec, self._settings, self._catalog = name, spec, settings_of(spec), catalog
+        self._referee = referee_for(spec, catalog, project_folder)
+        self._checkpoints, self._curves = Checkpoints(folder, Team(alone=True)), Curves(folder / "curves")
+        self._coach = Coach(self._settings, self._referee, self._checkpoints.rows_folder, seed)
+        self._packager = Packager(self._coach.optimizer.average)
+        self.library = Library(name, spec, catalog, self._referee)
+        self.judge = Exam(self.library, self._referee).judge
+        legend = self._referee.legend
+        code = user_code.source(self._settings.judge, project_folder)[1]
+        self._terms = {
+            "network": repr((legend.shape, legend.tiles, legend.pieces, legend.traits, self._settings.width)),
+            "settings": hashlib.sha256(encode(self._settings) + code).hexdigest(),
+        }
+        self._plan, self._progress, self._generation = Plan(), Progress(), 0
+        self._start = self._resume()
+        self._saved_at = self._plan.steps
+        self._losses: list[float] = []
+        self._state, self.idle = "filling", False
+        log.info("model %r: %s", name, self._start)
+
+    def step(self) -> Candidate | None:
+        deadline, library, plan = time.monotonic() + STEP_S, self.library, self._plan
+        library.follow()
+        self.idle = False
+        while library.work():
+            if time.monotonic() > deadline:
+                self._state = "filling"
+                return None
+        self._take_news()
+        if not len(library.examples):
+            self._state, self.idle = "no data", True
+            return None
+        self._state, stop = "training", min(plan.due, plan.offered_at + self._settings.release_every_steps)
+        while plan.steps < stop:
+            self._train()
+            if time.monotonic() > deadline:
+                return None
+        if plan.steps > plan.offered_at or self._progress.unoffered:
+            return self.offer()
+        self._state, self.idle = "idle", True
+        return None
+
+    def settle(self) -> None:
+        """The last candidate has been released or refused. Until this is called, a restart offers it again."""
+        self._progress.unsettled = False
+
+    def status(self) -> dict[str, Any]:
+        library, progress, phrases = self.library, self._progress, self._referee.legend.phrases
+        failures, successes = self._coach.replay.levels.tolist()
+        return {
+            "state": self._state,
+            "start": self._start,
+            "task": self.spec.task,
+            "steps": self._plan.steps,
+            "steps_due": self._plan.due,
+            "samples": len(library.examples) + len(library.played),
+            "examples": len(library.examples),
+            "unplayable_examples": library.unplayable_examples,
+            "played": len(library.played),
+            "practised": self._coach.practised,
+            "replay": {"successes": successes, "failures": failures},
+            "liking": {phrases[number - 1]: round(gain, 3) for number, gain in library.taste.by_phrase().items()},
+            "judge_error": self._referee.error,
+            "candidates": progress.candidates,
+            "scores": dict(progress.scores),
+            "curve": [dict(zip(("steps", "loss", "score"), point, strict=True)) for point in progress.curve],
+        }
+
+    def checkpoint(self) -> None:
+        """No level is saved. The replay buffer soon fills again, from the vault and from practice."""
+        self._generation, self._saved_at = self._generation + 1, self._plan.steps
+        self._plan.phrases = self._referee.legend.phrases
+        arrays = {**self._coach.optimizer.weights(), "plan": np.frombuffer(encode(self._plan), np.uint8)}
+        self._checkpoints.write(Header(self._generation, self._terms, self._progress), arrays, {})
+
+    def close(self, *, checkpoint: bool = True) -> None:
+        try:
+            if checkpoint:
+                self.checkpoint()
+        finally:
+            self._curves.close()
+            self._coach.replay.close()
+
+    def _take_news(self) -> None:
+        library, plan, steps = self.library, self._plan, self._settings.steps
+        while library.fresh:
+            self._coach.remember(library.fresh.pop())
+        if library.erased:
+            self._coach.replay.erase(np.array(library.erased))
+            library.erased.clear()
+        plan.counted = min(plan.counted, library.read)  # A catalog that was built again numbers its shards anew.
+        if library.read > plan.counted and len(library.examples):
+            examples, played = library.newer_than(plan.counted)
+            left = plan.due - plan.steps + steps * examples / len(library.examples)
+            left = max(left, min(left + STEPS_PER_FEEDBACK * played, REVISION_SHARE * steps))
+            plan.due, plan.counted = plan.steps + round(min(left, steps)), library.read
+
+    def _train(self) -> None:
+        plan, settings, examples = self._plan, self._settings, self.library.examples
+        if settings.practice and plan.steps >= WARM_UP_SHARE * settings.steps and not plan.steps % PRACTICE_EVERY_STEPS:
+            self._coach.practise(examples)
+        self._losses.append(self._coach.train(examples, self.library.taste))
+        plan.steps += 1
+        if plan.steps >= self._saved_at + CHECKPOINT_EVERY_STEPS:
+            self.checkpoint()
+
+    def offer(self) -> Candidate:
+        """The averaged weights as they are now."""
+        plan, progress = self._plan, self._progress
+        version, samples = self._packager.pack(self._referee.legend, self.library.examples)
+        score = self.judge(version)
+        assert score is not None
+        progress.scores = score.means()
+        if self._losses:
+            self._curves.add(progress, plan.steps, float(np.mean(self._losses)), progress.scores)
+            self._losses.clear()
+        dataset = self._catalog.commit(f"Training of {self.name}, at step {plan.steps}")
+        progress.unoffered, progress.unsettled, progress.candidates = False, True, progress.candidates + 1
+        plan.offered_at = plan.steps
+        self.checkpoint()
+        settings = {"task": self.spec.task, "steps": plan.steps, "width": self._settings.width}
+        return Candidate(version, samples, dict(progress.scores), settings, dataset.name)
+
+    def _resume(self) -> str:
+        try:
+            if (found := self._checkpoints.read()) is None:
+                return "new"
+            header, arrays = found
+            self._generation = header.generation
+            if header.settings.get("network") != self._terms["network"]:
+                return "adopted a change of the grid, tiles, inputs or width, which needs a new model"
+            plan = self._plan = decode(arrays["plan"].tobytes(), Plan)
+        except MalformedError as error:
+            return f"new, because {error}"
+        self._coach.optimizer.restore(arrays, plan.steps)
+        self._referee.legend = msgspec.structs.replace(self._referee.legend, phrases=plan.phrases)
+        self._progress = header.progress
+        self._progress.unoffered |= self._progress.unsettled
+        if header.settings == self._terms:
+            return f"resumed at step {plan.steps}"
+        plan.due = max(self._settings.steps, plan.steps + round(REVISION_SHARE * self._settings.steps))
+        return f"resumed at step {plan.steps}, and adopted a change of the settings or the judge"

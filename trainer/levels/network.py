@@ -1,0 +1,166 @@
+"""The generator's network. It scores every action, a tile in a cell, for a grid that is partly masked.
+
+Each action has two numbers: how likely the example levels are to take it, and how likely a level is to succeed once it
+is taken. The generator follows their product, so the reward loop only takes away what fails, and variety stays.
+
+Training is bound by the CPU, so the body is a few narrow convolutions with no normalization, and whatever concerns the
+whole grid goes through one small vector.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from peerloom.node.levels.legend import PHRASES_MAX, Legend
+from peerloom.node.levels.sampling import GROUND, HIDDEN
+
+BLOCKS = 8
+# For terrain and for pieces: the power of the chance of success, and the temperature. Measured on the dungeon and on
+# Boxoban, where guiding terrain harder made rooms emptier than the examples'.
+GUIDANCE = (1.0, 5.0)
+TEMPERATURE = (0.8, 0.6)
+_COUNTED = 12  # Up to this many of a tile are told apart exactly.
+_REACH_MAX = 24  # Steps. What is farther looks out of reach.
+_WHOLE_WIDTH = 96
+
+
+class Heads(NamedTuple):
+    cells: Tensor  # Logits by cell and tile.
+    upcoming: Tensor  # Logits of the next piece.
+    success: Tensor  # By cell and tile, the logit that the level succeeds after that action.
+
+
+class Features(nn.Module):
+    """Reads the observation into a vector for each cell, and one for the whole grid.
+
+    Besides tiles and their counts, it measures how far each cell is over the ground from each kind of piece. A few
+    convolutions cannot see that far, and most tile games turn on it.
+    """
+
+    states: Tensor
+    steps: Tensor
+    sources: Tensor
+    passable: Tensor
+    down: Tensor
+    across: Tensor
+
+    def __init__(self, legend: Legend, width: int) -> None:
+        super().__init__()
+        states, pieces = torch.arange(HIDDEN, len(legend.tiles)), torch.tensor(legend.piece_numbers or [GROUND])
+        self.register_buffer("states", states)
+        self.register_buffer("steps", torch.arange(float(_COUNTED)))
+        self.register_buffer("sources", pieces)
+        self.register_buffer("passable", ((states <= GROUND) | torch.isin(states, pieces)).float())
+        for name, side in zip(("down", "across"), legend.shape, strict=True):
+            self.register_buffer(name, torch.ones(side, side).triu(-1).tril(1))
+        self._shape, self._reach = legend.shape, min(sum(legend.shape), _REACH_MAX)
+        self.position = nn.Parameter(torch.randn(math.prod(legend.shape), width) * 0.1)
+        self.cell = nn.Linear(len(states) + 2 * len(pieces), width, bias=False)
+        self.whole = nn.Linear(len(states) * (_COUNTED + 1) + len(pieces) ** 2 + 1 + len(legend.traits), _WHOLE_WIDTH)
+        nn.init.normal_(self.cell.weight, std=0.3)
+
+    def forward(self, grid: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        holds = (grid.flatten(1)[..., None] == self.states).float()
+        pieces = (grid[:, None] == self.sources[:, None, None]).float()
+        ground = (holds * self.passable).sum(2).reshape(-1, 1, *self._shape)
+        reached = nearness = pieces
+        for _ in range(self._reach):
+            spread = (reached.transpose(2, 3) @ self.down).transpose(2, 3) + reached @ self.across
+            reached = torch.minimum(spread, ground)
+            nearness = nearness + reached
+        pieces, reached = pieces.flatten(2), reached.flatten(2)
+        distances = (reached * (self._reach + 1) - nearness.flatten(2)).transpose(1, 2) / 4
+        apart = pieces @ distances / pieces.sum(2, keepdim=True).clamp(min=1)
+        counts = holds.sum(1)
+        exact = (counts[..., None] - self.steps).clamp(0, 1)
+        whole = torch.cat([exact.flatten(1), counts * (16 / len(self.position)), apart.flatten(1), context], 1)
+        cells = self.cell(torch.cat([2 * holds, reached.transpose(1, 2), distances], 2))
+        return cells + self.position, self.whole(whole)
+
+
+class CrossAttention(nn.Module):
+    """Each cell attends to the prompt's phrases. The projections are applied to the phrases, which are far fewer."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.keys = nn.Linear(_WHOLE_WIDTH, width, bias=False)
+        self.values = nn.Linear(_WHOLE_WIDTH, width, bias=False)
+
+    def forward(self, cells: Tensor, phrases: Tensor) -> Tensor:
+        weights = (self.keys(phrases) / cells.shape[-1] ** 0.5 @ cells.transpose(1, 2)).softmax(1)
+        return torch.baddbmm(cells, weights.transpose(1, 2), self.values(phrases))
+
+
+class Block(nn.Module):
+    """A convolution over a cell and its four neighbours. As one matrix product, it trains twice as fast as 3×3."""
+
+    def __init__(self, shape: tuple[int, ...], width: int) -> None:
+        super().__init__()
+        self._shape = shape
+        self.near = nn.Linear(5 * width, width, bias=False)
+        self.bias = nn.Linear(_WHOLE_WIDTH, width)
+        self.mix = nn.Linear(width, width, bias=False)
+
+    def forward(self, cells: Tensor, whole: Tensor) -> Tensor:
+        image = cells.reshape(-1, *self._shape, cells.shape[-1])
+        edged = functional.pad(image, (0, 0, 1, 1, 1, 1))
+        around = [image, edged[:, :-2, 1:-1], edged[:, 2:, 1:-1], edged[:, 1:-1, :-2], edged[:, 1:-1, 2:]]
+        near = self.near(torch.cat(around, 3).flatten(1, 2))
+        return cells + self.mix(torch.relu(near + self.bias(whole)[:, None]))  # type: ignore[no-any-return]
+
+
+def _mlp(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, _WHOLE_WIDTH), nn.ReLU(), nn.Linear(_WHOLE_WIDTH, outputs))
+
+
+class LevelNetwork(nn.Module):
+    def __init__(self, legend: Legend, width: int) -> None:
+        super().__init__()
+        shape, tiles = legend.shape, len(legend.tiles)
+        self.features = Features(legend, width)
+        self.phrases = nn.Parameter(torch.randn(PHRASES_MAX + 1, _WHOLE_WIDTH) * 0.3)  # Number 0 is no phrase.
+        self.plan = _mlp(_WHOLE_WIDTH, _WHOLE_WIDTH)
+        self.attention = CrossAttention(width)
+        self.blocks = nn.ModuleList(Block(shape, width) for _ in range(BLOCKS))
+        self.review = _mlp(_WHOLE_WIDTH + width, _WHOLE_WIDTH)
+        self.overall = _mlp(_WHOLE_WIDTH + width, 3 * tiles)
+        self.actions = nn.Parameter(torch.randn(2 * tiles, width) * 0.02)  # Each tile's embedding, for both heads.
+        with torch.no_grad():  # Until the reward loop has run, no action looks more promising than another.
+            for weights in (self.actions[tiles:], *self.overall[-1].parameters()):
+                weights.zero_()
+
+    def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> Heads:
+        cells, whole = self.features(grid, context)
+        phrases = functional.embedding(prompt, self.phrases)
+        whole = whole + (phrases * (prompt > 0)[..., None]).sum(1)
+        whole = whole + self.plan(whole)
+        for number, block in enumerate(self.blocks):
+            if number == BLOCKS // 2:
+                whole = whole + self.review(torch.cat([whole, cells.mean(1)], 1))
+                cells = self.attention(cells, phrases)
+            cells = block(cells, whole)
+        bias, upcoming = self.overall(torch.cat([whole, cells.mean(1)], 1)).split(len(self.actions), 1)
+        likely, success = (cells @ self.actions.T + bias[:, None]).chunk(2, 2)
+        return Heads(likely, upcoming, success)
+
+
+class Policy(nn.Module):
+    """The scores that the sampler draws from."""
+
+    guidance: Tensor
+    sharpness: Tensor
+
+    def __init__(self, network: LevelNetwork, legend: Legend, guidance: tuple[float, float] = GUIDANCE) -> None:
+        super().__init__()
+        self.network = network
+        is_piece = [tile in legend.pieces for tile in legend.tiles]
+        self.register_buffer("guidance", torch.tensor([guidance[each] for each in is_piece]))
+        self.register_buffer("sharpness", torch.tensor([1 / TEMPERATURE[each] for each in is_piece]))
+
+    def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        heads = self.network(grid, prompt, context)
+        promise = torch.log(torch.sigmoid(heads.success) + 1e-6)
+        return (heads.cells + self.guidance * promise) * self.sharpness, heads.upcoming
