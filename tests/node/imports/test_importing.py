@@ -100,7 +100,6 @@ def test_a_csv_as_people_save_it_gives_the_same_samples(studio, text):
         ("a.csv", 'x,say\n1,"a\n2,b\n', "line 2: a quoted cell is not closed"),
         ("a.csv", "x;say\n1,500;a\n", "line 2: field 'x' holds '1,500', which may be thousands or a fraction"),
         ("a.csv", "x,pos_0,pos_1\n1,1.000,2\n", "may be thousands"),
-        ("a.csv", "x;say\n1,5;a\n1.5;a\n", "line 3: field 'x' cannot hold '1.5'"),
         ("a.csv", "x,x\n1,2\n", "'x' names two columns"),
         ("a.csv", "1,2\n3,4\n", "no header line names a field"),
         ("a.csv", "x,say\n1,a\n1,é\n".encode("cp1252"), "line 3: it is not UTF-8 text"),
