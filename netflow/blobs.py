@@ -9,15 +9,14 @@ from msgspec import Meta
 
 from peerloom.netflow.cid import Cid, cid_text
 from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError, UnreachableError
-from peerloom.netflow.hardening.stream import BYTES_PER_S_MIN, STALL_S
 from peerloom.netflow.methods import BLOB_BYTES_MAX, Caller, Feed
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.wire import Message
 
 __all__ = ["BLOB", "BLOB_BYTES_MAX", "Piece", "Wanted", "fetch_blob", "serve_blobs"]
 
-PIECE_BYTES = 2**17  # The most that a broken transfer loses.
-_RESUMES_MAX = 16  # At one source, and only while each brings something.
+PIECE_BYTES = 2**18 - 256  # The most that a broken transfer loses. With its head, it fills four Noise messages.
+_RESUMES_MAX = 20  # At one source, and only while each brings something.
 
 Size = Annotated[int, Meta(ge=0, le=BLOB_BYTES_MAX)]
 
@@ -29,7 +28,7 @@ class Wanted(Message):
 
 class Piece(Message):
     size: Size  # Of the whole blob.
-    data: memoryview  # Never empty, unless nothing remains after the offset.
+    data: memoryview  # PIECE_BYTES, or all that remains.
 
 
 BLOB = Feed("net.blob", Wanted, Piece, event_bytes_max=BLOB_BYTES_MAX + 64, request_bytes_max=256)
@@ -80,30 +79,22 @@ class _Download:
         raise UnreachableError("the transfer keeps breaking")
 
     async def _read(self, source: bytes) -> None:
-        sizes: list[int] = []
+        size: int | None = None
 
         async def take(piece: Piece) -> None:
-            if (sizes and (sizes[0] != piece.size or not piece.data)) or self._received + len(
-                piece.data
-            ) > BLOB_BYTES_MAX:
-                self._restart()
+            nonlocal size
+            is_due = size is None or (size == piece.size and self._received < size)
+            if not is_due or len(piece.data) != min(PIECE_BYTES, max(0, piece.size - self._received)):
                 self._peer.penalize(source, "blob_corrupt")
                 raise MalformedError("the pieces of a blob do not add up")
-            if len(piece.data) < PIECE_BYTES and self._received + len(piece.data) < piece.size:
-                self._peer.penalize(source, "blob_corrupt")
-                raise MalformedError("a piece of a blob is too short")
-            sizes.append(piece.size)
+            size = piece.size
             self._pieces.append(piece.data)
             self._hash.update(piece.data)
             self._received += len(piece.data)
             self._senders.add(source)
-            scope.deadline = (
-                trio.current_time() + STALL_S + min(PIECE_BYTES, max(0, piece.size - self._received)) / BYTES_PER_S_MIN
-            )
 
-        with trio.move_on_after(STALL_S) as scope:
-            await self._peer.read_feed(source, BLOB, Wanted(self._cid, self._received), take)
-        if scope.cancelled_caught or not sizes or self._received < sizes[0]:
+        await self._peer.read_feed(source, BLOB, Wanted(self._cid, self._received), take)
+        if size is None or self._received < size:
             raise UnreachableError("the transfer stopped short")
 
 

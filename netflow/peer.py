@@ -189,7 +189,7 @@ class Peer:
         on_event: Callable[[EventT], Awaitable[None]],
         within_s: float = STALL_S,
     ) -> None:
-        """Like `follow`, for a feed that is meant to end: returns when its handler has. Each event is due `within_s`."""
+        """Like `follow`, but returns when the feed's handler has. Each event must begin `within_s`."""
         if key == self.key:
             return await self._server.follow_here(self._own_caller(), feed, request, on_event)
         with self._blaming(key):
@@ -275,6 +275,7 @@ class Peer:
             "connections": len(links),
             "strangers": sum(link.caller.member is None for link in links),
             "streams": sum(len(link.muxer.streams) for link in links),
+            "tasks": len(board.nursery.child_tasks) if board.is_running else 0,
             "held_bytes": board.gate.held_bytes.total,
             "sent_bytes": board.bandwidth.sent_bytes,
             "received_bytes": board.bandwidth.received_bytes,

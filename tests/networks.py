@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from msgspec.structs import replace
 
 from peerloom.netflow.charter import Charter, Member, Root, Trust, network_id, sign_bundle
+from peerloom.netflow.errors import first_cause
 from peerloom.netflow.limits import Limits
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
@@ -118,7 +119,10 @@ class Network:
             finally:
                 stopped.set()
 
-        await self.nursery.start(run)
+        try:
+            await self.nursery.start(run)
+        except ExceptionGroup as errors:
+            raise first_cause(errors) from None
         return peer
 
     async def micro(self, name=None, **options):

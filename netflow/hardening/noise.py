@@ -12,6 +12,7 @@ import trio
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from libp2p.crypto.x25519 import X25519PrivateKey
+from libp2p.security.noise.exceptions import PeerIDMismatchesPubkey
 from libp2p.security.noise.io import MAX_PLAINTEXT_LENGTH
 from libp2p.security.noise.patterns import PatternXX
 from noise.backends.default.keypairs import KeyPair25519
@@ -142,6 +143,8 @@ class Handshaker(PatternXX):
                 session = await self.handshake_outbound(socket, peer_id(expected_key))
         except PeerloomError:
             raise
+        except PeerIDMismatchesPubkey:
+            raise UntrustedError("it is another peer than the charter names") from None
         except Exception as error:  # Bad bytes raise errors of five libraries.
             raise UntrustedError(f"the Noise handshake failed ({type(error).__name__})") from error
         ciphers = session.conn.noise_state.noise_protocol

@@ -156,6 +156,8 @@ class Pubsub:
                 entries = len(rpc.publish) + len(control.ihave) + len(control.graft) + len(control.prune) + wanted
                 await pay(ration, 1 + entries)
                 await self._handle(neighbour, rpc)
+                if stream.unread:
+                    await trio.lowlevel.checkpoint()  # Let the queues drain during a burst.
         finally:
             if self._readers.get(neighbour) is stream:  # Otherwise it has subscribed again, on a newer stream.
                 del self._readers[neighbour]

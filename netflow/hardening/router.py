@@ -59,12 +59,22 @@ class Router(GossipSub):
         """Mend the mesh and offer recent messages. False when no further beat is needed until something happens."""
         assert self.pubsub is not None
         grafts, prunes = self.mesh_heartbeat()
-        await self._emit_control_msgs(grafts, prunes, self.gossip_heartbeat())
+        await self._emit_control_msgs(grafts, prunes, self._offers())
         self.mcache.shift()
         self.recent_message_deliveries.clear()  # Only ever appended to.
         subscribers = self.pubsub.peer_topics
         is_thin = any(len(mesh) < min(_MESH_MIN, len(subscribers.get(topic, ()))) for topic, mesh in self.mesh.items())
         return is_thin or bool(self.mcache.msgs)
+
+    def _offers(self) -> dict[ID, dict[str, list[bytes]]]:
+        """Unlike the stock method, this includes peers that were just pruned, which need offers most."""
+        assert self.pubsub is not None
+        offers: dict[ID, dict[str, list[bytes]]] = {}
+        for topic, served in (self.fanout | self.mesh).items():
+            if ids := self.mcache.window(topic):
+                for peer in self.select_from_minus(_MESH, self.pubsub.peer_topics.get(topic, ()), served):
+                    offers.setdefault(peer, {})[topic] = ids
+        return offers
 
     async def handle_graft(self, graft_msg: rpc_pb2.ControlGraft, sender_peer_id: ID) -> None:
         mesh = self.mesh.get(graft_msg.topicID, set())

@@ -11,7 +11,7 @@ import trio
 from libp2p.stream_muxer.yamux import yamux as stock
 
 from peerloom.netflow.errors import UnreachableError
-from peerloom.netflow.hardening.noise import MESSAGE_BYTES_MAX
+from peerloom.netflow.hardening.noise import MESSAGE_BYTES_MAX, SMALL_BYTES
 
 if TYPE_CHECKING:
     from peerloom.netflow.hardening.yamux import Muxer
@@ -62,6 +62,11 @@ class Stream:
     def takes(self, size: int) -> bool:
         return not self.is_muted and not (self._is_blocked and len(self.unread) + size > _BLOCKED_UNREAD_MAX)
 
+    def receive(self, data: memoryview) -> None:
+        self.unread += data
+        self.state.recv_window -= len(data)
+        self.wake()
+
     def wake(self) -> None:
         if len(self.unread) >= self._wanted or self.is_finished:
             self._waiting.unpark_all()
@@ -109,11 +114,14 @@ class Stream:
         rest = memoryview(data)
         pace = _Pace()
         channel = self.muxer.channel
+        sent_before = channel.line.socket.sent_bytes
         while rest and not (until_finished and self.is_finished):
             if self.is_broken:
                 raise self.failure()
             if not self.state.send_window or channel.is_full:
-                await self._wait_to_write(pace.deadline(len(data) - len(rest)))
+                # Our turn may be far off on a slow link. So whatever leaves the socket is progress, but for pings.
+                sent = (channel.line.socket.sent_bytes - sent_before) // SMALL_BYTES * SMALL_BYTES
+                await self._wait_to_write(pace.deadline(sent))
                 continue
             size = min(len(rest), self.state.send_window, _DATA_BYTES_MAX)
             self.state.send_window -= size

@@ -115,7 +115,7 @@ class Muxer(stock.Yamux):
             await self._fail(error)
 
     async def _admit(self, version: int, kind: int, flags: int, number: int, length: int) -> bool:
-        """Check a header. False if the frame was dropped here."""
+        """Check a header. False if the frame was dealt with here."""
         size = length if kind == stock.TYPE_DATA else 0
         opens = kind <= stock.TYPE_WINDOW_UPDATE and bool(flags & stock.FLAG_SYN)
         if size < SMALL_BYTES or opens:
@@ -138,6 +138,9 @@ class Muxer(stock.Yamux):
             return False
         if size > (stock.DEFAULT_WINDOW_SIZE if stream is None else stream.state.recv_window):
             raise MalformedError("the peer sent more than its window")
+        if stream is not None and size and not flags:  # Plain data, for which the dispatcher would double the cost.
+            stream.receive(await self.channel.read_exactly(size))
+            return False
         if stream is not None and flags & stock.FLAG_ACK and flags & stock.FLAG_RST:
             stream.state.reset_received = True  # The dispatcher sees only the ACK.
         self._touched = stream

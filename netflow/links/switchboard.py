@@ -66,7 +66,7 @@ class Switchboard:
 
     async def link_to(self, key: bytes) -> Link:
         """A connection to a member. Callers that come during a dial share it."""
-        if (link := self.best_link(key)) is not None:
+        if (link := self.best_link(key)) is not None and link.caller.member is not None:
             return link
         await trio.lowlevel.checkpoint()
         member = self.trust.trust.member(key)

@@ -5,6 +5,7 @@ import errno
 import ipaddress
 import socket
 import sys
+from collections.abc import Awaitable
 from typing import Protocol
 
 import psutil
@@ -19,10 +20,11 @@ _UNSENT_BYTES = 2**17  # Left in the kernel, a longer queue would hold up pings 
 
 class Socket(Protocol):
     remote_host: str
+    sent_bytes: int  # Rises during a long `send_all`.
 
     async def send_all(self, data: bytes | memoryview) -> None: ...
 
-    async def receive_some(self, bytes_max: int) -> bytes:
+    def receive_some(self, bytes_max: int, /) -> Awaitable[bytes]:
         """Empty once the other end has closed."""
 
     def close(self) -> None: ...
@@ -45,6 +47,7 @@ class Transport(Protocol):
 class _TcpSocket:
     def __init__(self, raw: trio.socket.SocketType, remote_host: str) -> None:
         self.remote_host = remote_host
+        self.sent_bytes = 0
         self.receive_some = raw.recv
         self.close = raw.close
         self._raw = raw
@@ -58,7 +61,9 @@ class _TcpSocket:
     async def send_all(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[await self._raw.send(rest) :]
+            sent = await self._raw.send(rest)
+            self.sent_bytes += sent
+            rest = rest[sent:]
 
 
 class _TcpListener:

@@ -1,6 +1,5 @@
 """The caller's side of an exchange. It costs one round trip, on a new stream or on one kept from an earlier call."""
 
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -92,7 +91,11 @@ async def call(link: Link, method: Method[RequestT, AnswerT], request: RequestT)
 
 
 async def follow(
-    link: Link, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
+    link: Link,
+    feed: Feed[RequestT, EventT],
+    request: RequestT,
+    on_event: Callable[[EventT], Awaitable[None]],
+    within_s: float,
 ) -> None:
     """Returns if the other end finishes the feed."""
     body = _encoded(feed.name, request, feed.request_bytes_max)
@@ -103,7 +106,7 @@ async def follow(
     async with _exchange(link, feed.event_bytes_max) as exchange:
         await exchange.send(feed.name, body)
         while True:
-            kind, event = await exchange.receive(math.inf, expected)
+            kind, event = await exchange.receive(within_s, expected)
             if kind == Kind.ANSWER:
                 return
             assert isinstance(event, feed.event)

@@ -210,8 +210,7 @@ def _checked(message: Message, size_max: int) -> bytes:
 
 async def _write(stream: Stream, kind: Kind, body: bytes) -> None:
     try:
-        await stream.write(pack_head(kind, len(body)))
-        await stream.write(body)
+        await stream.write(pack_head(kind, len(body)) + body)
     except BaseException:
         stream.end()  # Nothing can follow half a frame.
         raise

@@ -21,6 +21,7 @@ class MemorySocket:
     def __init__(self, machine: "Machine", remote_host: str) -> None:
         self.machine = machine
         self.remote_host = remote_host
+        self.sent_bytes = 0
         self._arriving: deque[tuple[float, bytes, bool]] = deque()  # Time, bytes, and whether past the downlink.
         self._held: list[bytes] = []  # Ours, stopped by a partition.
         self._unread_bytes = 0  # Ours, that the other end has yet to read.
@@ -47,6 +48,7 @@ class MemorySocket:
             self._check()
             segment = bytes(data[start : start + _SEGMENT_BYTES])
             self._unread_bytes += len(segment)
+            self.sent_bytes += len(segment)
             machine.sent_bytes += len(segment)
             machine.internet.traffic[machine.name, target.name] += len(segment)
             for tap in machine.internet.taps:

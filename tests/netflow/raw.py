@@ -1,0 +1,86 @@
+"""A client that shakes hands properly and then sends whatever a test likes, to a peer that the test started."""
+
+import contextlib
+import random
+
+import trio
+
+from peerloom.netflow.errors import PeerloomError
+from peerloom.netflow.hardening.line import Bandwidth, Line
+from peerloom.netflow.hardening.negotiation import confirm, offer
+from peerloom.netflow.hardening.noise import Handshaker
+from peerloom.netflow.hardening.upgrade import upgrade
+from peerloom.netflow.hardening.yamux import Muxer
+from peerloom.netflow.limits import Limits
+from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.rpc.frames import Kind, Refusal, pack_head, read_head
+from peerloom.netflow.signing import SigningKey
+from peerloom.netflow.wire import decode
+
+_rng = random.Random(1)
+
+
+class RawClient:
+    def __init__(self, channel, key):
+        self.channel = channel
+        self.key = key
+        self.inbound = []
+        self.muxer = Muxer(channel, True, self.inbound.append)
+        self.reading = trio.CancelScope()  # Cancel it to fall silent, with the socket still open.
+        self.ended = trio.Event()
+
+    async def run(self):
+        async def read():
+            with self.reading:
+                await self.muxer.run()
+
+        try:
+            with self.channel.line.scope:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(read)
+                    await self.channel.run_sender()
+        except* PeerloomError:
+            pass
+        finally:
+            self.channel.line.socket.close()
+            self.muxer.abandon()
+            self.ended.set()
+
+    async def close(self):
+        self.channel.line.close("closed by the test")
+        await self.ended.wait()
+
+    async def open(self, protocol):
+        stream = self.muxer.open()
+        await stream.write(offer(protocol))
+        await confirm(stream, protocol)
+        return stream
+
+    async def ping(self):
+        stream = await self.open("/ipfs/ping/1.0.0")
+        await stream.write(bytes(32))
+        assert await stream.read_exactly(32) == bytes(32)
+        stream.end(cleanly=True)
+
+
+async def connect(nursery, transport, target, key=None):
+    """`target` has `key` and `addresses()`."""
+    key = key or SigningKey.generate(_rng)
+    socket = await transport.dial(parse_address(target.addresses()[0]))
+    with contextlib.ExitStack() as stack:
+        stack.callback(socket.close)
+        channel = await upgrade(Line(socket, Bandwidth(Limits())), Handshaker(key, _rng), target.key)
+        stack.pop_all()
+    client = RawClient(channel, key)
+    nursery.start_soon(client.run)
+    return client
+
+
+def request(name, body, size=None):
+    return pack_head(Kind.REQUEST, len(body) if size is None else size, name) + body
+
+
+async def refusal(stream):
+    head = await read_head(stream)
+    assert head.kind == Kind.REFUSAL
+    return decode(await stream.read_exactly(head.size), Refusal).reason
