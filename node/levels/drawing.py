@@ -4,6 +4,7 @@ import click
 from PIL import Image, ImageDraw, ImageFont
 
 from peerloom.node.levels.generator import Level
+from peerloom.node.levels.legend import Legend
 
 Colour = tuple[int, int, int]
 
@@ -13,9 +14,9 @@ _WHITE = (255, 255, 255)
 _PICTURE_PIXELS_MAX = 4096
 
 
-def _colours(level: Level) -> dict[str, Colour]:
-    pieces = level.legend.pieces
-    terrain = [tile for tile in level.legend.tiles if tile not in pieces]
+def colours_of(legend: Legend) -> dict[str, Colour]:
+    pieces = legend.pieces
+    terrain = [tile for tile in legend.tiles if tile not in pieces]
     return {
         tile: palette[number % len(palette)]
         for tiles, palette in ((terrain, _TERRAIN), (pieces, _PIECES))
@@ -27,7 +28,7 @@ def as_text(level: Level) -> str:
     """Two columns to a cell, which makes it about square."""
     cells = {
         tile: click.style(f"{tile} ", bg=colour, fg=_WHITE if tile in level.legend.pieces else (150, 150, 150))
-        for tile, colour in _colours(level).items()
+        for tile, colour in colours_of(level.legend).items()
     }
     return "\n".join("".join(cells[tile] for tile in row) for row in level.rows)
 
@@ -35,7 +36,7 @@ def as_text(level: Level) -> str:
 def as_picture(level: Level, cell_pixels: int = 32) -> Image.Image:
     height, width = level.grid.shape
     size = min(cell_pixels, _PICTURE_PIXELS_MAX // max(height, width))
-    colours, font = _colours(level), ImageFont.load_default(size * 0.6)
+    colours, font = colours_of(level.legend), ImageFont.load_default(size * 0.6)
     picture = Image.new("RGB", (width * size, height * size), _TERRAIN[0])
     pen = ImageDraw.Draw(picture)
     for y, row in enumerate(level.rows):
