@@ -39,16 +39,13 @@ class Disk:
         finally:
             os.close(descriptor)
 
-    def database(self, path: Path, *, durable: bool = True) -> "sqlite_utils.Database":
-        """Open a database that several processes may share. Threads must take turns with it.
-
-        When `durable`, a commit survives a power cut. Otherwise the last ones may vanish, each as a whole.
-        """
+    def database(self, path: Path) -> "sqlite_utils.Database":
+        """Open a database that several processes may share. Threads must take turns with it. Commits are synced."""
         import sqlite_utils  # Too slow an import for the game's process, which opens no database.
 
         connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         connection.execute("PRAGMA journal_mode=WAL")
-        connection.execute(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
+        connection.execute("PRAGMA synchronous=FULL")
         connection.execute("PRAGMA secure_delete=ON")  # Erased rows must not linger in free pages.
         return sqlite_utils.Database(connection, execute_plugins=False)
 

@@ -69,7 +69,7 @@ class SourceBuckets:
     """A token bucket for each source. Full ones are forgotten, so the table grows only with recent use."""
 
     def __init__(self, rate: float, burst: float) -> None:
-        self._rate = rate
+        self.rate = rate
         self._burst = burst
         self._buckets: dict[str, TokenBucket] = {}
         self._sweep_at = _SOURCES_SWEEP
@@ -79,22 +79,26 @@ class SourceBuckets:
             if len(self._buckets) >= self._sweep_at:
                 self._buckets = {key: bucket for key, bucket in self._buckets.items() if not bucket.is_full(now)}
                 self._sweep_at = max(_SOURCES_SWEEP, 2 * len(self._buckets))
-            self._buckets[source] = TokenBucket(self._rate, self._burst, now)
+            self._buckets[source] = TokenBucket(self.rate, self._burst, now)
         return self._buckets[source]
 
 
 class Rate:
-    """One connection's share of something that its source also has a share of."""
+    """One connection's share of something that its source also has a share of.
 
-    def __init__(self, rate: float, source: str, sources: SourceBuckets) -> None:
+    A connection that keeps to an even split of its source's rate never waits for what its neighbours have spent.
+    """
+
+    def __init__(self, rate: float, source: str, sources: SourceBuckets, neighbours_max: int) -> None:
         self._own = TokenBucket(rate, 2 * rate)
+        self._split = TokenBucket(sources.rate / neighbours_max, 5 * sources.rate / neighbours_max)
         self._source = source
         self._sources = sources
 
     def spend(self, amount: float, now: float) -> float:
         """The wait that this earns."""
         shared_s = 0.0 if self._source == LOOPBACK else self._sources.of(self._source, now).borrow(amount, now)
-        return max(shared_s, self._own.borrow(amount, now))
+        return max(min(shared_s, self._split.borrow(amount, now)), self._own.borrow(amount, now))
 
 
 class Gate:
@@ -116,8 +120,10 @@ class Gate:
         return source == LOOPBACK or self._connects.of(source, now).take(1, now)
 
     def request_rate(self, source: str) -> Rate:
-        return Rate(self._limits.connection_requests_per_s, source, self._requests)
+        return Rate(self._limits.connection_requests_per_s, source, self._requests, self._limits.source_connections_max)
 
     def chore_rate(self, source: str) -> Rate:
         """For small frames of any kind, which need not belong to a request."""
-        return Rate(_CHORES * self._limits.connection_requests_per_s, source, self._chores)
+        return Rate(
+            _CHORES * self._limits.connection_requests_per_s, source, self._chores, self._limits.source_connections_max
+        )

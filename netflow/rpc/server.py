@@ -58,11 +58,11 @@ class Server:
             yield
             return
         shares = self._board.gate.held_bytes
-        if caller.source != LOOPBACK and (link := self._board.best_link(caller.key)) is not None:
-            link.requests.spend(size // REQUEST_BYTES, trio.current_time())  # Its next request waits for this.
         with trio.CancelScope() as scope:
             claim = shares.claim(caller.source, size, trio.current_time(), scope.cancel)
             if claim is not None:
+                if caller.source != LOOPBACK and (link := self._board.best_link(caller.key)) is not None:
+                    link.requests.spend(size // REQUEST_BYTES, trio.current_time())  # Requests wait for this.
                 try:
                     yield
                 finally:

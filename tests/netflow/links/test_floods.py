@@ -77,7 +77,7 @@ async def test_requests_are_paced_by_connection_and_by_address(net, autojump_clo
     assert 100 <= alone <= 120
     assert 300 <= sum(together) <= 360
     assert await gets_through(await net.micro(), within_s=0.5)
-    assert await gets_through(await net.micro(machine={"host": host}), within_s=3)
+    assert await gets_through(await net.micro(machine={"host": host}), within_s=0.5)
 
 
 async def test_large_messages_count_as_many_requests(net, autojump_clock):

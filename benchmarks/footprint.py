@@ -1,0 +1,104 @@
+"""What Peerloom costs when it does nothing, measured on real processes around one edge.
+
+- Opening: a new interpreter times `from peerloom.node import MicroNode` and the constructor. Median of seven.
+- The sidecar: CPU time over 20 s and resident memory, while its game has consented, holds a model and records
+  nothing. Beside it, the resident memory of an idle Flower SuperNode with its child processes.
+- The crowd: 2,000 peers in this process each connect to the edge and follow its release feed, as a sidecar does.
+  The figure is the edge's whole resident memory.
+- `peerloom status`: the whole command, on that edge with the crowd connected. Median of seven.
+"""
+
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import trio
+
+from benchmarks.harness import Row, run_script
+from benchmarks.support.flower_peer import FLOWER, flower_python
+from benchmarks.support.one_edge import OneEdge, one_edge
+from peerloom.node import MicroNode
+from peerloom.node.releases.protocol import FOLLOW, Following
+from tests.networks import until
+from tests.processes import wait_for
+
+RUNS = 7
+IDLE_S = 20
+CROWD = 2000
+LIMIT = "stated limit"
+
+OPEN = """
+import sys, time
+began = time.perf_counter()
+from peerloom.node import MicroNode
+with MicroNode(sys.argv[1], home=sys.argv[2], consent=True):
+    print(time.perf_counter() - began)
+"""
+
+
+def opening_ms(edge: OneEdge) -> float:
+    homes = (edge.network_file.with_name(f"game-{number}") for number in range(RUNS))
+    commands = ([sys.executable, "-P", "-c", OPEN, edge.network_file, home] for home in homes)
+    return 1000 * statistics.median(float(subprocess.check_output(command)) for command in commands)
+
+
+def idle_sidecar(edge: OneEdge) -> tuple[float, float]:
+    """Its share of a core in percent, and its MB."""
+    wait_for(lambda: edge.peer_status()["strangers"] == 0)
+    with MicroNode(edge.network_file, home=edge.network_file.with_name("idle"), consent=True) as node:
+        node.model("bot")
+        wait_for(lambda: edge.peer_status()["strangers"] == 1)
+        [sidecar] = [child for child in psutil.Process().children() if str(node.home) in child.cmdline()]
+        time.sleep(2)
+        sidecar.cpu_percent()
+        time.sleep(IDLE_S)
+        return sidecar.cpu_percent(), sidecar.memory_info().rss / 1e6
+
+
+def status_ms(home: Path) -> float:
+    began = time.perf_counter()
+    subprocess.run(
+        [Path(sys.executable).with_name("peerloom"), "status", "--home", home], check=True, capture_output=True
+    )
+    return 1000 * (time.perf_counter() - began)
+
+
+async def crowded(edge: OneEdge) -> tuple[float, float]:
+    """The edge's MB, and the milliseconds of `peerloom status`."""
+
+    async def ignore(_):
+        pass
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * CROWD), hard))
+    async with trio.open_nursery() as nursery:
+        for _ in range(CROWD):
+            peer = edge.new_peer()
+            await nursery.start(peer.run)
+            await peer.refresh_trust()
+            nursery.start_soon(peer.follow, edge.key, FOLLOW, Following(session=os.urandom(16)), ignore)
+        await until(lambda: edge.peer_status()["strangers"] == CROWD and edge.peer_status()["streams"] >= CROWD)
+        times = [await trio.to_thread.run_sync(status_ms, edge.home.path) for _ in range(RUNS)]
+        megabytes = edge.process.memory_info().rss / 1e6
+        nursery.cancel_scope.cancel()
+    return megabytes, statistics.median(times)
+
+
+def run() -> list[Row]:
+    flower_mb = run_script(flower_python(), "flower_idle.py") / 1e6
+    with one_edge() as edge:
+        open_ms = opening_ms(edge)
+        percent, sidecar_mb = idle_sidecar(edge)
+        edge_mb, answer_ms = trio.run(crowded, edge)
+    return [
+        Row("footprint, import and open a node", "ms", open_ms, LIMIT, 300, 1),
+        Row("footprint, idle sidecar CPU", "% of a core", max(percent, 0.05), LIMIT, 1, 1),  # One clock tick in 20 s.
+        Row("footprint, idle sidecar memory", "MB", sidecar_mb, f"{FLOWER} SuperNode", flower_mb, 2),
+        Row(f"footprint, edge with {CROWD:,} idle micro nodes", "MB", edge_mb, LIMIT, 1000, 1),
+        Row("footprint, peerloom status", "ms", answer_ms, LIMIT, 300, 1),
+    ]

@@ -1,0 +1,164 @@
+"""Times Flower's rounds on loopback: weights go to four clients, which load them and reply with nothing.
+
+Usage: flower_round.py superlink|server PARAMETERS ROUNDS. Prints each round's seconds, after one for warming up.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CLIENTS = 4
+BIN = Path(sys.executable).parent
+
+PROJECT = """
+[project]
+name = "rounds"
+version = "1.0.0"
+dependencies = []
+[tool.flwr.app]
+publisher = "benchmark"
+[tool.flwr.app.components]
+serverapp = "rounds:server"
+clientapp = "rounds:client"
+"""
+
+APP = """
+import json, pathlib, time
+import numpy as np
+from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+server, client = ServerApp(), ClientApp()
+
+@client.evaluate()
+def load(message, context):
+    message.content["weights"].to_numpy_ndarrays()
+    return Message(RecordDict(), reply_to=message)
+
+@server.main()
+def main(grid, context):
+    while len(nodes := list(grid.get_node_ids())) < {clients}:
+        time.sleep(0.2)
+    seconds = []
+    for _ in range({rounds} + 1):
+        weights = [np.random.default_rng().standard_normal({parameters}, np.float32)]
+        began = time.perf_counter()
+        content = RecordDict({{"weights": ArrayRecord(weights)}})
+        replies = list(grid.send_and_receive([Message(content, node, "evaluate") for node in nodes]))
+        assert len(replies) == {clients} and not any(reply.has_error() for reply in replies)
+        seconds.append(time.perf_counter() - began)
+    pathlib.Path({result!r}).write_text(json.dumps(seconds[1:]))
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started(*command):
+    with subprocess.Popen(list(map(str, command)), stdout=sys.stderr) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 400
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("Flower did not get there")
+        time.sleep(0.2)
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def superlink(folder, parameters, rounds):
+    port, app, result = free_port(), folder / "app", folder / "result.json"
+    app.mkdir()
+    (app / "pyproject.toml").write_text(PROJECT)
+    (app / "rounds.py").write_text(
+        APP.format(clients=CLIENTS, rounds=rounds, parameters=parameters, result=str(result))
+    )
+    link = f'[superlink]\ndefault = "here"\n[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
+    (folder / "config.toml").write_text(link)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(started(BIN / "flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", port))
+        wait_for(lambda: listens(port))
+        for _ in range(CLIENTS):
+            node = BIN / "flower-supernode", "--insecure", "--superlink", f"127.0.0.1:{port}", "--port", free_port()
+            stack.enter_context(started(*node))
+        subprocess.run([BIN / "flwr", "run", app, "here"], check=True, stdout=sys.stderr)
+        wait_for(lambda: result.exists() and result.read_text())
+    return json.loads(result.read_text())
+
+
+def server(folder, size, rounds):
+    import flwr
+    import numpy as np
+
+    seconds, address = [], f"127.0.0.1:{free_port()}"
+
+    class Send(flwr.server.strategy.FedAvg):
+        def configure_fit(self, server_round, parameters, client_manager):
+            clients = client_manager.sample(CLIENTS)
+            weights = [np.random.default_rng().standard_normal(size, np.float32)]
+            self.began = time.perf_counter()
+            order = flwr.common.FitIns(flwr.common.ndarrays_to_parameters(weights), {})
+            return [(client, order) for client in clients]
+
+        def aggregate_fit(self, server_round, results, failures):
+            assert len(results) == CLIENTS
+            seconds.append(time.perf_counter() - self.began)
+            return None, {}
+
+    strategy = Send(fraction_evaluate=0, initial_parameters=flwr.common.ndarrays_to_parameters([np.zeros(1)]))
+    with contextlib.ExitStack() as stack:
+        for _ in range(CLIENTS):
+            stack.enter_context(started(sys.executable, __file__, "client", address))
+        config = flwr.server.ServerConfig(num_rounds=rounds + 1)
+        flwr.server.start_server(server_address=address, config=config, strategy=strategy)
+    return seconds[1:]
+
+
+def client(address):
+    import flwr
+
+    class Load(flwr.client.NumPyClient):
+        def fit(self, parameters, config):
+            return [], 1, {}
+
+    wait_for(lambda: listens(int(address.rpartition(":")[2])))
+    flwr.client.start_client(server_address=address, client=Load().to_client(), insecure=True)
+
+
+def isolate(home):
+    os.environ.update(
+        FLWR_HOME=home,
+        FLWR_TELEMETRY_ENABLED="0",
+        FLWR_DISABLE_UPDATE_CHECK="1",
+        FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
+        PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as home:
+        isolate(home)
+        if sys.argv[1] == "client":
+            client(sys.argv[2])
+        else:
+            measure = superlink if sys.argv[1] == "superlink" else server
+            print(json.dumps(measure(Path(home), int(sys.argv[2]), int(sys.argv[3]))))

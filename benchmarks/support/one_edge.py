@@ -1,0 +1,37 @@
+"""A real edge process, and many micro nodes' peers in this process to load it with."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import ROOT
+from peerloom.netflow.disk import Disk
+from peerloom.netflow.peer import Peer
+from peerloom.netflow.seams import Seams
+from peerloom.netflow.trust_store import TrustStore
+from peerloom.node.local_network import LocalNetwork
+
+
+class OneEdge:
+    def __init__(self, network: LocalNetwork) -> None:
+        self.network_file = network.network_file
+        self.home = network.edges[0]
+        self.process = psutil.Process(network.processes[self.home.path.name].pid)
+        self._trust = TrustStore(network.network_file, Disk())
+        self.key = self._trust.trust.edges[0].key
+
+    def new_peer(self) -> Peer:
+        return Peer(self._trust, Seams())
+
+    def peer_status(self) -> dict:
+        return self.home.read_status()["peer"]
+
+
+@contextlib.contextmanager
+def one_edge() -> Iterator[OneEdge]:
+    project = ROOT / "simnet" / "dungeon" / "peerloom.toml"
+    with tempfile.TemporaryDirectory() as folder, LocalNetwork(project, Path(folder), 1, trainer=False) as network:
+        yield OneEdge(network)
