@@ -90,8 +90,8 @@ class Legend(Message):
         height, width = self.shape
         if " " not in self.tiles:
             rows = [row for row in ("".join(row.split()) for row in rows) if row]
-        else:  # Editors drop trailing spaces.
-            rows = [row.rstrip().ljust(width) for row in rows if row.strip() or (row and len(rows) <= height)]
+        else:  # Editors drop trailing spaces, so an empty line is a row unless there are too many.
+            rows = [row.rstrip().ljust(width) for row in rows if row or len(rows) == height]
         if len(rows) != height:
             raise UsageError(f"keep has {len(rows)} rows, and a level has {height}")
         numbers = {tile: number for number, tile in enumerate(self.tiles)} | {HOLE: -1}

@@ -16,6 +16,7 @@ PROMPT_PHRASES_MAX = 8
 
 _WORD = re.compile(r"\w+(?:['’]\w+)?|[^\w\s\"'’“”:=_-]")
 _PLURAL = re.compile(r"(?:(?<=x)|(?<=[cs]h|ss))es$|(?<=\w\w[^s])s$")
+_NEGATION = re.compile(r"no|not|never|without|avoid|dont|\w+n['’]t")
 _BREAKS = frozenset([*",.;!?/&+()", "and", "with", "but"])
 _FILLERS = frozenset(
     re.findall(
@@ -33,6 +34,7 @@ class Reading(NamedTuple):
 class _Word(NamedTuple):
     stem: str
     typed: tuple[str, ...]  # What the person wrote for it.
+    phrase: str = ""  # Set where it stands for a whole phrase.
 
 
 def _words(text: str) -> list[_Word]:
@@ -42,6 +44,10 @@ def _words(text: str) -> list[_Word]:
 
 def _stems(words: Iterable[_Word]) -> tuple[str, ...]:
     return tuple(word.stem for word in words)
+
+
+def _typed(words: Iterable[_Word]) -> tuple[str, ...]:
+    return tuple(each for word in words for each in word.typed)
 
 
 class PromptReader:
@@ -58,25 +64,31 @@ class PromptReader:
         words = _words(prompt)
         for said, meant in self._synonyms:
             for start in reversed(_places(said, words)):
-                typed = tuple(each for word in words[start : start + len(said)] for each in word.typed)
+                typed = _typed(words[start : start + len(said)])
                 words[start : start + len(said)] = [_Word(stem, typed) for stem in meant]
-        found = []
         for stems, phrase in self._phrases:
             for start in reversed(_places(stems, words)):
-                words[start : start + len(stems)] = [_Word(",", ())]
-                found.append(phrase)
-        unknown: list[str] = []
-        for clause in _clauses(words):
-            for stems, phrase in self._phrases:
-                needed = set(stems) - _FILLERS
-                if needed and needed <= set(_stems(clause)):
-                    clause = [word for word in clause if word.stem not in needed]
-                    found.append(phrase)
-            unknown += [each for word in clause if word.stem not in _FILLERS for each in word.typed]
-        phrases = tuple(dict.fromkeys(found))
+                words[start : start + len(stems)] = [_Word("", _typed(words[start : start + len(stems)]), phrase)]
+        readings = [self._read_clause(clause) for clause in _clauses(words)]
+        phrases = tuple(dict.fromkeys(phrase for each in readings for phrase in each.phrases))
         if len(phrases) > PROMPT_PHRASES_MAX:
             raise UsageError(f"the prompt asks for {len(phrases)} things, and the limit is {PROMPT_PHRASES_MAX}")
-        return Reading(phrases, tuple(dict.fromkeys(unknown)))
+        return Reading(phrases, tuple(dict.fromkeys(word for each in readings for word in each.unknown_words)))
+
+    def _read_clause(self, clause: list[_Word]) -> Reading:
+        left = clause = [word for word in clause if word.stem not in _FILLERS]
+        scattered = []
+        for stems, phrase in self._phrases:
+            needed = set(stems) - _FILLERS
+            if needed and needed <= set(_stems(left)):
+                left = [word for word in left if word.stem not in needed]
+                scattered.append(phrase)
+        if negation := next((word for word in left if _NEGATION.fullmatch(word.stem)), None):
+            # "Not many enemies" must not give many, so all that a stray negation may govern is reported instead.
+            place, scattered = clause.index(negation), []
+            left = [*clause[:place], *(word._replace(phrase="") for word in clause[place:])]
+        phrases = (*(word.phrase for word in left if word.phrase), *scattered)
+        return Reading(phrases, _typed(word for word in left if not word.phrase))
 
 
 def _places(stems: tuple[str, ...], words: list[_Word]) -> list[int]:

@@ -67,13 +67,13 @@ class Referee:
 
     def _ask(self, grid: Array) -> tuple[bool, list[str]]:
         try:
-            playable, phrases = self._judge(self.legend.rows(grid))
-            if isinstance(phrases, str) or len(phrases) > PROMPT_PHRASES_MAX or not all(map(_is_phrase, phrases)):
-                raise ValueError(
-                    f"it must return (playable, phrases), a list of at most {PROMPT_PHRASES_MAX} phrases "
-                    f"of 1 to {PHRASE_LENGTH_MAX} characters, and gave {phrases!r:.100}"
-                )
-            return bool(playable), list(dict.fromkeys(phrases))
+            match verdict := self._judge(self.legend.rows(grid)):
+                case (playable, [*phrases]) if len(phrases) <= PROMPT_PHRASES_MAX and all(map(_is_phrase, phrases)):
+                    return bool(playable), list(dict.fromkeys(phrases))
+            raise ValueError(
+                f"it must return (playable, phrases), with a list of at most {PROMPT_PHRASES_MAX} phrases "
+                f"of 1 to {PHRASE_LENGTH_MAX} characters, and gave {verdict!r:.100}"
+            )
         except Exception as error:  # The studio's code may raise anything.
             if self.error is None:
                 log.warning("the judge failed, so the level counts as unplayable", exc_info=True)

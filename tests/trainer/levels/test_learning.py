@@ -1,0 +1,89 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from benchmarks.support.levels import open_learner
+from peerloom.netflow.errors import UsageError
+from peerloom.node.levels.generator import Sampler
+from peerloom.node.models import Session
+from peerloom.trainer.diffs import make_diff
+from peerloom.trainer.levels import diffusion
+from peerloom.trainer.levels.exam import judge_for
+from tests.node.models.examples import scaled_sum
+from tests.trainer.levels.conftest import PROJECT, is_rich, rated, sketches
+
+
+def levels(version, prompt, count=100):
+    sampler = Sampler(Session(version), version.hash)
+    return np.array([sampler.level(prompt, seed, None, {}).grid for seed in range(count)])
+
+
+def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
+    learner = open_learner(room)
+    first = room.finish(learner)
+    assert min(first.scores.values()) > 0.85
+    assert learner.status()["replay"]["failures"] > 0
+    assert is_rich(levels(first.version, "Rich!")).mean() > 0.9 > 0.1 > is_rich(levels(first.version, "poor")).mean()
+    assert (levels(first.version, "", 5) == levels(first.version, "", 5)).all()
+
+    sampler = Sampler(Session(first.version), first.version.hash)
+    poor = sampler.level("poor", 0, None, {})
+    edited = sampler.level("rich", 0, poor, {})
+    assert set(zip(poor.grid.ravel(), edited.grid.ravel(), strict=True)) - {(n, n) for n in range(4)} == {(0, 3)}
+
+    for _ in range(4):
+        room.add(rated(60, rich=True))
+        later = room.finish(learner)
+    assert is_rich(levels(later.version, "")).mean() > is_rich(levels(first.version, "")).mean() + 0.2
+    assert not learner.judge(first.version).at_least(learner.judge(later.version))
+
+    shipped = make_diff(first.version, later.version, later.samples)
+    assert not shipped.is_snapshot
+    judge = judge_for("levels", learner.spec, room.catalog, room.folder)
+    assert judge(shipped.version).value == pytest.approx(later.scores["reward"], rel=0.15)
+
+    sharp = {name: t * 1000 if name.endswith("sharpness") else t for name, t in later.version.tensors.items()}
+    flat = {name: t * 0 if name.endswith(("actions", "guidance")) else t for name, t in sharp.items()}
+    assert not judge(dataclasses.replace(later.version, tensors=flat)).at_least(judge(later.version))
+    assert judge(scaled_sum(1)) is None
+    with pytest.raises(UsageError, match="does not generate levels"):
+        Sampler(Session(scaled_sum(1)), "")
+
+    learner.settle()
+    learner.close()
+    resumed = open_learner(room)
+    assert room.finish(resumed) is None
+    assert resumed.status()["start"] == f"resumed at step {later.settings['steps']}"
+    resumed.close()
+
+
+def test_a_restart_adopts_new_settings_and_survives_a_damaged_checkpoint(room):
+    def restart():
+        learner = open_learner(room)
+        learner.close()
+        return learner.status()["start"]
+
+    assert restart() == "new"
+    room.change(PROJECT + "practice = false")
+    assert "adopted a change of the settings" in restart()
+    room.change(PROJECT.replace("width = 8", "width = 12"))
+    assert "needs a new model" in restart()
+    (room.studio.home / "training" / "levels" / "checkpoint.npz").write_bytes(b"PK")
+    assert restart().startswith("new, because")
+
+
+@pytest.mark.parametrize(
+    ("symmetry", "shape", "count"), [("none", (2, 2), 1), ("mirror", (2, 2), 2), ("all", (2, 3), 4), ("all", (2, 2), 8)]
+)
+def test_levels_are_turned_only_as_the_rules_allow(symmetry, shape, count):
+    grids = np.tile(np.arange(np.prod(shape)).reshape(shape), (200, 1, 1))
+    assert len(np.unique(diffusion.turn(grids, symmetry, np.random.default_rng(0)), axis=0)) == count
+
+
+def test_masking_hides_but_never_misleads():
+    grids = sketches(500)
+    masked = diffusion.mask(grids, [2, 3], np.random.default_rng(0))
+    assert (masked == grids)[masked >= 0].all()
+    assert set(grids[masked == diffusion.OPEN]) == {0, 2, 3}
+    assert set(grids[masked == diffusion.HIDDEN]) == {0, 1, 2, 3}
