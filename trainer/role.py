@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, home: Path, seams: Seams, settings: Settings = Settings()) -> None:  # noqa: B008
+    def __init__(self, home: Path, seams: Seams, settings: Settings = Settings(), *, learns: bool = True) -> None:  # noqa: B008
         self.studio = Studio(home, seams)
         self._limits = settings.limits
         self._project_problem = self._adopt_project_file()
         self.peer = Peer(self.studio.trust, seams, key=self.studio.keys.member, limits=self._limits)
         self.registry = Registry(self.studio)
-        self._school = School(self.studio, self.registry)
+        self._school = School(self.studio, self.registry, learns)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Run until cancelled. When the studio replaces the trainer's own key, go on under the new one."""

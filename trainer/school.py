@@ -17,7 +17,9 @@ _IDLE_S = 0.5  # Other processes add to the vault too, so it is looked at this o
 
 
 class School:
-    def __init__(self, studio: Studio, registry: Registry) -> None:
+    def __init__(self, studio: Studio, registry: Registry, learns: bool = True) -> None:
+        """Unless it `learns`, it only keeps the datasets up to date."""
+        self._learns = learns
         self._studio = studio
         self._registry = registry
         self._timetable = Timetable(studio)
@@ -40,7 +42,7 @@ class School:
     def _turn(self) -> bool:
         self._studio.catalog.refresh()
         self.datasets = self._studio.catalog.status()
-        return self._timetable.turn()
+        return self._learns and self._timetable.turn()
 
     async def _submit(self, peer: Peer, name: str) -> None:
         learner = self._timetable.learners[name]

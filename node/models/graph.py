@@ -65,20 +65,20 @@ def with_tensors(version: Version, inline_bytes_max: int) -> bytes:
         else:
             model.append(whole)
     for name, tensor in version.tensors.items():
-        graph += _nested(5, _tensor(name, tensor, inline=tensor.nbytes <= inline_bytes_max))
-    return b"".join(model + _nested(7, graph))
+        graph += nested(5, _tensor(name, tensor, inline=tensor.nbytes <= inline_bytes_max))
+    return b"".join(model + nested(7, graph))
 
 
 def _tensor(name: str, tensor: Array, inline: bool) -> list[bytes | memoryview]:
     parts: list[bytes | memoryview] = [_varint(1 << 3) + _varint(length) for length in tensor.shape]
-    parts += [_varint(2 << 3), _varint(ELEMENT_TYPES[tensor.dtype.name]), *_nested(8, [name.encode()])]
+    parts += [_varint(2 << 3), _varint(ELEMENT_TYPES[tensor.dtype.name]), *nested(8, [name.encode()])]
     if inline:
-        return parts + _nested(9, [raw_bytes(tensor)])
-    location = _nested(1, [b"location"]) + _nested(2, [b"supplied"])
-    return [*parts, *_nested(13, location), _varint(14 << 3), _varint(1)]
+        return parts + nested(9, [raw_bytes(tensor)])
+    location = nested(1, [b"location"]) + nested(2, [b"supplied"])
+    return [*parts, *nested(13, location), _varint(14 << 3), _varint(1)]
 
 
-def _nested(number: int, parts: list[bytes | memoryview]) -> list[bytes | memoryview]:
+def nested(number: int, parts: list[bytes | memoryview]) -> list[bytes | memoryview]:
     return [_varint(number << 3 | 2), _varint(sum(map(len, parts))), *parts]
 
 

@@ -22,6 +22,8 @@ _FIRST_HOST = ipaddress.ip_address("198.18.0.1")  # Reserved for tests by RFC 25
 _FIRST_FREE_PORT = 40000
 _SYN_RETRY_S = 1.0
 
+Cuts = Counter[tuple[str, str]]  # How many partitions stop bytes, by the names of sender and receiver.
+
 
 class Internet:
     def __init__(self, seed: int | str = 0) -> None:
@@ -33,7 +35,7 @@ class Internet:
         self.traffic: Counter[tuple[str, str]] = Counter()  # Bytes sent, by the names of sender and receiver.
         self.listeners: dict[tuple[str, int], MemoryListener] = {}
         self.names: dict[str, str] = {}  # DNS.
-        self._cuts: set[tuple[str, str]] = set()
+        self._cuts: Cuts = Counter()
         self._hosts = itertools.count()
 
     def machine(
@@ -58,16 +60,17 @@ class Internet:
     def new_host(self) -> str:
         return str(_FIRST_HOST + next(self._hosts))
 
-    def partition(self, side: Iterable["Machine"], other: Iterable["Machine"], *, one_way: bool = False) -> None:
+    def partition(self, side: Iterable["Machine"], other: Iterable["Machine"], *, one_way: bool = False) -> Cuts:
         """Stop all bytes from `side` to `other`, and unless `one_way` also those back."""
-        for source, target in itertools.product(side, other):
-            self._cuts.add((source.name, target.name))
-            if not one_way:
-                self._cuts.add((target.name, source.name))
+        cuts = Counter((source.name, target.name) for source, target in itertools.product(side, other))
+        if not one_way:
+            cuts.update([pair[::-1] for pair in cuts])
+        self._cuts += cuts
+        return cuts
 
-    def heal(self) -> None:
-        """End every partition. What was held back is sent now, on the connections that are still open."""
-        self._cuts.clear()
+    def heal(self, cuts: Cuts | None = None) -> None:
+        """End one partition, or all. What was held back is sent now, on the connections that are still open."""
+        self._cuts -= self._cuts.copy() if cuts is None else cuts
         for machine in self.machines.values():
             machine.resend()
 

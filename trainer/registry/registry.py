@@ -44,6 +44,7 @@ class Registry:
         self._courier = Courier(studio, self._book)
         self._backup = Backup(studio, self._book, self._courier)
         self._controller = Controller(studio, self._book)
+        self._refreshing = trio.Lock()
         self._last: dict[str, Entry] = {}
         self._reports: dict[str, dict[str, Any]] = {}
         self._decisions: dict[str, str] = {}
@@ -76,7 +77,7 @@ class Registry:
         return describe(await self._change(peer, orders.promote, self._studio.seams, name, version, everyone))
 
     async def rollback(self, peer: Peer, name: str, to: str | None = None) -> dict[str, Any]:
-        """Withdraw the version that is rolling out, or else the stable one."""
+        """Withdraw the version that is rolling out, or else the stable one. `to` may be "fallback"."""
         return describe(await self._change(peer, orders.roll_back, name, to))
 
     async def pin(self, peer: Peer, name: str, version: str | None = None) -> dict[str, Any]:
@@ -89,6 +90,10 @@ class Registry:
     async def schedule(self, peer: Peer, name: str, version: str | None, at: float | None) -> dict[str, Any]:
         """Have nodes fetch a version now and run it from `at`, in seconds since 1970. None cancels."""
         return describe(await self._change(peer, orders.schedule, self._studio.seams, name, version, at))
+
+    def models(self) -> list[str]:
+        """Those that have a log."""
+        return self._book.history.models()
 
     def log(self, name: str, *, at: float | None = None, limit: int = -1) -> list[dict[str, Any]]:
         """Entries, newest first. With `at`, only the one that was in force then."""
@@ -162,7 +167,8 @@ class Registry:
         return result
 
     async def _refresh(self) -> None:
-        await self._offload(lambda: self._note(self._book.bring_up_to_date()))
+        async with self._refreshing:  # In turn, so that an older reading never replaces a newer.
+            await self._offload(lambda: self._note(self._book.bring_up_to_date()))
 
     def _note(self, last: dict[str, Entry]) -> None:
         if last != self._last:
@@ -180,13 +186,14 @@ class Registry:
 
     async def _steer(self, peer: Peer) -> None:
         await self.catch_up(peer)
+        await self._courier.push(peer)
         trials = [entry for entry in self._last.values() if entry.state.plan.trial]
         if trials:
             await self._offload(self._studio.catalog.refresh)
         for entry in trials:
             in_touch_s = 0.0 if self._in_touch_since is None else trio.current_time() - self._in_touch_since
             await self._offload(self._controller.steer, entry, self._courier.followers, in_touch_s)
-        await self._courier.push(peer)
+            await self._courier.push(peer)
 
     async def _tidy(self, peer: Peer) -> None:
         live = [version for entry in self._last.values() for version in entry.state.plan.versions]

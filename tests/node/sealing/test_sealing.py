@@ -21,7 +21,7 @@ CODEC = RowCodec(FIELDS)
 
 
 def sealer(folder, name="a"):
-    return Sealer(Disk().database(folder / f"{name}.db", durable=False), random.SystemRandom())
+    return Sealer(Disk().database(folder / f"{name}.db"), random.SystemRandom())
 
 
 def meeting():

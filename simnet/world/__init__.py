@@ -1,0 +1,1 @@
+"""A simulated network: the production nodes, each on a machine with its own clock and disk."""

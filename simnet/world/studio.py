@@ -1,0 +1,66 @@
+"""A simulated studio. Unless asked to train, it releases only what it is handed."""
+
+import contextlib
+import sqlite3
+from typing import Any
+
+import trio
+
+from peerloom.node.models import Version
+from peerloom.node.studio import Studio
+from peerloom.simnet.transport import Machine
+from peerloom.simnet.world.host import Host, Site
+from peerloom.trainer.candidate import Candidate
+from peerloom.trainer.registry import Registry
+from peerloom.trainer.registry.admission import Decision, Terms
+from peerloom.trainer.role import Trainer
+
+
+class SimStudio(Host):
+    node: Studio  # These are those of the latest start.
+    registry: Registry
+
+    def __init__(self, site: Site, machine: Machine, train: bool) -> None:
+        super().__init__(site, machine)
+        self._train = train
+        self._signed: set[tuple[str, str]] = set()
+
+    async def publish(self, model: str, version: Version, *, everyone: bool = False) -> Decision | None:
+        """Release a version, through its rollout unless for `everyone`. None if the studio goes down first."""
+
+        async def submit() -> Decision:
+            self.note("publish", model=model, version=version.hash[:12])
+            decision = await self.registry.submit(self.peer, model, Candidate(version), None, Terms(everyone))
+            self.note("published", model=model, version=version.hash[:12], payload_bytes=decision.payload_bytes)
+            return decision
+
+        decision: Decision | None = await self.call(submit)
+        return decision
+
+    def has_signed(self, model: str, version: str) -> bool:
+        if (model, version) not in self._signed and self.up:
+            self._read_log()
+        return (model, version) in self._signed
+
+    def newest(self) -> dict[str, dict[str, Any]]:
+        """Each model's last log entry. The studio must be up."""
+        return {model: self.registry.log(model, limit=1)[0] for model in self.registry.models()}
+
+    def _read_log(self) -> None:
+        for model in self.registry.models():
+            self._signed.update(
+                (model, entry["added"]["version"]) for entry in self.registry.log(model) if entry["added"]
+            )
+
+    def _went_down(self) -> None:
+        if self.up:
+            with contextlib.suppress(sqlite3.ProgrammingError):  # A studio that failed has closed its log.
+                self._read_log()
+        super()._went_down()
+
+    def _open(self, resources: contextlib.ExitStack) -> None:
+        trainer = resources.enter_context(contextlib.closing(Trainer(self.home, self.seams, learns=self._train)))
+        self._trainer, self.node, self.registry, self.peer = trainer, trainer.studio, trainer.registry, trainer.peer
+
+    async def _launch(self, nursery: trio.Nursery) -> None:
+        await nursery.start(self._trainer.run)
