@@ -4,6 +4,7 @@ Probe inputs are made from the inputs' names and ranges by a hash function. They
 travel. A version carries a few of the values that it answered them with on the trainer.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import math
@@ -55,6 +56,20 @@ def with_probes(version: Version) -> tuple[Version, Session]:
     return dataclasses.replace(version, probes=probes), session
 
 
+def run_probes(session: Session, ranges: Ranges) -> dict[str, Array]:
+    """Every output on the probes. Each node narrows them in the same steps, until the model takes them.
+
+    One range for a whole input can be too wide for a part of it, such as a column that indexes a short table.
+    """
+    ports = session.signature.inputs
+    for bounds in (ranges, {}):
+        with contextlib.suppress(BadModelError):
+            outputs = session.run_feed(probe_inputs(ports, bounds))
+            if not any(np.isnan(values).all() for values in outputs.values() if np.size(values)):
+                return outputs
+    return session.run_feed(probe_inputs(ports, {port.name: (0, 0) for port in ports}))
+
+
 def probe_inputs(ports: Sequence[Port], ranges: Ranges) -> dict[str, Array]:
     inputs = {}
     for port in ports:
@@ -94,7 +109,7 @@ def _load_checked(version: Version) -> Session:
 
 def _answer_probes(version: Version, session: Session) -> dict[str, Array]:
     """Running the probes also shows that the graph takes and gives the signature's dtypes and shapes."""
-    outputs = session.run_feed(probe_inputs(version.signature.inputs, version.ranges))
+    outputs = run_probes(session, version.ranges)
     for port in version.signature.outputs:
         found = np.asarray(outputs[port.name])
         if found.dtype != port.dtype or found.shape[:1] != (PROBES,) or not port.fits(found.shape[1:]):

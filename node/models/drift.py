@@ -22,15 +22,20 @@ def measure_ranges(signature: Signature, samples: Arrays) -> dict[str, tuple[flo
     ranges = {}
     for port in signature.required:
         column = samples[port.name]
-        finite = column[np.isfinite(column)]
-        if len(column) < RANGE_SAMPLES_MIN or not finite.size:
+        usual = finite_rows(column)
+        if len(column) < RANGE_SAMPLES_MIN or not column.size or usual.mean() < 0.99:  # NaN or infinity is its habit.
             continue
+        finite = column if usual.all() else column[usual]
         low, high = float(finite.min()), float(finite.max())
         if column.dtype.kind == "f" and max(-low, high) < 1e300:
             grid = 2.0 ** (math.frexp(high - low or high)[1] - 3)
             low, high = math.floor(low / grid) * grid, math.ceil(high / grid) * grid
         ranges[port.name] = (low, high)
     return ranges
+
+
+def finite_rows(column: Array) -> Array:
+    return np.asarray(np.isfinite(column).all(axis=tuple(range(1, column.ndim))))
 
 
 class Bounds:

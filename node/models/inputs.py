@@ -1,6 +1,8 @@
 """Turns what a game passes into what a graph takes. A value is never wrapped, cut or broadcast to make it fit."""
 
-from collections.abc import Mapping
+import functools
+import struct
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,13 +10,45 @@ import numpy as np
 from peerloom.netflow.errors import UsageError
 from peerloom.node.models.version import Array, Port, Signature
 
+MISSING = object()
 
-def convert_sample(port: Port, inputs: Mapping[str, Any]) -> Array:
-    """One sample's input, as a batch of one."""
-    array = _convert(port, inputs)
-    if not port.fits(array.shape):
-        raise UsageError(f"input {port.name!r} has shape {array.shape}, and the model takes {port.shape}")
-    return array[None]
+
+def sample_converter(port: Port) -> Callable[[Any], Array]:
+    """A function from one sample's input to a batch of one. Numbers and flat lists, being common, have short cuts."""
+    dtype, shape = np.dtype(port.dtype), port.shape
+
+    def from_any(value: Any) -> Array:
+        array = _convert(port, dtype, value)
+        if array.shape != shape and not port.fits(array.shape):
+            raise UsageError(f"input {port.name!r} has shape {array.shape}, and the model takes {shape}")
+        return array[None]
+
+    if len(shape) > 1 or -1 in shape:
+        return from_any
+    # struct refuses all that does not fit, but for booleans, where it takes anything as true.
+    pack, batch_shape = struct.Struct(f"{shape[0] if shape else 1}{dtype.char}").pack, (1, *shape)
+    can_pack, small = dtype.kind != "b", _small_numbers(dtype)
+
+    def from_number(value: Any) -> Array:
+        try:
+            found = small.get(value)
+            if found is not None:
+                return found
+            if can_pack:
+                return np.ndarray(batch_shape, dtype, pack(value))
+        except (TypeError, OverflowError, struct.error):
+            pass
+        return from_any(value)
+
+    def from_list(value: Any) -> Array:
+        if can_pack and type(value) in (list, tuple):
+            try:
+                return np.ndarray(batch_shape, dtype, pack(*value))
+            except (TypeError, OverflowError, struct.error):
+                pass
+        return from_any(value)
+
+    return from_list if shape else from_number
 
 
 def convert_columns(signature: Signature, columns: Mapping[str, Any]) -> dict[str, Array]:
@@ -23,7 +57,7 @@ def convert_columns(signature: Signature, columns: Mapping[str, Any]) -> dict[st
     for port in signature.inputs:
         if port.name in signature.state and port.name not in columns:
             continue
-        array = feed[port.name] = _convert(port, columns)
+        array = feed[port.name] = _convert(port, np.dtype(port.dtype), columns.get(port.name, MISSING))
         if array.shape != (0,) and (array.ndim == 0 or not port.fits(array.shape[1:])):
             raise UsageError(
                 f"input {port.name!r} has shape {array.shape}, and the model takes a batch of {port.shape}"
@@ -34,20 +68,30 @@ def convert_columns(signature: Signature, columns: Mapping[str, Any]) -> dict[st
     return signature.zero_state(max(counts.values())) | feed
 
 
-def _convert(port: Port, inputs: Mapping[str, Any]) -> Array:
-    if port.name not in inputs:
+@functools.cache
+def _small_numbers(dtype: np.dtype[Any]) -> dict[int, Array]:
+    numbers = range(2) if dtype.kind == "b" else range(-1 if dtype.kind == "i" else 0, 128) if dtype.kind != "f" else ()
+    return {number: np.array([number], dtype) for number in numbers}
+
+
+def _convert(port: Port, dtype: np.dtype[Any], value: Any) -> Array:
+    if value is MISSING:
         raise UsageError(f"input {port.name!r} is missing")
     try:
-        given = np.asarray(inputs[port.name])
+        given = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise UsageError(f"input {port.name!r} is not an array of numbers: {error}") from error
-    if given.dtype == port.dtype:
+    if given.dtype == dtype:
         return given
     if given.dtype.kind not in "biuf":
-        raise UsageError(f"input {port.name!r} must hold numbers, not {inputs[port.name]!r:.60}")
-    with np.errstate(all="ignore"):
-        array = given.astype(port.dtype)
-    # A float too large for its dtype becomes infinite, which the checks for drift and for finite outputs then see.
-    if array.dtype.kind != "f" and np.count_nonzero(array != given):
-        raise UsageError(f"input {port.name!r} holds {given[array != given].flat[0]}, which does not fit {port.dtype}")
+        raise UsageError(f"input {port.name!r} must hold numbers, not {value!r:.60}")
+    if dtype.kind == "f":
+        return given.astype(dtype)  # What is too large becomes infinite, which the checks for drift and outputs see.
+    if given.dtype.kind == "f":
+        with np.errstate(invalid="ignore"):
+            array = given.astype(dtype)
+    else:
+        array = given.astype(dtype)
+    if np.count_nonzero(array != given):
+        raise UsageError(f"input {port.name!r} holds {given[array != given].flat[0]}, which does not fit {dtype}")
     return array

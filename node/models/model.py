@@ -14,7 +14,7 @@ from numpy import ndarray, vdot
 
 from peerloom.netflow.errors import PeerloomError, UsageError
 from peerloom.node.models.drift import PERIOD, STRIKES
-from peerloom.node.models.inputs import convert_columns, convert_sample
+from peerloom.node.models.inputs import MISSING, convert_columns
 from peerloom.node.models.slot import NOT_ARRIVED, Loaded, Offer, Slot
 from peerloom.node.models.version import Array, Arrays, BadModelError, NoModelError
 
@@ -52,12 +52,12 @@ class Model:
         for loaded in offer.choices:
             try:
                 feed = {}
-                for name, dtype, shape, port in loaded.inputs:
-                    value = inputs.get(name)
+                for name, dtype, shape, convert in loaded.inputs:
+                    value = inputs.get(name, MISSING)
                     if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
                         feed[name] = value[None]
                     else:
-                        feed[name] = convert_sample(port, inputs)
+                        feed[name] = convert(value)
                 if loaded.state:
                     self._feed_state(loaded, inputs, feed)
                 break
@@ -91,7 +91,7 @@ class Model:
             return self._give_way(offer, BadModelError(f"inference failed: {error}"))(**inputs)
 
         if loaded.state:
-            self._state = {port.name: np.array([outputs[source]], port.dtype) for port, source in loaded.state}
+            self._state = {port.name: np.array([outputs[source]], port.dtype) for port, source, _ in loaded.state}
         if misfit or reason or slot.reason or loaded is not slot.answering:
             slot.note(offer, loaded, reason or _behind(misfit))
         return outputs
@@ -153,10 +153,10 @@ class Model:
 
     def _feed_state(self, loaded: Loaded, inputs: Mapping[str, Any], feed: dict[str, Array]) -> None:
         """State outlives a swap unless its shape changed. State that the caller passes comes first."""
-        for port, _ in loaded.state:
+        for port, _, convert in loaded.state:
             carried = self._state.get(port.name)
             if port.name in inputs:
-                carried = convert_sample(port, inputs)
+                carried = convert(inputs[port.name])
             elif carried is None or carried.shape[1:] != port.shape or carried.dtype != port.dtype:
                 carried = np.zeros((1, *port.shape), port.dtype)
             feed[port.name] = carried

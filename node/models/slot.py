@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from peerloom.node.models.drift import Bounds
+from peerloom.node.models.inputs import sample_converter
 from peerloom.node.models.session import Session
 from peerloom.node.models.store import Assignment
 from peerloom.node.models.version import Version
@@ -30,9 +31,11 @@ class Loaded:
         self.session = Session(version)
         self.required = signature.required
         self.bounds = Bounds({p.name: version.ranges[p.name] for p in self.required if p.name in version.ranges})
-        self.inputs = [(port.name, np.dtype(port.dtype), port.shape, port) for port in self.required]
+        self.inputs = [(port.name, np.dtype(port.dtype), port.shape, sample_converter(port)) for port in self.required]
         self.outputs = [(port.name, not port.shape, "float" in port.dtype) for port in signature.outputs]
-        self.state = [(port, signature.state[port.name]) for port in signature.inputs if port.name in signature.state]
+        self.state = [
+            (p, signature.state[p.name], sample_converter(p)) for p in signature.inputs if p.name in signature.state
+        ]
 
 
 @dataclass(frozen=True)

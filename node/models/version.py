@@ -24,7 +24,7 @@ Ranges = Mapping[str, tuple[float, float]]
 WEIGHT_BYTES_MAX = 2**30  # 268M float32 parameters, far more than a game runs on one thread.
 GRAPH_BYTES_MAX = 16 * 2**20
 TENSORS_MAX = 16384
-SAMPLE_VALUES_MAX = 2**24  # In one input of one sample: a 4K colour frame has 25M, a 1080p one 6M.
+SAMPLE_VALUES_MAX = 2**24  # In the inputs of one sample. A 1080p colour frame has 6M.
 
 Dtype = Literal[
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"

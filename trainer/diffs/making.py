@@ -12,8 +12,9 @@ import numpy as np
 
 from peerloom.node.models import Version
 from peerloom.node.models.checks import check_weights, with_probes
+from peerloom.node.models.drift import finite_rows
 from peerloom.node.models.inputs import convert_columns
-from peerloom.node.models.updates.payload import encode_update
+from peerloom.node.models.updates.payload import apply_update, encode_update
 from peerloom.node.models.version import Arrays
 from peerloom.trainer.diffs.fidelity import Fidelity, Judge
 from peerloom.trainer.diffs.int8 import int8_variant
@@ -68,7 +69,8 @@ def make_diff(
     if found is None:
         return _lossless(base, target)
     version = with_probes(found.version)[0]
-    diff = Diff(encode_update(base, version, found.changes), version, False, found.verdict.errors)
+    payload = encode_update(base, version, found.changes)
+    diff = Diff(payload, apply_update(base, payload), False, found.verdict.errors)  # Proves that nodes can rebuild it.
     if 8 * len(diff.payload) < target.size_bytes:
         return diff
     return min(_lossless(base, target), diff, key=lambda option: len(option.payload))
@@ -82,8 +84,7 @@ def _lossless(base: Version | None, target: Version) -> Diff:
 
 def _usable(target: Version, samples: Mapping[str, Any]) -> Arrays | None:
     inputs = convert_columns(target.signature, samples)
-    finite = [np.isfinite(column).all(axis=tuple(range(1, column.ndim))) for column in inputs.values()]
-    rows = np.flatnonzero(np.logical_and.reduce(finite))
+    rows = np.flatnonzero(np.logical_and.reduce([finite_rows(column) for column in inputs.values()]))
     if len(rows) < SAMPLES_MIN:
         return None
     rows = rows[:: -(-len(rows) // SAMPLES_MAX)]

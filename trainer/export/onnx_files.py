@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from peerloom.netflow.errors import UsageError
 from peerloom.node.models import Port, Session, Signature, Version
-from peerloom.node.models.checks import PROBES, check_weights, probe_inputs, with_probes
+from peerloom.node.models.checks import PROBES, check_weights, run_probes, with_probes
 from peerloom.node.models.drift import measure_ranges
 from peerloom.node.models.graph import ELEMENT_TYPES, check_graph
 from peerloom.node.models.inputs import convert_columns
@@ -75,7 +75,7 @@ def _port(value: onnx.ValueInfoProto) -> Port:
 def _observed_outputs(version: Version, ranges: Ranges) -> tuple[Port, ...]:
     """Exporters often leave an output's shape out or symbolic, so it is read off a run."""
     signature = version.signature
-    outputs = Session(version).run_feed(probe_inputs(signature.inputs, ranges))
+    outputs = run_probes(Session(version), ranges)
     free = any(-1 in port.shape for port in signature.inputs)
     ports = []
     for port in signature.outputs:

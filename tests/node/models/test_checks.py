@@ -68,6 +68,27 @@ def test_probes_are_fixed_by_name_and_range_alone():
     assert inputs["x"].tolist() == [[179, 91], [155, 178], [117, 190], [14, 194]]
 
 
+def test_probes_narrow_for_a_model_that_takes_less_than_its_inputs_range():
+    """Column 0 indexes two rows, and column 1 runs to 99."""
+    nodes = [node("Gather", ["x", "first"], ["index"], axis=1), node("Gather", ["table", "index"], ["y"])]
+    tensors = {"first": np.int64(0), "table": np.array([5, 7], np.float32)}
+    samples = {"x": [[row % 2, row] for row in range(100)]}
+    version = version_of(onnx_model(nodes, {"x": (TensorProto.INT64, (2,))}, {"y": FLOAT}, tensors), samples=samples)
+    check_version(version)
+    with pytest.raises(BadModelError, match="known answers"):
+        check_version(with_weights(version, table=np.array([6, 8], np.float32)))
+
+
+def test_a_session_does_not_depend_on_the_arrays_that_it_was_built_from():
+    table = np.ones((2, 4096), np.float32)
+    model = onnx_model(
+        [node("Gather", ["table", "x"], ["y"])], {"x": (TensorProto.INT64, ())}, {"y": FLOAT}, {"table": table}
+    )
+    session = Session(with_weights(version_of(model), table=table))
+    table[:] = 0
+    assert session.run_batch({"x": [1]})["y"].all()
+
+
 def outside_tensor():
     tensor = TensorProto(name="outside", data_type=FLOAT, dims=[1], data_location=TensorProto.EXTERNAL)
     tensor.external_data.add(key="location", value="save.bin")

@@ -147,6 +147,11 @@ def test_ranges_repeat_no_float_of_a_player():
     assert measure_ranges(signature, {"x": TRAINING["x"][:3]}) == {}
 
 
+def test_an_input_that_is_often_infinite_in_training_is_not_watched():
+    masks = np.where(TRAINING["x"] > 100, -np.inf, 0)
+    assert measure_ranges(scaled_sum(1, shape=(2,)).signature, {"x": masks}) == {}
+
+
 def test_state_is_carried_for_each_player_until_reset(open_model):
     model = open_model(counter())
     ann, bo = model.for_player("ann"), model.for_player("bo")

@@ -1,0 +1,81 @@
+"""Coded bytes of ten successive releases of four models, beside NNC at equal fidelity.
+
+Both codecs take each difference against what their own nodes hold. Fidelity is the mean KL divergence from the
+checkpoint, on test samples that our codec never sees. For every release NNC is given the test samples to find its
+coarsest step that is as faithful as ours was, and its size is interpolated down to exactly our divergence. Its other
+settings are searched for each model, on the middle release. Its tensors get names of one or two characters, and it
+carries no hash or known answers, which our payloads include. Times are CPU times.
+
+The first run trains the checkpoints, which takes a few minutes.
+"""
+
+import dataclasses
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+from benchmarks.harness import Row
+from benchmarks.support import nnc
+from benchmarks.support.checkpoints import RECIPES, RELEASES, Series, series
+from peerloom.node.models import Version, apply_update
+from peerloom.node.models.version import Arrays
+from peerloom.trainer.diffs import Fidelity, make_diff
+from peerloom.trainer.diffs.fidelity import Judge
+
+APPLY_MS_MAX = 50  # For each million parameters.
+
+
+def divergence_from(target: Version, test: Arrays) -> Callable[[Arrays], float]:
+    judge = Judge(target, test, Fidelity())
+    return lambda tensors: judge.verdict(dataclasses.replace(target, tensors=tensors)).errors["probabilities"]
+
+
+def our_releases(checkpoints: Series, judges: list[Callable]) -> list[tuple[int, float, float, float]]:
+    """Bytes, divergence, seconds to encode and seconds to apply."""
+    held, releases = checkpoints.versions[0], []
+    for target, kl_of in zip(checkpoints.versions[1:], judges, strict=True):
+        started = time.process_time()
+        payload = make_diff(held, target, checkpoints.samples).payload
+        encoded = time.process_time()
+        held = apply_update(held, payload)
+        applied = time.process_time()
+        releases.append((len(payload), kl_of(held.tensors), encoded - started, applied - encoded))
+    return releases
+
+
+def nnc_sizes(peer: nnc.Nnc, checkpoints: Series, judges: list[Callable], kls: tuple[float, ...]) -> list[float]:
+    weights, middle = [version.tensors for version in checkpoints.versions], RELEASES // 2
+    settings, qp = peer.best_settings(kls[middle], weights[middle], weights[middle + 1], judges[middle])
+    print(f"  NNC's best settings: {settings}", file=sys.stderr)
+    held, sizes = weights[0], []
+    for target, kl, kl_of in zip(weights[1:], kls, judges, strict=True):
+        coded = peer.code_to(kl, held, target, qp, settings, kl_of)
+        held, qp = coded.tensors, coded.qp
+        sizes.append(coded.size_bytes)
+    return sizes
+
+
+def run() -> list[Row]:
+    rows, means = [], []
+    with nnc.started() as peer:
+        for name in RECIPES:
+            checkpoints = series(name)
+            first = checkpoints.versions[0]
+            print(f"{name}: {first.parameters:,} parameters", file=sys.stderr)
+            judges = [divergence_from(target, checkpoints.test) for target in checkpoints.versions[1:]]
+            sizes, kls, encode_s, apply_s = zip(*our_releases(checkpoints, judges), strict=True)
+            ours, theirs = statistics.mean(sizes), statistics.mean(nnc_sizes(peer, checkpoints, judges, kls))
+            means.append((ours, theirs))
+            apply_ms = statistics.median(apply_s) * 1e9 / first.parameters
+            rows += [
+                Row(f"diffs: {name}", "bytes", ours, nnc.NAME, theirs, 1),
+                Row(f"diffs: {name}, beside full weights", "bytes", ours, "float32 weights", first.size_bytes, 1),
+                Row(
+                    f"diffs: {name}, on test samples", "mean KL", statistics.mean(kls), "the gate", Fidelity().kl_max, 1
+                ),
+                Row(f"diffs: {name}, encode", "s", statistics.median(encode_s), "default release period", 20, 1),
+                Row(f"diffs: {name}, apply", "ms per million parameters", apply_ms, "limit", APPLY_MS_MAX, 1),
+            ]
+    ours, theirs = map(statistics.geometric_mean, zip(*means, strict=True))
+    return [Row("diffs: geometric mean of four models", "bytes", ours, nnc.NAME, theirs, 2), *rows]
