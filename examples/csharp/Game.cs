@@ -17,7 +17,11 @@ static class Game
             peerloom.Refused += error => Console.Error.WriteLine(error.Message);
             var daemon = Environment.GetEnvironmentVariable("PEERLOOM_MICRO");
             if (daemon != null) peerloom.Launch(daemon, Environment.GetEnvironmentVariable("PEERLOOM_NETWORK"));
-            while (!await Consent(peerloom)) await Task.Delay(200);
+            for (var tries = 0; !await Consent(peerloom); tries++)
+            {
+                if (tries == 600) throw new TimeoutException("the daemon did not start");
+                await Task.Delay(200);
+            }
             var known = await peerloom.WaitForVersion("chaser", timeout: 0);
 
             var dice = new Random(1);

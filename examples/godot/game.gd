@@ -12,6 +12,9 @@ func _ready():
 	if OS.has_environment("PEERLOOM_MICRO"):
 		peerloom.launch(OS.get_environment("PEERLOOM_MICRO"), OS.get_environment("PEERLOOM_NETWORK"))
 	while yield(peerloom.set_consent(true), "completed").has("error"):  # A real game asks the player first.
+		if OS.get_ticks_msec() > 120000:
+			printerr("the daemon did not start")
+			return get_tree().quit(1)
 		yield(get_tree().create_timer(0.2), "timeout")
 	var known = yield(peerloom.wait_for_version("chaser", "", 0), "completed").get("version")
 

@@ -1,6 +1,7 @@
 """Build `peerloom-micro` for this system, as a folder to ship with a game: `python build.py DIST`."""
 
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +14,16 @@ LEFT_OUT = (
     *("peerloom.trainer", "peerloom.simnet", "torch", "onnx", "pyarrow", "h5py", "pandas", "scipy", "matplotlib"),
     *("PIL", "gymnasium", "pygame", "fsspec", "tkinter", "sympy", "mypy", "pytest", "hypothesis", "setuptools"),
 )
+LAZY = ("attr", "multiaddr", "anyio")  # These load more by name while they run.
+STATIC = "peerloom/node/dashboard/static"
 SOURCES = ("netflow", "datavault", "node")
+
+
+def loaded_modules() -> list[str]:
+    """What the daemon's libraries really import. Reading their source, as PyInstaller does, misses some."""
+    code = "import sys, peerloom.node.api.serving, peerloom.node.dashboard.service; print(*sys.modules)"
+    names = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
+    return [name for name in names if name.partition(".")[0] not in (*sys.stdlib_module_names, "__main__", *LEFT_OUT)]
 
 
 def build(dist: Path) -> None:
@@ -29,7 +39,9 @@ def build(dist: Path) -> None:
                 *("--name", "peerloom-micro", "--noconfirm", "--log-level", "WARN"),
                 *("--distpath", str(dist), "--workpath", work, "--specpath", work),
                 *("--paths", str(Path(work, "source")), "--copy-metadata", "peerloom", "--copy-metadata", "libp2p"),
-                *("--collect-submodules", "multiaddr"),  # It loads its codecs by name.
+                *("--add-data", f"{Path(work, 'source', STATIC)}:{STATIC}"),
+                *(f"--collect-submodules={name}" for name in LAZY),
+                *(f"--hidden-import={name}" for name in loaded_modules()),
                 *(f"--exclude-module={name}" for name in LEFT_OUT),
             ]
         )

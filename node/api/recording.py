@@ -1,6 +1,7 @@
 """Episodes by name. A request is packed whole before any of it is written, so a refused one changes nothing."""
 
 from collections import OrderedDict
+from collections.abc import Sized
 from dataclasses import dataclass
 
 from peerloom.datavault.schema import FieldError
@@ -11,7 +12,12 @@ from peerloom.node.capture import Capture, Episode
 from peerloom.node.capture.episode import Layout
 from peerloom.node.capture.journal import OPEN_EPISODES_MAX
 
+PACKED_BYTES_MAX = 2**26  # Defaults and padded text make samples larger than the body that held them.
 _IGNORED_MAX = 100
+
+
+class TooLargeError(UsageError):
+    """The samples must be sent in smaller batches."""
 
 
 @dataclass(slots=True)
@@ -38,7 +44,11 @@ def pack(request: Record, layout: Layout) -> Packed:
     codec, outcome_codec = layout.codec, layout.outcome_codec
     shapes = field_shapes(layout.stream.fields)
     arrays = {name: shape for name, shape in shapes.items() if shape[1]}
-    rows = [codec.pack_many(shaped_columns(request.columns, shapes))] if request.columns else []
+    columns = shaped_columns(request.columns, shapes)
+    lengths = [len(column) for name, column in columns.items() if name in codec.fields and isinstance(column, Sized)]
+    if max([len(request.samples), *lengths]) * codec.size > PACKED_BYTES_MAX:
+        raise TooLargeError(f"a request may hold {PACKED_BYTES_MAX // codec.size:,} samples of this stream")
+    rows = [codec.pack_many(columns)] if columns else []
     given = {*request.columns, *request.final}
     for number, sample in enumerate(request.samples):
         given.update(sample)

@@ -49,7 +49,6 @@ class Episode:
         self._journal = journal
         self._track = track
         self.layout = track.layout
-        self._outcome: dict[str, bytes] = {}
 
     @property
     def ended(self) -> bool:
@@ -100,14 +99,14 @@ class Episode:
         packed = self.layout.outcome_codec.pack_some(values)
         if len(packed) != len(values):
             self.layout.warn_undeclared(values, self.layout.outcome_codec)
-        self._outcome.update(packed)
+        self._track.outcome.update(packed)
 
     def end(self, *, truncated: bool = False, final: Mapping[str, Any] | None = None) -> None:
         """`truncated`: play was stopped, as by a time limit. `final`: what was seen after the last sample."""
         packed = self.layout.codec.pack_some(final) if final else {}
         if final and len(packed) != len(final):
             self.layout.warn_undeclared(final, self.layout.codec)
-        self.end_packed(truncated, packed, self._outcome)
+        self.end_packed(truncated, packed, self._track.outcome)
 
     def end_packed(self, truncated: bool, final: dict[str, Any], outcome: dict[str, bytes]) -> None:
         """Both hold a buffer for each field, as a RowCodec packs it."""
@@ -115,7 +114,7 @@ class Episode:
 
     def abandon(self) -> None:
         """End an episode that the player walked away from."""
-        self._journal.finish(self._track, End("abandoned", {}, self._outcome))
+        self._journal.finish(self._track, End("abandoned", {}, self._track.outcome))
 
     def __enter__(self) -> Self:
         return self

@@ -9,7 +9,7 @@ import random
 import threading
 import weakref
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from peerloom.datavault.batch import Context
@@ -39,6 +39,7 @@ class Track:
     epoch: int = -1  # The shelf's when the context was last written. No shelf has -1, so that takes the slow path.
     context: bytes = b""
     repeats: RepeatFilter | None = None
+    outcome: dict[str, bytes] = field(default_factory=dict)
     ended: bool = False
 
 
@@ -74,7 +75,9 @@ class Journal:
     def allow(self, consent: bool) -> None:
         with self._lock:
             if self._barrier in ("", "no_consent"):
-                self._bar("" if consent else "no_consent", _TRUNCATED)
+                self._barrier = "" if consent else "no_consent"
+                for track in [] if consent else list(self._open):
+                    self._cut(track, _TRUNCATED)
 
     def write(self, track: Track, rows: bytes, count: int) -> bool:
         with self._lock:
@@ -108,8 +111,11 @@ class Journal:
             track.ended = True
 
     def forget(self, player: bytes | None) -> Position:
-        """Strip the endings that the spool does not hold yet, and return the place up to which it must be erased."""
+        """Drop what the spool does not hold yet of a player, and return the place up to which it must be erased."""
         with self._lock:
+            for track in self._open:
+                if player in (None, track.player):
+                    track.outcome.clear()
             self._owed = deque(
                 (label, _ABANDONED if payload and player in (None, owner) else payload, owner)
                 for label, payload, owner in self._owed
@@ -126,7 +132,9 @@ class Journal:
     def close(self) -> None:
         with self._lock:
             if self._barrier != "forked":
-                self._bar("closed", _ABANDONED)
+                self._barrier = "closed"
+                for track in list(self._open):
+                    self._cut(track, encode(End("abandoned", {}, track.outcome)))
                 self._spool.close()
 
     def disown(self) -> None:
@@ -135,12 +143,6 @@ class Journal:
         self._barrier = "forked"
         for track in self._open:
             track.epoch = -1
-
-    def _bar(self, barrier: str, ending: bytes) -> None:
-        self._barrier = barrier
-        if barrier:
-            for track in list(self._open):
-                self._cut(track, ending)
 
     def _ready(self, track: Track) -> bool:
         """Write what must come before the track's next rows."""

@@ -6,6 +6,7 @@ and does not fault a write.
 """
 
 import contextlib
+import errno
 import itertools
 import mmap
 import os
@@ -25,6 +26,7 @@ _SEGMENT_BYTES_MIN = 2**17
 _SEGMENT_BYTES_MAX = 2**25
 _SEGMENT_ROWS = 256  # At least, so that a spare is ready long before a game that records frames needs it.
 _GROW_BELOW_S = 2.0  # A segment that fills faster than this is followed by larger ones.
+_LEAVE_FREE_BYTES = 2**27  # For the game's saves, and for sealing, without which the spool could never empty.
 _RETRY_S = 0.1  # How long a refusal stands, so that a full spool costs the game next to nothing.
 _HEAD_BYTES = HEAD.size
 _pack_head = HEAD.pack_into
@@ -68,8 +70,9 @@ class SpoolWriter:
             return self._turn(end - start + len(MAGIC)) and self.append(label, payload)
         memory = self._memory
         memory[start + _HEAD_BYTES : end] = payload
-        _pack_head(memory, start, label, len(payload), xxh3_64_intdigest(payload, label))
-        self._offset = end
+        length, checksum = len(payload), xxh3_64_intdigest(payload, label)
+        self._offset = end  # Ctrl-C lands after a call. It must not leave a finished record to be written over.
+        _pack_head(memory, start, label, length, checksum)
         return True
 
     def prepare(self) -> None:
@@ -118,9 +121,13 @@ class SpoolWriter:
             self._drop_spare()
         size = max(needed_bytes, min(self._next_bytes, _SEGMENT_BYTES_MAX, self._bytes_max // 8))
         try:
-            if size == 0 or self._held_bytes() + size > self._bytes_max:
+            held = self._held_bytes() + size
+            if size == 0 or held > self._bytes_max:
                 self.refusal = "spool_full"
                 return
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if self._disk.free_bytes(self._folder) - size < min(2 * held, _LEAVE_FREE_BYTES):
+                raise OSError(errno.ENOSPC, "the disk is nearly full")
             self._spare = self._create(size)
         except OSError:
             self.refusal = "disk_full"
@@ -132,7 +139,6 @@ class SpoolWriter:
         # Few large writes: each gives up the interpreter, and a busy game takes 5 ms to hand it back.
         zeros = memoryview(bytes(min(size, 2**23)))
         whole, rest = divmod(size, len(zeros))
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._disk.write(self._folder / name, [*itertools.repeat(zeros, whole), zeros[:rest]], durable=False)
         with (self._folder / name).open("r+b", buffering=0) as file:
             memory = mmap.mmap(file.fileno(), size)

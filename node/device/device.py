@@ -32,6 +32,7 @@ T = TypeVar("T")
 _UPLOAD_SHARDS_MAX = 256  # In one request.
 _UPLOAD_BYTES = 2**20  # A request stops growing here: eight seconds of a slow uplink.
 _TOKENS_MAX = 256
+_GATHER_BYTES_MIN = 2**15
 _PAUSE_S = 0.2  # After a failure, however often the game asks for a flush.
 _FAULTS = (PeerloomError, OSError, sqlite3.OperationalError)  # The network's and the disk's. Trying again may work.
 
@@ -152,27 +153,30 @@ class Device:
             self.wake()
 
     async def _keep_sealing(self) -> None:
-        backoff = Backoff()
+        backoff, gather_bytes = Backoff(), self._options.gather_bytes
         while True:
             self._to_seal, delay_s = trio.Event(), self._options.seal_after_s
             try:
-                await self._seal_round(self._asked)
+                await self._seal_round(self._asked, gather_bytes)
                 backoff.reset()
+                gather_bytes = self._options.gather_bytes
             except _FAULTS as error:
+                if not isinstance(error, PeerloomError):  # A disk that is nearly full may take less at a time.
+                    gather_bytes = max(_GATHER_BYTES_MIN, gather_bytes // 8)
                 delay_s = backoff.delay_s(self._seams.rng)
                 await self._pause("sealing_deferred", error)
             self._announce()
             with trio.move_on_after(delay_s):
                 await self._to_seal.wait()
 
-    async def _seal_round(self, asked: int) -> None:
+    async def _seal_round(self, asked: int, gather_bytes: int) -> None:
         outbox = self._outbox
         newest, refreshed = outbox.spool.newest(), False
         while True:
             await self.erase_here()
             self._erased = asked
             self._announce()
-            gathering = await self._locked(outbox.gather, self._options.gather_bytes if refreshed else 1)
+            gathering = await self._locked(outbox.gather, gather_bytes if refreshed else 1)
             if not gathering.empty:
                 if not self._wishes.consent:
                     self._withheld = asked

@@ -153,6 +153,7 @@ def test_broken_requests_stop_nothing(api):
             connection.sendall(request)
             assert status in connection.recv(4096)[:20]
     assert api.post("/record", content=b'{"stream": "steps", "columns": {"pair": ' + b"[" * 10**5).status_code == 400
+    assert record(api, "frames", samples=[{}] * 10_000)["error"] == "too_large"
     assert api.get("/nothing").json()["error"] == "not_found"
     assert api.get("/status").json()["role"] == "micro"
 

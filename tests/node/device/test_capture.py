@@ -89,8 +89,10 @@ def test_endings(rig):
     with pytest.raises(KeyError), capture.episode("steps") as episode:  # noqa: PT012
         steps(episode, [1])
         raise KeyError
-    steps(capture.episode("steps"), [2])
+    steps(episode := capture.episode("steps"), [2])
+    episode.outcome(won=False)
     capture.close()
+    assert rig.episodes()[2].outcome == {"won": False}
     assert rig.summary() == [([0], "truncated"), ([1], "abandoned"), ([2], "abandoned")]
     assert rig.episodes()[0].final["pair"].tolist() == [7, 8]
 
@@ -190,6 +192,15 @@ def test_a_full_disk_drops_and_counts(rig):
         steps(episode, [3])
     assert capture.status()["dropped"] == {"disk_full": 3}
     assert rig.summary() == [([3], "terminated")]
+
+
+def test_the_spool_leaves_room_to_seal_in(rig):
+    seams = Seams()
+    seams.disk.free_bytes = lambda path: 2**21 - len(rig.spooled())
+    capture = rig.capture(seams=seams)
+    steps(capture.episode("steps"), range(50_000))
+    assert capture.status()["dropped"]["disk_full"]
+    assert 0 < len(rig.spooled()) <= 2**21 / 3
 
 
 def test_episodes_that_are_never_ended_do_not_pile_up(rig, monkeypatch):

@@ -89,7 +89,7 @@ def csharp(tmp_path):
 
 def records_and_receives_a_new_version(network, command, home, **environment):
     before = len(network.episodes("chase"))
-    environment |= {"PEERLOOM_HOME": str(home), "XDG_DATA_HOME": str(home.parent)}
+    environment |= {"PEERLOOM_HOME": str(home), "XDG_DATA_HOME": str(home.parent), "HOME": str(home.parent)}
     with started(command, env=os.environ | environment, stdout=subprocess.PIPE) as game:
         assert next(line for line in game.stdout if line.startswith("flushed")).lower() == "flushed true\n"
         episodes = network.episodes("chase")[before:]
