@@ -211,7 +211,7 @@ def promote(name: str, version: str | None, everyone: bool, home: Path, as_json:
 
 @model.command()
 @name_argument
-@click.option("--to", metavar="VERSION", help="A version from the log. By default, the one before.")
+@click.option("--to", metavar="VERSION", help="A version from the log, or `fallback`. By default, the one before.")
 @home_option
 @json_option
 def rollback(name: str, to: str | None, home: Path, as_json: bool) -> None:

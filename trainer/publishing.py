@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from peerloom.netflow.errors import RefusedError, UnreachableError
+from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.peer import Peer
 from peerloom.node.cli.common import with_studio
 from peerloom.node.model_spec import models_of
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     import torch
 
     from peerloom.trainer.export import Exporter
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -99,8 +102,12 @@ def with_registry(home: Path, work: Callable[[Studio, Peer, Registry], Awaitable
     async def visit(studio: Studio, peer: Peer) -> T:
         with contextlib.closing(Registry(studio)) as registry:
             result = await work(studio, peer, registry)
-            with contextlib.suppress(UnreachableError, RefusedError):  # `work` has raised if a release was not taken.
+            try:
                 await registry.deliver(peer)
+            except (UnreachableError, RefusedError) as error:  # `work` has raised if its own release was not taken.
+                log.info("the edges will be brought up to date later: %s", error)
+            except PeerloomError as error:
+                log.warning("%s", error)
             return result
 
     return with_studio(home, visit)

@@ -142,6 +142,9 @@ class Assigner:
         """Returns False if the disk refused."""
         wanted = dict(self.assignments)
         wanted |= {release.model: each for release in self._current() if (each := self._assignment(release))}
+        for release in self._current():
+            if not self._choices(release):  # The studio has handed over to the game's fallback.
+                wanted.pop(release.model, None)
         if wanted == self.assignments:
             return True
         try:

@@ -183,11 +183,14 @@ async def _to_edges(peer: Peer, tell: Callable[[bytes], Awaitable[None]]) -> Non
         ended.set()
 
     async with trio.open_nursery() as nursery:
+        patience_s = _HEDGE_S
         for edge in peer.edges():
             if len(told) < EDGES_TOLD and not (told and peer.down_for_s(edge)):
                 nursery.start_soon(attempt, edge, ended := trio.Event())
-                with trio.move_on_after(_HEDGE_S):
+                with trio.move_on_after(_HEDGE_S if told else patience_s):
                     await ended.wait()
+                if not ended.is_set():
+                    patience_s = min(2 * patience_s, 30)  # It may be this machine's own uplink that is slow.
         while nursery.child_tasks and not told:
             await trio.sleep(0.05)
         nursery.cancel_scope.cancel()

@@ -8,7 +8,7 @@ from peerloom.node.releases.format import Scheduled
 from peerloom.trainer.registry.admission import check_future, check_unpinned
 from peerloom.trainer.registry.book import Book
 from peerloom.trainer.registry.history import Entry
-from peerloom.trainer.rollout.state import made_stable, rolled_back, scheduled, staged
+from peerloom.trainer.rollout.state import FALLBACK, made_stable, rolled_back, scheduled, staged
 
 BY_HAND = "by hand"
 
@@ -37,7 +37,8 @@ def promote(book: Book, seams: Seams, model: str, version: str | None, everyone:
 
 def roll_back(book: Book, model: str, to: str | None) -> Entry:
     """The trainer's next candidate would be much like the withdrawn one, so its candidates are held back."""
-    to = _hash(book, model, to)
+    book.known(model)
+    to = to if to == FALLBACK else _hash(book, model, to)
     with book.editing(model) as state:
         state, withdrawn = rolled_back(state, book.inputs_of(model), to)
         if state.plan.scheduled and state.plan.scheduled.version == withdrawn:

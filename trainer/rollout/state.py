@@ -13,6 +13,7 @@ from peerloom.node.models.version import Hash
 from peerloom.node.releases.format import EARLIER_MAX, Plan, Scheduled, Step, Trial
 from peerloom.node.releases.spec import RolloutSpec
 
+FALLBACK = "fallback"  # In place of a version: let the game's own code answer.
 PREVIOUS_MAX = 16  # How far repeated rollbacks reach. An older version can still be named.
 
 InputsOf = Callable[[str], object]  # Equal for two versions that need the same inputs.
@@ -67,7 +68,9 @@ def rolled_back(state: State, inputs_of: InputsOf, to: str | None = None) -> tup
         return without_trial(state), plan.trial.version
     target = to or next(iter(state.previous), None)
     if plan.stable is None or target is None:
-        raise UsageError("there is no earlier version to roll back to")
+        raise UsageError("there is no earlier version to roll back to; --to fallback hands over to the game's own code")
+    if target == FALLBACK:
+        return replace(state, plan=Plan(scheduled=plan.scheduled)), plan.stable
     if target == plan.stable:
         raise UsageError(f"version {target[:12]} is already the one that everyone runs")
     if target in state.previous:

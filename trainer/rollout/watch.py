@@ -20,7 +20,9 @@ class Watch:
         trial, metric = plan.trial, spec.rollout.metric
         assert trial is not None
         if self._tally is None or self._watching != (trial.stage_id, spec):
-            self._watching, self._tally, self._seq = (trial.stage_id, spec), Tally(spec.rollout), 0
+            if self._watching is None or self._watching[1] != spec:
+                self._seq = 0  # Otherwise a new stage's episodes all lie ahead, and the past need not be read again.
+            self._watching, self._tally = (trial.stage_id, spec), Tally(spec.rollout)
         prefix = unit_prefix(trial)
         for seq, _, context, outcome in catalog.endings(spec.stream, after=self._seq) if metric else ():
             self._seq = seq

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from peerloom.netflow.errors import UnreachableError, UsageError
-from peerloom.node.models import BadModelError, Session
+from peerloom.node.models import BadModelError, Session, Shelf
 from peerloom.node.studio import recover_studio
 from peerloom.trainer.candidate import Score
 from peerloom.trainer.registry import Terms
@@ -71,6 +71,14 @@ async def test_rollback_and_pin_hold_back_the_trainer(tmp_path, autojump_clock):
         assert (await world.submit(linear(5))).retry
         with pytest.raises(UsageError, match="pinned"):
             await world.submit(linear(5), terms=Terms())
+
+        shelf = Shelf(device.home / "models")
+        bot = shelf.model("bot", fallback=lambda x: {"y": 0})
+        assert bot.version == versions[1]
+        await world.order("rollback", "bot", "fallback")
+        await until(lambda: device.assignment() is None)
+        shelf.refresh()
+        assert bot(x=np.zeros(16)) == {"y": 0}
 
 
 async def test_stages_have_sticky_nested_cohorts_and_a_person_can_step_in(tmp_path, autojump_clock):

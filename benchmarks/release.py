@@ -1,0 +1,113 @@
+"""How long a new model takes to reach players.
+
+On loopback: three edges and four games, all real processes. The clock starts when a training loop calls
+`publish(module)` for an MLP of 1M parameters, and stops when the last game has had an answer from the new version.
+That covers export, the check against torch, the diff, signing, the log, transfer, verification and the swap.
+Each figure is the median of five releases, 20 AdamW steps apart. One row gives no samples, so the diff is lossless
+like Flower's transfer. The other gives held-out samples, and spends time on making the diff small.
+Flower's round sends the same number of float32 weights to four clients, which reply with nothing.
+
+In virtual time, on simnet's transport: 30 edges and 1,000 devices, with round trips of 50 ms, 100 Mbit for each edge
+and the trainer, and 20 Mbit for each device. The clock starts at the registry, and computing takes no time on it.
+"""
+
+import contextlib
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import trio
+
+from benchmarks.harness import ROOT, Row, run_script
+from benchmarks.support.flower_peer import FLOWER, flower_python
+from peerloom.node.local_network import LocalNetwork
+from peerloom.simnet.transport import run_simulation
+from peerloom.trainer import publish
+from tests.networks import until
+from tests.processes import started
+from tests.releasing import PROJECT, linear, open_world
+
+WIDTHS = (256, 864, 864, 32)  # 997,088 parameters.
+RELEASES = 5
+
+
+def on_loopback(folder: Path) -> tuple[float, float]:
+    """Median seconds with lossless diffs, and with small ones."""
+    import torch
+
+    torch.manual_seed(0)
+    first, second, third = (torch.nn.Linear(*WIDTHS[place : place + 2]) for place in range(3))
+    module = torch.nn.Sequential(first, torch.nn.ReLU(), second, torch.nn.ReLU(), third, torch.nn.Softmax(-1))
+    teacher, optimizer = torch.randn(WIDTHS[0], WIDTHS[-1]), torch.optim.AdamW(module.parameters(), 1e-3)
+    held_out = {"x": torch.randn(2000, WIDTHS[0])}
+    (folder / "peerloom.toml").write_text(PROJECT + "[models.bot]\n")
+    with LocalNetwork(folder / "peerloom.toml", folder, 3, trainer=False) as network, contextlib.ExitStack() as stack:
+        game = [sys.executable, "-m", "benchmarks.support.watching_game", network.network_file]
+        games = [
+            stack.enter_context(started([*game, folder / f"game-{n}", WIDTHS[0]], stdout=subprocess.PIPE, cwd=ROOT))
+            for n in range(4)
+        ]
+
+        def release(samples):
+            for _ in range(20):
+                x = torch.randn(256, WIDTHS[0])
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(module[:-1](x), (x @ teacher).argmax(1)).backward()
+                optimizer.step()
+            time.sleep(2)  # The edges finish with the release before.
+            began, example = time.time(), {"x": held_out["x"][:2]}
+            decision = publish(
+                module, "bot", home=network.studio.path, example=example, outputs=["probabilities"], samples=samples
+            )
+            times, versions = zip(*(game.stdout.readline().split() for game in games), strict=True)
+            assert set(versions) == {decision.version}
+            print(f"{decision.payload_bytes:,} bytes in {max(map(float, times)) - began:.3f} s")
+            return max(map(float, times)) - began
+
+        release(None)  # The first traces the module, and waits for the games to start.
+        return tuple(statistics.median(release(samples) for _ in range(RELEASES)) for samples in (None, held_out))
+
+
+async def at_scale(folder: Path, edges: int = 30, devices: int = 1000) -> tuple[float, float]:
+    """Virtual seconds until 99% of the devices run a 50 kB diff, and the trainer's traffic in copies of it."""
+    changes: list[float] = []
+    async with open_world(folder, edges) as world:
+        await world.submit(linear(0, 256))
+        for _ in range(devices):
+            last = await world.device(on_change=lambda: changes.append(trio.current_time()))
+            await trio.sleep(0.005)
+        await until(lambda: len(changes) == devices)
+        await trio.sleep(5)
+        changes.clear()
+        world.internet.traffic.clear()
+        began = trio.current_time()
+        decision = await world.submit(linear(1, 256, changed_rows=58))
+        await until(lambda: len(changes) == devices)
+        await trio.sleep(10)  # The history's backup leaves too.
+        assert last.runs(decision.version)
+        assert decision.payload_bytes >= 50_000, decision.payload_bytes
+        sent_bytes = sum(count for (sender, _), count in world.internet.traffic.items() if sender == "studio")
+    return changes[math.ceil(0.99 * devices) - 1] - began, sent_bytes / decision.payload_bytes
+
+
+def run() -> list[Row]:
+    python = flower_python()
+    link_s, server_s = (
+        statistics.median(run_script(python, "flower_round.py", kind, 997_088, rounds))
+        for kind, rounds in (("superlink", 3), ("server", RELEASES))
+    )
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+        lossless_s, small_s = on_loopback(Path(one))
+        spread_s, copies = run_simulation(at_scale, Path(other))
+    name = "release: publish to active on 4 clients"
+    return [
+        Row(name, "s", lossless_s, f"{FLOWER} SuperLink round", link_s, 10),
+        Row(f"{name}, small diff", "s", small_s, f"{FLOWER} SuperLink round", link_s, 10),
+        Row(name, "s", lossless_s, f"{FLOWER} deprecated server", server_s, 1),
+        Row("release: 50 kB diff on 99% of 1,000 devices", "virtual s", spread_s, "limit", 1.2, 1),
+        Row("release: what the trainer sends of it", "copies", copies, "limit", 10, 1),
+    ]
