@@ -59,7 +59,7 @@ class _Coders(threading.local):
 
 
 _coders = _Coders()
-_TIGHT_BYTES_MAX = 4 * 2**20  # Above this come frames, where the slower level gains little.
+_TIGHT_BYTES_MAX = 2**20  # The tight level's time grows with its output, and on noise it gains nothing.
 
 
 def _check_values(stream: Stream, segments: list[Segment]) -> None:
@@ -79,14 +79,14 @@ def encode_body(batch: Batch) -> bytes:
         if column.dtype != field.storage or column.shape != (rows, *field.shape):
             raise UsageError(f"column {field.name!r} is not {rows} rows of {field.describe()}")
     matrices = [transforms.as_matrix(field, batch.columns[field.name]) for field in fields]
-    chosen = bytes(transforms.choose(matrix, _coders.trial.compress) for matrix in matrices)
+    chosen, sizes = zip(*(transforms.choose(matrix, _coders.trial.compress) for matrix in matrices), strict=True)
     contexts: dict[bytes, tuple[int, Context]] = {}
     numbers = [contexts.setdefault(encode(each.context), (len(contexts), each.context))[0] for each in segments]
     contents = encode(
         _Contents(
             Raw(encode(batch.stream)),
             batch.schema_version,
-            chosen,
+            bytes(chosen),
             [context for _, context in contexts.values()],
             numbers,
             [segment.offset for segment in segments],
@@ -101,12 +101,11 @@ def encode_body(batch: Batch) -> bytes:
         raise ShardTooLargeError(f"the endings of {len(segments)} segments do not fit one shard")
     parts = [memoryview(len(contents).to_bytes(4, "little") + contents)]
     parts += [transforms.apply(*pair).data for pair in zip(chosen, matrices, strict=True)]
-    return _compress(parts)
+    return _compress(parts, _coders.tight if sum(sizes) <= _TIGHT_BYTES_MAX else _coders.fast)
 
 
-def _compress(parts: list[memoryview]) -> bytes:
-    size = sum(map(len, parts))
-    writer = (_coders.tight if size <= _TIGHT_BYTES_MAX else _coders.fast).compressobj(size)
+def _compress(parts: list[memoryview], compressor: zstandard.ZstdCompressor) -> bytes:
+    writer = compressor.compressobj(sum(map(len, parts)))
     output = []
     for part in parts:
         output.append(writer.compress(part))

@@ -77,10 +77,10 @@ def revert(transform: int, field: Field, rows: int, data: Array) -> Array:
     return data.view(field.storage).reshape(rows, *field.shape)
 
 
-def choose(matrix: Array, compress: Callable[[Any], bytes]) -> int:
-    """The transform under which a sample from the middle of the column compresses best."""
+def choose(matrix: Array, compress: Callable[[Any], bytes]) -> tuple[int, int]:
+    """The transform under which a sample from the column's middle compresses best, and a guess at the whole's size."""
     if matrix.nbytes < _TRIAL_BYTES_MIN:
-        return PLAIN
+        return PLAIN, matrix.nbytes
     rows, width = matrix.shape
     row_bytes = width * matrix.itemsize
     layouts = [ROWS]
@@ -95,4 +95,5 @@ def choose(matrix: Array, compress: Callable[[Any], bytes]) -> int:
     count = max(_TRIAL_ROWS_MIN, _TRIAL_BYTES // row_bytes)
     sample = matrix[max(0, rows - count) // 2 :][:count]
     candidates = [variant | layout for layout in layouts for variant in variants]
-    return min(candidates, key=lambda transform: len(compress(apply(transform, sample))))
+    size, best = min((len(compress(apply(transform, sample))), transform) for transform in candidates)
+    return best, size * rows // len(sample)

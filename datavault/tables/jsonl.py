@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import msgspec
+import orjson
 
 from peerloom.datavault.batch import Batch
 from peerloom.datavault.schema import Stream, readable
-from peerloom.datavault.tables.rows import EpisodeKeys, Row, RowError, small_parts
+from peerloom.datavault.tables.rows import EpisodeKeys, Row, RowError, json_values, small_parts
 
 
 def objects(batch: Batch, keys: EpisodeKeys) -> list[dict[str, Any]]:
     """A batch's rows. Every segment has at least one."""
     names = [field.name for field in batch.stream.fields]
-    columns = [readable(field, batch.columns[field.name]).tolist() for field in batch.stream.fields]
+    columns = [json_values(readable(field, batch.columns[field.name])) for field in batch.stream.fields]
     rows = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
     for segment, span in batch.spans():
         episode, context = segment.episode.hex(), keys.context(segment, batch.schema_version)
@@ -27,9 +28,9 @@ def objects(batch: Batch, keys: EpisodeKeys) -> list[dict[str, Any]]:
 
 
 def write_jsonl(file: IO[bytes], stream: Stream, batches: Iterable[Batch]) -> None:
-    keys, encoder = EpisodeKeys(stream), msgspec.json.Encoder()
+    keys, options = EpisodeKeys(stream), orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     for batch in small_parts(batches):
-        file.write(encoder.encode_lines(objects(batch, keys)))
+        file.writelines(orjson.dumps(row, option=options) for row in objects(batch, keys))
 
 
 def parse_json(text: str) -> Any:

@@ -10,10 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
+import numpy as np
+import orjson
 
 from peerloom.datavault.batch import Batch, Segment
 from peerloom.datavault.datasets.episodes import readable_values
 from peerloom.datavault.schema import RowCodec, Stream
+from peerloom.datavault.schema.values import Array
 from peerloom.netflow.errors import UsageError
 
 Row = tuple[int, dict[str, Any]]  # Its line or row number, from 1, and its values by column.
@@ -23,7 +26,7 @@ CONTEXT_KEYS = ("_schema", "_build", "_bot", "_versions", "_assigned", "_fallbac
 ENDING_KEYS = ("_end", "_outcome", "_final")
 JSON_KEYS = ("_versions", "_assigned", "_fallback", "_units", "_outcome", "_final")  # JSON text in CSV and Parquet.
 
-_PART_BYTES = 2**20  # As Python's lists and numbers, a part takes some tens of times this.
+_PART_BYTES = 2**20  # As Python's objects and then as text, a part takes some tens of times this.
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,15 @@ def plain_name(name: str) -> str:
 
 
 def json_text(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+
+
+def json_values(column: Array) -> list[Any]:
+    """A readable column's rows. orjson writes an array twenty times faster than the lists that it would become."""
+    if column.ndim == 1 or column.dtype == object:
+        return list(column.tolist())
+    # As doubles, floats are written with their exact values.
+    return list(np.ascontiguousarray(column, np.float64 if column.dtype.kind == "f" else None))
 
 
 class EpisodeKeys:
@@ -70,7 +81,10 @@ class EpisodeKeys:
         keys: dict[str, Any] = {"_end": segment.end} if segment.end else {}
         for key, packed in (("_outcome", segment.outcome), ("_final", segment.final)):
             if packed:
-                keys[key] = {name: each.tolist() for name, each in readable_values(self._codecs[key], packed).items()}
+                keys[key] = {
+                    name: json_values(each[None])[0]
+                    for name, each in readable_values(self._codecs[key], packed).items()
+                }
         return keys
 
 
