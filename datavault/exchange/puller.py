@@ -115,7 +115,7 @@ class Puller:
             for edge in self._peer.edges():
                 if entries and edge not in silent:
                     try:
-                        entries = await self._fetch(edge, entries)
+                        entries = await self._store_from(edge, entries)
                     except (UnreachableError, RefusedError, MalformedError):
                         silent.add(edge)
         return not silent
@@ -136,20 +136,23 @@ class Puller:
             await self._peer.refresh_trust()
             if page.release_epoch > self._peer.trust.trust.release_epoch:
                 raise UnreachableError("an edge knows a newer release key, which has not reached this node")
-        listed = [entry for entry in page.held if entry.kind in self._kinds]
+        return await self.fetch(edge, [entry for entry in page.held if entry.kind in self._kinds])
+
+    async def fetch(self, edge: bytes, listed: Sequence[Entry]) -> bool:
+        """Store those of an edge's blobs that are lacking here. False if it did not serve them all."""
         if not listed or not (listed := await self._offload(self._holdings.lacking, listed)):
             return True
         async with self._fetching:
             wanted = await self._offload(self._holdings.lacking, listed)
             wanted.sort(key=lambda entry: -entry.kind)  # Tokens and orders before what they keep out.
             runs = list(batches(wanted, lambda entry: entry.size, size=_RESUMABLE_BYTES))
-            results = await gather(lambda run: self._fetch(edge, run), runs, width=4)
+            results = await gather(lambda run: self._store_from(edge, run), runs, width=4)
         for result in results:
             if isinstance(result, PeerloomError):
                 raise result
         return not any(results)
 
-    async def _fetch(self, edge: bytes, entries: Sequence[Entry]) -> list[Entry]:
+    async def _store_from(self, edge: bytes, entries: Sequence[Entry]) -> list[Entry]:
         """Store what the edge has of these, and return the rest."""
         absent = []
         while entries:

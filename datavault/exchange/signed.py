@@ -1,7 +1,7 @@
 """What the studio signs for the vault: orders, and the sealed records of its history.
 
-Only the current release key counts. After a rotation the studio signs every body again, so what it really said
-stays valid, and whatever a thief signed with the old key does not. A body keeps its hash through all of that.
+Only the current release key counts. After a rotation the studio signs its records and standing orders again, so what
+it really said stays valid, and whatever a thief signs with the old key does not. A record keeps its body's hash.
 """
 
 import hashlib

@@ -50,14 +50,17 @@ class Couriers:
         self._queues: dict[bytes, deque[_Parcel]] = defaultdict(deque)
         self._carriers: Counter[bytes] = Counter()
         self._nursery: trio.Nursery | None = None
+        self._stopped = False
 
     async def run(self, task_status: Any = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._nursery:
             try:
+                for edge in self._queues:
+                    self._staff(edge)
                 task_status.started()
                 await trio.sleep_forever()
             finally:
-                self._nursery = None
+                self._stopped = True
                 for edge, queue in self._queues.items():
                     while queue:
                         self._finish([queue.popleft()], Delivery(edge))
@@ -65,21 +68,24 @@ class Couriers:
     def send(self, edge: bytes, blobs: Sequence[Blob], done: Callable[[Delivery], None]) -> None:
         """Queue one message's worth of blobs. `done` is always called, once."""
         size = sum(len(blob.data) + _QUEUED_BLOB_BYTES for blob in blobs)
-        if self._nursery is None or self.queued_bytes[edge] + size > QUEUE_BYTES_MAX:
+        if self._stopped or self.queued_bytes[edge] + size > QUEUE_BYTES_MAX:
             self._peer.counters["copy_queue_full"] += 1
             done(Delivery(edge, problem="busy"))
             return
         self._queues[edge].append(_Parcel(blobs, size, done))
         self.queued_bytes[edge] += size
-        wanted = 1 if edge == self._peer.key else min(_CARRIERS_MAX, 1 + self.queued_bytes[edge] // BATCH_BYTES)
-        if self._carriers[edge] < wanted:
-            self._carriers[edge] += 1
-            self._nursery.start_soon(self._carry, edge)
+        self._staff(edge)
 
     async def deliver(self, edge: bytes, blobs: Sequence[Blob]) -> Delivery:
         sender, receiver = trio.open_memory_channel[Delivery](1)
         self.send(edge, blobs, sender.send_nowait)
         return await receiver.receive()
+
+    def _staff(self, edge: bytes) -> None:
+        wanted = 1 if edge == self._peer.key else min(_CARRIERS_MAX, 1 + self.queued_bytes[edge] // BATCH_BYTES)
+        if self._nursery is not None and self._carriers[edge] < wanted:
+            self._carriers[edge] += 1
+            self._nursery.start_soon(self._carry, edge)
 
     async def _carry(self, edge: bytes) -> None:
         queue, local = self._queues[edge], edge == self._peer.key

@@ -78,6 +78,11 @@ class Inventory(Holdings):
     def used_bytes(self) -> int:
         return self.totals.pack_bytes + _INDEX_BYTES * sum(self.totals.counts.values())
 
+    @staticmethod
+    def cost(size: int) -> int:
+        """What a blob of this size adds to `used_bytes`."""
+        return size + HEADER_BYTES + _INDEX_BYTES
+
     def room_bytes(self) -> int:
         with self.reading():
             room = self.disk.free_bytes(self.folder) - _DISK_RESERVE_BYTES
@@ -90,16 +95,7 @@ class Inventory(Holdings):
     def accept(self, blobs: Sequence[Blob]) -> list[bytes]:
         """Store what there is room for, and return the CIDs that may go on a receipt. Only shards meet the quota."""
         with self.writing():
-            room = self.room_bytes()
-            kept = []
-            for blob in blobs:
-                if blob.kind == Kind.SHARD:
-                    cost = len(blob.data) + HEADER_BYTES + _INDEX_BYTES
-                    if cost > room and not (self.is_gone(blob.cid, blob.tag) or self.get(blob.cid)):
-                        self._room_refused = cost
-                        continue
-                    room -= cost
-                kept.append(blob)
+            kept = self._fitting(blobs)
             unproven = {blob.cid: blob for blob in kept if blob.kind == Kind.TOKEN and not self.knows_tag(blob.tag)}
             refused = self._claim(list(unproven.values()), announce=True)
             self.take([blob for blob in kept if blob.cid not in unproven])
@@ -198,6 +194,20 @@ class Inventory(Holdings):
         with self.writing():
             for stored in filter(None, map(self.find, cids)):
                 self.remove(stored)
+
+    def _fitting(self, blobs: Sequence[Blob]) -> list[Blob]:
+        room = self.room_bytes()
+        if sum(self.cost(len(blob.data)) for blob in blobs) <= room:
+            return list(blobs)
+        kept = []
+        for blob in blobs:
+            if blob.kind == Kind.SHARD and not self.is_gone(blob.cid, blob.tag) and not self.get(blob.cid):
+                if (cost := self.cost(len(blob.data))) > room:
+                    self._room_refused = cost
+                    continue
+                room -= cost
+            kept.append(blob)
+        return kept
 
     def _claim(self, tokens: Sequence[Blob], announce: bool) -> set[bytes]:
         """Keep tokens whose shards may be elsewhere or on their way. Returns the CIDs of those that find no room."""

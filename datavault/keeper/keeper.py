@@ -6,9 +6,11 @@ from typing import Any
 import trio
 
 from peerloom.datavault.exchange.chores import Alarm, repeat
-from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, PAGE_ITEMS_MAX, Cursor, Page
+from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, Cursor, Page
 from peerloom.datavault.exchange.puller import Puller
+from peerloom.datavault.keeper.check import EdgeCheckReport, check_edge
 from peerloom.datavault.keeper.couriers import Couriers
+from peerloom.datavault.keeper.drain import Drain
 from peerloom.datavault.keeper.intake import Intake
 from peerloom.datavault.keeper.inventory import Inventory
 from peerloom.datavault.keeper.lending import Lending
@@ -17,15 +19,12 @@ from peerloom.datavault.keeper.repair import Repair
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store import scrub
 from peerloom.datavault.store.blob import Kind
-from peerloom.netflow.errors import UnreachableError
 from peerloom.netflow.peer import Peer
 
 EVERYWHERE = (Kind.CHUNK, Kind.RECORD, Kind.ORDER, Kind.TOKEN)
 _TICK_S = 5.0  # Time alone can end a grace period, and another process can find damage.
 _SPOT_CHECK_S = 15.0
 _EDGES_PER_INTERVAL = 4  # Larger networks announce less often, since every edge reads every announcement.
-_DRAIN_TRIES = 8
-_DRAIN_RETRY_S = 3.0
 
 
 class Keeper:
@@ -41,6 +40,7 @@ class Keeper:
         self.repair = Repair(peer, self.inventory, self._neighbours, self._couriers)
         self.puller = Puller(peer, self.inventory, EVERYWHERE)
         self.puller.on_page = self._heard
+        self._drain = Drain(peer, self.inventory, self._neighbours, self._couriers, self.repair)
         Intake(peer, self._couriers, self._neighbours)
         Lending(peer, self.inventory, self._news.ring)
 
@@ -48,7 +48,7 @@ class Keeper:
         async with trio.open_nursery() as nursery:
             await nursery.start(self._couriers.run)
             nursery.start_soon(self.puller.follow)
-            for chore in (self._announce, self._repair, self._spot_check, self._tidy, self._scrub):
+            for chore in (self._announce, self._repair, self._spot_check, self._tidy, self._scrub, self._leave):
                 nursery.start_soon(repeat, chore, self._peer.counters)
             task_status.started()
 
@@ -74,48 +74,15 @@ class Keeper:
     def close(self) -> None:
         self.inventory.close()
 
-    async def check(self) -> scrub.CheckReport:
-        return await scrub.check(self.inventory, self.puller)
+    async def check(self) -> EdgeCheckReport:
+        return await check_edge(self.inventory, self._peer, self._peer.key)
 
     async def drain(self) -> int:
         """Take no more shards, and return their count once other edges have proved copies of them all.
 
-        Call it while `run` runs. Nothing is deleted here. If some shard cannot be placed, the edge stays in service.
+        Call it while `run` runs. If some shard cannot be placed, it raises and the edge stays in service.
         """
-        self.inventory.leaving = True
-        self._news.ring()
-        try:
-            await self._couriers.deliver(self._peer.key, [])  # What was being stored is in the index after this.
-            total = self.inventory.totals.counts.get(Kind.SHARD, 0)
-            if short := await self._hand_out():
-                raise UnreachableError(
-                    f"{short} of {total} shards could not be given enough copies, since too many of the other edges "
-                    "are down or full; this edge stays in service"
-                )
-        except BaseException:
-            self.inventory.leaving = False
-            self._news.ring()
-            raise
-        return total
-
-    async def _hand_out(self) -> int:
-        """Returns how many shards are short of copies elsewhere."""
-        last = short = 0
-        where = f"blob > ? ORDER BY blob LIMIT {PAGE_ITEMS_MAX}"
-        while shards := await self._offload(self.inventory.copies, where, last):
-            last = shards[-1].id
-            for attempt in range(1 if short else _DRAIN_TRIES):
-                await trio.sleep(_DRAIN_RETRY_S if attempt > 1 else 0)
-                await self.repair.place(shards)
-                view = self._neighbours.view()
-                wanted = max(min(view.copies, len(view.standing)), min(2, len(self._peer.edges())), 1)
-                proven = await self.repair.proven(shards, view)
-                lacking = [shard.id for shard in shards if proven[shard.cid] < wanted]
-                shards = await self._offload(self.inventory.copies_by_id, lacking)
-                if not shards:
-                    break
-            short += len(shards)
-        return short
+        return await self._drain.run()
 
     def _heard(self, edge: bytes, page: Page) -> None:
         self._neighbours.heard(edge, full=page.full, leaving=page.leaving)
@@ -154,6 +121,10 @@ class Keeper:
 
     async def _tidy(self) -> None:
         await scrub.tidy(self.inventory, self.puller, waste=0.01 if self.inventory.full else 0.25)
+
+    async def _leave(self) -> None:
+        await trio.sleep(_TICK_S / 2)
+        await self._drain.run_if_asked()
 
     async def _scrub(self) -> None:
         await scrub.scrub(self.inventory)

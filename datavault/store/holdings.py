@@ -109,7 +109,7 @@ class Holdings(BlobStore):
             for blob in facts:
                 if blob.kind == Kind.ORDER:
                     ordered += self._note_order(blob)
-                if blob.kind in (Kind.ORDER, Kind.RECORD):
+                elif blob.kind == Kind.RECORD:
                     self._keep_newest_signature(blob)
                 self._learn(blob)
             for blob in facts:
@@ -126,6 +126,11 @@ class Holdings(BlobStore):
             SET epoch = ?3, number = ?4, action = ?5 WHERE (?3, ?4) > (epoch, number)""",
             [(cid, tag, signed.epoch, order.number, order.action) for cid, tag in order.blobs],
         )
+        if signed.epoch > (self.setting("order_epoch") or 0):  # The studio has begun to restate its orders.
+            self.set_setting("order_epoch", signed.epoch)
+            for stored in self.of_kind(Kind.ORDER):
+                if (older := self.load(stored)) and opened(older.data).epoch < signed.epoch:
+                    self.remove(stored)
         return [cid for cid, _ in order.blobs]
 
     def _keep_newest_signature(self, blob: Blob) -> None:

@@ -106,8 +106,7 @@ class Mirror(Holdings):
         """Sign an order for these CIDs and tags, and carry it out here."""
         with self.writing():
             for batch in batches(blobs, count=ORDER_BLOBS_MAX):
-                number = self._next_number(self.setting("order"))
-                self.set_setting("order", number)
+                number = self._next_number(self.setting(f"order/{self.trust.trust.release_epoch}"))
                 body = encode(Order(number, action, tuple(batch)))
                 self.originate([sign(Kind.ORDER, body, self.keys.release, self.trust.trust)])
                 if action in ("archive", "retire"):
@@ -119,15 +118,15 @@ class Mirror(Holdings):
                             self._unlist("cid", cid, "retired")
 
     def sign_again(self) -> None:
-        """After a rotation of the release key, vouch with the new key for every record and order held."""
+        """After a rotation of the release key, vouch with the new key for the records and orders held."""
         trust = self.trust.trust
         if self.setting("signed_epoch") == trust.release_epoch or self.keys.release.public != trust.root.release_key:
             return
         with self.writing():
-            for kind in (Kind.ORDER, Kind.RECORD):
-                for stored in self.of_kind(kind):
-                    if (blob := self.load(stored)) and (signed := opened(blob.data)).epoch < trust.release_epoch:
-                        self.originate([sign(kind, signed.body, self.keys.release, trust)])
+            for stored in self.of_kind(Kind.RECORD):
+                if (blob := self.load(stored)) and (signed := opened(blob.data)).epoch < trust.release_epoch:
+                    self.originate([sign(Kind.RECORD, signed.body, self.keys.release, trust)])
+            self._restate_orders(trust.release_epoch)
             self.set_setting("signed_epoch", trust.release_epoch)
 
     def open_pending_records(self) -> None:
@@ -141,9 +140,20 @@ class Mirror(Holdings):
     def knows_tag(self, tag: bytes) -> bool:
         return super().knows_tag(tag) or self.value("SELECT 1 FROM archived WHERE tag = ?", tag) is not None
 
+    def _restate_orders(self, epoch: int) -> None:
+        """Sign what the older orders came to. One against a shard that is still listed cannot have been made here."""
+        older = "epoch < ? AND action != 'restore'"
+        if self.change(
+            f"DELETE FROM orders WHERE {older} AND EXISTS (SELECT 1 FROM blobs WHERE cid = orders.cid)", epoch
+        ):
+            self.set_setting("audit", True)
+        self.change(f"UPDATE orders SET action = 'archive' WHERE {older} AND cid IN (SELECT cid FROM listed)", epoch)
+        for action in ("archive", "retire", "drop"):
+            self.order(action, self.rows("SELECT cid, tag FROM orders WHERE epoch < ? AND action = ?", epoch, action))
+
     def _next_number(self, last: int | None) -> int:
         """Follows the clock too, so that what a new machine writes before it has synced still comes last."""
-        return max((last or 0) + 1, int(self.seams.now() * 1e6))
+        return min(max((last or 0) + 1, int(self.seams.now() * 1e6)), 2**63 - 1)
 
     def _epoch(self) -> int:
         return 0  # Whatever is here was signed with the key of its day, and is signed again.
@@ -175,7 +185,9 @@ class Mirror(Holdings):
         if blob.kind == Kind.RECORD:
             self._open_record(blob)
         elif blob.kind == Kind.ORDER:
-            self.set_setting("order", max(self.setting("order") or 0, decode(opened(blob.data).body, Order).number))
+            signed = opened(blob.data)
+            name = f"order/{signed.epoch}"
+            self.set_setting(name, max(self.setting(name) or 0, decode(signed.body, Order).number))
         elif blob.kind == Kind.NOTE and self._rebuilding:
             cids = [blob.data[start : start + _CID_BYTES] for start in range(1, len(blob.data), _CID_BYTES)]
             self.sql.executemany("INSERT INTO events VALUES (NULL, ?, 'erased')", [(cid,) for cid in cids])

@@ -1,12 +1,13 @@
 """Moving shards to the archive and back, and retiring them. The edges follow at the next sync. All calls block."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.policy import policy_of
-from peerloom.datavault.store.blob import NO_TAG
+from peerloom.datavault.store.blob import NO_TAG, Kind
 from peerloom.datavault.studio.archive import BUNDLE_BYTES, Archive, bundled, normal_url, unreadable
 from peerloom.datavault.studio.mirror import Mirror
 from peerloom.netflow.cid import cid_text
@@ -18,7 +19,7 @@ DAY_S = 86400.0
 class Listed(NamedTuple):
     cid: bytes
     size: int
-    since: float  # When the studio first saw it.
+    since: float  # When the studio first saw it, or restored it.
 
 
 @dataclass
@@ -31,15 +32,16 @@ class Moved:
         self.bytes += sum(sizes)
 
 
-def expired(oldest_first: Sequence[Listed], now: float, keep_days: float | None, keep_gb: float | None) -> list[Listed]:
-    """The shards that are too old, and the oldest of the rest until what remains fits."""
-    excess = sum(shard.size for shard in oldest_first) - keep_gb * 1e9 if keep_gb is not None else 0
-    chosen = []
+def expired(
+    oldest_first: Iterable[Listed], total_bytes: int, now: float, keep_days: float | None, keep_gb: float | None
+) -> Iterator[Listed]:
+    """The oldest shards, until those that remain are young enough and fit."""
     for shard in oldest_first:
-        if excess > 0 or (keep_days is not None and now - shard.since >= keep_days * DAY_S):
-            chosen.append(shard)
-            excess -= shard.size
-    return chosen
+        too_old = keep_days is not None and now - shard.since >= keep_days * DAY_S
+        if not too_old and (keep_gb is None or total_bytes <= keep_gb * 1e9):
+            return
+        total_bytes -= shard.size
+        yield shard
 
 
 class Retention:
@@ -57,8 +59,12 @@ class Retention:
         return url
 
     def choose(self, keep_days: float | None, keep_gb: float | None) -> list[Listed]:
-        query = "SELECT cid, listed.size, since FROM listed CROSS JOIN blobs USING (cid) ORDER BY listed.id"
-        return expired(list(map(Listed._make, self._mirror.rows(query))), self._mirror.seams.now(), keep_days, keep_gb)
+        """The shards in the mirror that these limits do not keep."""
+        mirror = self._mirror
+        query = "SELECT cid, blobs.size, since FROM blobs CROSS JOIN listed USING (cid) ORDER BY blobs.id"
+        with mirror.reading(), closing(mirror.sql.execute(query)) as rows:
+            total = mirror.value("SELECT size FROM totals WHERE kind = ?", Kind.SHARD) or 0
+            return list(expired(map(Listed._make, rows), total, mirror.seams.now(), keep_days, keep_gb))
 
     def archived(self) -> list[bytes]:
         query = "SELECT cid FROM listed CROSS JOIN orders USING (cid) WHERE action = 'archive' ORDER BY id"
@@ -82,6 +88,8 @@ class Retention:
                 blobs = [blob for _, blob in batch if blob and not mirror.is_erased(blob.tag)]
                 mirror.order("restore", [(blob.cid, blob.tag) for blob in blobs])
                 mirror.originate(blobs)
+                statement = "UPDATE listed SET since = ? WHERE cid IN (%s)"  # Or the policy would undo this.
+                mirror.rows_among(statement, [blob.cid for blob in blobs], mirror.seams.now())
             moved.count([len(blob.data) for blob in blobs])
         if failed:
             raise unreadable(failed[0])
@@ -106,12 +114,13 @@ class Retention:
         named = self._named() if shards else None
         return [] if named is None else [shard.cid for shard in shards if shard.cid not in named]
 
+    def overdue(self) -> list[Listed]:
+        policy = policy_of(self._mirror.trust.trust)
+        return self.choose(policy.keep_days, policy.keep_gb)
+
     def apply_policy(self) -> Moved:
         """Archive what the policy no longer keeps. With no archive, retire those of them that no version names."""
-        policy = policy_of(self._mirror.trust.trust)
-        if policy.keep_days is None and policy.keep_gb is None:
-            return Moved()
-        shards = self.choose(policy.keep_days, policy.keep_gb)
+        shards = self.overdue()
         if shards and (url := self.url):
             return self.archive(url, shards)
         return self.retire(cids) if (cids := self.unnamed(shards)) else Moved()

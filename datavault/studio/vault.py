@@ -182,7 +182,9 @@ class StudioVault:
 
         async def retain() -> None:
             await trio.sleep(_RETENTION_S)
-            await self._seams.offload(self.retention.apply_policy)
+            if await self._seams.offload(self.retention.overdue):
+                await link.pull()  # A studio that is still recovering may not know all its dataset versions.
+                await self._seams.offload(self.retention.apply_policy)
 
         upkeep = (functools.partial(scrub.scrub, self.mirror), functools.partial(scrub.tidy, self.mirror, link.puller))
         async with trio.open_nursery() as nursery:

@@ -101,7 +101,9 @@ class Vaults:
             self.keep(self.net.edges.index(peer))
 
     def holders(self, cid):
-        return [place for place, keeper in enumerate(self.keepers) if place not in self.down and keeper.inventory.has(cid)]
+        return [
+            place for place, keeper in enumerate(self.keepers) if place not in self.down and keeper.inventory.has(cid)
+        ]
 
     def copies(self, shards):
         """The different numbers of copies that running edges have."""

@@ -14,10 +14,8 @@ from peerloom.netflow.signing import SigningKey
 from tests.datavault.vault.support import cids, datas, make_shards, open_vaults
 from tests.networks import until
 
-pytestmark = pytest.mark.usefixtures("autojump_clock")
 
-
-async def test_a_shard_reaches_its_three_edges_once_and_the_studio_follows(tmp_path):
+async def test_a_shard_reaches_its_three_edges_once_and_the_studio_follows(tmp_path, autojump_clock):
     shards = make_shards(20) + make_shards(1, size=2**20, seed=1)
     async with open_vaults(tmp_path, 5) as vaults:
         net, studio, woken = vaults.net, vaults.studio(), []
@@ -37,7 +35,7 @@ async def test_a_shard_reaches_its_three_edges_once_and_the_studio_follows(tmp_p
         assert vaults.counted("shards_copied") == 0
 
 
-async def test_one_edge_is_a_quorum_only_in_a_network_of_one(tmp_path):
+async def test_one_edge_is_a_quorum_only_in_a_network_of_one(tmp_path, autojump_clock):
     first, second, third = make_shards(3)
     async with open_vaults(tmp_path, 1) as vaults:
         micro = await vaults.net.micro()
@@ -51,7 +49,7 @@ async def test_one_edge_is_a_quorum_only_in_a_network_of_one(tmp_path):
             await upload(micro, third.data)
 
 
-async def test_only_genuine_receipts_of_different_edges_for_this_shard_count(tmp_path):
+async def test_only_genuine_receipts_of_different_edges_for_this_shard_count(tmp_path, autojump_clock):
     shard, other = make_shards(2)
     async with open_vaults(tmp_path) as vaults:
         net = vaults.net
@@ -72,7 +70,7 @@ async def test_only_genuine_receipts_of_different_edges_for_this_shard_count(tmp
         assert micro.counters["bad_receipt"] == 3 * 4
 
 
-async def test_announcements_come_in_shuffled_batches(tmp_path):
+async def test_announcements_come_in_shuffled_batches(tmp_path, autojump_clock):
     shards, pages = make_shards(12), []
     async with open_vaults(tmp_path, announce_s=20) as vaults:
 
@@ -88,7 +86,7 @@ async def test_announcements_come_in_shuffled_batches(tmp_path):
     assert len({tuple(order) for order in [*pages, cids(shards)]}) == 4
 
 
-async def test_full_edges_are_skipped_then_refuse_and_drop_nothing(tmp_path):
+async def test_full_edges_are_skipped_then_refuse_and_drop_nothing(tmp_path, autojump_clock):
     shards = make_shards(60, size=4000)
     async with open_vaults(tmp_path, 4, quotas={0: 10_000, 1: 100_000, 2: 100_000}) as vaults:
         micro, taken = await vaults.net.micro(), []
@@ -109,7 +107,7 @@ async def test_full_edges_are_skipped_then_refuse_and_drop_nothing(tmp_path):
         await upload(micro, taken[-1].data)  # A retry of what is stored needs no room.
 
 
-async def test_a_flood_spends_only_its_own_ration(tmp_path):
+async def test_a_flood_spends_only_its_own_ration(tmp_path, autojump_clock):
     shards = make_shards(40, size=4000)
     async with open_vaults(tmp_path, 1, upload_mb_per_s=0.01) as vaults:
         net = vaults.net
@@ -124,7 +122,7 @@ async def test_a_flood_spends_only_its_own_ration(tmp_path):
         await upload_many(flooder, datas(shards[20:30]))
 
 
-async def test_a_network_that_requires_tickets_takes_only_its_issuers_live_ones(tmp_path):
+async def test_a_network_that_requires_tickets_takes_only_its_issuers_live_ones(tmp_path, autojump_clock):
     (shard,), login = make_shards(1), SigningKey(bytes(range(32)))
     async with open_vaults(tmp_path, 1, require_tickets=True, ticket_keys=(login.public.hex(),)) as vaults:
         micro, network = await vaults.net.micro(), vaults.net.trust.network
@@ -143,7 +141,7 @@ async def test_a_network_that_requires_tickets_takes_only_its_issuers_live_ones(
         await upload(micro, shard.data, issue_ticket(login, network, now + 60) + b"\n")
 
 
-async def test_a_player_may_fetch_artifacts_and_store_nothing_but_shards(tmp_path):
+async def test_a_player_may_fetch_artifacts_and_store_nothing_but_shards(tmp_path, autojump_clock):
     (shard,), (model,) = make_shards(1), datas(make_shards(1, size=1_100_000))
     async with open_vaults(tmp_path) as vaults:
         net, studio = vaults.net, vaults.studio()

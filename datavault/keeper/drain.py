@@ -1,0 +1,84 @@
+"""Handing an edge's shards over before it leaves. It deletes nothing, so stopping half way is safe.
+
+`peerloom drain` reaches a running daemon through a setting in the index, which both processes can open.
+"""
+
+import trio
+
+from peerloom.datavault.exchange.methods import PAGE_ITEMS_MAX
+from peerloom.datavault.keeper.couriers import Couriers
+from peerloom.datavault.keeper.inventory import Copies, Inventory
+from peerloom.datavault.keeper.neighbours import Neighbours
+from peerloom.datavault.keeper.repair import Repair
+from peerloom.netflow.errors import PeerloomError, UnreachableError
+from peerloom.netflow.peer import Peer
+
+_TRIES = 8
+_RETRY_S = 3.0  # With the tries, outlasts a shunning and another edge's promise to send.
+_SETTING = "drain"
+_ASKED = b"asked"  # The answer takes its place: a count of shards, or the text of an error.
+
+
+def ask_for_drain(inventory: Inventory) -> None:
+    inventory.set_setting(_SETTING, _ASKED)
+
+
+def drain_outcome(inventory: Inventory) -> int | None:
+    """The number of shards handed over, or None while the daemon is at work. Raises if it failed."""
+    outcome = inventory.setting(_SETTING)
+    if isinstance(outcome, int) or outcome == _ASKED:
+        return None if outcome == _ASKED else int(outcome)
+    raise UnreachableError(outcome or "the edge restarted while it was draining; run the command again")
+
+
+class Drain:
+    def __init__(
+        self, peer: Peer, inventory: Inventory, neighbours: Neighbours, couriers: Couriers, repair: Repair
+    ) -> None:
+        self._peer = peer
+        self._inventory = inventory
+        self._neighbours = neighbours
+        self._couriers = couriers
+        self._repair = repair
+        self._offload = peer.seams.offload
+        inventory.change("DELETE FROM settings WHERE name = ?", _SETTING)
+
+    async def run(self) -> int:
+        self._inventory.leaving = True
+        try:
+            await self._couriers.deliver(self._peer.key, [])  # What was being stored is in the index after this.
+            last_id = total = short = 0
+            where = f"blob > ? ORDER BY blob LIMIT {PAGE_ITEMS_MAX}"
+            while shards := await self._offload(self._inventory.copies, where, last_id):
+                last_id, total = shards[-1].id, total + len(shards)
+                short += await self._hand_out(shards, 2 if short else _TRIES)
+            if short:
+                raise UnreachableError(
+                    f"{short} of {total} shards could not be given enough copies, since too few other edges are up "
+                    "and have room; this edge stays in service"
+                )
+        except BaseException:
+            self._inventory.leaving = False
+            raise
+        return total
+
+    async def run_if_asked(self) -> None:
+        if await self._offload(self._inventory.setting, _SETTING) == _ASKED:
+            try:
+                outcome: int | str = await self.run()
+            except PeerloomError as error:
+                outcome = str(error)
+            await self._offload(self._inventory.set_setting, _SETTING, outcome)
+
+    async def _hand_out(self, shards: list[Copies], tries: int) -> int:
+        """Returns how many stay short of copies elsewhere. An edge that is down does not lower the number wanted."""
+        for attempt in range(tries):
+            await trio.sleep(_RETRY_S if attempt > 1 else 0)
+            await self._repair.place(shards)
+            view = self._neighbours.view()
+            wanted = max(1, min(2, len(self._peer.edges())), min(view.copies, len(view.standing)))
+            proven = await self._repair.proven(shards, view)
+            lacking = [shard.id for shard in shards if proven[shard.cid] < wanted]
+            if not (shards := await self._offload(self._inventory.copies_by_id, lacking)):
+                break
+        return len(shards)

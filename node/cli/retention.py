@@ -1,0 +1,135 @@
+"""`peerloom data archive`, `restore` and `retire`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from peerloom.netflow.errors import UsageError
+from peerloom.node.cli.common import home_option, json_option, report
+from peerloom.node.cli.data.shared import offline_option, open_studio, try_edges
+
+if TYPE_CHECKING:
+    from peerloom.datavault.studio.retention import Moved
+    from peerloom.node.studio import Studio
+
+_AMOUNT = click.FloatRange(min=0)
+older_than_option = click.option(
+    "--older-than", type=_AMOUNT, metavar="DAYS", help="Shards that the studio first saw this long ago."
+)
+keep_gb_option = click.option(
+    "--keep-gb", type=_AMOUNT, metavar="GB", help="The oldest shards, until this much is left."
+)
+
+
+def _move(home: Path, offline: bool, as_json: bool, verb: str, work: "Callable[[Studio], Moved]") -> None:
+    with open_studio(home) as studio:
+        online = try_edges(studio, offline, "Going on with the shards that the studio holds.")
+        moved = work(studio)
+        while studio.vault.mirror.compact():
+            pass
+        told = try_edges(studio, not online, "They will follow when the studio next reaches them.")
+        studio.catalog.refresh()
+    text = f"{verb.capitalize()} {moved.shards:,} shards ({moved.bytes:,} bytes)."
+    later = "" if told or not moved.shards else " The edges have not been told yet."
+    report({verb: moved.shards, "bytes": moved.bytes, "edges_told": told}, as_json, text + later)
+
+
+@click.command()
+@click.argument("url", required=False)
+@older_than_option
+@keep_gb_option
+@offline_option
+@home_option
+@json_option
+def archive(
+    url: str | None, older_than: float | None, keep_gb: float | None, offline: bool, home: Path, as_json: bool
+) -> None:
+    """Move shards, still sealed, from the edges and the studio to a folder or any fsspec URL.
+
+    They stay listed and readable. With no limit given, the project's keep_days and keep_gb choose the shards, and
+    with neither of those all are moved. URL is remembered, and the trainer then applies the project's limits there.
+
+    \b
+    Example:
+      peerloom data archive s3://my-bucket/shards --older-than 90 --home studio
+    """
+    from peerloom.datavault.policy import policy_of
+
+    def work(studio: "Studio") -> "Moved":
+        retention, policy = studio.vault.retention, policy_of(studio.trust.trust)
+        if (target := retention.url if url is None else url) is None:
+            raise UsageError("say where the archive is: a folder, or a URL such as s3://bucket/shards")
+        choices = [(older_than, keep_gb), (policy.keep_days, policy.keep_gb), (None, 0.0)]
+        return retention.archive(target, retention.choose(*next(pair for pair in choices if pair != (None, None))))
+
+    _move(home, offline, as_json, "archived", work)
+
+
+@click.command()
+@click.option("--version", metavar="NAME", help="Only the shards of this dataset version.")
+@offline_option
+@home_option
+@json_option
+def restore(version: str | None, offline: bool, home: Path, as_json: bool) -> None:
+    """Bring archived shards back to the studio and the edges. The archive keeps its copies.
+
+    \b
+    Example:
+      peerloom data restore --home studio
+    """
+    from peerloom.datavault.schema import schema_of
+
+    def work(studio: "Studio") -> "Moved":
+        cids = studio.vault.retention.archived()
+        if version is not None:
+            streams = schema_of(studio.trust.trust).streams
+            held = {cid for stream in streams for _, cid, _ in studio.catalog.listing(stream, version=version)}
+            cids = [cid for cid in cids if cid in held]
+        return studio.vault.retention.restore(cids)
+
+    _move(home, offline, as_json, "restored", work)
+
+
+@click.command()
+@click.argument("cids", nargs=-1, metavar="[CID]...")
+@click.option("--quarantined", is_flag=True, help="Shards that do not open, or that break the schema.")
+@older_than_option
+@keep_gb_option
+@offline_option
+@home_option
+@json_option
+def retire(
+    cids: tuple[str, ...],
+    quarantined: bool,
+    older_than: float | None,
+    keep_gb: float | None,
+    offline: bool,
+    home: Path,
+    as_json: bool,
+) -> None:
+    """Delete shards for good, from the edges and the studio, by a signed order.
+
+    A shard that a dataset version names is never deleted this way: archive it instead.
+
+    \b
+    Example:
+      peerloom data retire --quarantined --home studio
+    """
+    from peerloom.netflow.cid import parse_cid
+
+    if not cids and not quarantined and older_than is None and keep_gb is None:
+        raise UsageError("say which shards to retire: CIDs, --quarantined, --older-than or --keep-gb")
+    given = [parse_cid(text) for text in cids]
+
+    def work(studio: "Studio") -> "Moved":
+        retention = studio.vault.retention
+        old = retention.choose(older_than, keep_gb)
+        unnamed = retention.unnamed(old)
+        if len(unnamed) < len(old):
+            click.echo(f"Keeping {len(old) - len(unnamed):,} old shards that a dataset version names.", err=True)
+        junk = [cid for cid, _, _ in studio.catalog.quarantined()] if quarantined else []
+        return retention.retire([*given, *unnamed, *junk])
+
+    _move(home, offline, as_json, "retired", work)
