@@ -7,7 +7,7 @@ Each figure is the median of five releases, 20 AdamW steps apart. One row gives 
 like Flower's transfer. The other gives held-out samples, and spends time on making the diff small.
 Flower's round sends the same number of float32 weights to four clients, which reply with nothing.
 
-In virtual time, on simnet's transport: 30 edges and 1,000 devices, with round trips of 50 ms, 100 Mbit for each edge
+In simnet's virtual time: 30 edges and 1,000 devices, with round trips of 50 ms, 100 Mbit for each edge
 and the trainer, and 20 Mbit for each device. The clock starts at the registry, and computing takes no time on it.
 """
 
@@ -25,11 +25,10 @@ import trio
 from benchmarks.harness import ROOT, Row, run_script
 from benchmarks.support.flower_peer import FLOWER, flower_python
 from peerloom.node.local_network import LocalNetwork
-from peerloom.simnet.transport import run_simulation
+from peerloom.simnet import made_up_version, simulate
 from peerloom.trainer import publish
-from tests.networks import until
 from tests.processes import started
-from tests.releasing import PROJECT, linear, open_world
+from tests.releasing import PROJECT
 
 WIDTHS = (256, 864, 864, 32)  # 997,088 parameters.
 RELEASES = 5
@@ -72,26 +71,28 @@ def on_loopback(folder: Path) -> tuple[float, float]:
         return tuple(statistics.median(release(samples) for _ in range(RELEASES)) for samples in (None, held_out))
 
 
-async def at_scale(folder: Path, edges: int = 30, devices: int = 1000) -> tuple[float, float]:
-    """Virtual seconds until 99% of the devices run a 50 kB diff, and the trainer's traffic in copies of it."""
-    changes: list[float] = []
-    async with open_world(folder, edges) as world:
-        await world.submit(linear(0, 256))
-        for _ in range(devices):
-            last = await world.device(on_change=lambda: changes.append(trio.current_time()))
-            await trio.sleep(0.005)
-        await until(lambda: len(changes) == devices)
-        await trio.sleep(5)
-        changes.clear()
-        world.internet.traffic.clear()
+def at_scale(games: int = 1000) -> tuple[float, float]:
+    """Virtual seconds until 99% of the games run a 50 kB diff, and the trainer's traffic in copies of it."""
+    delays_s, copies = [], []
+
+    async def story(net):
+        first = await net.studio.publish("bot", made_up_version(0, 52_000))
+        await net.until(lambda: all(game.model("bot").version == first.version for game in net.games))
+        await net.sleep(5)
+        net.internet.traffic.clear()
         began = trio.current_time()
-        decision = await world.submit(linear(1, 256, changed_rows=58))
-        await until(lambda: len(changes) == devices)
-        await trio.sleep(10)  # The history's backup leaves too.
-        assert last.runs(decision.version)
-        assert decision.payload_bytes >= 50_000, decision.payload_bytes
-        sent_bytes = sum(count for (sender, _), count in world.internet.traffic.items() if sender == "studio")
-    return changes[math.ceil(0.99 * devices) - 1] - began, sent_bytes / decision.payload_bytes
+        for game in net.games:
+            game.on_assigned = lambda *_: delays_s.append(trio.current_time() - began)
+        diff = await net.studio.publish("bot", made_up_version(1, 52_000))
+        await net.until(lambda: all(game.model("bot").version == diff.version for game in net.games))
+        await net.sleep(10)  # The history's backup leaves too.
+        assert 50_000 <= diff.payload_bytes < 55_000, diff.payload_bytes
+        copies.append(
+            sum(sent for (host, _), sent in net.internet.traffic.items() if host == "studio") / diff.payload_bytes
+        )
+
+    simulate("scale", story, games=games, invariants=())
+    return delays_s[math.ceil(0.99 * games) - 1], copies[0]
 
 
 def run() -> list[Row]:
@@ -100,9 +101,9 @@ def run() -> list[Row]:
         statistics.median(run_script(python, "flower_round.py", kind, 997_088, rounds))
         for kind, rounds in (("superlink", 3), ("server", RELEASES))
     )
-    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
-        lossless_s, small_s = on_loopback(Path(one))
-        spread_s, copies = run_simulation(at_scale, Path(other))
+    with tempfile.TemporaryDirectory() as folder:
+        lossless_s, small_s = on_loopback(Path(folder))
+    spread_s, copies = at_scale()
     name = "release: publish to active on 4 clients"
     return [
         Row(name, "s", lossless_s, f"{FLOWER} SuperLink round", link_s, 10),

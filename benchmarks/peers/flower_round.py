@@ -6,6 +6,7 @@ Usage: flower_round.py superlink|server PARAMETERS ROUNDS. Prints each round's s
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -66,15 +67,15 @@ def free_port():
 
 @contextlib.contextmanager
 def started(*command):
-    with subprocess.Popen(list(map(str, command)), stdout=sys.stderr) as process:
+    with subprocess.Popen(list(map(str, command)), stdout=sys.stderr, start_new_session=True) as process:
         try:
             yield process
         finally:
-            process.terminate()
+            os.killpg(process.pid, signal.SIGKILL)  # With the processes that it started for each message.
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 400
+    deadline = time.monotonic() + 180
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("Flower did not get there")

@@ -25,9 +25,9 @@ def test_a_worse_model_is_rolled_back_and_an_equal_one_is_not():
 
 
 @pytest.mark.parametrize(("loss", "outcome"), [(0.8, "rolled back"), (-0.8, "everyone")])
-async def test_outcomes_in_sealed_shards_decide_a_rollout(tmp_path, autojump_clock, loss, outcome):
+def test_outcomes_in_sealed_shards_decide_a_rollout(tmp_path, loss, outcome):
     project = PROJECT.replace('metric = "won"', 'metric = "won", stages = [50, 100], tolerance = 0.3')
-    ending = await play_end_to_end(tmp_path, 36, loss, project)
+    ending = play_end_to_end(tmp_path, 30, loss, project)
     assert ending.outcome == outcome
 
 
