@@ -1,10 +1,12 @@
 """Drives the models' learning in one worker thread, and hands each candidate to the registry."""
 
 import logging
+import sqlite3
 from typing import Any
 
 import trio
 
+from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.peer import Peer
 from peerloom.node.studio import Studio
@@ -14,6 +16,7 @@ from peerloom.trainer.timetable import Timetable
 log = logging.getLogger(__name__)
 
 _IDLE_S = 0.5  # Other processes add to the vault too, so it is looked at this often even when no edge calls.
+_DISK_RETRY_S = 5.0
 
 
 class School:
@@ -27,9 +30,14 @@ class School:
 
     async def run(self, peer: Peer) -> None:
         while True:
-            busy = await self._studio.seams.offload(self._turn)
-            for name in [name for name in self._timetable.candidates if self._registry.accepts(name)]:
-                await self._submit(peer, name)
+            try:
+                busy = await self._studio.seams.offload(self._turn)
+                for name in [name for name in self._timetable.candidates if self._registry.accepts(name)]:
+                    await self._submit(peer, name)
+            except (StorageError, OSError, sqlite3.OperationalError) as error:  # Such as a full disk.
+                log.warning("training waits for the disk: %s", error)
+                busy = False
+                await trio.sleep(_DISK_RETRY_S)
             if not busy:
                 await trio.sleep(_IDLE_S)
 

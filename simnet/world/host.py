@@ -85,19 +85,22 @@ class Host(abc.ABC):
             self._tasks.start_soon(work, *arguments)
 
     async def call(self, work: Callable[[], Awaitable[Any]]) -> Any:
-        """Wait for the node to be up, and run `work` inside it. None if the node goes down first."""
+        """Wait for the node to be up, and run `work` inside it. None if the node goes down first.
+
+        An error goes to the caller, and does not stop the node.
+        """
         done, results = trio.Event(), [None]
 
         async def run() -> None:
             try:
                 with scope:
                     results[0] = await work()
-            except PeerloomError as error:
+            except Exception as error:
                 failures.append(error)
             finally:
                 done.set()
 
-        failures: list[PeerloomError] = []
+        failures: list[Exception] = []
         scope = trio.CancelScope()
         while not self.up:
             await trio.sleep(1)
