@@ -26,7 +26,12 @@ def catch_up(studio: Studio) -> None:
     studio.catalog.refresh()
 
 
-def require_whole(studio: Studio, version: str | None) -> None:
+def prepare(studio: Studio, version: str | None, offline: bool) -> None:
+    """Make sure that reading a version gives all of it, and nothing that has been erased."""
+    try:
+        studio.catalog.refresh() if offline else catch_up(studio)
+    except UnreachableError as error:
+        raise UnreachableError(f"{error}; the `offline` option reads what the studio already holds") from error
     if unread := studio.catalog.unread(version):
         raise UnreachableError(
             f"{unread} shards of this dataset cannot be read here; check that the archive can be reached, "
@@ -37,15 +42,14 @@ def require_whole(studio: Studio, version: str | None) -> None:
 class Dataset:
     """One version of a studio's data, or else the current dataset. It may be opened while the trainer runs.
 
-    The current dataset first catches up with the edges, unless `offline` is set.
+    It first catches up with the edges, which may know of new samples and new erasures, unless `offline` is set.
     """
 
     def __init__(self, home: Path | str, version: str | None = None, *, offline: bool = False) -> None:
         self._studio = Studio(home)
         self._version = version
         try:
-            self._studio.catalog.refresh() if offline or version else catch_up(self._studio)
-            require_whole(self._studio, version)
+            prepare(self._studio, version, offline)
         except BaseException:
             self.close()
             raise

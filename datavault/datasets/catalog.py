@@ -5,6 +5,7 @@ threads and processes may use one catalog: writers take turns, and readers do no
 """
 
 import contextlib
+import sqlite3
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from peerloom.datavault.datasets.refresh import Refresher
 from peerloom.datavault.schema import RowCodec, Stream, schema_of
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.shard import open_shard
+from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.errors import RefusedError, UsageError
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
@@ -60,10 +62,10 @@ class Catalog:
         self._folder, self._vault, self._trust, self._data_keys = folder, vault, trust, data_keys
         self._read_lock, self._write_lock = threading.Lock(), threading.Lock()
         self._file_lock = filelock.FileLock(folder / "catalog.lock", thread_local=False)
-        with self._file_lock:
+        with self._file_lock, self._explained():
             self._writer = Index(seams.disk.database(folder / "catalog.db").conn)
-            self._writer.create()
-        self._reader = Index(seams.disk.database(folder / "catalog.db").conn)
+            self._writer.create(seams.now())
+            self._reader = Index(seams.disk.database(folder / "catalog.db").conn)
         self._history = History(self._writer, vault, seams.now)
         self._refresher = Refresher(self._writer, self._history, vault, trust, data_keys, seams.now)
         vault.named = self.named
@@ -204,10 +206,6 @@ class Catalog:
         """The CID, reason and detail of each shard that is quarantined whole."""
         return self._rows("SELECT cid, reason, detail FROM shards WHERE state = 'quarantined' ORDER BY id")
 
-    def holds_tag(self, tag: bytes) -> bool:
-        """Whether a shard with this erasure tag has arrived, and has not been erased."""
-        return bool(self._rows("SELECT 1 FROM shards WHERE tag = ? AND +state != 'erased' LIMIT 1", tag))
-
     def unread(self, version: Version = None) -> int:
         """How many shards of a version have not been opened, because their bytes could not be had."""
         held = "(committed OR NOT named)" if version is None else held_by(self.version(version).number)
@@ -234,14 +232,22 @@ class Catalog:
         }
 
     @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            advice = "if it is damaged, stop the trainer and delete that folder, which is then rebuilt from the vault"
+            raise StorageError(f"cannot use the dataset index in {self._folder}: {error}; {advice}") from error
+
+    @contextlib.contextmanager
     def _writing(self) -> Iterator[Index]:
-        with self._write_lock, self._file_lock:
+        with self._write_lock, self._file_lock, self._explained():
             self._history.catch_up()
             yield self._writer
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Index]:
-        with self._read_lock:
+        with self._read_lock, self._explained():
             yield self._reader
 
     def _rows(self, sql: str, *parameters: object) -> list[Any]:
@@ -262,5 +268,5 @@ class Catalog:
         for cid, verdict in self._rows("SELECT cid, cleaning FROM shards WHERE id = ? AND state = 'indexed'", shard):
             with contextlib.suppress(RefusedError):  # It has just been erased or retired.
                 batch = open_shard(self._vault.read(cid), self._trust.trust.network, self._data_keys)
-                return cleaned(upgraded(batch, self.stream(batch.stream.name)), decode(verdict, Cleaning))
+                return upgraded(cleaned(batch, decode(verdict, Cleaning)), self.stream(batch.stream.name))
         return None

@@ -18,6 +18,8 @@ from peerloom.datavault.schema.declaration import conflicts
 from peerloom.datavault.schema.values import Array
 from peerloom.netflow.wire import Message
 
+WIDENED_BYTES_MAX = 2**30  # A shard may declare shorter text than the schema, and is padded when it is read.
+
 Part = Literal["final", "outcome"]
 
 
@@ -35,7 +37,15 @@ def schema_breach(batch: Batch, schema: Schema) -> str | None:
         return f"it has schema version {batch.schema_version}, and the newest known here is {schema.version}"
     if batch.stream.name not in schema.streams:
         return f"there is no stream {batch.stream.name!r}"
-    return next(conflicts(batch.stream, schema.streams[batch.stream.name]), None)
+    today = schema.streams[batch.stream.name]
+    if conflict := next(conflicts(batch.stream, today), None):
+        return conflict
+    recorded = {field.name for field in batch.stream.fields}
+    size = batch.rows * sum(field.size for field in today.fields if field.name in recorded)
+    for fields, part in ((today.fields, "final"), (today.outcome, "outcome")):
+        sizes = {field.name: field.size for field in fields}
+        size += sum(sizes[name] for segment in batch.segments for name in getattr(segment, part))
+    return f"with today's max_bytes, its text would take {size:,} bytes" if size > WIDENED_BYTES_MAX else None
 
 
 def widened(fields: Sequence[Field], packed: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -21,7 +21,7 @@ INDEX_FORMAT = 1
 _TABLES = """
 CREATE TABLE marks (name TEXT PRIMARY KEY, value INTEGER) WITHOUT ROWID;
 CREATE TABLE shards (
-    id INTEGER PRIMARY KEY, cid BLOB UNIQUE, state TEXT, tag BLOB, size INTEGER DEFAULT 0,
+    id INTEGER PRIMARY KEY, cid BLOB UNIQUE, state TEXT, size INTEGER DEFAULT 0,
     stream TEXT, samples INTEGER DEFAULT 0, episodes INTEGER DEFAULT 0, cleaning BLOB,
     seq INTEGER UNIQUE, working INTEGER DEFAULT 0,
     named INTEGER DEFAULT 0,      -- some version holds it
@@ -31,7 +31,6 @@ CREATE TABLE shards (
 );
 CREATE INDEX shards_by_state ON shards (state, judged_with);
 CREATE INDEX shards_by_stream ON shards (stream, seq);
-CREATE INDEX shards_by_tag ON shards (tag);
 CREATE INDEX shards_new ON shards (id) WHERE working AND NOT committed;
 CREATE INDEX shards_by_log ON shards (logged) WHERE state IN ('erased', 'retired');
 CREATE INDEX shards_lost ON shards (id) WHERE committed AND state IN ('erased', 'retired');
@@ -80,10 +79,12 @@ class Index:
         self.connection = connection
         self.execute = connection.execute
 
-    def create(self) -> None:
+    def create(self, now: float) -> None:
         found = self.value("PRAGMA user_version")
         if not found:
-            self.connection.executescript(f"BEGIN; {_TABLES} PRAGMA user_version = {INDEX_FORMAT}; COMMIT;")
+            # Readers keep their place, so a rebuilt index must number its shards above all those of the old one.
+            start = f"INSERT INTO marks VALUES ('seq', {int(now) * 100_000}); PRAGMA user_version = {INDEX_FORMAT};"
+            self.connection.executescript(f"BEGIN; {_TABLES} {start} COMMIT;")
         check_format("the dataset index", found or INDEX_FORMAT, INDEX_FORMAT)
 
     @contextlib.contextmanager

@@ -59,7 +59,7 @@ def take_in(index: Index, shard: int, opened: Batch, stream: Stream) -> None:
         _replays(index, batch)
     else:
         cleaning = _judge(index, batch, [field.name for field in opened.stream.fields])
-    kept = cleaned(batch, cleaning)
+    kept = cleaned(opened, cleaning)
     if not named:
         episodes = dict.fromkeys(segment.episode for segment in kept.segments)
         new = sum(not _is_current(index, stream, episode) for episode in episodes)

@@ -10,7 +10,7 @@ from peerloom.datavault.datasets.history import History
 from peerloom.datavault.datasets.index import Index
 from peerloom.datavault.datasets.intake import FragmentedError, take_in
 from peerloom.datavault.schema import schema_of
-from peerloom.datavault.shard import open_shard, read_header
+from peerloom.datavault.shard import open_shard
 from peerloom.netflow.cid import cid_text
 from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError
 from peerloom.netflow.trust_store import TrustStore
@@ -92,6 +92,7 @@ class Refresher:
             self._unreadable_at[shard] = self._now()
             return 0
         self._unreadable_at.pop(shard, None)
+        self._index.execute("UPDATE shards SET size = ? WHERE id = ?", (len(data), shard))
         if refusal := self._admit(shard, data):
             log.warning("quarantined shard %s: %s", cid_text(cid), refusal[1])
             self._index.execute(
@@ -104,8 +105,6 @@ class Refresher:
         """Index a shard, or give the reason and the detail of why not."""
         trust = self._trust.trust
         try:
-            tag = read_header(data).tag
-            self._index.execute("UPDATE shards SET tag = ?, size = ? WHERE id = ?", (tag, len(data), shard))
             batch = open_shard(data, trust.network, self._data_keys)
         except MalformedError as error:
             return "does_not_open", str(error)

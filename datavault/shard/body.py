@@ -22,6 +22,7 @@ from peerloom.netflow.wire import Count, Label, Message, decode, encode
 COLUMN_BYTES_MAX = 64 * 2**20  # Of all columns together, after decompression.
 CONTENTS_BYTES_MAX = 8 * 2**20
 SEGMENTS_MAX = 2**14
+ROWS_MAX = 2**20
 _WINDOW_BYTES_MAX = 2**23
 
 _Segments = Meta(max_length=SEGMENTS_MAX)
@@ -72,7 +73,7 @@ def _check_values(stream: Stream, segments: list[Segment]) -> None:
 def encode_body(batch: Batch) -> bytes:
     segments, fields = batch.segments, batch.stream.fields
     rows = sum(segment.rows for segment in segments)
-    if len(segments) > SEGMENTS_MAX or rows * batch.stream.row_bytes > COLUMN_BYTES_MAX:
+    if len(segments) > SEGMENTS_MAX or rows > ROWS_MAX or rows * batch.stream.row_bytes > COLUMN_BYTES_MAX:
         raise ShardTooLargeError(f"{rows} samples in {len(segments)} segments do not fit one shard")
     for field in fields:
         column = batch.columns[field.name]
@@ -151,8 +152,8 @@ def decode_body(body: bytes | memoryview) -> Batch:
             contents = decode(_read(reader, length).data, _Contents)
             stream = _stream(bytes(contents.stream))
             segments, rows = _segments(contents, stream), sum(contents.rows)
-            if rows * stream.row_bytes > COLUMN_BYTES_MAX:
-                raise MalformedError(f"the shard's columns are over {COLUMN_BYTES_MAX:,} bytes")
+            if rows > ROWS_MAX or rows * stream.row_bytes > COLUMN_BYTES_MAX:
+                raise MalformedError(f"the shard's columns are over {ROWS_MAX:,} rows or {COLUMN_BYTES_MAX:,} bytes")
             columns = {}
             for field, transform in zip(stream.fields, contents.transforms, strict=True):
                 data = _read(reader, transforms.stored_size(transform, field, rows))

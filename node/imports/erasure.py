@@ -41,13 +41,15 @@ def forget(studio: Studio, player: str | None) -> int:
     They are gone here at once, and from the edges after the vault's next sync.
     """
     studio.catalog.refresh()
-    tokens = []
+    mirror, tokens = studio.vault.mirror, []
     for payload in studio.vault.records(_LOG):
         record = decode(payload, _Import)
         check_format("an import record", record.format, IMPORT_FORMAT)
         secret = player_secret(studio, record.salt, player and player.strip())
-        possible = (erasure_token(secret, counter) for counter in range(record.shards_max))
-        tokens += [token for token in possible if studio.catalog.holds_tag(erasure_tag(token))]
+        for counter in range(record.shards_max):
+            tag = erasure_tag(token := erasure_token(secret, counter))
+            if mirror.knows_tag(tag) and not mirror.is_erased(tag):
+                tokens.append(token)
     if tokens:
         studio.vault.add_tokens(tokens)
         studio.catalog.refresh()

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from peerloom.netflow.errors import UnreachableError
 from peerloom.node.cli.common import home_option, json_option, printable, report
 from peerloom.node.cli.data.shared import offline_option, open_studio, progress_bar, try_edges, version_option
 
@@ -119,7 +118,7 @@ def export(
     """
     from peerloom.datavault.tables import write_batches
     from peerloom.datavault.tables.formats import format_of
-    from peerloom.node.dataset import catch_up, require_whole
+    from peerloom.node.dataset import prepare
 
     format = format or format_of(output)
     samples = 0
@@ -127,12 +126,10 @@ def export(
         declared = studio.catalog.stream(stream)
         for name in actions:
             declared.field(name)
-        try:
-            if not offline and (version is None or studio.catalog.unread(version)):
-                catch_up(studio)
-        except UnreachableError as error:
-            raise UnreachableError(f"{error}; with --offline, the export holds what the studio has") from error
-        require_whole(studio, version)
+        prepare(studio, version, offline)
+        status = studio.catalog.status(stream)
+        if status["quarantined_shards"] or status["dropped_samples"].keys() - {"duplicate"}:
+            click.echo(f"Some samples are quarantined; `peerloom data stats {stream}` says why.", err=True)
         total = sum(rows for _, _, rows in studio.catalog.listing(stream, version=version))
         with progress_bar("Exporting") as progress:
 

@@ -55,13 +55,13 @@ def stats(stream: str | None, version: str | None, offline: bool, home: Path, as
     """
     from peerloom.datavault.datasets.stats import stream_stats
     from peerloom.datavault.schema import schema_of
-    from peerloom.node.dataset import require_whole
+    from peerloom.node.dataset import prepare
 
     with open_studio(home) as studio:
         catalog = studio.catalog
         names = [catalog.stream(stream).name] if stream else list(schema_of(studio.trust.trust).streams)
-        try_edges(studio, offline or version is not None, "These figures are of what the studio holds.")
-        require_whole(studio, version)
+        try_edges(studio, offline, "These figures are of what the studio holds.")
+        prepare(studio, version, offline=True)
         with_figures = {name: stream_stats(catalog, name, version) for name in names}
         status = catalog.status(stream)
         refused = [(cid_text(cid), *why) for cid, *why in catalog.quarantined()[-_LISTED_MAX:]]

@@ -143,7 +143,7 @@ def diff(old: str | None, new: str | None, offline: bool, home: Path, as_json: b
       peerloom data diff v3 v7 --home studio
     """
     with open_studio(home) as studio:
-        try_edges(studio, offline or new is not None, "This compares with what the studio holds.")
+        try_edges(studio, offline, "This compares with what the studio holds.")
         start = studio.catalog.version(old) if old else studio.catalog.newest()
         if start is None:
             raise UsageError("there is no version to compare with; `peerloom data commit` makes one")

@@ -81,6 +81,13 @@ def test_shards_that_do_not_open_or_break_the_schema_are_quarantined(studio, mon
     assert "changed from int32 to float32" in studio.catalog.quarantined()[1][2]
 
 
+def test_a_small_shard_cannot_ask_for_much_memory_by_declaring_short_text(tmp_path):
+    with new_studio(tmp_path, '[streams.play.fields]\nsay = { dtype = "text", max_bytes = 65536 }') as studio:
+        stream, rows = Stream("play", (Field("say", "text", max_bytes=1),)), 2**20
+        add(studio, Batch(stream, 1, {"say": np.zeros(rows, "S1")}, [Segment(episode_id(0), 0, rows)]))
+        assert "its text would take" in studio.catalog.quarantined()[0][2]
+
+
 def test_old_shards_read_under_a_new_schema(tmp_path):
     old = '[streams.play.fields]\nx = "float32"\nsay = { dtype = "text", max_bytes = 2, default = "hi" }\n'
     with new_studio(tmp_path, old) as studio:

@@ -1,6 +1,7 @@
 import contextlib
 import random
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from peerloom.datavault.datasets import history
 from peerloom.datavault.datasets.records import LOG, Record
-from peerloom.netflow.errors import MalformedError, UsageError
+from peerloom.netflow.errors import MalformedError, PeerloomError, UsageError
 from peerloom.netflow.wire import decode, encode
 from peerloom.node.studio import Studio
 from tests.samples import PLAY, add, episode_id, play, write_streams, xs
@@ -149,6 +150,20 @@ def test_a_versions_record_grows_with_the_change_alone(studio, monkeypatch):
     add(studio, play(studio, "one more", [0]))
     studio.catalog.commit("")
     assert len(studio.vault.records(LOG)[-1]) < 300
+
+
+def test_a_damaged_index_says_what_to_do_and_its_successor_numbers_shards_higher(studio, monkeypatch):
+    add(studio, play(studio, "a", [1]))
+    ((seq, cid, _),) = studio.catalog.listing("play")
+    studio.close()
+    (studio.home / "datasets" / "catalog.db").write_bytes(b"?" * 4096)
+    with Studio(studio.home) as again:
+        with pytest.raises(PeerloomError, match="delete that folder"):
+            again.catalog.refresh()
+        shutil.rmtree(studio.home / "datasets")
+        monkeypatch.setattr(again.seams, "now", lambda: time.time() + 1)
+        again.catalog.refresh()
+        assert [entry.cid for entry in again.catalog.batches("play", after=seq)] == [cid]
 
 
 def test_several_writers_share_one_history(studio):
