@@ -194,7 +194,8 @@ class Pubsub:
             self.peer_topics.pop(topic, None)
 
     async def _take(self, neighbour: ID, message: rpc_pb2.Message) -> None:
-        if self.seen_messages.has(self.get_message_id(message)):
+        # After a restart, our own earlier messages are not among those seen.
+        if self.seen_messages.has(self.get_message_id(message)) or message.from_id == self._id.to_bytes():
             return
         author = key_of(message.from_id)
         if len(message.seqno) != 8 or len(message.topicIDs) != 1 or len(message.data) > GOSSIP_BYTES_MAX:

@@ -97,7 +97,7 @@ class Gossip:
 
     def _admit(self, author: bytes, topic: str, data: bytes) -> bool:
         """The neighbour is not blamed for what an author signed: its charter may be older or newer than ours."""
-        if author == self._board.key or not _gossips(self._board.trust.trust.member(author)):
+        if not _gossips(self._board.trust.trust.member(author)):
             self._board.counters["gossip_unknown_author"] += 1
             return False
         ration = self._authors.setdefault(author, TokenBucket(2 * _MESSAGES_PER_S, 4 * _BURST))
