@@ -44,11 +44,10 @@ async def _check_edge(home: Home) -> "CheckReport":
     from peerloom.datavault.keeper.check import check_edge
     from peerloom.netflow.peer import Peer
     from peerloom.node.invite import identity
-    from peerloom. import running
 
     key = identity(home)
     with open_inventory(home) as inventory:
-        async with running(Peer(inventory.trust, inventory.seams, vouch=key)) as peer:
+        async with Peer(inventory.trust, inventory.seams, vouch=key).running() as peer:
             return await check_edge(inventory, peer, key.public)
 
 
