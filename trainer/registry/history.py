@@ -4,12 +4,14 @@ The database's write lock is the registry's lock, so the trainer and any number 
 """
 
 import contextlib
+import sqlite3
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from peerloom.datavault.artifacts import Artifact
+from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import Bytes16, Message, check_format, decode, encode
@@ -85,6 +87,7 @@ def parse_entry(body: bytes) -> Entry:
 
 class History:
     def __init__(self, path: Path, disk: Disk) -> None:
+        self._path = path
         self._db = disk.database(path)
         self._turn = threading.RLock()
         self._db.executescript(_SCHEMA)
@@ -194,5 +197,8 @@ class History:
         self._run("INSERT OR REPLACE INTO counters VALUES (?, ?)", name, value)
 
     def _run(self, sql: str, *values: object) -> list[Any]:
-        with self._turn:
-            return list(self._db.conn.execute(sql, values))
+        try:
+            with self._turn:
+                return list(self._db.conn.execute(sql, values))
+        except sqlite3.OperationalError as error:
+            raise StorageError(f"cannot use the model log {self._path}: {error}") from error

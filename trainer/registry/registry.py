@@ -158,7 +158,7 @@ class Registry:
         try:
             await self._courier.push(peer)
         except (UnreachableError, RefusedError) as error:
-            later = "the trainer, or the next `peerloom model` command, will send it"
+            later = "do not repeat it: the trainer, or `peerloom model status`, will send it"
             raise UnreachableError(f"the release is signed, but no edge has taken it ({error}); {later}") from error
         finally:
             await self._refresh()

@@ -17,6 +17,7 @@ from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.export import from_onnx
 from peerloom.trainer.publishing import publish_candidate
 from peerloom.trainer.registry import Terms
+from tests.processes import wait_for
 from tests.releasing import PROJECT, linear, linear_onnx, weight
 
 
@@ -91,6 +92,14 @@ def test_mistakes_are_named(model, files, tmp_path):
     model("pin", "known", "ffffffff", fails="no version")
     model("rollback", "known", fails="no earlier version")
     assert len(model("log", "known")) == 1
+
+
+def test_replacing_the_release_key_signs_the_live_state_again(network, model, files):
+    version = model("publish", "rekeyed", files[0])["version"]
+    rotate = ["network", "rotate-key", "release", "--home", str(network.studio.path)]
+    assert CliRunner().invoke(cli, rotate, catch_exceptions=False).exit_code == 0
+    expected = {"release": 2, "epoch": 2, "stable": version}
+    wait_for(lambda: network.edges[0].read_status()["releases"]["models"].get("rekeyed") == expected, 60)
 
 
 def test_publishers_at_once_get_a_number_each(network, model):

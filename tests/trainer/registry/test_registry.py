@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import trio
 
-from peerloom.netflow.errors import UnreachableError, UsageError
+from peerloom.netflow.errors import PeerloomError, UnreachableError, UsageError
 from peerloom.node.models import BadModelError, Session, Shelf
 from peerloom.node.studio import recover_studio
 from peerloom.trainer.candidate import Score
@@ -149,6 +149,17 @@ async def test_a_release_that_no_edge_took_is_sent_later(tmp_path, autojump_cloc
             await world.submit(linear(1, 300))
         await world.start_edge("edge-1")
         await (await world.device()).comes_to_run(linear(1, 300).hash)
+
+
+async def test_a_full_disk_at_the_studio_is_named_and_changes_nothing(tmp_path, autojump_clock):
+    async with open_world(tmp_path, 1, daemon=False) as world:
+        await world.submit(linear(0))
+        database = world.registry._book.history._db
+        database.execute("PRAGMA max_page_count = 1")  # No more than it has.
+        with pytest.raises(PeerloomError, match=r"model log.*full"):
+            await world.submit(linear(1), settings={"notes": "long" * 9000})
+        database.execute("PRAGMA max_page_count = 100000")
+        assert (await world.submit(linear(1))).release == 2
 
 
 async def test_an_edge_that_only_the_trainer_can_reach_is_told_directly(tmp_path, autojump_clock):
