@@ -78,7 +78,9 @@ class Router(GossipSub):
 
     async def handle_graft(self, graft_msg: rpc_pb2.ControlGraft, sender_peer_id: ID) -> None:
         mesh = self.mesh.get(graft_msg.topicID, set())
-        if len(mesh) >= MESH_MAX and sender_peer_id not in mesh:
+        is_full = len(mesh) >= MESH_MAX and sender_peer_id not in mesh
+        # An early graft does not lengthen the wait, as it does in stock: two peers could keep each other out for ever.
+        if is_full or self._check_back_off(sender_peer_id, graft_msg.topicID):
             await self.emit_prune(graft_msg.topicID, sender_peer_id, False, False)
         else:
             await super().handle_graft(graft_msg, sender_peer_id)
@@ -91,9 +93,6 @@ class Router(GossipSub):
 
     def _check_back_off(self, peer: ID, topic: str) -> bool:
         return self._backed_off.get((peer, topic), 0.0) > trio.current_time()
-
-    def _add_back_off(self, peer: ID, topic: str, is_unsubscribe: bool, backoff_duration: int = 0) -> None:
-        """An early graft does not lengthen the wait: two peers could keep each other out for ever."""
 
     def _allow(self, *_: object) -> bool:
         return True

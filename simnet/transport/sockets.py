@@ -10,7 +10,9 @@ import trio
 if TYPE_CHECKING:
     from peerloom.simnet.transport.internet import Machine
 
-_SEGMENT_BYTES = 2**16  # Connections take turns on an uplink in pieces of this size.
+_SEGMENT_BYTES = 2**16  # Connections take turns on an uplink in pieces of this size,
+_SEGMENT_S = 0.5  # or smaller ones on a slow path, which would otherwise seem silent between them.
+_PACKET_BYTES = 1460
 _BUFFER_BYTES = 2**21  # Sent and not yet read, as the kernels at both ends would hold.
 _END = b""
 
@@ -40,13 +42,14 @@ class MemorySocket:
 
     async def send_all(self, data: bytes | memoryview) -> None:
         machine, target = self.machine, self.remote.machine
-        for start in range(0, len(data), _SEGMENT_BYTES):
+        step = int(max(_PACKET_BYTES, min(_SEGMENT_BYTES, _SEGMENT_S * min(machine.bytes_per_s, target.bytes_per_s))))
+        for start in range(0, len(data), step):
             if start and machine.uplink_free_at > trio.current_time():
                 await trio.sleep_until(machine.uplink_free_at)
             while self._unread_bytes >= _BUFFER_BYTES and self._fails_at == math.inf:
                 await self._writer.park()
             self._check()
-            segment = bytes(data[start : start + _SEGMENT_BYTES])
+            segment = bytes(data[start : start + step])
             self._unread_bytes += len(segment)
             self.sent_bytes += len(segment)
             machine.sent_bytes += len(segment)
@@ -54,7 +57,7 @@ class MemorySocket:
             for tap in machine.internet.taps:
                 tap(machine, target, segment)
             self._transmit(segment)
-        if len(data) >= _SEGMENT_BYTES:
+        if len(data) >= step:
             await trio.sleep_until(machine.uplink_free_at)
         else:
             await trio.lowlevel.checkpoint_if_cancelled()

@@ -31,13 +31,15 @@ def admit(net, key, addresses=(), role="trainer"):
     net.update(members=[*others, Member(key.hex()[:8], role, key, tuple(addresses))])
 
 
-class Ours:
+class Host:
     def __init__(self, net, key):
         self._net = net
         self._key = key
         self.key = key.public
         self.heard = []
 
+
+class Ours(Host):
     async def start(self, address="/ip4/127.0.0.1/tcp/0"):
         admit(self._net, self.key)
         self.peer = await self._net.start(self.key.hex()[:8], key=self._key, listen=[address], trust=self._net.trust)
@@ -80,13 +82,7 @@ class Ours:
         await self.peer.gossip(NEWS, Note(data))
 
 
-class Stock:
-    def __init__(self, net, key):
-        self._net = net
-        self._key = key
-        self.key = key.public
-        self.heard = []
-
+class Stock(Host):
     async def start(self, address="/ip4/127.0.0.1/tcp/0"):
         admit(self._net, self.key)
         self._scope, self._stopped = trio.CancelScope(), trio.Event()

@@ -76,6 +76,11 @@ async def test_a_subscriber_outside_the_mesh_is_offered_a_message_and_can_fetch_
     await send(control={"ihave": [{"topicID": NEWS.name, "messageIDs": [message_id]}]})
     assert (await next_rpc()).control.iwant[0].messageIDs == [message_id]
 
+    await send(control={"graft": [{"topicID": NEWS.name}]})  # Too soon after its own prune.
+    while not (await next_rpc()).control.prune:
+        pass
+    assert not edge.counters
+
 
 async def test_a_burst_is_paced_and_arrives_whole(net, autojump_clock):
     heard = listen(net.edges[0])
