@@ -1,7 +1,4 @@
-"""Handing an edge's shards over before it leaves. It deletes nothing, so stopping half way is safe.
-
-`peerloom drain` reaches a running daemon through a setting in the index, which both processes can open.
-"""
+"""Handing an edge's shards over before it leaves. It deletes nothing, so stopping half way is safe."""
 
 import trio
 
@@ -10,25 +7,11 @@ from peerloom.datavault.keeper.couriers import Couriers
 from peerloom.datavault.keeper.inventory import Copies, Inventory
 from peerloom.datavault.keeper.neighbours import Neighbours
 from peerloom.datavault.keeper.repair import Repair
-from peerloom.netflow.errors import PeerloomError, UnreachableError
+from peerloom.netflow.errors import UnreachableError
 from peerloom.netflow.peer import Peer
 
 _TRIES = 8
 _RETRY_S = 3.0  # With the tries, outlasts a shunning and another edge's promise to send.
-_SETTING = "drain"
-_ASKED = b"asked"  # The answer takes its place: a count of shards, or the text of an error.
-
-
-def ask_for_drain(inventory: Inventory) -> None:
-    inventory.set_setting(_SETTING, _ASKED)
-
-
-def drain_outcome(inventory: Inventory) -> int | None:
-    """The number of shards handed over, or None while the daemon is at work. Raises if it failed."""
-    outcome = inventory.setting(_SETTING)
-    if isinstance(outcome, int) or outcome == _ASKED:
-        return None if outcome == _ASKED else int(outcome)
-    raise UnreachableError(outcome or "the edge restarted while it was draining; run the command again")
 
 
 class Drain:
@@ -41,7 +24,6 @@ class Drain:
         self._couriers = couriers
         self._repair = repair
         self._offload = peer.seams.offload
-        inventory.change("DELETE FROM settings WHERE name = ?", _SETTING)
 
     async def run(self) -> int:
         self._inventory.leaving = True
@@ -61,14 +43,6 @@ class Drain:
             self._inventory.leaving = False
             raise
         return total
-
-    async def run_if_asked(self) -> None:
-        if await self._offload(self._inventory.setting, _SETTING) == _ASKED:
-            try:
-                outcome: int | str = await self.run()
-            except PeerloomError as error:
-                outcome = str(error)
-            await self._offload(self._inventory.set_setting, _SETTING, outcome)
 
     async def _hand_out(self, shards: list[Copies], tries: int) -> int:
         """Returns how many stay short of copies elsewhere. An edge that is down does not lower the number wanted."""

@@ -38,7 +38,7 @@ class Copies(NamedTuple):
     holders: list[bytes]  # Other edges.
 
 
-def _mark(edge: bytes) -> str:
+def holder_mark(edge: bytes) -> str:
     """How an edge appears in a list of holders."""
     return edge[:6].hex() + " "
 
@@ -161,7 +161,7 @@ class Inventory(Holdings):
         )
 
     def copies(self, where: str, *values: object) -> list[Copies]:
-        edges = {_mark(edge.key)[:-1]: edge.key for edge in self.trust.trust.edges}
+        edges = {holder_mark(edge.key)[:-1]: edge.key for edge in self.trust.trust.edges}
         query = f"SELECT id, cid, size, holders FROM copies CROSS JOIN blobs ON id = blob WHERE +kind = 1 AND {where}"
         return [
             Copies(number, cid, size, [edges[mark] for mark in marks.split() if mark in edges])
@@ -177,7 +177,7 @@ class Inventory(Holdings):
         statement = f"""UPDATE copies SET holders = {change}, state = 0 WHERE {known} instr(holders, ?1)
             AND blob IN (SELECT id FROM blobs WHERE +kind = 1 AND cid IN (%s))"""
         with self.writing():
-            self.rows_among(statement, list(cids), _mark(edge))
+            self.rows_among(statement, list(cids), holder_mark(edge))
 
     def set_states(self, states: dict[int, State], as_of: dict[int, list[bytes]]) -> None:
         """Leaves alone a shard whose holders have changed from `as_of`, by id, while repair was looking."""
@@ -239,7 +239,7 @@ class Inventory(Holdings):
     def _heard(self, edge: bytes, page: Page, anew: bool) -> None:
         if anew:
             query = "UPDATE copies SET holders = replace(holders, ?1, ''), state = 0 WHERE instr(holders, ?1)"
-            self.change(query, _mark(edge))
+            self.change(query, holder_mark(edge))
         self.note_holder(edge, [entry.cid for entry in page.held if entry.kind == Kind.SHARD], True)
         self.note_holder(edge, page.lost, False)
         tokens = map(token_blob, page.claims)

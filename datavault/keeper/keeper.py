@@ -48,7 +48,7 @@ class Keeper:
         async with trio.open_nursery() as nursery:
             await nursery.start(self._couriers.run)
             nursery.start_soon(self.puller.follow)
-            for chore in (self._announce, self._repair, self._spot_check, self._tidy, self._scrub, self._leave):
+            for chore in (self._announce, self._repair, self._spot_check, self._tidy, self._scrub):
                 nursery.start_soon(repeat, chore, self._peer.counters)
             task_status.started()
 
@@ -121,10 +121,6 @@ class Keeper:
 
     async def _tidy(self) -> None:
         await scrub.tidy(self.inventory, self.puller, waste=0.01 if self.inventory.full else 0.25)
-
-    async def _leave(self) -> None:
-        await trio.sleep(_TICK_S / 2)
-        await self._drain.run_if_asked()
 
     async def _scrub(self) -> None:
         await scrub.scrub(self.inventory)

@@ -5,7 +5,7 @@ bundle that might exist. Erasure replaces a bundle with one that has zeros where
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,8 @@ class Archive:
 
     def prepare(self, url: str) -> None:
         with _filesystem(url) as (filesystem, root):
+            if "memory" in filesystem.protocol:
+                raise UsageError("an archive in memory does not outlast this process")
             filesystem.makedirs(root, exist_ok=True)
 
     def put(self, url: str, cids: Sequence[bytes]) -> list[Blob]:
@@ -139,7 +141,7 @@ class Archive:
         with _filesystem(url) as (filesystem, root):
             if content is None and not filesystem.exists(root):
                 raise UnreachableError(f"the archive {shown_url(url)} is not there")  # It may be an unmounted disk.
-            if filesystem.exists(f"{root}/{name}.part"):
+            with suppress(FileNotFoundError):
                 filesystem.rm_file(f"{root}/{name}.part")
         if content is not None:
             cleaned = bytearray(content)
@@ -156,10 +158,17 @@ class Archive:
             filesystem.pipe_file(f"{path}.part", content)
             if local:
                 self._mirror.disk.sync(Path(f"{path}.part"))
-            if filesystem.cat_file(f"{path}.part") == content:
+            if filesystem.cat_file(f"{path}.part") != content:
+                filesystem.rm_file(f"{path}.part")
+            elif (
+                filesystem.async_impl
+            ):  # An object store. Its `mv` ends in a bulk delete, which some S3 servers refuse.
+                filesystem.cp_file(f"{path}.part", path)
+                filesystem.rm_file(f"{path}.part")
+            else:
                 filesystem.mv(f"{path}.part", path)
-                if local:
-                    self._mirror.disk.sync(Path(root))
+            if local:
+                self._mirror.disk.sync(Path(root))
         if self._fetch(url, name) != content:
             raise UnreachableError(f"the archive {shown_url(url)} did not return what was written to it")
 

@@ -53,9 +53,10 @@ class Retention:
 
     @property
     def url(self) -> str | None:
-        """Where shards were last archived."""
-        mirror = self._mirror
-        url: str | None = mirror.setting("archive") or mirror.value("SELECT url FROM bundles ORDER BY name DESC")
+        """Where shards were last archived. The history says so too, for a studio that was recovered."""
+        query = """SELECT url FROM bundles WHERE id IN (SELECT bundle FROM archived JOIN orders USING (cid))
+            ORDER BY name DESC"""
+        url: str | None = self._mirror.setting("archive") or self._mirror.value(query)
         return url
 
     def choose(self, keep_days: float | None, keep_gb: float | None) -> list[Listed]:

@@ -10,7 +10,7 @@ from peerloom.node.cli.common import LazyGroup, printable
 
 _COMMANDS = {
     name: f"peerloom.node.cli.{name}:{name}"
-    for name in ("data", "drain", "forget", "generate", "init", "network", "run", "status", "up", "vault")
+    for name in ("data", "forget", "generate", "init", "network", "run", "status", "up", "vault")
 }
 _COMMANDS |= {name: f"peerloom.node.cli.operate:{name}" for name in ("dashboard", "doctor", "drain", "service")}
 _TRAINER_PACKAGES = {"torch", "onnx", "onnxscript", "tensorboardX"}

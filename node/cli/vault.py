@@ -12,7 +12,6 @@ from peerloom.node.cli.common import FILE, home_option, json_option, report, wit
 from peerloom.node.home import Home
 
 if TYPE_CHECKING:
-    from peerloom.datavault.keeper.inventory import Inventory
     from peerloom.datavault.store.scrub import CheckReport
     from peerloom.netflow.peer import Peer
     from peerloom.node.studio import Studio
@@ -28,26 +27,19 @@ def vault() -> None:
     """
 
 
-def open_inventory(home: Home) -> "contextlib.closing[Inventory]":
-    """An edge's store, which its daemon may have open too."""
-    from peerloom.datavault.keeper.inventory import Inventory
-    from peerloom.netflow.seams import Seams
-    from peerloom.netflow.trust_store import TrustStore
-    from peerloom.node.settings import load_settings
-
-    seams = Seams()
-    trust = TrustStore(home.network_file, seams.disk)
-    return contextlib.closing(Inventory(home.path / "vault", trust, seams, load_settings(home).quota_bytes))
-
-
 async def _check_edge(home: Home) -> "CheckReport":
     from peerloom.datavault.keeper.check import check_edge
+    from peerloom.datavault.keeper.inventory import Inventory
     from peerloom.netflow.peer import Peer
+    from peerloom.netflow.seams import Seams
+    from peerloom.netflow.trust_store import TrustStore
     from peerloom.node.invite import identity
+    from peerloom.node.settings import load_settings
 
-    key = identity(home)
-    with open_inventory(home) as inventory:
-        async with Peer(inventory.trust, inventory.seams, vouch=key).running() as peer:
+    key, seams, settings = identity(home), Seams(), load_settings(home)
+    trust = TrustStore(home.network_file, seams.disk)
+    with contextlib.closing(Inventory(home.path / "vault", trust, seams, settings.quota_bytes)) as inventory:
+        async with Peer(trust, seams, vouch=key, limits=settings.limits).running() as peer:
             return await check_edge(inventory, peer, key.public)
 
 

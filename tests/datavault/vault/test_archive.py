@@ -1,0 +1,108 @@
+import contextlib
+import subprocess
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from peerloom.datavault.studio import StudioVault, archive
+from peerloom.netflow.errors import UnreachableError, UsageError
+from tests.datavault.vault.support import cids, datas, lone_studio, make_shards, on_disk, spoil
+from tests.processes import started
+
+SYSTEM_PYTHON = Path("/usr/bin/python3")
+
+
+@pytest.fixture
+def vault(tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "BUNDLE_SHARDS_MAX", 8)
+    with contextlib.closing(StudioVault(tmp_path / "vault", *lone_studio(tmp_path))) as opened:
+        yield opened
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return str(tmp_path / "archive")
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    pytest.importorskip("s3fs")
+    if not SYSTEM_PYTHON.exists() or subprocess.run([SYSTEM_PYTHON, "-c", "import swift"]).returncode:
+        pytest.skip("the S3 server is missing: install Debian's python3-swift")
+    with started(
+        [SYSTEM_PYTHON, "-I", Path(__file__).with_name("s3_server.py"), tmp_path / "s3"], stdout=subprocess.PIPE
+    ) as server:
+        endpoint = f"http://127.0.0.1:{int(server.stdout.readline())}"
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setitem(
+            fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "studio:archivist", "secret": "test-secret"}
+        )
+        yield "s3://archive/shards"
+
+
+def archive_all(vault, url):
+    return vault.retention.archive(url, vault.retention.choose(None, 0))
+
+
+@pytest.mark.parametrize("place", ["folder", "s3"])
+def test_archived_shards_stay_readable_and_erasure_reaches_them(vault, place, request):
+    url, shards = request.getfixturevalue(place), make_shards(20)
+    filesystem, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+    vault.add_shards(datas(shards))
+    assert archive_all(vault, url).shards == 20
+    assert len(vault.events()) == 20
+    assert not any(on_disk(vault.mirror.folder, shard) for shard in shards)
+    assert [vault.read(cid) for cid in cids(shards)] == datas(shards)
+
+    vault.add_tokens([shards[0].token])
+    assert vault.retention.restore(vault.retention.archived()).shards == 19
+    vault.add_tokens([shards[9].token])  # The archive keeps its copy of a restored shard.
+    assert archive_all(vault, url).shards == 18
+    bundles = [filesystem.cat_file(path) for path in filesystem.find(root)]
+    assert len(bundles) == 3
+    assert [shard for shard in shards if not any(shard.data in bundle for bundle in bundles)] == [shards[0], shards[9]]
+
+
+def test_an_erasure_waits_for_an_archive_that_is_away(vault, folder, tmp_path):
+    shards = make_shards(2)
+    vault.add_shards(datas(shards))
+    archive_all(vault, folder)
+    Path(folder).rename(tmp_path / "unmounted")
+    vault.add_tokens([shards[0].token])
+    assert vault.status()["archive_erasures_pending"] == 1
+    with pytest.raises(UnreachableError):
+        vault.read(shards[1].cid)
+    (tmp_path / "unmounted").rename(folder)
+    (vault.mirror.folder / "index.db").unlink()
+    vault.add_tokens([])
+    assert (on_disk(Path(folder), shards[0]), vault.read(shards[1].cid)) == (False, shards[1].data)
+
+
+def test_nothing_leaves_until_the_archive_has_given_it_back(vault, folder, tmp_path, monkeypatch):
+    shards = make_shards(3)
+    vault.add_shards(datas(shards))
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match="nowhere"):
+        archive_all(vault, "nowhere://user:password@host/path")
+    with pytest.raises(UnreachableError, match="cannot reach the archive"):
+        archive_all(vault, str(tmp_path / "file" / "folder"))
+    with pytest.raises(UsageError, match="does not outlast"):
+        archive_all(vault, "memory://shards")
+    with monkeypatch.context() as patch:
+        patch.setattr(vault.mirror.disk, "sync", lambda path: path.suffix == ".part" and path.write_bytes(b"cut short"))
+        with pytest.raises(UnreachableError, match="did not return"):
+            archive_all(vault, folder)
+    assert (vault.status()["shards"], vault.retention.url) == (3, None)
+    assert archive_all(vault, folder).shards == 3
+
+
+def test_a_restore_brings_back_what_is_intact_and_names_what_is_not(vault, folder):
+    shards = make_shards(3)
+    vault.add_shards(datas(shards))
+    archive_all(vault, folder)
+    spoil(Path(folder), shards[1])
+    with pytest.raises(UnreachableError, match="missing from the archive"):
+        vault.retention.restore(vault.retention.archived())
+    assert vault.retention.archived() == [shards[1].cid]
