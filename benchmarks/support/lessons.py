@@ -24,11 +24,14 @@ Played = tuple[Mapping[str, Any], Mapping[str, Any]]  # An episode's columns, an
 
 
 class Classroom:
-    def __init__(self, folder: Path, project: str, seed: int = 0) -> None:
+    def __init__(self, folder: Path, project: str | Studio, seed: int = 0) -> None:
+        """`project` is the text of a project file, or a studio that exists."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.rng, self.now = folder, random.Random(seed), 0.0
-        (folder / "peerloom.toml").write_text(project)
-        self.studio: Studio = create_network(folder / "peerloom.toml", folder / "studio")
+        if isinstance(project, str):
+            (folder / "peerloom.toml").write_text(project)
+            project = create_network(folder / "peerloom.toml", folder / "studio")
+        self.studio = project
         self.catalog = self.studio.catalog
         self.stream = next(iter(schema_of(self.studio.trust.trust).streams.values()))
 
@@ -54,6 +57,11 @@ class Classroom:
         return Batch(self.stream, schema_of(self.studio.trust.trust).version, columns, segments)
 
     def store(self, batches: Iterable[Batch]) -> list[bytes]:
+        tokens = self.seal(batches)
+        self.catalog.refresh()
+        return tokens
+
+    def seal(self, batches: Iterable[Batch]) -> list[bytes]:
         """One shard for each batch, in order. Returns their erasure tokens."""
         trust, tokens = self.studio.trust.trust, []
         for batch in batches:
@@ -62,7 +70,6 @@ class Classroom:
             self.studio.vault.add_shards(
                 [seal_shard(batch, network=trust.network, data_key=trust.root.data_key, tag=tag, rng=self.rng)]
             )
-        self.catalog.refresh()
         return tokens
 
     def add(self, episodes: Sequence[Played], *, shard_rows: int = 4096, bot: bool = False) -> list[bytes]:
@@ -82,7 +89,7 @@ class Classroom:
             self.studio.home / "training" / name,
             project_folder=self.folder,
             seed=seed,
-            clock=lambda: self.now + next(ticks) * 1e-3,
+            clock=lambda: self.now + next(ticks) * 4e-3,
         )
 
     def finish(self, learner: Any) -> Candidate | None:

@@ -1,6 +1,7 @@
 """`peerloom forget`."""
 
 import contextlib
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,13 @@ if TYPE_CHECKING:
     from peerloom.node.studio import Studio
 
 
+def _discard_buffers(home: Home) -> None:
+    """A running trainer erases from its own buffers. A stopped one fills them from the vault when it starts."""
+    with contextlib.suppress(UsageError), home.lock(wait_s=0):
+        for samples in home.path.glob("training/*/samples"):
+            shutil.rmtree(samples)
+
+
 def _forget_import(home: Path, player: str | None, timeout_s: float) -> bool:
     import trio
 
@@ -25,6 +33,8 @@ def _forget_import(home: Path, player: str | None, timeout_s: float) -> bool:
             await studio.vault.sync(peer)
         if not imports.forget(studio, player):
             click.echo(f"No import holds anything of {player!r} now. Names are matched exactly.", err=True)
+        else:
+            _discard_buffers(Home(home))
         with trio.move_on_after(timeout_s), contextlib.suppress(UnreachableError, RefusedError):
             await studio.vault.sync(peer)
             return True

@@ -24,7 +24,17 @@ Array = NDArray[Any]
 UNSAVED = 0
 SPARSE = 1 / 3  # A file with a smaller share of its rows still held is rewritten, which bounds the disk at 3×.
 FILES_MAX = 512  # Past this, the smaller half is merged.
+_CELL_OVERHEAD_BYTES = 150  # Python's, for a bytes object in a dict.
+_MOVED_BYTES = 2**24
 _PLACE = np.dtype([("source", "<i8"), ("start", "<i8"), ("file", "<i4"), ("length", "<i4")])
+
+
+def _seek_and_read(descriptor: int, length: int, start: int) -> bytes:
+    os.lseek(descriptor, start, os.SEEK_SET)
+    return os.read(descriptor, length)
+
+
+_read_at = getattr(os, "pread", _seek_and_read)  # Windows has no pread.
 
 
 class RowStore(ABC):
@@ -105,7 +115,9 @@ class RowStore(ABC):
 
     def _write(self, slots: Array, parts: list[bytes], starts: Array) -> None:
         self._last_file += 1
-        self._disk.write(self._path(self._last_file), parts)
+        self._disk.write(
+            self._path(self._last_file), (b"".join(parts[at : at + 256]) for at in range(0, len(parts), 256))
+        )
         self._places["file"][slots] = self._last_file
         self._places["start"][slots] = starts
         self._files[self._last_file] = (len(slots), np.unique(self.sources(slots)))
@@ -154,11 +166,12 @@ class SpilledRows(RowStore):
         self._descriptors: dict[int, int] = {}
 
     def take(self, slots: Array) -> Array:
-        rows = bytearray()
+        size, rows = self._row_bytes, np.empty((len(slots), self._row_bytes), np.uint8)
+        view = rows.reshape(-1).data
         with _reading(self._folder):
-            for cell in self._cells(slots):
-                rows += lz4.block.decompress(cell, self._row_bytes)
-            return np.frombuffer(rows, np.uint8).reshape(len(slots), self._row_bytes)
+            for start, cell in zip(range(0, rows.size, size), self._cells(slots), strict=True):
+                view[start : start + size] = lz4.block.decompress(cell, size)
+        return rows
 
     def rotate(self) -> None:
         self.close()
@@ -169,27 +182,25 @@ class SpilledRows(RowStore):
             os.close(self._descriptors.popitem()[1])
 
     def _hold(self, slots: Array, rows: Array) -> None:
-        for slot, row in zip(slots.tolist(), rows, strict=True):
-            self._keep(slot, lz4.block.compress(row, store_size=False))
+        self._keep(slots, [lz4.block.compress(row, store_size=False) for row in rows])
 
-    def _keep(self, slot: int, cell: bytes) -> None:
-        self._unsaved_bytes += len(cell) - len(self._unsaved.get(slot, b""))
-        self._unsaved[slot] = cell
-        if self._unsaved_bytes > self._memory_bytes:
-            self._spill()
+    def _keep(self, slots: Array, cells: list[bytes]) -> None:
+        self._unsaved.update(zip(slots.tolist(), cells, strict=True))
+        self._unsaved_bytes += sum(map(len, cells)) + len(cells) * _CELL_OVERHEAD_BYTES
+        if self._unsaved_bytes > self._memory_bytes:  # It only counts up, so it may be too high.
+            self._unsaved_bytes = sum(map(len, self._unsaved.values())) + len(self._unsaved) * _CELL_OVERHEAD_BYTES
+            if self._unsaved_bytes > self._memory_bytes // 2:
+                self._spill()
 
-    def _cells(self, slots: Array) -> Iterator[bytes]:
+    def _cells(self, slots: Array) -> list[bytes]:
         """The compressed rows. Those in memory leave it."""
-        for slot, (_, start, number, length) in zip(slots.tolist(), self._places[slots].tolist(), strict=True):
-            if number == UNSAVED:
-                cell = self._unsaved.pop(slot)
-                self._unsaved_bytes -= len(cell)
-                yield cell
-            else:
-                if number not in self._descriptors:
-                    self._descriptors[number] = os.open(self._path(number), os.O_RDONLY | getattr(os, "O_BINARY", 0))
-                os.lseek(self._descriptors[number], start, os.SEEK_SET)
-                yield os.read(self._descriptors[number], length)
+        places = self._places.take(slots)
+        for number in set(places["file"].tolist()).difference(self._descriptors, [UNSAVED]):
+            self._descriptors[number] = os.open(self._path(number), os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        return [
+            self._unsaved.pop(slot) if number == UNSAVED else _read_at(self._descriptors[number], length, start)
+            for slot, (_, start, number, length) in zip(slots.tolist(), places.tolist(), strict=True)
+        ]
 
     def _spill(self) -> None:
         slots, cells = np.fromiter(self._unsaved, np.int64), list(self._unsaved.values())
@@ -201,8 +212,8 @@ class SpilledRows(RowStore):
     def _save(self, slots: Array) -> None:
         moving = slots[self._places["file"][slots] != UNSAVED]
         moving = moving[np.lexsort((self._places["start"][moving], self._places["file"][moving]))]
-        for slot, cell in zip(moving.tolist(), self._cells(moving), strict=True):
-            self._keep(slot, cell)
+        for some in np.array_split(moving, len(moving) * self._row_bytes // _MOVED_BYTES + 1):
+            self._keep(some, self._cells(some))
         if self._unsaved:
             self._spill()
 

@@ -71,6 +71,9 @@ class Learner:
     def step(self) -> Candidate | None:
         """Work for a moment. Afterwards `idle` says whether there is nothing to do until time passes or data comes."""
         deadline, erased = self._clock() + STEP_S, self.feed.follow()
+        if erased:  # A candidate that still waits carries held-out samples, so a new one takes its place.
+            self._progress.unoffered |= self._progress.unsettled
+            self.student.last_rows = np.zeros(2, self.examples.dtype)
         looked = rested = False
         while not looked:
             lesson, feed = self.feed.next(passes=self._progress.passing), self.feed
@@ -120,7 +123,7 @@ class Learner:
             "state": state,
             "start": self._start,
             "task": self.spec.task,
-            "device": str(next(self.student.live.parameters()).device),
+            "device": str(self.student.live.device),
             "ranks": self._team.size,
             "steps": self.student.steps,
             "samples": self._samples,
@@ -128,6 +131,7 @@ class Learner:
             "passes": round(float(progress.passes), 1),
             "suspect_share": round(self.student.live.suspicion.share, 3),
             "candidates": progress.candidates,
+            "candidate_waits": progress.unoffered or progress.unsettled,
             "scores": dict(progress.scores),
             "curve": [dict(zip(("steps", "loss", "score"), point, strict=True)) for point in progress.curve],
             "buffers": self.feed.status(),
@@ -210,7 +214,7 @@ class Learner:
                 self._best, progress.improved_at, progress.unoffered = (state, found), student.steps, True
             progress.scores = self._best[1].means() if judged else {}
             self._curves.add(progress, student.steps, float(np.nan_to_num(np.mean(self._losses))), found.means())
-            progress.plan_look(student.steps, self._samples, len(rows), size)
+            progress.plan_look(student.steps, self._samples, len(rows), size, self.spec.training.first_release_steps)
             exhausted = replaying and progress.is_exhausted(
                 student.steps, steps_a_pass=self._samples / size, judged=judged
             )

@@ -33,10 +33,11 @@ class Progress(msgspec.Struct):
     def look_is_due(self, steps: int) -> bool:
         return steps - self.looked_at >= self.look_every
 
-    def plan_look(self, steps: int, samples: int, judged: int, batch_size: int) -> None:
+    def plan_look(self, steps: int, samples: int, judged: int, batch_size: int, first_release_steps: int) -> None:
         """Often at first and on a small dataset, which is soon overfitted. Otherwise as often as is cheap."""
         self.looked_at = steps
-        self.look_every = min(steps, max(LOOK_STEPS_MIN, min(TRAINED_PER_JUDGED * judged, samples) // batch_size))
+        early = max(steps, first_release_steps - steps)
+        self.look_every = min(early, max(LOOK_STEPS_MIN, min(TRAINED_PER_JUDGED * judged, samples) // batch_size))
 
     def is_exhausted(self, steps: int, *, steps_a_pass: float, judged: bool) -> bool:
         """Whether passes have stopped helping. The longer that they helped, the longer they may try."""

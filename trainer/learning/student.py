@@ -35,7 +35,7 @@ class Student:
         self._examples, self._team = examples, team or Team(alone=True)
         settings = examples.spec.training
         torch.manual_seed(seed * 1024 + self._team.rank)
-        self.live = TASKS[examples.spec.task](examples, folder).to(best_device())
+        self.live = TASKS[examples.spec.task](examples, folder).move_to(best_device())
         self.average, self.best = (copy.deepcopy(self.live).eval() for _ in range(2))
         self._parameters = list(self.live.parameters())
         if not self._parameters:
@@ -46,6 +46,7 @@ class Student:
         for parameter in self._parameters:  # Made now, so that every rank and every checkpoint has the same tensors.
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        self._averaged = list(self.average.parameters())
         self._trained: nn.Module = self.live
         self.last_rows = np.zeros(2, examples.dtype)
         self.steps = self._failures = 0
@@ -76,7 +77,8 @@ class Student:
         if self._observes and (self.steps < WARM_UP_STEPS or self.steps % OBSERVE_EVERY == 0):
             self.live.observe(lesson.rows)
             self._team.copy(self.live.buffers(), observer)
-        self._optimizer.zero_grad()
+        for parameter in self._parameters:
+            parameter.grad = None
         loss = self._trained(lesson)
         (loss if weight == 1 else loss * weight).backward()
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
@@ -93,7 +95,7 @@ class Student:
         if self.steps % every == 0:
             with torch.no_grad():
                 rate = every / min(1 + self.steps / 10, AVERAGE_STEPS_MAX)
-                torch._foreach_lerp_(list(self.average.parameters()), list(self._parameters), min(rate, 1.0))
+                torch._foreach_lerp_(list(self._averaged), list(self._parameters), min(rate, 1.0))
         return float(loss.detach())
 
     def finish_average(self, rows: Array) -> None:

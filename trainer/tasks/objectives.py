@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -39,10 +40,15 @@ class Objective(nn.Module):
         features = [self._module(reference) for reference in self._spec.features]
         self.preprocessor = Preprocessor(self._spec, examples.inputs, features)
         self.suspicion = Suspicion()
+        self.device = torch.device("cpu")
         self._loss = user_code.load(self._spec.loss, folder) if self._spec.loss else None
 
     def answer(self, inputs: Tensors) -> dict[str, Tensor]:
         raise NotImplementedError
+
+    def move_to(self, device: torch.device) -> Self:
+        self.device = device
+        return self.to(device)
 
     def observe(self, rows: Array) -> None:
         """Update the streaming statistics."""
@@ -55,7 +61,11 @@ class Objective(nn.Module):
         return {name: self._tensor(rows[name]) for name in (*self._spec.inputs, *self._spec.targets)}
 
     def _tensor(self, values: Array) -> Tensor:
-        return torch.from_numpy(values.copy()).to(next(self.parameters()).device)
+        is_usable = values.flags.writeable and (
+            values.itemsize == 1 or (values.flags.c_contiguous and values.flags.aligned)
+        )
+        tensor = torch.from_numpy(values if is_usable and len(values) > 1 else values.copy())
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
     def _module(self, reference: str, *arguments: object) -> nn.Module:
         kind = user_code.load(reference, self._folder)

@@ -12,7 +12,9 @@ from peerloom.trainer.tasks.examples import EPISODE, OFFSET, Array
 GAIN_SHARE = 0.2  # Of the usual gain.
 STANDARD_ERRORS = 2.5
 SHARE_MAX = 0.25  # If more looks false, the model is at fault and not the players.
-SUSPECT_WEIGHT = 0.1
+SUSPECT_WEIGHT = 0.04
+BATCHES_AT_ONCE = 8
+RATE = 0.15  # Of the running means.
 EPISODES = 2**18
 EVIDENCE_MAX = 256  # Samples. Older evidence fades, because the model has changed since.
 
@@ -32,8 +34,8 @@ def suspect_episodes(gains: Array, index: Array) -> Array:
 
 def guess_loss(classes: Array) -> Array:
     """Each sample's cross-entropy under the classes' frequencies in these rows."""
-    _, index, counts = np.unique(classes, return_inverse=True, return_counts=True)
-    return -np.log(counts / classes.size)[index].reshape(len(classes), -1).mean(1)  # type: ignore[no-any-return]
+    index = classes.astype(np.int64).reshape(len(classes), -1)
+    return np.log(classes.size / np.bincount(index.ravel())[index]).sum(1) / index.shape[1]  # type: ignore[no-any-return]
 
 
 class Suspicion:
@@ -42,26 +44,35 @@ class Suspicion:
     def __init__(self) -> None:
         self._episodes = np.zeros(EPISODES, np.uint64)
         self._sums, self._counts, self._lengths = np.zeros((3, EPISODES), np.float32)
+        self._suspect = np.zeros(EPISODES, np.uint64)  # The episode in each slot, if it is suspect.
+        self._recent: list[tuple[Array, Array, Array]] = []
         self._usual = self._spread = self.share = 0.0
 
     def weights(self, rows: Array, gains: Array) -> Array | None:
         """None when no sample of the batch is suspect."""
+        episodes = rows[EPISODE].copy()
+        self._recent.append((episodes, rows[OFFSET].copy(), gains))
+        if len(self._recent) == BATCHES_AT_ONCE:
+            self._weigh_evidence(*map(np.concatenate, zip(*self._recent, strict=True)))
+            self._recent.clear()
+        suspect = self._suspect[episodes % np.uint64(EPISODES)] == episodes
+        return np.where(suspect, SUSPECT_WEIGHT, 1) if self.share <= SHARE_MAX and suspect.any() else None
+
+    def _weigh_evidence(self, episodes: Array, offsets: Array, gains: Array) -> None:
         if not np.isfinite(gains).all():
-            return None
-        slots = (rows[EPISODE] % np.uint64(EPISODES)).astype(np.int64)
-        new = slots[self._episodes[slots] != rows[EPISODE]]
+            return
+        slots = (episodes % np.uint64(EPISODES)).astype(np.int64)
+        new = slots[self._episodes[slots] != episodes]
         self._sums[new] = self._counts[new] = self._lengths[new] = 0
-        self._episodes[slots] = rows[EPISODE]
+        self._episodes[slots] = episodes
         np.add.at(self._sums, slots, gains.astype(np.float32))
         np.add.at(self._counts, slots, np.float32(1))
-        np.maximum.at(self._lengths, slots, (rows[OFFSET] + 1).clip(max=EVIDENCE_MAX).astype(np.float32))
+        np.maximum.at(self._lengths, slots, (offsets + 1).clip(max=EVIDENCE_MAX).astype(np.float32))
         # A sample that comes round again in a later pass is not more evidence.
         means, counts = self._sums[slots] / self._counts[slots], np.minimum(self._counts[slots], self._lengths[slots])
         self._sums[slots], self._counts[slots] = means * counts, counts
-        self._usual += 0.02 * (float(gains.mean()) - self._usual)
-        self._spread += 0.02 * (float(gains.std()) - self._spread)
+        self._usual += RATE * (float(gains.mean()) - self._usual)
+        self._spread += RATE * (float(gains.std()) - self._spread)
         suspect = is_suspect(means, counts, self._usual, self._spread)
-        self.share += 0.02 * (float(suspect.mean()) - self.share)
-        if self.share > SHARE_MAX or not suspect.any():
-            return None
-        return np.where(suspect, SUSPECT_WEIGHT, 1).astype(np.float32)
+        self._suspect[slots] = episodes * suspect
+        self.share += RATE * (float(suspect.mean()) - self.share)

@@ -118,6 +118,7 @@ def test_balancing_leaves_the_probabilities_as_they_are_in_play(classroom, buffe
     while not learner.idle and learner.student.steps < 150:
         learner.step()
     assert np.mean([(rows["move"] == 0).mean() for _, rows in seen]) < 0.55
+    learner.student.keep_average()
     probabilities = answers(learner, step=np.zeros(1, np.int32))["probabilities"][0]
     assert probabilities == pytest.approx(shares, abs=0.04)
 
