@@ -6,6 +6,7 @@ last hundred divergences is set against that of the first hundred.
 """
 
 import statistics
+import sys
 
 import torch
 from torch import nn
@@ -51,7 +52,7 @@ def run() -> list[Row]:
 
     released = trained(FIRST_STEPS)
     held = apply_update(None, encode_snapshot(released))
-    matches, gated, tested = 0, [], []
+    matches, gated, tested, sizes = 0, [], [], []
     while len(tested) < DIFFS:
         target = trained(STEPS_APART)
         diff = make_diff(released, target, samples, gate)
@@ -60,8 +61,11 @@ def run() -> list[Row]:
         released, held = diff.version, apply_update(held, diff.payload)
         check_version(held)
         matches += held.hash == released.hash and bool(diff.fidelity)
+        sizes.append(len(diff.payload))
         gated.append(diff.fidelity.get("probabilities", 0))
         tested.append(Judge(target, test, gate).verdict(held).errors["probabilities"])
+    means = [round(statistics.mean(sizes[start : start + 100])) for start in range(0, DIFFS, 100)]
+    print(f"mean bytes of each hundred diffs: {means}", file=sys.stderr)
     first, last = statistics.mean(tested[:100]), statistics.mean(tested[-100:])
     return [
         Row("diff_chain: lossy diffs whose hash matches", "diffs", matches, "all", DIFFS, 1, higher_is_better=True),

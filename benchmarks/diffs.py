@@ -3,8 +3,9 @@
 Both codecs take each difference against what their own nodes hold. Fidelity is the mean KL divergence from the
 checkpoint, on test samples that our codec never sees. For every release NNC is given the test samples to find its
 coarsest step that is as faithful as ours was, and its size is interpolated down to exactly our divergence. Its other
-settings are searched for each model, on the middle release. Its tensors get names of one or two characters, and it
-carries no hash or known answers, which our payloads include. Times are CPU times.
+settings are searched for each model, on the middle release, and each release uses its temporal contexts where they
+help. Its tensors get names of one or two characters, and it carries no hash or known answers, which our payloads
+include. Times are CPU times.
 
 The first run trains the checkpoints, which takes a few minutes.
 """
@@ -51,8 +52,11 @@ def nnc_sizes(peer: nnc.Nnc, checkpoints: Series, judges: list[Callable], kls: t
     held, sizes = weights[0], []
     for target, kl, kl_of in zip(weights[1:], kls, judges, strict=True):
         coded = peer.code_to(kl, held, target, qp, settings, kl_of)
+        temporal, plain = (
+            peer.size_bytes(held, target, coded.qp, settings, chain) for chain in (checkpoints.folder.name, "")
+        )
+        sizes.append(coded.size_bytes * min(temporal / plain, 1))
         held, qp = coded.tensors, coded.qp
-        sizes.append(coded.size_bytes)
     return sizes
 
 

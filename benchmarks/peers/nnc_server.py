@@ -1,5 +1,6 @@
 """Codes weight differences with nncodec. Reads one JSON request a line, and answers each with one line."""
 
+import collections
 import json
 import sys
 import types
@@ -12,16 +13,28 @@ framework.tensorflow_model = framework.pytorch_model = framework.use_case_init =
 
 from nncodec import nnc  # noqa: E402
 
+
+def new_history():
+    """What the profile for differences keeps on each side."""
+    return {"parameters": {}, "put_node_depth": {}, "device_id": 0, "parameter_id": {}}
+
+
+def compress(differences, settings, **more):
+    return nnc.compress(differences, bitstream_path=None, return_bitstream=True, **settings, **more)
+
+
+histories = collections.defaultdict(new_history)
 for line in sys.stdin:
     request = json.loads(line)
-    settings = request["settings"]
-    if settings["row_skipping"]:  # A tool of the profile for differences, which keeps a record on each side.
-        settings["compress_differences"] = True
-    histories = [{"parameters": {}, "put_node_depth": {}, "device_id": 0, "parameter_id": {}} for _ in range(2)]
-    ours, theirs = ({"approx_param_base": each} if settings["row_skipping"] else {} for each in histories)
-    stream = nnc.compress(
-        dict(np.load(request["file"])), bitstream_path=None, return_bitstream=True, **settings, **ours
-    )
-    size = len(stream)
-    np.savez(request["file"], **nnc.decompress(stream, **theirs))
+    settings, differences = request["settings"], dict(np.load(request["file"]))
+    if request["chain"]:  # Only the size, with the chain's last difference as a context for the entropy coder.
+        temporal = {"approx_param_base": histories[request["chain"]], "update_base_param": True, "tca": True}
+        size = len(compress(differences, settings, compress_differences=True, **temporal))
+    else:
+        skips = settings["row_skipping"]
+        stream = compress(
+            differences, settings, compress_differences=skips, approx_param_base=new_history() if skips else None
+        )
+        size = len(stream)
+        np.savez(request["file"], **nnc.decompress(stream, approx_param_base=new_history() if skips else None))
     print(json.dumps({"bytes": size}), flush=True)

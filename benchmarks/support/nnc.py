@@ -19,7 +19,7 @@ QP_DENSITY = 2  # The step doubles with every 4 of qp.
 # One of each list is chosen. "offset" is that of the vectors' qp from the matrices'.
 CHOICES = {
     "opt_qp": [False, True],
-    "offset": [-4, -8, 0, 4],
+    "offset": [-4, -8, -12, 0, 4],
     "row_skipping": [False, True],
     "use_dq": [True, False],
     "lambda_scale": [0, 0.1],
@@ -35,17 +35,27 @@ class Coded:
     kl: float
 
 
+def changed(held: Arrays, target: Arrays) -> list[str]:
+    return [name for name in target if not np.array_equal(held[name], target[name])]
+
+
 class Nnc:
     def __init__(self, process: subprocess.Popen, file: Path) -> None:
         self._process, self._file = process, file
 
-    def code(self, held: Arrays, target: Arrays, qp: int, settings: dict, kl_of: Callable[[Arrays], float]) -> Coded:
-        names = [name for name in target if not np.array_equal(held[name], target[name])]
-        np.savez(self._file, **{str(index): target[name] - held[name] for index, name in enumerate(names)})
+    def size_bytes(self, held: Arrays, target: Arrays, qp: int, settings: dict, chain: str = "") -> int:
+        """Naming a `chain` turns on temporal contexts, and makes this difference the context of the next."""
+        np.savez(
+            self._file, **{str(index): target[name] - held[name] for index, name in enumerate(changed(held, target))}
+        )
         options = {key: value for key, value in settings.items() if key != "offset"}
         options |= {"qp": qp, "nonweight_qp": qp + settings["offset"], "qp_density": QP_DENSITY}
-        print(json.dumps({"file": str(self._file), "settings": options}), file=self._process.stdin, flush=True)
-        size_bytes = json.loads(self._process.stdout.readline())["bytes"]
+        request = {"file": str(self._file), "settings": options, "chain": chain}
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())["bytes"]
+
+    def code(self, held: Arrays, target: Arrays, qp: int, settings: dict, kl_of: Callable[[Arrays], float]) -> Coded:
+        size_bytes, names = self.size_bytes(held, target, qp, settings), changed(held, target)
         with np.load(self._file) as decoded:  # It leaves out a difference that is all zeros.
             tensors = {**held, **{name: held[name] + decoded.get(str(index), 0) for index, name in enumerate(names)}}
         return Coded(tensors, qp, size_bytes, kl_of(tensors))

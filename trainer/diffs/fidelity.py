@@ -37,7 +37,7 @@ class Fidelity:
 @dataclass(frozen=True)
 class Verdict:
     errors: dict[str, float]  # By output, in the gate's units.
-    load: float  # The worst mean loss plus two standard errors, where 1 is the gate.
+    load: float  # The worst mean loss plus three standard errors, where 1 is the gate.
 
 
 class Judge:
@@ -58,9 +58,7 @@ class Judge:
             losses = self._losses(name, outputs[name])
             power = 2 if kind == "values" else 1
             errors[name] = float(losses.mean()) ** (1 / power)
-            load = max(
-                load, float(losses.mean() + 2 * losses.std() / np.sqrt(len(losses))) / self.gate.limit(kind) ** power
-            )
+            load = max(load, _upper_mean(losses) / self.gate.limit(kind) ** power)
         return Verdict(errors, load)
 
     def verdict_on(self, tensors: Arrays) -> Verdict:
@@ -91,6 +89,12 @@ def chunks(inputs: Arrays, rows_max: int = 512) -> list[dict[str, Array]]:
     count = len(next(iter(inputs.values())))
     rows = min(max(_CHUNK_VALUES * count // max(sum(column.size for column in inputs.values()), 1), 1), rows_max)
     return [{name: column[at : at + rows] for name, column in inputs.items()} for at in range(0, count, rows)]
+
+
+def _upper_mean(losses: Array) -> float:
+    """Neighbouring samples are alike, so the standard error is that of the means of a hundred runs of them."""
+    runs = np.array([run.mean() for run in np.array_split(losses, min(len(losses), 100))])
+    return float(losses.mean() + 3 * runs.std() / np.sqrt(len(runs)))
 
 
 def _play(version: Version, inputs: Arrays) -> tuple[Arrays, dict[str, Array]]:

@@ -17,7 +17,7 @@ from peerloom.trainer.diffs.metrics import Metric
 
 # Each is a factor on what theory gives for Gaussian weights, and was tuned on the checkpoints of the diffs benchmark.
 _FILTERING = 0.25  # Shrinking errs the same way in every layer, so those errors add up more than rounding's do.
-_DAMPING = 0.7
+_DAMPING = 2.0
 _STEP = 1.15
 _SIDE_COST = 4.0
 

@@ -24,6 +24,7 @@ from peerloom.trainer.diffs.replay import Replay, Use
 log = logging.getLogger(__name__)
 
 _CHUNKS = 16  # Each gives one draw of every tensor's gradient.
+_SINGLE_SAMPLES_MAX = 1200  # For a graph that takes one sample at a time, which is slow.
 _ROWS_MAX = 8192  # Kept for one layer, where each sample gives many: positions in an image, or tokens.
 
 
@@ -45,10 +46,10 @@ class _Evidence:
 
 def measure(target: Version, changes: Arrays, judge: Judge) -> dict[str, Sensitivity]:
     """For each changed tensor, seen as a matrix."""
-    replay = Replay(target, list(changes))
     try:
-        evidence = _gather(replay, judge)
-    except (RuntimeError, NotImplementedError, TypeError, ValueError, KeyError, IndexError, AttributeError) as error:
+        replay = Replay(target, list(changes))
+        evidence = _gather(replay, judge, target.signature.batched)
+    except Exception as error:  # A graph from anywhere can fail in torch or ONNX Runtime with an error of any kind.
         log.debug("no gradients through this graph, so each tensor is moved instead: %r", error)
         evidence = {}
     found = {}
@@ -63,12 +64,15 @@ def measure(target: Version, changes: Arrays, judge: Judge) -> dict[str, Sensiti
     return found
 
 
-def _gather(replay: Replay, judge: Judge) -> dict[str, _Evidence]:
+def _gather(replay: Replay, judge: Judge, batched: bool) -> dict[str, _Evidence]:
     rng = np.random.default_rng(0)
     count = len(next(iter(judge.inputs.values())))
+    stride = 1 if batched else -(-count // _SINGLE_SAMPLES_MAX)
+    samples = {name: column[::stride] for name, column in judge.inputs.items()}
+    count = -(-count // stride)
     evidence: dict[str, _Evidence] = {}
     uses = [(name, use) for name, found in replay.uses.items() for use in found]
-    for chunk in chunks(judge.inputs, -(-count // _CHUNKS)):
+    for chunk in chunks(samples, -(-count // _CHUNKS) if batched else 1):
         with torch.enable_grad():
             values = replay.run(chunk)
             objective = _random_projection(values, judge, rng) / count**0.5

@@ -6,7 +6,7 @@ from peerloom.netflow.errors import UsageError
 from peerloom.node.models import BadModelError, Session, apply_update, check_version
 from peerloom.node.models.checks import with_probes
 from peerloom.trainer.diffs import Fidelity, make_diff
-from tests.node.models.examples import FLOAT, mlp, node, nudged, onnx_model, version_of, with_weights
+from tests.node.models.examples import FLOAT, mlp, mlp_model, node, nudged, onnx_model, version_of, with_weights
 
 MIXING = np.random.default_rng(0).standard_normal((6, 48)) / 2.5
 
@@ -61,6 +61,14 @@ def test_a_first_or_changed_graph_ships_as_a_snapshot(base):
 def test_a_change_inside_the_gate_sends_nothing():
     diff = make_diff(BASE, nudged(BASE, 1e-3), SAMPLES)
     assert rebuilt(BASE, diff).hash == BASE.hash
+
+
+def test_a_graph_fixed_at_one_sample_gets_as_small_a_diff():
+    base = version_of(mlp_model((48, 96, 96, 5), batch=1))
+    target, samples = nudged(base, 0.2), play(500, 1)
+    diff = make_diff(base, target, samples)
+    assert divergence(target, rebuilt(base, diff)) < 0.002
+    assert len(diff.payload) < 1.5 * len(make_diff(BASE, TARGET, samples).payload)
 
 
 def test_frozen_layers_cost_nothing():
