@@ -100,7 +100,7 @@ func request(method, path, body = null, wait = 0):
 	add_child(http)
 	var headers = ["Authorization: Bearer " + _api["token"], "Content-Type: application/json"]
 	var reply = [-1]
-	if http.request(_api["url"] + path, headers, false, method, "" if body == null else to_json(body)) == OK:
+	if http.request(_api["url"] + path, headers, false, method, "" if body == null else _json(body)) == OK:
 		reply = yield(http, "request_completed")
 	else:
 		yield(get_tree(), "idle_frame")
@@ -165,6 +165,23 @@ func _after_queue(path, body):
 			return {"error": "unreachable", "message": "the daemon does not answer"}
 		yield(get_tree(), "idle_frame")
 	return yield(request(HTTPClient.METHOD_POST, path, body, body["timeout"]), "completed")
+
+
+# Godot's own to_json keeps only six decimals of a float.
+func _json(value):
+	var parts = PoolStringArray()
+	if value is Dictionary:
+		for key in value:
+			parts.append(to_json(str(key)) + ":" + _json(value[key]))
+		return "{" + parts.join(",") + "}"
+	if value is Array:
+		for item in value:
+			parts.append(_json(item))
+		return "[" + parts.join(",") + "]"
+	if value is float and value != floor(value) and abs(value) > 1e-290:
+		var exponent = int(floor(log(abs(value)) / log(10))) - 16
+		return "%de%d" % [int(value * pow(10, -exponent)), exponent]
+	return to_json(value)
 
 
 # A copy that JSON can hold.

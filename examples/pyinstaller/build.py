@@ -21,7 +21,10 @@ SOURCES = ("netflow", "datavault", "node")
 
 def loaded_modules() -> list[str]:
     """What the daemon's libraries really import. Reading their source, as PyInstaller does, misses some."""
-    code = "import sys, peerloom.node.api.serving, peerloom.node.dashboard.service; print(*sys.modules)"
+    code = (
+        "import sys, peerloom.node.api.serving, peerloom.node.dashboard.service;"
+        "print(*{module.__spec__.name for module in list(sys.modules.values()) if getattr(module, '__spec__', None)})"
+    )
     names = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     return [name for name in names if name.partition(".")[0] not in (*sys.stdlib_module_names, "__main__", *LEFT_OUT)]
 

@@ -56,7 +56,8 @@ def _csv_rows(path: Path, dialect: Dialect) -> Iterator[Row]:
     for number, row in read_rows(path, "csv", texts, dialect, lambda _: None):
         try:
             given = {name: cell.strip() for name, cell in row.items() if name in readers and cell.strip()}
-            yield number, {name: parse_json(c) if c[0] == "[" else readers[name](c) for name, c in given.items()}
+            values = {name: parse_json(c) if c[0] == "[" else readers[name](c) for name, c in given.items()}
+            yield number, dict.fromkeys(names) | values
         except (FieldError, ValueError) as error:
             raise RowError(number, str(error)) from None
 
@@ -82,7 +83,12 @@ def _guess(name: str, values: list[Any]) -> Field:
         return Field(name, "identifier")
     if all(map(_is_time, values)):
         return Field(name, "timestamp")
-    if all(isinstance(value, str) for value in values):
+    texts = [value for value in values if isinstance(value, str)]
+    if 0 < len(texts) < len(values):
+        raise ValueError(f"it has text among its numbers, such as {texts[0]!r:.40}")
+    if texts and all(len(re.findall(r"\d", text)) * 3 > len(text) for text in texts):
+        raise ValueError(f"{texts[0]!r:.40} is text. Write a number with no quotes or unit, and a date as 2024-03-31")
+    if texts:
         raise ValueError('text may tell who a player is. To keep it, declare it as "text" or "identifier"')
     try:
         array = np.array(values)
@@ -94,7 +100,8 @@ def _guess(name: str, values: list[Any]) -> Field:
     if array.dtype.kind == "b":
         return Field(name, "bool", shape)
     largest = np.abs(array[np.isfinite(array)].astype(float)).max(initial=0)
-    if array.dtype.kind == "f":
+    is_class = not shape and plain_name(name) in _TARGETS and np.isin(array, range(_CLASSES_MAX)).all()
+    if array.dtype.kind == "f" and not is_class:  # A spreadsheet writes 3.0 for 3.
         return Field(name, "float32" if largest < 2**20 else "float64", shape)
     if shape and array.min() >= 0 and largest < 256:
         return Field(name, "uint8", shape)
@@ -125,7 +132,7 @@ def file_draft(path: Path, stream_name: str, dialect: Dialect) -> Draft:
         if target is None and plain_name(column) in _TARGETS and field.dtype != "timestamp":
             target = field.name
             if field.dtype == "int32" and not field.shape and 0 <= min(values) <= max(values) < _CLASSES_MAX:
-                field = replace(field, classes=max(2, max(values) + 1))
+                field = replace(field, classes=max(2, int(max(values)) + 1))
                 notes[field.name] = "Raise classes if the file's first rows do not show them all."
         fields[field.name] = field
     if not fields:

@@ -49,7 +49,6 @@ def test_the_quick_start(tmp_path):
 
 def test_a_person_plays_the_pygame_dungeon(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
     pygame = pytest.importorskip("pygame")
     spec = importlib.util.spec_from_file_location("ghost", EXAMPLES / "pygame" / "ghost.py")
     spec.loader.exec_module(ghost := importlib.util.module_from_spec(spec))
@@ -99,6 +98,8 @@ def records_and_receives_a_new_version(network, command, home, **environment):
         (100, "terminated", {"caught": True})
     ] * 20
     assert all((episode.columns["move"] == (episode.columns["target"][:, 0] > 0)).all() for episode in episodes)
+    targets = episodes[0].columns["target"].astype(float)
+    assert abs(targets - targets.round(6)).max() > 3e-7, "no decimals are lost on the way"
     assert f"version {version}" in printed
     assert float(re.search(r"move \[\s*([\d.]+)", printed)[1]) == pytest.approx(0.9 * (before + 2))
     assert int(re.search(r"onnx (\d+)", printed)[1]) > 100

@@ -66,6 +66,17 @@ def test_from_a_sample_file(tmp_path, kind):
     assert (project.models["bot"].inputs, project.streams["play"].field("action").classes) == (("hand", "speed"), 4)
 
 
+def test_a_column_that_is_left_out_says_why(tmp_path):
+    (tmp_path / "moves.csv").write_text("day,speed,x,action\n01/02/2024,n/a,1,3.0\n02/02/2024,2,,0.0\n")
+    draft = file_draft(tmp_path / "moves.csv", "play", Dialect())
+    assert "2024-03-31" in draft.left_out["day"]
+    assert "'n/a'" in draft.left_out["speed"]
+    assert [(field.name, field.default, field.classes) for field in draft.stream.fields] == [
+        ("x", 0, None),
+        ("action", None, 4),
+    ]
+
+
 def test_mistakes_are_named_and_write_nothing(tmp_path):
     assert "Did you mean: `CartPole`" in init(tmp_path, "--gym", "CartPol-v1").output
     assert "not a valid name" in init(tmp_path, "--stream", "1st").output
