@@ -29,7 +29,7 @@ from tests.networks import open_network, until
 
 VERDICTS = (AssertionError, trio.TooSlowError, pytest.fail.Exception)  # Any other error is the test's own fault.
 FAILS = pytest.mark.xfail(
-    strict=True, raises=(*VERDICTS, *(pytest.RaisesGroup(v, flatten_subgroups=True) for v in VERDICTS))
+    strict=True, raises=pytest.RaisesGroup(pytest.RaisesExc(VERDICTS), flatten_subgroups=True, allow_unwrapped=True)
 )
 pytestmark = pytest.mark.parametrize("kind", [Ours, pytest.param(Stock, marks=[FAILS, pytest.mark.slow])])
 
