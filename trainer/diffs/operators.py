@@ -27,16 +27,22 @@ _SAME_IN_TORCH = (
 
 
 def padded(a: Attributes, x: Tensor, value: float = 0.0) -> Tensor:
-    if a.get("auto_pad", b"NOTSET") not in (b"NOTSET", b"VALID"):
-        raise NotImplementedError("automatic padding")
     pads, axes = a.get("pads", ()), x.dim() - 2
+    if a.get("auto_pad") in (b"SAME_UPPER", b"SAME_LOWER"):
+        sides = zip(
+            x.shape[2:], a["kernel_shape"], *(a.get(key, [1] * axes) for key in ("strides", "dilations")), strict=True
+        )
+        totals = [max((n - 1) // stride * stride + (size - 1) * gap + 1 - n, 0) for n, size, stride, gap in sides]
+        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        pads = less + more if a["auto_pad"] == b"SAME_UPPER" else more + less
     ends = [pads[axis + side] for axis in reversed(range(axes)) for side in (0, axes)] if any(pads) else []
     return functional.pad(x, ends, value=value) if ends else x
 
 
 def _conv(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     convolve = getattr(functional, f"conv{x.dim() - 2}d")
-    return convolve(padded(a, x), weight, bias, a.get("strides", 1), 0, a.get("dilations", 1), a.get("group", 1))
+    x = padded({**a, "kernel_shape": weight.shape[2:]}, x)
+    return convolve(x, weight, bias, a.get("strides", 1), 0, a.get("dilations", 1), a.get("group", 1))
 
 
 def _pool(kind: str, fill: float, a: Attributes, x: Tensor) -> Any:

@@ -65,6 +65,11 @@ def test_an_operator_in_torch_matches_onnx_runtime(name):
     compare([node(name, ["h", *tensors], ["y"], **attributes)], tensors)
 
 
+@pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+def test_automatic_padding_matches(padding):
+    compare([node("Conv", ["h", "k"], ["y"], auto_pad=padding, strides=[1, 2])], {"k": floats(3, 2, 2, 3)})
+
+
 def test_the_remaining_operators_match_in_one_graph():
     nodes = [
         node("SplitToSequence", ["h", "one"], ["parts"], axis=1),
