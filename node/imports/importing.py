@@ -1,13 +1,11 @@
-"""One import. Its shards wait, sealed, in a temporary file until the last row has passed, so it is all or nothing."""
+"""One import. The vault takes its shards only once the last row has passed, so it is all or nothing."""
 
 import contextlib
 import hashlib
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from peerloom.datavault.schema import schema_of
 from peerloom.datavault.settings import suggest
@@ -38,18 +36,14 @@ class ImportReport:
 
 
 def _fingerprint(path: Path) -> bytes:
+    if not path.is_file() and not path.is_dir():
+        raise UsageError(f"{path} is not a file or a folder")
     digest = hashlib.sha256()
     for each in sorted(path.rglob("*")) if path.is_dir() else [path]:
         if each.is_file():
             with each.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.digest()
-
-
-def _staged_shards(file: IO[bytes]) -> Iterator[bytes]:
-    file.seek(0)
-    while length := file.read(4):
-        yield file.read(int.from_bytes(length, "little"))
 
 
 def _check_roles(roles: Roles, gatherer: Gatherer, path: Path) -> None:
@@ -81,36 +75,33 @@ def import_file(
     catalog.refresh()
     salt = studio.seams.rng.randbytes(16)
     shards: Counter[str | None] = Counter()
-    with (
-        tempfile.TemporaryFile(dir=studio.home) as staged,
-        contextlib.closing(studio.seams.disk.database(studio.home / "imports.db")) as db,
-    ):
-        sealer = Sealer(db, studio.seams.rng)
-        try:
-            # The same file gives the same episode ids, so importing it twice adds nothing.
-            source = _fingerprint(path) + repr((stream, player, roles.episode, roles.end, roles.player)).encode()
-            gatherer = Gatherer(
-                declared,
-                schema_of(trust).version,
-                roles,
-                episode_id=lambda number: derive(studio, b"episode", b"%s%d" % (source, number))[:16],
-                held=lambda id: [(start, start + rows) for _, start, rows, _ in catalog.pieces(stream, id)],
-                player=player and player.strip(),
-                refuse_unfit=not quarantine_unfit,
-            )
-            for name, batch in gatherer.batches(read_rows(path, format, declared, dialect, progress)):
-                secret = player_secret(studio, salt, name)
-                for shard in sealer.seal_under(batch, secret, shards[name], trust, studio.seams.now()):
-                    staged.writelines([len(shard).to_bytes(4, "little"), shard])
-                    shards[name] += 1
-        except RowError as error:
-            raise UsageError(f"{path}, {_PLACES[format]} {error.number}: {error}. Nothing was imported") from None
-        except OSError as error:
-            raise UsageError(f"cannot import {path}: {error.strerror or error}") from error
+    # The same file gives the same episode ids, so importing it twice adds nothing.
+    source = _fingerprint(path) + repr((stream, player, roles.episode, roles.end, roles.player)).encode()
+    gatherer = Gatherer(
+        declared,
+        schema_of(trust).version,
+        roles,
+        episode_id=lambda number: derive(studio, b"episode", b"%s%d" % (source, number))[:16],
+        held=lambda id: [(start, start + rows) for _, start, rows, _ in catalog.pieces(stream, id)],
+        player=player and player.strip(),
+        refuse_unfit=not quarantine_unfit,
+    )
+
+    def sealed(sealer: Sealer) -> Iterator[bytes]:
+        for name, batch in gatherer.batches(read_rows(path, format, declared, dialect, progress)):
+            secret = player_secret(studio, salt, name)
+            for shard in sealer.seal_under(batch, secret, shards[name], trust, studio.seams.now()):
+                shards[name] += 1
+                yield shard
         if shards:
             _check_roles(roles, gatherer, path)
-            record_import(studio, salt, max(shards.values()))
-            studio.vault.add_shards(_staged_shards(staged))
+            record_import(studio, salt, max(shards.values()))  # First, so that no shard is stored that none can erase.
+
+    with contextlib.closing(studio.seams.disk.database(studio.home / "imports.db")) as db:
+        try:
+            studio.vault.add_shards(sealed(Sealer(db, studio.seams.rng)))
+        except RowError as error:
+            raise UsageError(f"{path}, {_PLACES[format]} {error.number}: {error}. Nothing was imported") from None
     catalog.refresh()
     counts = gatherer.counts
     return ImportReport(

@@ -1,6 +1,7 @@
 import contextlib
 import random
 import tracemalloc
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -68,6 +69,14 @@ def test_only_the_tag_is_in_the_clear():
     assert not any(secret in shard for secret in (b"attack", b"chat", b"say", b"e" * 16))
     opened = open_shard(shard, NETWORK, [KEY])
     assert (opened.schema_version, opened.segments) == (3, CHAT.segments)
+
+
+def test_a_shard_of_format_1_still_opens():
+    opened = open_shard(Path(__file__).with_name("format-1.shard").read_bytes(), NETWORK, [KEY])
+    steps = np.arange(200)
+    assert opened.segments == [Segment(b"e" * 16, 5, 200, Context("1.2"), "terminated", outcome={"won": b"\1"})]
+    assert opened.columns["tick"].tolist() == (steps * 1000).tolist()
+    assert opened.columns["keys"].tolist() == (steps[:, None] ** 3 % 251 >> np.arange(8) & 1).tolist()
 
 
 def test_sealing_repeats_given_the_same_randomness():
