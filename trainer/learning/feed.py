@@ -75,7 +75,8 @@ class Feed:
         self.is_replaying = True
         again = self.replay.draw(size)
         self.busy = self.replay.loading
-        if again is None and not self.busy and not self._pinned and self._team.size == 1 and len(self.held_out.rows):
+        is_alone = not (self.busy or self._pinned or len(self.replay.rows)) and self._team.size == 1
+        if is_alone and len(self.held_out):
             again = self.held_out.rows[np.arange(size) * 7919 % len(self.held_out.rows)]  # They are all there is.
         return None if again is None else Lesson(again)
 
@@ -118,6 +119,7 @@ class Feed:
             raise MalformedError("the index of the datasets has been rebuilt")
         self.buffers.restore(state)
         self.pace.phase = Phase(str(state["phase"]))
+        self.pace.note(0 * self.buffers.levels, self._clock())  # So that a wait ends even if nothing more arrives.
         self.held_out.add(state["held_out"].view(self._examples.dtype))
         self._intake.seq, self._intake.cid = seq, cid
         if is_there and taken >= 0:

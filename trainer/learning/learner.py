@@ -66,43 +66,21 @@ class Learner:
         self._offered_at = clock() if self.student.steps else -math.inf
         self._saved_at, self._saved = clock(), self._mark()
         self._samples = 0
-        self.idle = False
+        self.idle = self._replaying = False
 
     def step(self) -> Candidate | None:
         """Work for a moment. Afterwards `idle` says whether there is nothing to do until time passes or data comes."""
-        deadline, erased = self._clock() + STEP_S, self.feed.follow()
-        if erased:  # A candidate that still waits carries held-out samples, so a new one takes its place.
-            self._progress.unoffered |= self._progress.unsettled
+        deadline = self._clock() + STEP_S
+        if erased := bool(self._team.gather([self.feed.follow()]).any()):
+            self._progress.unoffered |= self._progress.unsettled  # A candidate that waits carries held-out samples.
+            self._progress.samples_passed = 0  # What is left may teach something else, as after a rollback.
             self.student.last_rows = np.zeros(2, self.examples.dtype)
-        looked = rested = False
-        while not looked:
-            lesson, feed = self.feed.next(passes=self._progress.passing), self.feed
-            own = [
-                lesson is not None,
-                feed.busy,
-                feed.is_replaying,
-                feed.samples,
-                len(feed.held_out),
-                self._clock() > deadline,
-            ]
-            ready, busy, replaying, samples, judged, late = self._team.gather(own).T
-            self._samples = int(samples.sum()) or int(judged[0]) * (self.spec.benchmark is None)
-            was_passing = self._progress.passing
-            self._progress.notice(self._samples, self.student.steps)
-            self.idle = not (ready.any() or busy.any() or self._progress.passing > was_passing)
-            if ready.any():
-                shares = ready * (samples + 1 if replaying.all() else 1)  # Or a rank with few shards would count more.
-                weight = float(shares[self._team.rank] * self._team.size / shares.sum())
-                self._losses.append(self.student.train(lesson, weight, int(ready.argmax())))
-                if replaying.all():
-                    self._progress.passes += float(ready.sum()) * self.spec.training.batch_size / max(self._samples, 1)
-                if looked := self._progress.look_is_due(self.student.steps):
-                    rested = self._look(replaying=bool(replaying.all()))
-            if self.idle or late[0]:
-                break
+        while self._train(is_late=self._clock() > deadline):
+            pass
+        rested = self._progress.look_is_due(self.student.steps) and self._look()
         candidate = self._offer() if self._team.leads else None
         waited = self._clock() - self._saved_at >= self.spec.training.checkpoint_every_s
-        settled = self.idle and self._saved[0] and not self._progress.unsettled
+        settled = self.idle and self._saved[0] and not self._progress.owes_candidate
         if self._team.gather([erased or rested or settled or (waited and self._mark() != self._saved)]).any():
             self.checkpoint()
         return candidate
@@ -131,7 +109,7 @@ class Learner:
             "passes": round(float(progress.passes), 1),
             "suspect_share": round(self.student.live.suspicion.share, 3),
             "candidates": progress.candidates,
-            "candidate_waits": progress.unoffered or progress.unsettled,
+            "candidate_waits": progress.owes_candidate,
             "scores": dict(progress.scores),
             "curve": [dict(zip(("steps", "loss", "score"), point, strict=True)) for point in progress.curve],
             "buffers": self.feed.status(),
@@ -153,7 +131,25 @@ class Learner:
             self.feed.buffers.close()
 
     def _mark(self) -> tuple[bool, int, int]:
-        return self._progress.unsettled, self.student.steps, self.feed.samples
+        return self._progress.owes_candidate, self.student.steps, self.feed.samples
+
+    def _train(self, *, is_late: bool) -> bool:
+        """Train on one lesson, if any rank has one. Returns whether to go straight on."""
+        feed, progress, team = self.feed, self._progress, self._team
+        lesson = feed.next(passes=progress.passing)
+        own = [lesson is not None, feed.busy, feed.is_replaying, feed.samples, len(feed.held_out), is_late]
+        ready, busy, replaying, samples, judged, late = team.gather(own).T
+        self._samples = int(samples.sum()) or int(judged[0]) * (self.spec.benchmark is None)
+        self._replaying, was_passing = bool(replaying.all()), progress.passing
+        progress.notice(self._samples, self.student.steps)
+        self.idle = not (ready.any() or busy.any() or progress.passing > was_passing)
+        if ready.any():
+            shares = ready * (samples + 1 if self._replaying else 1)  # Or a rank with few shards would count more.
+            weight = float(shares[team.rank] * team.size / shares.sum())
+            self._losses.append(self.student.train(lesson, weight, int(ready.argmax())))
+            if self._replaying:
+                progress.passes += float(ready.sum()) * self.spec.training.batch_size / max(self._samples, 1)
+        return not (self.idle or late[0] or progress.look_is_due(self.student.steps))
 
     def _resume(self, new_feed: Callable[[], Feed]) -> Feed:
         has_samples = self._team.leads and self._resume_student()
@@ -198,7 +194,7 @@ class Learner:
         others = others if len(others) else self.student.last_rows
         return held if len(held) else others[:: len(others) // UNJUDGED_ROWS + 1]
 
-    def _look(self, *, replaying: bool) -> bool:
+    def _look(self) -> bool:
         """Judge the average, and keep it if it is the best. Returns whether passes have now stopped."""
         progress, student, size = self._progress, self.student, self.spec.training.batch_size * self._team.size
         exhausted = False
@@ -215,7 +211,7 @@ class Learner:
             progress.scores = self._best[1].means() if judged else {}
             self._curves.add(progress, student.steps, float(np.nan_to_num(np.mean(self._losses))), found.means())
             progress.plan_look(student.steps, self._samples, len(rows), size, self.spec.training.first_release_steps)
-            exhausted = replaying and progress.is_exhausted(
+            exhausted = self._replaying and progress.is_exhausted(
                 student.steps, steps_a_pass=self._samples / size, judged=judged
             )
         self._losses.clear()

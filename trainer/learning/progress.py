@@ -25,6 +25,10 @@ class Progress(msgspec.Struct):
     scores: dict[str, float] = msgspec.field(default_factory=dict)
     curve: list[tuple[int, float, float]] = msgspec.field(default_factory=list)  # Steps, loss and held-out score.
 
+    @property
+    def owes_candidate(self) -> bool:
+        return self.unoffered or self.unsettled
+
     def notice(self, samples: int, steps: int) -> None:
         """Allow passes again if the dataset has grown enough."""
         if not self.passing and samples > GROWTH_MIN * self.samples_passed:

@@ -39,7 +39,7 @@ class Replay:
     @property
     def loading(self) -> bool:
         """Whether `draw` has reading to do before it can say that there is nothing."""
-        return bool(self._unread or self._streamed)
+        return bool(self._unread or self._streamed or (self._overflowed and self._shards))
 
     def enlist(self, seq: int, source: int, *, read: bool) -> None:
         """Add a shard. Unless it is to be `read` here, its rows are handed to `add`."""
@@ -92,6 +92,7 @@ class Replay:
         except UnreachableError as error:
             log.warning("a pass leaves out a shard that cannot be read now: %s", error)
             rows = None
+            self._credit += ROWS_MIN * self._overflowed  # With the archive offline, what the pool holds must do.
         self._streamed = int(rows is not None)
         if rows is not None:
             rows, room = rows.compress(~np.isin(rows[SOURCE], self._erased)), len(self._pool) - self._size

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -146,6 +148,21 @@ def test_the_copy_on_disk_rotates(tmp_path, memory):
         buffers.rotate()
         buffers.draw(40)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 3.3 * 200 * ROW.itemsize
+
+
+def test_memory_stays_bounded_for_frames_that_do_not_compress(tmp_path):
+    frames = np.frombuffer(np.random.default_rng(0).bytes(20 * 8192), np.dtype([("frame", "u1", (2, 64, 64))]))
+    tracemalloc.start()
+    try:
+        buffers = Buffers(tmp_path, frames.dtype, 2, 2000, memory_bytes=2**20, disk=NoSync)
+        for _ in range(200):
+            buffers.add(frames, np.arange(20) % 2, 0)
+        buffers.snapshot()
+        assert buffers.draw(20)[0][0] in frames
+        assert tracemalloc.get_traced_memory()[1] < 5 * 2**20 < len(buffers) * frames.itemsize / 6
+    finally:
+        tracemalloc.stop()
+        buffers.close()
 
 
 @STORES

@@ -8,6 +8,7 @@ from tensorboardX.proto import event_pb2
 from benchmarks.support.lessons import accuracy, merged
 from peerloom.node.models import Session
 from peerloom.trainer.learning import feed
+from peerloom.trainer.learning.replay import Replay
 from peerloom.trainer.tasks.examples import EPISODE
 from peerloom.trainer.tasks.held_out import judge_for
 from tests.trainer.learning.toy import answers, games, project, train
@@ -67,7 +68,8 @@ def test_a_finite_import_gives_better_and_better_candidates_and_then_rest(classr
         again._packager.pack = lambda rows: (last.version, {})
         assert (room.finish(again) is None) == settled
         again.settle()
-        again.close()
+        again.step()
+        again.close(checkpoint=False)
 
 
 @pytest.mark.parametrize("held_out", [1e-9, 0.5])
@@ -141,6 +143,7 @@ def test_new_data_wakes_it_and_a_dataset_larger_than_memory_is_passed_over(class
     again = np.concatenate([rows["step"] for replayed, rows in seen if replayed])
     assert len(learner.feed.replay.rows) < 24_000 < learner.status()["samples"]
     assert again.max() > 10**6 + 26_000
+    assert not set(again) & set(learner.feed.held_out.rows["step"])
     assert learner.status()["scores"]["accuracy"] > 0.9
 
 
@@ -196,6 +199,27 @@ def test_an_erased_player_leaves_the_buffers_the_caches_and_the_disk(classroom, 
     feed = learner.feed
     assert sorted(np.concatenate([feed.buffers.draw(10**6)[0], feed.held_out.rows])["step"]) == list(range(200))
     assert feed.replay.rows["step"].max(initial=0) < 200
+
+
+def test_the_model_recovers_when_bad_data_is_rolled_back(classroom):
+    room = classroom(project())
+    room.add(games(100))
+    room.catalog.commit("good", "good")
+    room.add(games(300, seed=1, move=lambda seen, rng: seen.argmin(1)))
+    learner, test = train(room, room.learner()), merged(games(20, seed=2))
+    assert (answers(learner, seen=test["seen"])["move"] == test["move"]).mean() < 0.2
+    room.catalog.rollback("good")
+    assert (answers(train(room, learner), seen=test["seen"])["move"] == test["move"]).mean() > 0.85
+
+
+def test_a_stream_of_shards_through_a_small_pool_never_looks_finished():
+    dtype = np.dtype([("_source", "<i8")])
+    replay = Replay(dtype, 0, lambda seq: [np.full(50, seq).view(dtype)], seed=0)
+    for seq in range(3):
+        replay.enlist(seq, seq, read=True)
+    drawn = [replay.draw(40) for _ in range(60) if replay.loading]
+    assert len(drawn) == 60
+    assert set(np.concatenate([rows for rows in drawn if rows is not None])["_source"]) == {0, 1, 2}
 
 
 def test_a_pinned_benchmark_judges_and_is_never_trained_on(classroom):
