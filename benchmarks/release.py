@@ -27,6 +27,7 @@ from benchmarks.support.flower_peer import FLOWER, flower_python
 from peerloom.node.local_network import LocalNetwork
 from peerloom.simnet import made_up_version, simulate
 from peerloom.trainer import publish
+from peerloom.trainer.diffs import make_diff
 from tests.processes import started
 from tests.releasing import PROJECT
 
@@ -74,19 +75,20 @@ def on_loopback(folder: Path) -> tuple[float, float]:
 def at_scale(games: int = 1000) -> tuple[float, float]:
     """Virtual seconds until 99% of the games run a 50 kB diff, and the trainer's traffic in copies of it."""
     delays_s, copies = [], []
+    pairs = ((made_up_version(0, size), made_up_version(1, size)) for size in range(45_000, 70_000, 500))
+    old, new = next(pair for pair in pairs if len(make_diff(*pair).payload) >= 50_000)
 
     async def story(net):
-        first = await net.studio.publish("bot", made_up_version(0, 52_000))
+        first = await net.studio.publish("bot", old)
         await net.until(lambda: all(game.model("bot").version == first.version for game in net.games))
         await net.sleep(5)
         net.internet.traffic.clear()
         began = trio.current_time()
         for game in net.games:
             game.on_assigned = lambda *_: delays_s.append(trio.current_time() - began)
-        diff = await net.studio.publish("bot", made_up_version(1, 52_000))
+        diff = await net.studio.publish("bot", new)
         await net.until(lambda: all(game.model("bot").version == diff.version for game in net.games))
         await net.sleep(10)  # The history's backup leaves too.
-        assert 50_000 <= diff.payload_bytes < 55_000, diff.payload_bytes
         copies.append(
             sum(sent for (host, _), sent in net.internet.traffic.items() if host == "studio") / diff.payload_bytes
         )
