@@ -50,7 +50,8 @@ def full_status(role: str, node: Node) -> dict[str, Any]:
     network = {"name": trust.charter.name, "id": trust.network.hex(), "charter": ".".join(map(str, trust.order))}
     peer = node.peer.status()
     counters = dict(sorted(peer.pop("counters").items()))
-    return {"role": role, "network": network, **node.status(), "peer": peer, "counters": counters}
+    tasks = trio.lowlevel.current_statistics().tasks_living
+    return {"role": role, "network": network, **node.status(), "tasks": tasks, "peer": peer, "counters": counters}
 
 
 async def until_signal() -> None:

@@ -11,6 +11,7 @@ from peerloom.node.operating.health import problems
 
 # Each metric's name, its place in the status, and its help. A "*" in the place becomes the label named after it.
 _METRICS = (
+    ("tasks", "tasks", "Living trio tasks."),
     ("connections", "peer.connections", "Open connections."),
     ("sent_bytes_total", "peer.sent_bytes", "Bytes sent to peers."),
     ("received_bytes_total", "peer.received_bytes", "Bytes received from peers."),
