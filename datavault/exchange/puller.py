@@ -28,6 +28,7 @@ from peerloom.datavault.store.blob import Blob, Kind
 from peerloom.datavault.store.holdings import Holdings
 from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.blobs import fetch_blob
+from peerloom.netflow.cid import check_cid
 from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError, UnreachableError, UntrustedError
 from peerloom.netflow.peer import Peer
 
@@ -159,13 +160,10 @@ class Puller:
             answers = await self._download(edge, entries)
             blobs = []
             for entry, data in zip(entries, answers, strict=False):
-                try:
-                    if blob := self._admit(edge, entry, data):
-                        blobs.append(blob)
-                    else:
-                        absent.append(entry)
-                except UntrustedError:  # Signed with a replaced key. If it is genuine, it comes again signed anew.
-                    self._peer.counters["untrusted_vault_blob"] += 1
+                if not data:
+                    absent.append(entry)
+                elif blob := self._admit(edge, entry, data):
+                    blobs.append(blob)
             if blobs:
                 await self._offload(self._holdings.take, blobs)
             entries = entries[len(answers) :]
@@ -180,10 +178,14 @@ class Puller:
             return [b""]
 
     def _admit(self, edge: bytes, entry: Entry, data: bytes) -> Blob | None:
-        if not data:
-            return None
+        """None for a blob signed with a replaced key. If that is genuine, it comes again signed anew."""
         try:
-            blob = admit(entry.kind, data, self._peer.trust.trust, replaced_keys=self._replaced_keys)
+            try:
+                blob = admit(entry.kind, data, self._peer.trust.trust, replaced_keys=self._replaced_keys)
+            except UntrustedError:
+                check_cid(entry.cid, data)
+                self._peer.counters["untrusted_vault_blob"] += 1
+                return None
             if blob.cid != entry.cid:
                 raise MalformedError("an edge served bytes that differ from their CID")
         except MalformedError:

@@ -3,7 +3,7 @@
 A caller's address is used for its ration and goes no further than `put`.
 """
 
-import math
+import functools
 from collections.abc import Iterable
 
 import trio
@@ -72,32 +72,46 @@ class Intake:
     async def _spread(self, blobs: list[Blob]) -> Receipts:
         trust = self._peer.trust.trust
         spread = Spread(blobs, [edge.key for edge in trust.edges], self._neighbours.view(), quorum_of(trust))
-        sender, receiver = trio.open_memory_channel[tuple[list[Blob], Delivery]](math.inf)
-        patience_s = _OVERDUE_S + sum(len(blob.data) for blob in blobs) / _OVERDUE_BYTES_PER_S
-        receipts: dict[bytes, None] = {}
-        problem, overdue = "", False
-
-        def send(edge: bytes, sent: list[Blob]) -> None:
-            self._couriers.send(edge, sent, lambda delivery: sender.send_nowait((sent, delivery)))
-
-        with trio.move_on_after(_GIVE_UP_S) as scope:
-            while True:
-                for edge, sent in spread.next_sends(overdue).items():
-                    send(edge, sent)
-                if not spread.is_waiting:
-                    break
-                overdue = True
-                with trio.move_on_after(patience_s):
-                    sent, delivery = await receiver.receive()
-                    overdue = False
-                    spread.answered(delivery.edge, sent, delivery.cids)
-                    problem = delivery.problem or problem
-                    if delivery.receipt:
-                        receipts[delivery.receipt] = None
-                if spread.has_quorum:
-                    scope.deadline = min(scope.deadline, trio.current_time() + _LINGER_S)
+        upload = _Upload(spread, self._couriers)
+        await upload.run(_OVERDUE_S + sum(len(blob.data) for blob in blobs) / _OVERDUE_BYTES_PER_S)
         if spread.has_quorum:
             self._peer.counters[f"{blobs[0].kind.name.lower()}s_acknowledged"] += len(blobs)
-            return Receipts(tuple(receipts))
+            return Receipts(tuple(upload.receipts))
         self._peer.counters["upload_without_quorum"] += 1
-        return Receipts(tuple(receipts), problem)
+        return Receipts(tuple(upload.receipts), upload.problem)
+
+
+class _Upload:
+    """Drives a Spread from the couriers' callbacks, so that the caller's task wakes once."""
+
+    def __init__(self, spread: Spread, couriers: Couriers) -> None:
+        self.receipts: dict[bytes, None] = {}
+        self.problem = ""
+        self._spread = spread
+        self._couriers = couriers
+        self._answered = trio.Event()
+        self._patience = trio.CancelScope()
+
+    async def run(self, patience_s: float) -> None:
+        give_up = trio.current_time() + _GIVE_UP_S
+        overdue = False
+        while not self._answered.is_set() and not self._spread.has_quorum and trio.current_time() < give_up:
+            with trio.move_on_at(min(give_up, trio.current_time() + patience_s)) as self._patience:
+                self._advance(overdue)
+                await self._answered.wait()
+            overdue = True
+
+    def _advance(self, overdue: bool = False) -> None:
+        for edge, sent in self._spread.next_sends(overdue).items():
+            self._couriers.send(edge, sent, functools.partial(self._delivered, sent))
+        if not self._spread.is_waiting:
+            self._answered.set()
+        elif self._spread.has_quorum:
+            self._patience.deadline = min(self._patience.deadline, trio.current_time() + _LINGER_S)
+
+    def _delivered(self, sent: list[Blob], delivery: Delivery) -> None:
+        self._spread.answered(delivery.edge, sent, delivery.cids)
+        self.problem = delivery.problem or self.problem
+        if delivery.receipt:
+            self.receipts[delivery.receipt] = None
+        self._advance()

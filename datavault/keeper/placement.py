@@ -1,6 +1,7 @@
 """Which edges should hold a shard: rendezvous hashing (Thaler and Ravishankar, 1998).
 
 Every edge ranks the edges alike for a given CID, so one that joins or leaves moves only its own share.
+Where there are no more edges than copies, all hold everything and nothing is ranked.
 """
 
 import hashlib
@@ -35,7 +36,7 @@ class Plan(NamedTuple):
 def plan(cid: bytes, holders: Collection[bytes], view: View) -> Plan:
     """What an edge that holds the shard should do. `holders` are the others that are known to."""
     send, ask, keepers, ideal = [], [], [], True
-    for edge in ranked(cid, view.standing):
+    for edge in ranked(cid, view.standing) if len(view.standing) > view.copies else view.standing:
         holds = edge == view.me or edge in holders
         if not holds and (edge in view.down or edge in view.full):
             ideal = False
@@ -56,8 +57,8 @@ def is_surplus(plan: Plan, view: View) -> bool:
     return view.me in view.standing and view.me not in plan.keepers and not plan.send
 
 
-def upload_order(cid: bytes, edges: Iterable[bytes], view: View) -> tuple[list[bytes], list[bytes]]:
+def upload_order(cid: bytes, edges: Collection[bytes], view: View) -> tuple[list[bytes], list[bytes]]:
     """The edges to give a new blob, best first, and those to try only for the sake of a quorum."""
-    order = sorted(ranked(cid, edges), key=lambda edge: edge in view.doubted)
+    order = sorted(ranked(cid, edges) if len(edges) > view.copies else edges, key=view.doubted.__contains__)
     usable = [edge for edge in order if edge in view.standing and edge not in view.down and edge not in view.full]
     return usable, [edge for edge in order if edge not in usable]

@@ -61,8 +61,9 @@ class Repair:
 
     async def place(self, shards: Sequence[Copies]) -> None:
         """Copy shards to where they are lacking. Their `holders` are updated in place."""
-        jobs = _by_edge(shards, self._neighbours.view(), lambda plan: plan.ask)
-        await gather(lambda job: self._offer(*job, sending=False), jobs, _EDGES_AT_ONCE)
+        if (view := self._neighbours.view()).full:
+            jobs = _by_edge(shards, view, lambda plan: plan.ask)
+            await gather(lambda job: self._offer(*job, sending=False), jobs, _EDGES_AT_ONCE)
         jobs = _by_edge(shards, self._neighbours.view(), lambda plan: plan.send)
         await gather(lambda job: self._offer(*job, sending=True), jobs, _EDGES_AT_ONCE)
 

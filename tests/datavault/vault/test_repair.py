@@ -143,6 +143,20 @@ async def test_wrong_bytes_are_refused_and_fetched_elsewhere(tmp_path, autojump_
         assert [studio.read(cid) for cid in cids(shards)] == datas(shards)
 
 
+async def test_a_record_served_with_a_flipped_signature_is_not_passed_over(tmp_path, autojump_clock):
+    async with open_vaults(tmp_path, 1) as vaults:
+        net, studio, store = vaults.net, vaults.studio(), vaults.keepers[0].inventory
+        studio.add_record("versions", b"first")
+        await studio.sync(net.trainer)
+
+        async def flip(caller, request):
+            return Blobs(tuple(b"\x01" + bytes(64) + blob.data[65:] for blob in store.get_many(request.cids)))
+
+        net.edges[0].serve(GET, flip)
+        with pytest.raises(UnreachableError, match="do not match"):
+            await vaults.studio().sync(net.trainer)
+
+
 async def test_drain_ends_with_three_copies_elsewhere_or_leaves_the_edge_in_service(tmp_path, autojump_clock):
     shards, later = make_shards(40), make_shards(20, seed=1)
     async with open_vaults(tmp_path, 4, repair_grace_s=600) as vaults:

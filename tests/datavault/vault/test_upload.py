@@ -3,7 +3,7 @@ import trio
 
 from peerloom.datavault.artifacts import fetch_artifact
 from peerloom.datavault.client import deliver, upload, upload_many
-from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, GET, PUT, Cids, Put, Receipts
+from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, COPY, GET, PUT, Cids, Put, Receipts
 from peerloom.datavault.exchange.receipts import sign_receipt
 from peerloom.datavault.exchange.tickets import issue_ticket
 from peerloom.datavault.keeper.placement import ranked
@@ -165,3 +165,16 @@ async def test_a_player_may_fetch_artifacts_and_store_nothing_but_shards(tmp_pat
         with pytest.raises(RefusedError, match="not a shard"):
             await micro.call(edge, PUT, Put(Kind.SHARD, (b"plain text",)))
         assert vaults.counted("malformed_upload") == 1
+
+
+async def test_edges_that_fall_silent_do_not_hold_an_upload_up(tmp_path, autojump_clock):
+    (shard,) = make_shards(1)
+    async with open_vaults(tmp_path, 5) as vaults:
+        edges = {edge.key: edge for edge in vaults.net.edges}
+        entry, *silent, _, _ = (edges[key] for key in ranked(shard.cid, edges))
+        for edge in silent:
+            edge.serve(COPY, lambda caller, copy: trio.sleep_forever())
+        with trio.fail_after(COPY.timeout_s / 2):
+            await upload(entry, shard.data)
+        assert len(vaults.holders(shard.cid)) == 2
+        await until(lambda: len(vaults.holders(shard.cid)) == 3)
