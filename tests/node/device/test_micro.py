@@ -195,3 +195,11 @@ def test_a_model_arrives_without_consent_is_swapped_and_is_there_after_a_restart
     assert (context.build, context.bot, context.versions) == ("2.0", True, {"echo": second})
     with MicroNode(live.network_file, tmp_path, sidecar=sys.executable) as node:  # This sidecar only ever fails.
         assert node.model("echo")(pair=[1, 1])["scaled"].tolist() == [4, 5]
+
+
+def test_the_studio_forgets_an_imported_player(live, tmp_path):
+    serials, file = live.serials(), tmp_path / "backlog.csv"
+    file.write_text(f'game,player,serial,pair\n1,ada,{serials[0]},"[0,0]"\n2,bob,{serials[1]},"[0,0]"\n')
+    run_cli("data", "import", file, "--stream", "steps", "--home", live.studio.path)
+    run_cli("forget", "--home", live.studio.path, "--player", "ada")
+    assert live.stored(serials) == [serials[1]]
