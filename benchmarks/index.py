@@ -29,6 +29,7 @@ from peerloom.netflow.wire import encode
 from tests.networks import Network, open_network
 
 SMALL, LARGE = 100_000, 1_000_000
+FILL_STEP = 50_000
 TURNS = 15
 QUIET = {"vault": encode(Policy(announce_s=3600))}  # The rounds are driven from here.
 
@@ -43,8 +44,8 @@ async def _pair(net: Network, count: int, stack: contextlib.ExitStack) -> tuple[
     first, second = (net.folder(edge) / "vault" for edge in net.edges)
     with contextlib.closing(Inventory(first, net.edges[0].trust, net.edges[0].seams)) as store:
         store.rows("PRAGMA cache_size = -1000000")  # For filling only. The keepers open it anew.
-        for _ in range(count // 50_000):
-            sample += rng.sample(store.accept(_blobs(50_000, rng)), 2000)
+        for _ in range(count // FILL_STEP):
+            sample += rng.sample(store.accept(_blobs(FILL_STEP, rng)), 2000)
         store.publish()
     shutil.copytree(first, second)
     keepers = [stack.enter_context(contextlib.closing(Keeper(net.folder(e) / "vault", e))) for e in net.edges]

@@ -3,10 +3,10 @@
 import trio
 
 from peerloom.datavault.exchange.methods import PAGE_ITEMS_MAX
-from peerloom.datavault.keeper.couriers import Couriers
 from peerloom.datavault.keeper.inventory import Copies, Inventory
 from peerloom.datavault.keeper.neighbours import Neighbours
 from peerloom.datavault.keeper.repair import Repair
+from peerloom.datavault.keeper.uploads.couriers import Couriers
 from peerloom.netflow.errors import UnreachableError
 from peerloom.netflow.peer import Peer
 

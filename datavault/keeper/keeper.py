@@ -9,13 +9,13 @@ from peerloom.datavault.exchange.chores import Alarm, repeat
 from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, Cursor, Page
 from peerloom.datavault.exchange.puller import Puller
 from peerloom.datavault.keeper.check import EdgeCheckReport, check_edge
-from peerloom.datavault.keeper.couriers import Couriers
 from peerloom.datavault.keeper.drain import Drain
-from peerloom.datavault.keeper.intake import Intake
 from peerloom.datavault.keeper.inventory import Inventory
 from peerloom.datavault.keeper.lending import Lending
 from peerloom.datavault.keeper.neighbours import Neighbours
 from peerloom.datavault.keeper.repair import Repair
+from peerloom.datavault.keeper.uploads.couriers import Couriers
+from peerloom.datavault.keeper.uploads.intake import Intake
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store import scrub
 from peerloom.datavault.store.blob import Kind

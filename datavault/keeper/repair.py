@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.chores import gather
 from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, Offer, Reply
-from peerloom.datavault.keeper.couriers import Couriers
 from peerloom.datavault.keeper.inventory import Copies, Inventory, State
 from peerloom.datavault.keeper.neighbours import Neighbours
 from peerloom.datavault.keeper.placement import Plan, View, is_surplus, plan
 from peerloom.datavault.keeper.proofs import Examiner
+from peerloom.datavault.keeper.uploads.couriers import Couriers
 from peerloom.netflow.errors import PeerloomError, RefusedError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.wire import encode

@@ -12,7 +12,7 @@ from peerloom.datavault.exchange.receipts import sign_receipt, verify_receipt
 from peerloom.datavault.exchange.signed import Order, sign
 from peerloom.datavault.exchange.tickets import issue_ticket, verify_ticket
 from peerloom.datavault.keeper.placement import View, is_surplus, plan, ranked
-from peerloom.datavault.keeper.spread import Spread
+from peerloom.datavault.keeper.uploads.spread import Spread
 from peerloom.datavault.policy import Policy
 from peerloom.datavault.settings import convert
 from peerloom.datavault.store.blob import NO_TAG, Blob, Kind

@@ -10,10 +10,10 @@ import trio
 
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.methods import COPY, PUT, Copy, Put, Receipts
-from peerloom.datavault.keeper.couriers import Couriers, Delivery
 from peerloom.datavault.keeper.neighbours import Neighbours
-from peerloom.datavault.keeper.rations import Rations
-from peerloom.datavault.keeper.spread import Spread
+from peerloom.datavault.keeper.uploads.couriers import Couriers, Delivery
+from peerloom.datavault.keeper.uploads.rations import Rations
+from peerloom.datavault.keeper.uploads.spread import Spread
 from peerloom.datavault.policy import quorum_of
 from peerloom.datavault.store.blob import Blob, Kind
 from peerloom.netflow.errors import MalformedError, RefusedError, UntrustedError

@@ -1,0 +1,1 @@
+"""How an upload gets from a caller to the disks of its edges."""
