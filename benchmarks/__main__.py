@@ -16,16 +16,19 @@ NAMES = sorted(
     for module in pkgutil.iter_modules(benchmarks.__path__)
     if not module.ispkg and module.name not in ("__main__", "harness")
 )
+# Each of these takes from five minutes to over half an hour.
+LONG = [name for name in NAMES if name.startswith("training_") or name in ("export", "levels", "soak")]
 KEYS = ("name", "unit", "ours", "peer_name", "peer", "ratio", "target", "met")
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
 @click.option("--json", "as_json", is_flag=True, help="Print the rows as one JSON list.")
-def main(names: tuple[str, ...], as_json: bool) -> None:
-    """Run the named benchmarks, or all of them, each beside its peer."""
+@click.option("--all", "everything", is_flag=True, help=f"Also run the long ones: {', '.join(LONG)}.")
+def main(names: tuple[str, ...], everything: bool, as_json: bool) -> None:
+    """Run the named benchmarks, or all but the long ones, each beside its peer."""
     rows = []
-    for name in names or NAMES:
+    for name in names or [name for name in NAMES if everything or name not in LONG]:
         click.echo(f"running {name}", err=True)
         try:
             with contextlib.redirect_stdout(sys.stderr):

@@ -12,7 +12,7 @@ from peerloom.node.models.version import Port, Signature
 from peerloom.simnet.world.game import SimGame
 
 _WIDTH = 32
-_CODED_BYTES_PER_WEIGHT = 3.9  # Of a float32 that was drawn anew, in a lossless diff. Measured.
+_CODED_BYTES_PER_WEIGHT = 3.4  # Of a float32 that was drawn anew, in a lossless diff. Measured.
 _UNCHANGED_PARTS = 3  # So that a diff is well below a snapshot.
 
 

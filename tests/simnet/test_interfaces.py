@@ -49,7 +49,7 @@ def test_a_failure_gives_its_command_its_trace_and_a_report(tmp_path):
     name = "<img src=x> doom"
     (tmp_path / f"{name}.toml").write_text(
         "seconds = 40\nsettle_s = 10\nfaults = ["
-        '{ kind = "stop", on = "studio", for_s = 40 }, { kind = "wipe", count = 3, at_s = 30, for_s = 1 }]'
+        '{ kind = "stop", on = "studio", at_s = 2, for_s = 40 }, { kind = "wipe", count = 3, at_s = 30, for_s = 1 }]'
     )
     done = run_cli("sim", "run", f"{name}.toml", "--seed", 5, "--json", "--report", "r.html", ok=False, cwd=tmp_path)
     result = json.loads(done.stdout)

@@ -1,0 +1,19 @@
+import re
+
+from tests.manual import REFERENCE, ROOT, contexts, reference
+
+
+def test_the_command_reference_is_current():
+    assert REFERENCE.read_text() == reference(), "run: python -m tests.manual"
+
+
+def test_every_command_has_an_example():
+    assert [each.command_path for each in contexts() if not re.search(r"Examples?:\n +\S*peerloom", each.get_help())] == []
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"]\(([^)#:\s]+)(?:#[^)]*)?\)", page.read_text())]
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    listed = {link for page, link in links if page == ROOT / "README.md"}
+    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= listed
