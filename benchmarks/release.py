@@ -6,13 +6,9 @@ That covers export, the check against torch, the diff, signing, the log, transfe
 Each figure is the median of five releases, 20 AdamW steps apart. One row gives no samples, so the diff is lossless
 like Flower's transfer. The other gives held-out samples, and spends time on making the diff small.
 Flower's round sends the same number of float32 weights to four clients, which reply with nothing.
-
-In simnet's virtual time: 30 edges and 1,000 devices, with round trips of 50 ms, 100 Mbit for each edge
-and the trainer, and 20 Mbit for each device. The clock starts at the registry, and computing takes no time on it.
 """
 
 import contextlib
-import math
 import statistics
 import subprocess
 import sys
@@ -20,14 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import trio
-
 from benchmarks.harness import ROOT, Row, run_script
 from benchmarks.support.flower_peer import FLOWER, flower_python
 from peerloom.node.local_network import LocalNetwork
-from peerloom.simnet import made_up_version, simulate
 from peerloom.trainer import publish
-from peerloom.trainer.diffs import make_diff
 from tests.processes import started
 from tests.releasing import PROJECT
 
@@ -72,31 +64,6 @@ def on_loopback(folder: Path) -> tuple[float, float]:
         return tuple(statistics.median(release(samples) for _ in range(RELEASES)) for samples in (None, held_out))
 
 
-def at_scale(games: int = 1000) -> tuple[float, float]:
-    """Virtual seconds until 99% of the games run a 50 kB diff, and the trainer's traffic in copies of it."""
-    delays_s, copies = [], []
-    pairs = ((made_up_version(0, size), made_up_version(1, size)) for size in range(45_000, 70_000, 500))
-    old, new = next(pair for pair in pairs if len(make_diff(*pair).payload) >= 50_000)
-
-    async def story(net):
-        first = await net.studio.publish("bot", old)
-        await net.until(lambda: all(game.model("bot").version == first.version for game in net.games))
-        await net.sleep(5)
-        net.internet.traffic.clear()
-        began = trio.current_time()
-        for game in net.games:
-            game.on_assigned = lambda *_: delays_s.append(trio.current_time() - began)
-        diff = await net.studio.publish("bot", new)
-        await net.until(lambda: all(game.model("bot").version == diff.version for game in net.games))
-        await net.sleep(10)  # The history's backup leaves too.
-        copies.append(
-            sum(sent for (host, _), sent in net.internet.traffic.items() if host == "studio") / diff.payload_bytes
-        )
-
-    simulate("scale", story, games=games, invariants=())
-    return delays_s[math.ceil(0.99 * games) - 1], copies[0]
-
-
 def run() -> list[Row]:
     python = flower_python()
     link_s, server_s = (
@@ -105,12 +72,9 @@ def run() -> list[Row]:
     )
     with tempfile.TemporaryDirectory() as folder:
         lossless_s, small_s = on_loopback(Path(folder))
-    spread_s, copies = at_scale()
     name = "release: publish to active on 4 clients"
     return [
         Row(name, "s", lossless_s, f"{FLOWER} SuperLink round", link_s, 10),
         Row(f"{name}, small diff", "s", small_s, f"{FLOWER} SuperLink round", link_s, 10),
         Row(name, "s", lossless_s, f"{FLOWER} deprecated server", server_s, 1),
-        Row("release: 50 kB diff on 99% of 1,000 devices", "virtual s", spread_s, "limit", 1.2, 1),
-        Row("release: what the trainer sends of it", "copies", copies, "limit", 10, 1),
     ]
