@@ -20,6 +20,7 @@ def run() -> list[Row]:
     result = json.load(process.stdout)
     peak_kib = os.wait4(process.pid, 0)[2].ru_maxrss
     seconds, diff = time.monotonic() - started, result["releases"][-1]
+    copies = diff["studio_sent_bytes"] / diff["payload_bytes"]
     assert result["ok"], result["violations"]
     assert diff["payload_bytes"] >= 50_000
     return [

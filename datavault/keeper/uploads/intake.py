@@ -41,7 +41,7 @@ class Intake:
                 raise RefusedError("forbidden", f"only the studio may store a {put.kind.name.lower()}")
             if caller.member is None:
                 trust, wall_time = self._peer.trust.trust, self._peer.seams.now()
-                self._rations.charge(caller.source, put, trust, wall_time, trio.current_time())
+                self._rations.charge(caller, put, trust, wall_time, trio.current_time())
         except RefusedError as error:
             self._peer.counters[f"upload_{error.reason}"] += 1
             raise

@@ -122,6 +122,18 @@ async def test_a_flood_spends_only_its_own_ration(tmp_path, autojump_clock):
         await upload_many(flooder, datas(shards[20:30]))
 
 
+async def test_a_flood_does_not_starve_a_player_at_the_same_address(tmp_path, autojump_clock):
+    shards = make_shards(40, size=4000)
+    async with open_vaults(tmp_path, 1, upload_mb_per_s=0.01) as vaults:
+        router = {"host": vaults.net.internet.new_host()}
+        flooder, neighbour = [await vaults.net.micro(machine=router) for _ in range(2)]
+        await upload_many(flooder, datas(shards[:19]))
+        for shard in shards[20:30]:
+            with pytest.raises(RefusedError, match="busy"):
+                await upload(flooder, shard.data)
+        await upload(neighbour, shards[30].data)
+
+
 async def test_a_network_that_requires_tickets_takes_only_its_issuers_live_ones(tmp_path, autojump_clock):
     (shard,), login = make_shards(1), SigningKey(bytes(range(32)))
     async with open_vaults(tmp_path, 1, require_tickets=True, ticket_keys=(login.public.hex(),)) as vaults:
