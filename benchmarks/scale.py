@@ -27,12 +27,5 @@ def run() -> list[Row]:
         Row("scale: the whole run", "s", seconds, "limit", 300, 1),
         Row("scale: peak memory", "MB", peak_kib * 1024 / 1e6, "limit", 4000, 1),
         Row("scale: a 50 kB diff on 99% of games", "virtual s", diff["on_99_percent_s"], "limit", 1.2, 1),
-        Row(
-            "scale: copies that the trainer sent",
-            "copies",
-            diff["studio_sent_bytes"] / diff["payload_bytes"],
-            "limit",
-            10,
-            1,
-        ),
+        Row("scale: copies that the trainer sent", "copies", copies, "limit", 10, 1),
     ]

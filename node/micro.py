@@ -190,6 +190,10 @@ class MicroNode:
             home.create()
             self._lease.close()
             self._lease.enter_context(tenancy(home))
+            try:
+                read_network_file(home.network_file)
+            except UsageError:  # It is only a copy of what the edges have, and must not keep the game from starting.
+                home.network_file.unlink(missing_ok=True)
             TrustStore(home.network_file, Disk(), self._shipped)
             self._moved_in = True
         except OSError as error:

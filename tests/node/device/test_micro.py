@@ -169,6 +169,12 @@ def test_offline_play_and_an_offline_erasure_wait_for_the_network(tmp_path):
         assert network.stored(range(9)) == [1]
 
 
+def test_a_damaged_copy_of_the_network_file_does_not_stop_the_game(live, tmp_path):
+    (tmp_path / "network.json").write_bytes(bytes(100))
+    with MicroNode(live.network_file, home=tmp_path):
+        assert (tmp_path / "network.json").read_bytes().startswith(b"{")
+
+
 def test_a_home_of_another_kind_is_refused(live, tmp_path):
     with pytest.raises(UsageError, match="folder of its own"):
         MicroNode(live.network_file, live.studio.path)
