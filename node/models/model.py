@@ -51,13 +51,16 @@ class Model:
         misfit: UsageError | None = None
         for loaded in offer.choices:
             try:
-                feed = {}
-                for name, dtype, shape, convert in loaded.inputs:
+                buffers = loaded.buffers
+                feed = buffers.feed
+                for name, dtype, shape, convert, buffer in buffers.inputs:
                     value = inputs.get(name, MISSING)
-                    if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
-                        feed[name] = value[None]
-                    else:
+                    if buffer is None:  # An input of any length.
                         feed[name] = convert(value)
+                    elif type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+                        buffer[0] = value
+                    else:
+                        buffer[...] = convert(value)
                 if loaded.state:
                     self._feed_state(loaded, inputs, feed)
                 break
@@ -73,17 +76,16 @@ class Model:
             if reason and self.fallback:
                 return self._give_way(offer, NoModelError(reason))(**inputs)
 
-        session = loaded.session
         outputs = {}
         try:
-            results = iter(session.run(session.output_names, feed, None))
+            results = iter(buffers.run())
             for name, is_scalar, is_float in loaded.outputs:
                 if is_scalar:
                     value = outputs[name] = next(results).item()
                     if is_float and not isfinite(value):
                         _check_numbers(name, value)
                 else:
-                    value = outputs[name] = next(results)[0]
+                    value = outputs[name] = next(results)[0].copy()
                     if is_float and not isfinite(vdot(value, value)):  # The cheapest way to touch every value.
                         _check_numbers(name, value)
         except Exception as error:  # ONNX Runtime's errors have no common base.
@@ -159,7 +161,7 @@ class Model:
                 carried = convert(inputs[port.name])
             elif carried is None or carried.shape[1:] != port.shape or carried.dtype != port.dtype:
                 carried = np.zeros((1, *port.shape), port.dtype)
-            feed[port.name] = carried
+            feed[port.name][...] = carried
 
     def _watch(self, far: str | None, weight: int = 1) -> str | None:
         """Take one look's result, and return the reason if play has drifted."""

@@ -22,6 +22,19 @@ log = logging.getLogger(__name__)
 NOT_ARRIVED = "no version has arrived yet"
 
 
+class Buffers(threading.local):
+    """Where a call puts its inputs. Each thread gets its own, on its first call."""
+
+    def __init__(self, session: Session) -> None:
+        ports = session.signature.inputs
+        self.feed = {port.name: np.zeros((1, *port.shape), port.dtype) for port in ports if -1 not in port.shape}
+        self.inputs = [
+            (port.name, np.dtype(port.dtype), port.shape, sample_converter(port), self.feed.get(port.name))
+            for port in session.signature.required
+        ]
+        self.run = session.bind(self.feed)
+
+
 class Loaded:
     """A version's session, with what a call needs worked out ahead. It keeps no second copy of the weights."""
 
@@ -31,7 +44,7 @@ class Loaded:
         self.session = Session(version)
         self.required = signature.required
         self.bounds = Bounds({p.name: version.ranges[p.name] for p in self.required if p.name in version.ranges})
-        self.inputs = [(port.name, np.dtype(port.dtype), port.shape, sample_converter(port)) for port in self.required]
+        self.buffers = Buffers(self.session)
         self.outputs = [(port.name, not port.shape, "float" in port.dtype) for port in signature.outputs]
         self.state = [
             (p, signature.state[p.name], sample_converter(p)) for p in signature.inputs if p.name in signature.state

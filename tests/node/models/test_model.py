@@ -57,6 +57,12 @@ def test_an_array_that_does_not_fit_is_named_and_never_broadcast(open_model, x):
         open_model(scaled_sum(2, kind=TensorProto.UINT8, shape=(2,)))(x=x)
 
 
+def test_an_answer_is_not_overwritten_by_the_next(open_model):
+    model = open_model(scaled_sum(2, shape=(2,)))
+    answers = [model(x=np.full(2, value, np.float32))["y"] for value in (1, 2)]
+    assert np.array(answers).tolist() == [[2, 2], [4, 4]]
+
+
 def test_with_neither_model_nor_fallback_the_error_says_what_to_do(tmp_path):
     model = Shelf(tmp_path).model("bot")
     with pytest.raises(NoModelError, match=r"'bot'.*no version has arrived.*fallback"):
