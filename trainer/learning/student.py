@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from peerloom.netflow.errors import UsageError
 from peerloom.trainer.candidate import Score
@@ -33,19 +34,20 @@ CALIBRATION_ROWS = 2048
 class Student:
     def __init__(self, examples: Examples, folder: Path, seed: int = 0, team: Team | None = None) -> None:
         self._examples, self._team = examples, team or Team(alone=True)
-        settings = examples.spec.training
         torch.manual_seed(seed * 1024 + self._team.rank)
         self.live = TASKS[examples.spec.task](examples, folder).move_to(best_device())
         self.average, self.best = (copy.deepcopy(self.live).eval() for _ in range(2))
         self._parameters = list(self.live.parameters())
         if not self._parameters:
             raise UsageError("the network has no parameters to train")
-        self._optimizer = torch.optim.AdamW(
-            self._parameters, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-        )
-        for parameter in self._parameters:  # Made now, so that every rank and every checkpoint has the same tensors.
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            self._optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        self._moments = [
+            {
+                "step": each.new_zeros((), dtype=torch.float32),
+                "exp_avg": torch.zeros_like(each),
+                "exp_avg_sq": torch.zeros_like(each),
+            }
+            for each in self._parameters
+        ]
         self._averaged = list(self.average.parameters())
         self._trained: nn.Module = self.live
         self.last_rows = np.zeros(2, examples.dtype)
@@ -90,7 +92,7 @@ class Student:
         if not self._failures:
             if norm > GRADIENT_NORM_MAX:
                 torch._foreach_mul_(gradients, GRADIENT_NORM_MAX / norm)
-            self._optimizer.step()
+            self._descend(gradients)
         every = 1 if self.steps < 16 * AVERAGE_EVERY else AVERAGE_EVERY
         if self.steps % every == 0:
             with torch.no_grad():
@@ -140,7 +142,32 @@ class Student:
         self.steps = int(state["steps"])
         return True
 
+    @torch.no_grad()
+    def _descend(self, gradients: list[Tensor]) -> None:
+        """AdamW as a function, because building a torch Optimizer imports the compiler and delays a restart."""
+        used = [index for index, parameter in enumerate(self._parameters) if parameter.grad is not None]
+        means, squares, steps = (
+            [self._moments[index][name] for index in used] for name in ("exp_avg", "exp_avg_sq", "step")
+        )
+        settings = self._examples.spec.training
+        adamw(
+            [self._parameters[index] for index in used],
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=settings.learning_rate,
+            weight_decay=settings.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
     def _tensors(self) -> dict[str, Tensor]:
         groups = {"live": self.live.state_dict(), "average": self.average.state_dict(), "best": self.best.state_dict()}
-        groups |= {f"adam{index}": self._optimizer.state[each] for index, each in enumerate(self._parameters)}
+        groups |= {f"adam{index}": moments for index, moments in enumerate(self._moments)}
         return {f"{group}.{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()}

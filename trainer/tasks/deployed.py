@@ -1,13 +1,18 @@
 """An objective as a game runs it: one step at a time, with the steps before it carried as state."""
 
+import functools
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from peerloom.node.models import Version
-from peerloom.trainer.export import Exporter
 from peerloom.trainer.tasks.examples import NEXT, PREVIOUS, STARTED, Array, Examples
 from peerloom.trainer.tasks.objectives import Objective
+
+if TYPE_CHECKING:
+    from peerloom.trainer.export import Exporter
 
 TENSOR_PREFIX = "module.objective."  # Before an objective's own names for its tensors, in a version.
 
@@ -35,10 +40,16 @@ class Packager:
     """Makes versions of an objective's present weights."""
 
     def __init__(self, objective: Objective, examples: Examples) -> None:
-        self._examples = examples
+        self._objective, self._examples = objective, examples
+
+    @functools.cached_property
+    def _exporter(self) -> "Exporter":
+        from peerloom.trainer.export import Exporter  # A slow import, which a restart need not wait for.
+
+        examples, state = self._examples, self._examples.state_names
         example = {name: torch.from_numpy(value) for name, value in examples.feed(np.zeros(2, examples.dtype)).items()}
-        outputs = [*objective.outputs, *examples.state_names.values()]
-        self._exporter = Exporter(Deployed(objective, examples), example, outputs, state=examples.state_names)
+        outputs = [*self._objective.outputs, *state.values()]
+        return Exporter(Deployed(self._objective, examples), example, outputs, state=state)
 
     def pack(self, rows: Array) -> tuple[Version, dict[str, Array]]:
         """The version, and some of `rows` as its inputs."""
