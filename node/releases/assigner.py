@@ -147,6 +147,8 @@ class Assigner:
                 wanted.pop(release.model, None)
         if wanted == self.assignments:
             return True
+        if not self._intake.is_saved and not await self._intake.save():
+            return False  # After a restart, the older ledger would put its release back.
         try:
             await self._peer.seams.offload(write_assignments, self._folder, self._peer.seams.disk, wanted)
         except OSError as error:

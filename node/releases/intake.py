@@ -36,6 +36,7 @@ class Intake:
         self._peer = peer
         self._refreshes = TokenBucket(rate=0.2, burst=3)  # A peer that claims a newer charter costs little.
         self._saving = trio.Lock()
+        self.is_saved = True  # Whether the last `save` worked.
         self.ledger = Ledger(path, peer.trust, peer.seams)
 
     async def admit(self, sender: bytes | None, news: News) -> tuple[Admitted, dict[bytes, bytes]]:
@@ -96,7 +97,8 @@ class Intake:
         """Write the ledger, and say whether that worked. With a full disk, the node goes on from memory."""
         async with self._saving:
             data = self.ledger.encoded(trio.current_time())
-            return await self.write(self._path, data)
+            self.is_saved = await self.write(self._path, data)
+            return self.is_saved
 
     async def write(self, path: Path, data: bytes) -> bool:
         seams = self._peer.seams

@@ -48,6 +48,23 @@ def test_a_lie_about_releases_is_counted_and_changes_nothing(simnet, lie, counte
     simnet(story=story, edges=2, games=1)
 
 
+def test_a_release_that_met_a_full_disk_is_not_undone_by_a_restart(simnet):
+    async def story(net):
+        game = net.games[0]
+        await net.studio.publish("bot", made_up_version(1))
+        await net.until(lambda: game.assignments)
+        async with net.fault("full_disk", "games"):
+            await net.studio.publish("bot", made_up_version(2))
+            await net.until(lambda: game.counters["release_not_saved"])
+        await net.until(lambda: game.assignments["bot"].release == 2)
+        async with net.fault("partition", "games"):
+            await game.restart()
+            await net.sleep(10)
+            assert game.assignments["bot"].release == 2
+
+    simnet(story=story, edges=1, games=1)
+
+
 def test_ten_edges_survive_the_loss_of_any_two(simnet):
     def survives(holdings, losses):
         return all(
