@@ -27,10 +27,14 @@ def write_project(folder, text=STREAMS):
     return path
 
 
+def sample(serial):
+    pair = [serial * 7919 % 101, serial * 104729 % 103]
+    return {"serial": serial, "pair": pair, "above": int(pair[0] > pair[1])}
+
+
 def play(node, serials):
     """Record one sample for each serial, in episodes of fifty."""
     for start in range(0, len(serials), 50):
         with node.episode("steps") as episode:
             for serial in serials[start : start + 50]:
-                pair = [serial * 7919 % 101, serial * 104729 % 103]
-                episode.record(serial=serial, pair=pair, above=int(pair[0] > pair[1]))
+                episode.record(**sample(serial))
