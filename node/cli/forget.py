@@ -23,22 +23,21 @@ def _discard_buffers(home: Home) -> None:
             shutil.rmtree(samples)
 
 
-def _forget_import(home: Path, player: str | None, timeout_s: float) -> bool:
+def _forget_import(home: Path, player: str | None, timeout_s: float) -> tuple[bool, bool]:
+    """Whether the player was found, and whether the network has accepted every erasure."""
     import trio
 
     from peerloom.node import imports
 
-    async def work(studio: "Studio", peer: "Peer") -> bool:
+    async def work(studio: "Studio", peer: "Peer") -> tuple[bool, bool]:
         with trio.move_on_after(timeout_s), contextlib.suppress(UnreachableError, RefusedError):
             await studio.vault.sync(peer)
-        if not imports.forget(studio, player):
-            click.echo(f"No import holds anything of {player!r} now. Names are matched exactly.", err=True)
-        else:
+        if found := bool(imports.forget(studio, player)):
             _discard_buffers(Home(home))
         with trio.move_on_after(timeout_s), contextlib.suppress(UnreachableError, RefusedError):
             await studio.vault.sync(peer)
-            return True
-        return False
+            return found, True
+        return found, False
 
     return with_studio(home, work)
 
@@ -59,16 +58,21 @@ def forget(home: Path, player: str | None, everyone: bool, timeout: float, as_js
       peerloom forget --home saves/peerloom
       peerloom forget --home server --player alice
     """
-    from peerloom.node.device.erasing import forget_in
+    from peerloom.node.device.erasing import forget_in, knows_player
 
     layout = Home(home)
     if player is not None and everyone:
         raise UsageError("give --player or --everyone, not both")
     if player is None and layout.role != "micro" and not (everyone and layout.role == "edge"):
         raise UsageError("name the player to erase with --player" + ", or give --everyone" * (layout.role == "edge"))
-    accepted = _forget_import(home, player, timeout) if layout.role == "trainer" else forget_in(layout, player, timeout)
-    if as_json or accepted:
-        report({"player": player, "accepted": accepted}, as_json, "Erased here, and accepted by the network.")
+    if layout.role == "trainer":
+        found, accepted = _forget_import(home, player, timeout)
+    else:
+        found, accepted = player is None or knows_player(layout, player), forget_in(layout, player, timeout)
+    if as_json or accepted or not found:
+        nobody = f"Nothing of {player!r} was found: it is erased already, or the name differs. Letter case counts."
+        text = "Erased here, and accepted by the network." if found else nobody
+        report({"player": player, "found": found, "accepted": accepted}, as_json, text)
     if not accepted:
         raise UnreachableError(
             "the network has not accepted the erasure yet. The request stands, and is sent when this home next runs"

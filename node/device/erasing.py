@@ -11,14 +11,44 @@ from peerloom.netflow.errors import UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.capture.records import spool_folder
+from peerloom.netflow.wire import decode
+from peerloom.node.capture.records import BEGIN, Position, spool_folder
 from peerloom.node.capture.wishes import Erasure, Wishes
 from peerloom.node.device.device import Device
+from peerloom.node.device.forgetting import player_of
+from peerloom.node.device.gathering import OpenEpisode
 from peerloom.node.device.outbox import DATABASE_NAME
+from peerloom.node.device.reader import START, SpoolReader
 from peerloom.node.home import Home
 from peerloom.node.sealing.players import player_id
 
 _POLL_S = 0.1
+
+
+def knows_player(home: Home, player: str) -> bool:
+    """Whether there is anything of this player's to erase. Another process may be sealing meanwhile."""
+    wanted, folder = player_id(player), spool_folder(home.path)
+    spool, scanned = SpoolReader(folder, Seams().disk), None
+    while True:
+        cursor, players = _sealed(folder / DATABASE_NAME)
+        if wanted in players or cursor == scanned:
+            return wanted in players
+        if any(record.kind == BEGIN and player_of(record) == wanted for record in spool.records(cursor)):
+            return True
+        scanned = cursor
+
+
+def _sealed(database: Path) -> tuple[Position, set[bytes]]:
+    """How far the spool is sealed, and whose play lies before that."""
+    if not database.exists():
+        return START, set()
+    with contextlib.closing(sqlite3.connect(database, timeout=60)) as connection:
+        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'progress'").fetchone():
+            return START, set()  # Its first owner is making it.
+        cursor = connection.execute("SELECT segment, offset FROM progress").fetchone()
+        players = {player for (player,) in connection.execute("SELECT player FROM sealing_players")}
+        opened = connection.execute("SELECT episode FROM open_episodes")
+        return cursor, players | {decode(episode, OpenEpisode).begin.player for (episode,) in opened}
 
 
 def forget_in(home: Home, player: str | None, timeout_s: float) -> bool:

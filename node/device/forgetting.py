@@ -20,7 +20,7 @@ Span = tuple[str, int, int]  # Segment, start, end.
 _SPAN_BYTES_MAX = 2**22  # A span becomes one record, which the reader must accept.
 
 
-def _player(record: Record) -> bytes | None:
+def player_of(record: Record) -> bytes | None:
     try:
         return decode(record.payload, Begin).player
     except MalformedError:
@@ -43,7 +43,7 @@ def plan_erasure(
         span = (segment, end - len(payload) - HEAD.size, end)
         if erasure.until is not None and (segment, end) > erasure.until:
             break
-        if kind == BEGIN and erasure.player not in (None, _player(record)):
+        if kind == BEGIN and erasure.player not in (None, player_of(record)):
             others.add(slot)
         if kind == SESSION or (slot in others and kind != DAMAGED):
             continue

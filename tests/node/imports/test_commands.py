@@ -34,7 +34,9 @@ def test_import_commit_diff_rollback_exclude_and_forget(tmp_path):
         assert (exported(), exported("--version", "third")) == ([0, 1], [0, 1, 2])
         assert "removed 1 samples" in run(studio, "data", "diff", "third")
         studio.catalog.note_training("bot", "abc", "first")
-        CliRunner().invoke(cli, ["forget", "--player", "first", "--timeout", "0", "--home", str(studio.home)])
+        for player, found in (("First", False), ("first", True), ("first", False)):
+            forget = ["forget", "--player", player, "--timeout", "0", "--json", "--home", str(studio.home)]
+            assert json.loads(CliRunner().invoke(cli, forget).stdout)["found"] == found
         assert exported("--version", "third") == [1, 2]
         assert "had trained on them: bot abc" in run(studio, "data", "log", "-n", 1)
         assert [entry.get("name") for entry in run(studio, "data", "log", "--json")][:3] == [None, "v5", "v4"]
