@@ -136,9 +136,22 @@ def publish(
     decision = publish_candidate(home, name, Candidate(version, arrays, {}, {"file": file.name}, dataset), terms)
     if decision.refused:
         raise UsageError(f"{file} was not released: {decision.reason}. --force releases it anyway")
+    if dataset:
+        _warn_of_unknown_dataset(home, dataset)
     done = f"is in release {decision.release}" if decision.released else "is in the registry"
     text = f"Version {(decision.version or '')[:12]} of {name} {done}: {decision.reason}."
     report({"model": name, **dataclasses.asdict(decision)}, as_json, f"{text}\nNow: {_where(decision.state)}.")
+
+
+def _warn_of_unknown_dataset(home: Path, dataset: str) -> None:
+    """It may name data that is kept elsewhere, so this is no error."""
+    from peerloom.node.studio import Studio
+
+    with Studio(home) as studio:
+        try:
+            studio.catalog.version(dataset)
+        except UsageError as error:
+            click.echo(f"Warning: `data log` will not list this version beside its data, since {error}", err=True)
 
 
 def _read_samples(path: Path) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError
+from peerloom.datavault.settings import suggest
+from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError, UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.node.cli.common import with_studio
 from peerloom.node.model_spec import models_of
@@ -72,9 +73,22 @@ def publish(
         return thread.submit(publish_candidate, Path(home), name, candidate, terms).result()
 
 
+def _check_name(name: str, known: Sequence[str]) -> None:
+    """A new name makes a new model, which skips the gate and the stages, and which every device downloads."""
+    if name in known:
+        return
+    hint = suggest(name, known)
+    if name.casefold() in map(str.casefold, known):
+        raise UsageError(f"there is no model {name!r}; {hint}")
+    if hint.startswith("did you mean"):
+        log.warning("%r is a new model, which the project file does not declare; %s", name, hint)
+
+
 def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms) -> Decision:
     async def work(studio: Studio, peer: Peer, registry: Registry) -> Decision:
-        spec = models_of(studio.trust.trust).get(name)
+        declared = models_of(studio.trust.trust)
+        _check_name(name, [*declared, *registry.models()])
+        spec = declared.get(name)
         if spec is None or not spec.task or terms.force:
             return await registry.submit(peer, name, candidate, None, terms)
         await studio.vault.sync(peer)

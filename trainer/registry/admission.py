@@ -57,7 +57,7 @@ def check_unpinned(model: str, state: State) -> None:
 
 def check_future(at: float, now: float) -> None:
     if not now < at < now + 10 * 366 * 86400:
-        raise UsageError("the activation time must lie in the next ten years; to release now, leave it out")
+        raise UsageError("the activation time must lie in the next ten years; a time with no zone is in UTC")
 
 
 def admit(

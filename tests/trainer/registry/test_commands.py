@@ -94,6 +94,16 @@ def test_mistakes_are_named(model, files, tmp_path):
     assert len(model("log", "known")) == 1
 
 
+def test_a_mistyped_model_or_dataset_does_not_pass_in_silence(network, model, files, caplog):
+    model("publish", "Judged", files[0], fails="did you mean 'judged'")
+    model("log", "Judged", fails="no version")
+    command = ["model", "publish", "jugded", str(files[0]), "--dataset", "v9", "--home", str(network.studio.path)]
+    result = CliRunner().invoke(cli, command, catch_exceptions=False)
+    assert result.exit_code == 0
+    assert "no dataset version 'v9'" in result.stderr
+    assert "'jugded' is a new model" in caplog.text + result.stderr
+
+
 def test_replacing_the_release_key_signs_the_live_state_again(network, model, files):
     version = model("publish", "rekeyed", files[0])["version"]
     rotate = ["network", "rotate-key", "release", "--home", str(network.studio.path)]
