@@ -1,5 +1,6 @@
 """The edge role: an admitted, reachable node that stores shards and relays releases."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from peerloom.node.invite import identity
 from peerloom.node.operating.probes import EdgeSummary, serve_probes
 from peerloom.node.releases.board import Board
 from peerloom.node.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def listening_peer(home: Path, seams: Seams, settings: Settings) -> tuple[str, Peer]:
@@ -38,6 +41,7 @@ class Edge:
         self.keeper = Keeper(home / "vault", self.peer, quota_bytes=settings.quota_bytes)
         self.board = Board(home / "releases", self.peer)
         serve_probes(self.peer, self._summary)
+        self.peer.trust.listeners.append(self._log_revocation)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
@@ -53,6 +57,10 @@ class Edge:
     def close(self) -> None:
         self.keeper.close()
         self.board.close()
+
+    def _log_revocation(self) -> None:
+        if self.peer.trust.trust.member(self.peer.key) is None:
+            log.error("the studio has revoked this edge; stop it, or ask for a new invite")
 
     def _summary(self) -> EdgeSummary:
         peer = self.peer

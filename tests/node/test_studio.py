@@ -1,10 +1,13 @@
+import contextlib
 import shutil
 
 import pytest
 
 from peerloom.datavault.schema import schema_of
 from peerloom.netflow.errors import UsageError
+from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore, read_network_file
+from peerloom.node.edge import Edge
 from peerloom.node.home import Home
 from peerloom.node.invite import accept_invite, identity, read_invite, write_invite
 from peerloom.node.project import read_project
@@ -36,6 +39,17 @@ def test_an_invite_makes_an_edge_home(studio, tmp_path):
     home = Home(tmp_path / "edge")
     assert home.role == "edge"
     assert read_network_file(home.network_file).member(identity(home).public).name == "a"
+
+
+def test_an_edge_logs_its_revocation(studio, tmp_path, caplog):
+    accept_invite(tmp_path / "edge", studio.invite("a", "edge", [ADDRESS]))
+    with contextlib.closing(Edge(tmp_path / "edge", Seams())) as edge:
+        studio.invite("b")
+        assert edge.peer.trust.offer(studio.trust.trust.bundle)
+        assert "revoked" not in caplog.text
+        studio.revoke("a")
+        edge.peer.trust.offer(studio.trust.trust.bundle)
+    assert "revoked this edge" in caplog.text
 
 
 def test_an_invite_never_replaces_a_living_identity(studio, tmp_path):
