@@ -67,8 +67,10 @@ def check(home: Path, as_json: bool) -> None:
         found = with_studio(home, lambda studio, peer: studio.vault.check(peer))
     report({"ok": found.ok, **dataclasses.asdict(found)}, as_json)
     if not found.ok:
+        archive = "see that the archive is mounted and whole, " if getattr(found, "archived", 0) else ""
         raise click.ClickException(
-            f"{found.lost} damaged blobs have no good copy within reach; start the edges that are down and check again"
+            f"{found.lost} damaged blobs have no good copy within reach; "
+            f"{archive}start the edges that are down and check again"
         )
 
 

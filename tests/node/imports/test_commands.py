@@ -46,6 +46,15 @@ def test_import_commit_diff_rollback_exclude_and_forget(tmp_path):
         assert "did you mean 'first'" in run(studio, "data", "rollback", "frist", ok=False)
 
 
+def test_a_check_points_at_an_archive_that_is_away(tmp_path):
+    with new_studio(tmp_path) as studio:
+        (tmp_path / "in.csv").write_text("x\n1\n")
+        run(studio, "data", "import", tmp_path / "in.csv", "--stream", "play")
+        run(studio, "data", "archive", tmp_path / "archive", "--offline")
+        (tmp_path / "archive").rename(tmp_path / "unmounted")
+        assert "archive is mounted" in run(studio, "vault", "check", ok=False)
+
+
 @pytest.mark.parametrize("games", [20, pytest.param(1600, marks=pytest.mark.slow)])
 def test_hanabi_imports_with_no_options_and_exports_equal_in_all_four_formats(hanabi, tmp_path, games):
     with gzip.open(hanabi / "train.jsonl.gz") as file:
