@@ -120,6 +120,8 @@ def with_registry(home: Path, work: Callable[[Studio, Peer, Registry], Awaitable
                 await registry.deliver(peer)
             except (UnreachableError, RefusedError) as error:  # `work` has raised if its own release was not taken.
                 log.info("the edges will be brought up to date later: %s", error)
+                if unsent := registry.unsent():
+                    log.warning("no edge has the newest release of %s, so no game has it: %s", ", ".join(unsent), error)
             except PeerloomError as error:
                 log.warning("%s", error)
             return result

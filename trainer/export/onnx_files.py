@@ -62,7 +62,10 @@ def from_model(model: onnx.ModelProto, state: Mapping[str, str], samples: Mappin
 
 
 def ranges_of(signature: Signature, samples: Mapping[str, Any] | None) -> Ranges:
-    return measure_ranges(signature, convert_columns(signature, samples)) if samples else {}
+    try:
+        return measure_ranges(signature, convert_columns(signature, samples)) if samples else {}
+    except UsageError as error:
+        raise UsageError(f"the samples, which hold {', '.join(samples or ())}, do not fit: {error}") from error
 
 
 def _port(value: onnx.ValueInfoProto) -> Port:

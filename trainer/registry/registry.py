@@ -95,6 +95,10 @@ class Registry:
         """Those that have a log."""
         return self._book.history.models()
 
+    def unsent(self) -> list[str]:
+        """The models whose newest release no edge has taken."""
+        return [model for model, head in self._book.history.heads().items() if head.pushed != head.envelope]
+
     def log(self, name: str, *, at: float | None = None, limit: int = -1) -> list[dict[str, Any]]:
         """Entries, newest first. With `at`, only the one that was in force then."""
         self._book.known(name)

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from peerloom.node.cli import cli
 from peerloom.node.local_network import LocalNetwork
 from peerloom.node.models import Session
+from peerloom.node.studio import create_network
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.export import from_onnx
 from peerloom.trainer.publishing import publish_candidate
@@ -86,6 +87,8 @@ def test_mistakes_are_named(model, files, tmp_path):
     model("publish", "known", tmp_path / "junk", fails="not an ONNX file")
     model("publish", "known", tmp_path / "nan.onnx", fails="not finite")
     model("publish", "known", files[1], "--samples", tmp_path / "junk", fails="not a .npz")
+    np.savez(tmp_path / "other.npz", X=np.zeros((2, 16)))
+    model("publish", "known", files[1], "--samples", tmp_path / "other.npz", fails="samples, which hold X,")
     model("publish", "known", files[1], "--at", "2001-01-01", fails="next ten years")
     model("schedule", "known", "--at", "01/02/2030", fails="is not a time")
     model("log", "unknown", fails="the registry has: ")
@@ -102,6 +105,15 @@ def test_a_mistyped_model_or_dataset_does_not_pass_in_silence(network, model, fi
     assert result.exit_code == 0
     assert "no dataset version 'v9'" in result.stderr
     assert "'jugded' is a new model" in caplog.text + result.stderr
+
+
+def test_status_warns_of_a_release_that_no_edge_has(files, tmp_path, caplog):
+    (tmp_path / "peerloom.toml").write_text(PROJECT)
+    home = ["--home", str(tmp_path / "studio")]
+    with create_network(tmp_path / "peerloom.toml", tmp_path / "studio"):
+        assert "no edge has taken it" in CliRunner().invoke(cli, ["model", "publish", "a", str(files[0]), *home]).stderr
+        result = CliRunner().invoke(cli, ["model", "status", *home], catch_exceptions=False)
+    assert "no edge has the newest release of a" in caplog.text + result.stderr
 
 
 def test_replacing_the_release_key_signs_the_live_state_again(network, model, files):
