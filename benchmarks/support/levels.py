@@ -1,7 +1,8 @@
 """Trains level generators through the trainer's own learner, and keeps the results between runs.
 
 A result is filed under the code that decides the weights, the project and the examples, so a change to any of them
-trains again. The folder is `peerloom/levels` in the user's cache; delete it to train anyway.
+trains again. The folder is `peerloom/levels` in the user's cache; delete it to train anyway. A run that was
+interrupted goes on from its last candidate, and the time before counts.
 """
 
 import ast
@@ -22,8 +23,10 @@ from benchmarks.support.lessons import Classroom
 from peerloom.node.levels.generator import Sampler
 from peerloom.node.model_spec import models_of
 from peerloom.node.models import Session, apply_update, encode_snapshot
+from peerloom.trainer.candidate import Candidate
 
-_TRAINING_CODE = [ROOT / "trainer" / "levels" / f"{name}.py" for name in ("coach", "diffusion", "network", "optimizer")]
+_MODULES = ("coach", "diffusion", "network", "optimizer", "packaging", "taste")
+_TRAINING_CODE = [ROOT / "trainer" / "levels" / f"{name}.py" for name in _MODULES]
 _TRAINING_CODE.append(ROOT / "node" / "levels" / "sampling.py")
 
 
@@ -58,9 +61,9 @@ def train(project_file: Path, grids: np.ndarray, *, without_practice_s: float | 
         table = "[models.levels.generator]\n"
         project = project.replace(table, f"{table}practice = false\nsteps = 1000000\n")
     code = [_without_prose(path) for path in (*_TRAINING_CODE, judge)]
-    digest = hashlib.sha256(repr((code, project, without_practice_s)).encode() + grids.tobytes()).hexdigest()
+    digest = hashlib.sha256(repr((code, project)).encode() + grids.tobytes()).hexdigest()
     kept = platformdirs.user_cache_path("peerloom", appauthor=False) / "levels" / digest[:16]
-    if not (kept / "cpu_s").exists():
+    if not (kept / "snapshot").exists() or json.loads((kept / "cpu_s").read_text()) < (without_practice_s or 0):
         kept.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder, open_classroom(Path(folder), project, judge, grids) as room:
             _train(room, kept, without_practice_s or np.inf)
@@ -73,18 +76,26 @@ def _train(room: Classroom, kept: Path, cpu_s_max: float) -> None:
     import torch
 
     torch.set_num_threads(1)
-    started, learner = time.process_time(), open_learner(room)
-    while not learner.idle and time.process_time() - started < cpu_s_max:
+    folder, started = room.studio.home / "training" / "levels", time.process_time()
+    if (kept / "cpu_s").exists():
+        folder.mkdir(parents=True)
+        shutil.copy(kept / "checkpoint.npz", folder)
+        started -= json.loads((kept / "cpu_s").read_text())
+
+    def keep(candidate: Candidate) -> None:
+        cpu_s = time.process_time() - started
+        (kept / "cpu_s").write_text(json.dumps(cpu_s))
+        shutil.copy(folder / "checkpoint.npz", kept)
+        scores = ", ".join(f"{name} {value:.3f}" for name, value in candidate.scores.items())
+        print(f"step {candidate.settings['steps']}, {cpu_s:.0f} s: {scores}", file=sys.stderr)
+
+    learner = open_learner(room)
+    while not learner.idle and (time.process_time() - started < cpu_s_max or learner.status()["state"] == "filling"):
         if candidate := learner.step():
-            scores = ", ".join(f"{name} {value:.3f}" for name, value in candidate.scores.items())
-            print(
-                f"step {candidate.settings['steps']}, {time.process_time() - started:.0f} s: {scores}", file=sys.stderr
-            )
-    version, cpu_s = learner.offer().version, time.process_time() - started
+            keep(candidate)
+    keep(last := learner.offer())
     learner.close()
-    shutil.copy(room.studio.home / "training" / "levels" / "checkpoint.npz", kept)
-    (kept / "snapshot").write_bytes(encode_snapshot(version))
-    (kept / "cpu_s").write_text(json.dumps(cpu_s))
+    (kept / "snapshot").write_bytes(encode_snapshot(last.version))
 
 
 def _without_prose(path: Path) -> list[str]:

@@ -28,6 +28,10 @@ class Trait(Message):
     high: float
     default: float
 
+    def __post_init__(self) -> None:
+        if not self.low < self.high:
+            raise ValueError(f"the input {self.name!r} has no range")
+
 
 class Legend(Message):
     shape: tuple[Side, Side]

@@ -19,7 +19,8 @@ Predict = Callable[[Array, Array], tuple[Array, Array]]
 HIDDEN, OPEN = -2, -1
 GROUND = 0
 TERRAIN_STEPS = 8
-UNLIKELY = 3.5  # An action that scores this far below the best, a thirtieth as likely, is never taken.
+# An action that scores this far below the best is never taken. Terrain may be sparse by design, so it gets more room.
+UNLIKELY_TERRAIN, UNLIKELY_PIECE = 6.0, 3.5
 
 
 def unmask(predict: Predict, start: Array, pieces: Sequence[int], rng: np.random.Generator) -> Array:
@@ -35,7 +36,7 @@ def unmask(predict: Predict, start: Array, pieces: Sequence[int], rng: np.random
         if len(rows := np.flatnonzero((turns == step).any(axis=1))):
             choices = scores(rows)[0][turns[rows] == step]
             choices[:, list(pieces)] = -np.inf
-            tiles = _draw(choices, rng)
+            tiles = _draw(choices, rng, UNLIKELY_TERRAIN)
             grids[turns == step] = np.where(tiles == GROUND, OPEN, tiles)
 
     rows = np.arange(len(grids) if pieces else 0)
@@ -57,8 +58,8 @@ def _terrain_turns(hidden: Array, rng: np.random.Generator) -> Array:
     return np.where(hidden, np.searchsorted(ends, shares), -1)
 
 
-def _draw(scores: Array, rng: np.random.Generator) -> Array:
+def _draw(scores: Array, rng: np.random.Generator, unlikely: float = UNLIKELY_PIECE) -> Array:
     """One choice from each row of log probabilities."""
     below = scores.astype(np.float64) - scores.max(axis=1, keepdims=True)
-    totals = np.where(below > -UNLIKELY, np.exp(below), 0).cumsum(axis=1)
+    totals = np.where(below > -unlikely, np.exp(below), 0).cumsum(axis=1)
     return np.asarray((totals <= rng.random((len(scores), 1)) * totals[:, -1:]).sum(axis=1))

@@ -1,7 +1,7 @@
 """Trains the generator: on examples, and on its own levels by their reward.
 
 A level's reward is zero unless the judge finds it playable and true to its prompt, and otherwise its appeal to players.
-The replay buffer holds successes and failures apart and gives as many of each, so rare failures are still studied.
+The replay buffer holds each result apart and gives as many of each, so rare failures are still studied.
 The network learns which actions lead to which, and imitates the successes by their reward. Half of every batch is
 examples, which ties the generator to their variety.
 """
@@ -16,7 +16,7 @@ from peerloom.node.levels.spec import GeneratorSpec
 from peerloom.trainer.buffers import Buffers
 from peerloom.trainer.levels import diffusion
 from peerloom.trainer.levels.judging import Referee, posed, succeeds
-from peerloom.trainer.levels.network import LevelNetwork, Policy
+from peerloom.trainer.levels.network import TRIALS, LevelNetwork, Policy
 from peerloom.trainer.levels.optimizer import Optimizer
 from peerloom.trainer.levels.taste import Taste
 
@@ -24,8 +24,9 @@ BATCH_SIZE = 64
 PRACTICE_LEVELS = 32
 PRACTICE_EVERY_STEPS = 5  # Practice then takes about as long as training.
 PRACTICE_GUIDANCE = (1.0, 2.0)  # Less than in play, so that there are failures to learn from.
-REPLAY_CAPACITY = 2000  # Of successes, and of failures.
-REPLAY_MIN = 32  # Of each, before they are trained on.
+RESULTS = ("unplayable", "untrue", "successes")
+REPLAY_CAPACITY = 2000  # For each result.
+REPLAY_MIN = 32  # Levels, before they are trained on.
 _SHORTLIST = 4  # Examples looked at for each one that is chosen by its appeal.
 
 
@@ -37,11 +38,11 @@ class Coach:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.optimizer = Optimizer(LevelNetwork(referee.legend, settings.width))
-        self.replay = Buffers(folder, referee.dtype, 2, REPLAY_CAPACITY, seed=seed)
+        self.replay = Buffers(folder, referee.dtype, len(RESULTS), REPLAY_CAPACITY, seed=seed)
         self.practised = 0
 
     def remember(self, rows: Array) -> None:
-        self.replay.add(rows, succeeds(rows).astype(np.int64), rows["source"])
+        self.replay.add(rows, rows["playable"].astype(np.int64) + succeeds(rows), rows["source"])
 
     def practise(self, examples: Array) -> None:
         """Generate for prompts that some example answers, and keep the levels with their verdicts."""
@@ -62,7 +63,7 @@ class Coach:
     def train(self, examples: Array, taste: Taste) -> float:
         """One step. Returns its loss."""
         replayed = examples[:0]
-        if self.replay.levels.min() >= REPLAY_MIN:
+        if len(self.replay) >= REPLAY_MIN:
             replayed = self.replay.draw(BATCH_SIZE // 2)[0]
             self.remember(replayed)  # A level costs far more to make than to train on, so it stays until replaced.
         count = BATCH_SIZE - len(replayed)
@@ -74,7 +75,8 @@ class Coach:
         weights = np.concatenate([np.ones(count), rewards * success.sum() / (rewards.sum() or 1)])
         grids = diffusion.turn(rows["grid"], self._settings.symmetry, self._rng)
         masked = diffusion.mask(grids, self._pieces, self._rng)
-        lesson = diffusion.Lesson(masked, grids, weights, np.concatenate([np.full(count, np.nan), success]))
+        trials = np.stack([replayed["playable"], np.where(replayed["playable"], success, np.nan)], axis=1)
+        lesson = diffusion.Lesson(masked, grids, weights, np.concatenate([np.full((count, TRIALS), np.nan), trials]))
         inputs = masked, rows["prompt"].astype(np.int64), rows["context"].copy()
         loss = diffusion.loss(self.optimizer.network(*map(torch.from_numpy, inputs)), lesson, self._pieces)
         self.optimizer.step(loss)

@@ -19,7 +19,7 @@ class Lesson(NamedTuple):
     masked: Array
     grids: Array
     weights: Array  # How much to imitate each level.
-    successes: Array  # 1 or 0 where a level was generated for this prompt, and NaN otherwise.
+    successes: Array  # For each trial, 1 or 0. NaN for an example, and for a trial that was not reached.
 
 
 def turn(grids: Array, symmetry: str, rng: np.random.Generator) -> Array:
@@ -54,7 +54,7 @@ def _kept(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
 
 
 def loss(heads: Heads, lesson: Lesson, pieces: Sequence[int]) -> Tensor:
-    """Cross-entropy of every action still to come, and of whether the level succeeded after it."""
+    """Cross-entropy of every action still to come, and of whether the level passed each trial after it."""
     tiles = heads.cells.shape[2]
     masked, grids = lesson.masked.reshape(len(lesson.grids), -1), lesson.grids.reshape(len(lesson.grids), -1)
     is_piece = np.isin(np.arange(tiles), pieces)
@@ -77,8 +77,11 @@ def loss(heads: Heads, lesson: Lesson, pieces: Sequence[int]) -> Tensor:
         + (where * shares(placed, 0.5, lesson.weights)).sum()
         + (heads.upcoming.log_softmax(1) * shares(left, 1, lesson.weights)).sum()
     )
-    taken = shares(laid + placed, 1, np.isfinite(lesson.successes))
+    taken = shares(laid + placed, 1, np.isfinite(lesson.successes[:, 0]))
     at = taken.nonzero(as_tuple=True)
     labels = torch.from_numpy(lesson.successes.astype(np.float32))[at[0]]
-    foresight = functional.binary_cross_entropy_with_logits(heads.success[at], labels, taken[at], reduction="sum")
+    weights = taken[at][:, None] * labels.isfinite()
+    foresight = functional.binary_cross_entropy_with_logits(
+        heads.success[at], labels.nan_to_num(), weights, reduction="sum"
+    )
     return (foresight - imitation) / len(grids)

@@ -22,7 +22,7 @@ from peerloom.trainer.learning.curves import Curves
 from peerloom.trainer.learning.learner import STEP_S
 from peerloom.trainer.learning.progress import Progress
 from peerloom.trainer.learning.team import Team
-from peerloom.trainer.levels.coach import PRACTICE_EVERY_STEPS, Coach
+from peerloom.trainer.levels.coach import PRACTICE_EVERY_STEPS, RESULTS, Coach
 from peerloom.trainer.levels.exam import Exam
 from peerloom.trainer.levels.judging import referee_for, settings_of
 from peerloom.trainer.levels.library import Library
@@ -97,7 +97,6 @@ class LevelLearner:
 
     def status(self) -> dict[str, Any]:
         library, progress, phrases = self.library, self._progress, self._referee.legend.phrases
-        failures, successes = self._coach.replay.levels.tolist()
         return {
             "state": self._state,
             "start": self._start,
@@ -109,7 +108,7 @@ class LevelLearner:
             "unplayable_examples": library.unplayable_examples,
             "played": len(library.played),
             "practised": self._coach.practised,
-            "replay": {"successes": successes, "failures": failures},
+            "replay": dict(zip(RESULTS, self._coach.replay.levels.tolist(), strict=True)),
             "liking": {phrases[number - 1]: round(gain, 3) for number, gain in library.taste.by_phrase().items()},
             "judge_error": self._referee.error,
             "candidates": progress.candidates,

@@ -1,7 +1,7 @@
 """The generator's network. It scores every action, a tile in a cell, for a grid that is partly masked.
 
-Each action has two numbers: how likely the example levels are to take it, and how likely a level is to succeed once it
-is taken. The generator follows their product, so the reward loop only takes away what fails, and variety stays.
+Each action has three numbers: how likely a good level is to take it, and how likely a level is then to be playable, and
+to be true to its prompt. The generator follows their product.
 
 Training is bound by the CPU, so the body is a few narrow convolutions with no normalization, and whatever concerns the
 whole grid goes through one small vector.
@@ -18,10 +18,8 @@ from peerloom.node.levels.legend import PHRASES_MAX, Legend
 from peerloom.node.levels.sampling import GROUND, HIDDEN
 
 BLOCKS = 8
-# For terrain and for pieces: the power of the chance of success, and the temperature. Measured on the dungeon and on
-# Boxoban, where guiding terrain harder made rooms emptier than the examples'.
-GUIDANCE = (1.0, 5.0)
-TEMPERATURE = (0.8, 0.6)
+TRIALS = 2  # A level must be playable, and true to its prompt.
+PIECE_TEMPERATURE = 0.6  # Terrain has none: cooled cell after cell, a sparse tile dies out.
 _COUNTED = 12  # Up to this many of a tile are told apart exactly.
 _REACH_MAX = 24  # Steps. What is farther looks out of reach.
 _WHOLE_WIDTH = 96
@@ -30,14 +28,14 @@ _WHOLE_WIDTH = 96
 class Heads(NamedTuple):
     cells: Tensor  # Logits by cell and tile.
     upcoming: Tensor  # Logits of the next piece.
-    success: Tensor  # By cell and tile, the logit that the level succeeds after that action.
+    success: Tensor  # By cell, tile and trial, the logit that the level passes after that action.
 
 
 class Features(nn.Module):
     """Reads the observation into a vector for each cell, and one for the whole grid.
 
-    Besides tiles and their counts, it measures how far each cell is over the ground from each kind of piece. A few
-    convolutions cannot see that far, and most tile games turn on it.
+    Besides tiles and their counts, it measures how far each cell is over the ground from each kind of piece, and
+    from the roomiest spot. A few convolutions cannot see that far, and most tile games turn on it.
     """
 
     states: Tensor
@@ -58,18 +56,24 @@ class Features(nn.Module):
             self.register_buffer(name, torch.ones(side, side).triu(-1).tril(1))
         self._shape, self._reach = legend.shape, min(sum(legend.shape), _REACH_MAX)
         self.position = nn.Parameter(torch.randn(math.prod(legend.shape), width) * 0.1)
-        self.cell = nn.Linear(len(states) + 2 * len(pieces), width, bias=False)
-        self.whole = nn.Linear(len(states) * (_COUNTED + 1) + len(pieces) ** 2 + 1 + len(legend.traits), _WHOLE_WIDTH)
+        self.cell = nn.Linear(len(states) + 2 * (len(pieces) + 1), width, bias=False)
+        self.whole = nn.Linear(
+            len(states) * (_COUNTED + 1) + (len(pieces) + 1) ** 2 + 1 + len(legend.traits), _WHOLE_WIDTH
+        )
         nn.init.normal_(self.cell.weight, std=0.3)
 
-    def forward(self, grid: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, grid: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The cells, the whole, and each tile's count by itself."""
         holds = (grid.flatten(1)[..., None] == self.states).float()
         pieces = (grid[:, None] == self.sources[:, None, None]).float()
         ground = (holds * self.passable).sum(2).reshape(-1, 1, *self._shape)
-        reached = nearness = pieces
+        room = ground
+        for _ in range(4):
+            room = self._spread(room) * ground
+        roomiest = (room > room.amax((2, 3), keepdim=True) - 0.5).float() * ground
+        reached = nearness = pieces = torch.cat([pieces, roomiest], 1)
         for _ in range(self._reach):
-            spread = (reached.transpose(2, 3) @ self.down).transpose(2, 3) + reached @ self.across
-            reached = torch.minimum(spread, ground)
+            reached = torch.minimum(self._spread(reached), ground)
             nearness = nearness + reached
         pieces, reached = pieces.flatten(2), reached.flatten(2)
         distances = (reached * (self._reach + 1) - nearness.flatten(2)).transpose(1, 2) / 4
@@ -78,7 +82,10 @@ class Features(nn.Module):
         exact = (counts[..., None] - self.steps).clamp(0, 1)
         whole = torch.cat([exact.flatten(1), counts * (16 / len(self.position)), apart.flatten(1), context], 1)
         cells = self.cell(torch.cat([2 * holds, reached.transpose(1, 2), distances], 2))
-        return cells + self.position, self.whole(whole)
+        return cells + self.position, self.whole(whole), exact.flatten(1)
+
+    def _spread(self, planes: Tensor) -> Tensor:
+        return (planes.transpose(2, 3) @ self.down).transpose(2, 3) + planes @ self.across
 
 
 class CrossAttention(nn.Module):
@@ -126,41 +133,46 @@ class LevelNetwork(nn.Module):
         self.attention = CrossAttention(width)
         self.blocks = nn.ModuleList(Block(shape, width) for _ in range(BLOCKS))
         self.review = _mlp(_WHOLE_WIDTH + width, _WHOLE_WIDTH)
-        self.overall = _mlp(_WHOLE_WIDTH + width, 3 * tiles)
-        self.actions = nn.Parameter(torch.randn(2 * tiles, width) * 0.02)  # Each tile's embedding, for both heads.
+        self.overall = _mlp(_WHOLE_WIDTH + width, (1 + TRIALS) * tiles)
+        self.upcoming = _mlp(len(self.features.states) * _COUNTED + _WHOLE_WIDTH + 1 + len(legend.traits), tiles)
+        self.actions = nn.Parameter(torch.randn((1 + TRIALS) * tiles, width) * 0.02)  # Each tile's, for each head.
         with torch.no_grad():  # Until the reward loop has run, no action looks more promising than another.
             for weights in (self.actions[tiles:], *self.overall[-1].parameters()):
                 weights.zero_()
 
     def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> Heads:
-        cells, whole = self.features(grid, context)
+        cells, whole, counts = self.features(grid, context)
         phrases = functional.embedding(prompt, self.phrases)
-        whole = whole + (phrases * (prompt > 0)[..., None]).sum(1)
+        wish = (phrases * (prompt > 0)[..., None]).sum(1)
+        # Which piece comes next rests on the counts and the wish alone. With more to look at, it sometimes miscounts.
+        upcoming = self.upcoming(torch.cat([counts, wish, context], 1))
+        whole = whole + wish
         whole = whole + self.plan(whole)
         for number, block in enumerate(self.blocks):
             if number == BLOCKS // 2:
                 whole = whole + self.review(torch.cat([whole, cells.mean(1)], 1))
                 cells = self.attention(cells, phrases)
             cells = block(cells, whole)
-        bias, upcoming = self.overall(torch.cat([whole, cells.mean(1)], 1)).split(len(self.actions), 1)
-        likely, success = (cells @ self.actions.T + bias[:, None]).chunk(2, 2)
-        return Heads(likely, upcoming, success)
+        scores = cells @ self.actions.T + self.overall(torch.cat([whole, cells.mean(1)], 1))[:, None]
+        tiles = upcoming.shape[1]
+        return Heads(scores[..., :tiles], upcoming, scores[..., tiles:].unflatten(2, (tiles, TRIALS)))
 
 
 class Policy(nn.Module):
-    """The scores that the sampler draws from."""
+    """The scores that the sampler draws from. `guidance` is the power of the chances, for terrain and for pieces."""
 
     guidance: Tensor
     sharpness: Tensor
 
-    def __init__(self, network: LevelNetwork, legend: Legend, guidance: tuple[float, float] = GUIDANCE) -> None:
+    def __init__(self, network: LevelNetwork, legend: Legend, guidance: tuple[float, float]) -> None:
         super().__init__()
         self.network = network
         is_piece = [tile in legend.pieces for tile in legend.tiles]
         self.register_buffer("guidance", torch.tensor([guidance[each] for each in is_piece]))
-        self.register_buffer("sharpness", torch.tensor([1 / TEMPERATURE[each] for each in is_piece]))
+        self.register_buffer("sharpness", torch.tensor([1 / PIECE_TEMPERATURE if each else 1.0 for each in is_piece]))
 
     def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         heads = self.network(grid, prompt, context)
-        promise = torch.log(torch.sigmoid(heads.success) + 1e-6)
+        # ONNX Runtime's sigmoid is only exact to about 1e-7, which a smaller floor would magnify.
+        promise = torch.log(torch.sigmoid(heads.success) + 1e-3).sum(3)
         return (heads.cells + self.guidance * promise) * self.sharpness, heads.upcoming

@@ -14,6 +14,7 @@ from peerloom.trainer.levels.diffusion import mask
 from peerloom.trainer.levels.judging import posed
 from peerloom.trainer.levels.network import LevelNetwork, Policy
 
+GUIDANCE = (2.0, 6.0)  # Measured on the dungeon and on Boxoban, where guiding terrain harder empties the rooms.
 SAMPLES = 128  # On which a diff's fidelity is measured. Each has hundreds of outputs.
 
 
@@ -44,7 +45,7 @@ class Packager:
         columns = mask(rows["grid"], legend.piece_numbers, rng), rows["prompt"].astype(np.int64), rows["context"].copy()
         samples = dict(zip(INPUTS, columns, strict=True))
         if self._traced is None or len(self._traced[0].legend) != len(data):
-            deployed = _Deployed(Policy(self._network, legend), len(data))
+            deployed = _Deployed(Policy(self._network, legend, GUIDANCE), len(data))
             self._traced = deployed, Exporter(deployed, samples, OUTPUTS)
         deployed, exporter = self._traced
         deployed.legend.numpy()[:] = np.frombuffer(data, np.uint8)

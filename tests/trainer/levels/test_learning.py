@@ -23,7 +23,7 @@ def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
     learner = open_learner(room)
     first = room.finish(learner)
     assert min(first.scores.values()) > 0.85
-    assert learner.status()["replay"]["failures"] > 0
+    assert learner.status()["replay"]["unplayable"] > 0
     assert is_rich(levels(first.version, "Rich!")).mean() > 0.9 > 0.1 > is_rich(levels(first.version, "poor")).mean()
     assert (levels(first.version, "", 5) == levels(first.version, "", 5)).all()
 

@@ -1,0 +1,98 @@
+"""A generator from its examples to a game, the command, the HTTP API and the playground, on a real network."""
+
+import json
+import shutil
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+import pytest
+from PIL import Image
+
+from peerloom.netflow.errors import UsageError
+from peerloom.node import MicroNode
+from peerloom.node.api.serving import API_FILE
+from peerloom.node.local_network import LocalNetwork
+from peerloom.node.models import NoModelError
+from peerloom.simnet.levels import PROJECT_FILE
+from peerloom.simnet.levels.judge import judge
+from tests.browser import browser_page, expect
+from tests.processes import cli_json, run_cli, wait_for
+
+TORCHLESS_GAME = """
+import sys
+from peerloom.node import MicroNode
+with MicroNode(sys.argv[1], sys.argv[2]) as node:
+    node.generator("levels").wait(200)
+    print(node.generator("levels").generate("many enemies", seed=7))
+assert not {"torch", "onnx", "trio", "click", "PIL"} & set(sys.modules)
+"""
+
+
+def post(home, path, body):
+    access = json.loads((home.path / API_FILE).read_text())
+    headers = {"Authorization": f"Bearer {access['token']}", "Content-Type": "application/json"}
+    try:
+        with urllib.request.urlopen(
+            urllib.request.Request(access["url"] + path, json.dumps(body).encode(), headers)
+        ) as reply:
+            return json.load(reply)
+    except urllib.error.HTTPError as error:
+        return json.load(error)
+
+
+def test_levels_reach_every_interface_and_ratings_reach_the_trainer(tmp_path):
+    table = "[models.levels.generator]\n"
+    (tmp_path / "peerloom.toml").write_text(PROJECT_FILE.read_text().replace(table, f"{table}width = 8\nsteps = 40\n"))
+    shutil.copy(PROJECT_FILE.with_name("judge.py"), tmp_path)
+    examples = subprocess.check_output([sys.executable, "-m", "peerloom.simnet.levels", "200"])
+    (tmp_path / "examples.jsonl").write_bytes(examples)
+    with (
+        LocalNetwork(tmp_path / "peerloom.toml", tmp_path / "dev", 1) as network,
+        MicroNode(network.network_file, tmp_path / "game", consent=True) as node,
+    ):
+        generator = node.generator("levels")
+        with pytest.raises(NoModelError, match="no version has arrived"):
+            generator.generate()
+        run_cli("data", "import", tmp_path / "examples.jsonl", "--stream", "levels", "--home", network.studio.path)
+        assert generator.wait(200), network.log_file(network.studio).read_text()
+
+        level = generator.generate("lots of monsters, and lava", seed=7)
+        assert (level.understood, level.unknown_words) == (("many enemies",), ("lava",))
+        assert str(level) != str(generator.generate("many enemies", seed=8))
+        with pytest.raises(UsageError, match="seed"):
+            generator.generate(seed=-1)
+        game = [sys.executable, "-c", TORCHLESS_GAME, network.network_file, tmp_path / "other"]
+        assert subprocess.check_output(game, text=True) == f"{level}\n"
+
+        done = run_cli("generate", "many enemies, lava", "--seed", 7, "--home", tmp_path / "dev")
+        assert (done.stdout, "Not understood: lava" in done.stderr) == (f"{level}\n", True)
+        keep = [*level.rows[:8], "?" * 9]
+        (tmp_path / "keep.txt").write_text("\r\n".join(keep), "utf-8-sig")
+        edited = cli_json("generate", "--keep", tmp_path / "keep.txt", "--png", tmp_path / "a.png", "--home", node.home)
+        assert (edited["rows"][:8], Image.open(tmp_path / "a.png").size) == (keep[:8], (288, 288))
+
+        path, edge = "/v1/models/levels/generate", network.edges[0]
+        wait_for(lambda: post(edge, path, {"keep": keep, "seed": edited["seed"]}) == edited)
+        assert "'skill'" in post(edge, path, {"inputs": {"skil": 1}})["message"]
+
+        seed = next(seed for seed in range(5000) if judge(list(generator.generate(seed=seed).rows))[0])
+        with browser_page() as page:
+            page.goto(network.dashboard_link)
+            page.get_by_role("link", name="Playground").click()
+            page.fill("#prompt", "<b>lava</b>")
+            page.fill("#seed", str(seed))
+            page.press("#prompt", "Enter")
+            expect(page.locator("#reading")).to_contain_text("Not understood: <, b, >, lava")
+            expect(page.locator("#state")).to_contain_text("80 turns left")
+            page.press("#board", "Space")
+            expect(page.locator("#state")).to_contain_text("79 turns left")
+            page.get_by_role("button", name="4 ★").click()
+            expect(page.locator("#stars")).to_contain_text("Rated 4")
+
+        with node.episode("levels") as episode:
+            episode.record(grid=level.grid, prompt=level.prompt)
+            episode.outcome(finished=True, time_s=9.0, rating=2)
+        assert node.flush(120)
+        wait_for(lambda: network.studio.read_status()["training"]["levels"]["played"] == 2)
