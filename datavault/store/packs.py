@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from peerloom.datavault.store.blob import Blob, Kind
 from peerloom.netflow.cid import cid_of
+from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import check_format
 
 PACK_FORMAT = 1
@@ -53,6 +54,8 @@ def parse(name: str, content: bytes | mmap.mmap, start: int = 0) -> Iterator[Fou
         if content[start + _FIELDS.size : body] == _checksum(name, fields):
             _, version, kind, size, cid, tag = _FIELDS.unpack(fields)
             check_format(f"the pack {name}", version, PACK_FORMAT)
+            if kind not in list(Kind):
+                raise MalformedError(f"the pack {name} holds a blob of kind {kind}, which this release does not know")
             data = content[body : body + size]
             if cid_of(data) == cid:
                 yield Found(start, Blob(Kind(kind), cid, tag, data))
