@@ -8,7 +8,8 @@ def test_the_command_reference_is_current():
 
 
 def test_every_command_has_an_example():
-    assert [each.command_path for each in contexts() if not re.search(r"Examples?:\n +\S*peerloom", each.get_help())] == []
+    example = re.compile(r"Examples?:\n +\S*peerloom")
+    assert [each.command_path for each in contexts() if not example.search(each.get_help())] == []
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
