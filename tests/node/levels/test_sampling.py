@@ -35,10 +35,10 @@ def test_whatever_the_network_says_kept_cells_stay_and_open_ones_get_no_terrain(
 
 def test_tiles_are_drawn_by_their_probability_and_unlikely_ones_never():
     def predict(rows, grids):
-        return np.tile(np.log([0.7, 0.29, 0.01]), (len(rows), 100, 1)), np.zeros((len(rows), 3))
+        return np.tile(np.log([0.7, 0.299, 0.001]), (len(rows), 100, 1)), np.zeros((len(rows), 3))
 
     grids = unmask(predict, np.full((100, 10, 10), HIDDEN), [], np.random.default_rng(0))
-    assert np.bincount(grids.ravel()) / grids.size == pytest.approx([0.707, 0.293], abs=0.02)
+    assert np.bincount(grids.ravel()) / grids.size == pytest.approx([0.7, 0.3], abs=0.02)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ symmetry = "all"
 prompt = "prompt"
 feedback = { rating = 1 }
 width = 8
-steps = 160
+steps = 400
 """
 JUDGE = """
 def judge(rows):

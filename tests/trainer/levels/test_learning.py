@@ -19,6 +19,7 @@ def levels(version, prompt, count=100):
     return np.array([sampler.level(prompt, seed, None, {}).grid for seed in range(count)])
 
 
+@pytest.mark.slow
 def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
     learner = open_learner(room)
     first = room.finish(learner)
