@@ -41,7 +41,8 @@ class Plan(msgspec.Struct):
     steps: int = 0
     due: int = 0  # The step at which to rest.
     offered_at: int = 0
-    counted: int = 0  # The seq of the last shard that bought steps.
+    examples: int = 0  # How many have bought steps, like the next.
+    played: int = 0
     phrases: tuple[str, ...] = ()
 
 
@@ -65,6 +66,7 @@ class LevelLearner:
         self._plan, self._progress, self._generation = Plan(), Progress(), 0
         self._start = self._resume()
         self._saved_at = self._plan.steps
+        self._counted: int | None = None  # The seq of the last shard that bought steps.
         self._losses: list[float] = []
         self._state, self.idle = "filling", False
         log.info("model %r: %s", name, self._start)
@@ -138,12 +140,16 @@ class LevelLearner:
         if library.erased:
             self._coach.replay.erase(np.array(library.erased))
             library.erased.clear()
-        plan.counted = min(plan.counted, library.read)  # A catalog that was built again numbers its shards anew.
-        if library.read > plan.counted and len(library.examples):
-            examples, played = library.newer_than(plan.counted)
+        if library.read != self._counted and len(library.examples):
+            if self._counted is None:  # Seqs do not outlast a restart, since a rebuilt catalog numbers shards anew.
+                examples = max(len(library.examples) - plan.examples, 0)
+                played = max(len(library.played) - plan.played, 0)
+            else:
+                examples, played = library.newer_than(self._counted)
             left = plan.due - plan.steps + steps * examples / len(library.examples)
             left = max(left, min(left + STEPS_PER_FEEDBACK * played, REVISION_SHARE * steps))
-            plan.due, plan.counted = plan.steps + round(min(left, steps)), library.read
+            plan.due, self._counted = plan.steps + round(min(left, steps)), library.read
+            plan.examples, plan.played = len(library.examples), len(library.played)
 
     def _train(self) -> None:
         plan, settings, examples = self._plan, self._settings, self.library.examples

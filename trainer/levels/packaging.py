@@ -14,7 +14,7 @@ from peerloom.trainer.levels.diffusion import mask
 from peerloom.trainer.levels.judging import posed
 from peerloom.trainer.levels.network import LevelNetwork, Policy
 
-GUIDANCE = (2.0, 6.0)  # Measured on the dungeon and on Boxoban, where guiding terrain harder empties the rooms.
+GUIDANCE = (4.0, 8.0)  # Measured on the dungeon and on Boxoban, where guiding terrain harder empties the rooms.
 SAMPLES = 128  # On which a diff's fidelity is measured. Each has hundreds of outputs.
 
 
