@@ -73,11 +73,11 @@ def test_the_wheel_holds_the_tree_and_runs_without_torch(wheel, tmp_path):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_environment(source, wheel, tmp_path):
-    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     python = tmp_path / "venv" / "bin" / "python"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    run(python, "-m", "pip", "install", "--no-compile", f"peerloom @ {url}")
+    run(python, "-m", "pip", "install", f"peerloom @ {url}")
     assert play_without_torch(python, tmp_path).is_relative_to(tmp_path / "venv")
-    run(python, "-m", "pip", "install", "--no-compile", f"peerloom[trainer] @ {url}")
+    run(python, "-m", "pip", "install", f"peerloom[trainer] @ {url}")
     result = json.loads(run(python.with_name("peerloom"), "demo", "--json", cwd=tmp_path))
     assert result["score_last"] > 0.8
