@@ -67,11 +67,11 @@ class SpoolReader:
         return held
 
     def release(self, cursor: Position) -> None:
-        """Delete the segments before the cursor's."""
-        for name in segment_names(self._folder):
-            if name < cursor[0]:
-                with contextlib.suppress(OSError):  # Windows refuses while the game has it mapped. Next time, then.
-                    (self._folder / name).unlink()
+        """Delete the segments before the cursor's. If a power cut took that one, those here may be newer, and stay."""
+        names = segment_names(self._folder)
+        for name in names[: names.index(cursor[0])] if cursor[0] in names else ():
+            with contextlib.suppress(OSError):  # Windows refuses while the game has it mapped. Next time, then.
+                (self._folder / name).unlink()
 
     def wipe(self, cursor: Position) -> None:
         """Zero what precedes the cursor in its segment, so that no sample outlasts its sealing in the clear."""

@@ -65,6 +65,22 @@ def test_a_release_that_met_a_full_disk_is_not_undone_by_a_restart(simnet):
     simnet(story=story, edges=1, games=1)
 
 
+def test_play_after_an_erasure_is_kept_when_a_power_cut_took_the_spool(simnet):
+    async def story(net):
+        game = net.games[0]
+        for _ in range(3):  # Each run of the game has a segment of its own.
+            await game.restart()
+            await play_and_flush(game)
+        async with game.down():
+            for segment in (game.home / "spool").glob("0*"):
+                segment.unlink()
+        play_episode(game, schema_of(game.peer.trust.trust).stream("play"), 5)
+        assert await game.forget()
+        await play_and_flush(game)
+
+    assert simnet(story=story, edges=1, games=1, settle_s=20).samples == 5
+
+
 def test_ten_edges_survive_the_loss_of_any_two(simnet):
     def survives(holdings, losses):
         return all(
