@@ -26,6 +26,10 @@ class Row:
     target: float  # The ratio to reach.
     higher_is_better: bool = False
 
+    def __post_init__(self) -> None:
+        for figure in ("ours", "peer", "target"):  # JSON cannot hold NumPy's numbers.
+            object.__setattr__(self, figure, float(getattr(self, figure)))
+
     @property
     def ratio(self) -> float:
         """Above 1, we are ahead."""
