@@ -2,7 +2,7 @@
 
 Round trips take 50 ms. Edges and the trainer have 100 Mbit, and games 20. The diff's clock starts when the registry is
 handed the version, and is virtual: computing takes no time on it. The trainer's copies are all that it sent in the
-next 1.5 s, its backup of the diff included, over the size of the diff.
+next 1.5 s, over the size of the diff. Its backup of the model's history may leave later, and is then not counted.
 """
 
 import json

@@ -1,5 +1,6 @@
 """The built-in scenarios, and promises that only a whole network can keep."""
 
+import errno
 import itertools
 from collections import Counter
 
@@ -79,6 +80,19 @@ def test_play_after_an_erasure_is_kept_when_a_power_cut_took_the_spool(simnet):
         await play_and_flush(game)
 
     assert simnet(story=story, edges=1, games=1, settle_s=20).samples == 5
+
+
+def test_the_trainer_waits_out_a_disk_error(simnet, monkeypatch):
+    def refuse():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def story(net):
+        with monkeypatch.context() as patch:
+            patch.setattr(net.studio.node.catalog, "refresh", refuse)
+            await net.sleep(3)
+        await play_and_flush(net.games[0])
+
+    assert simnet(story=story, edges=1, games=1).samples == 5
 
 
 def test_ten_edges_survive_the_loss_of_any_two(simnet):
