@@ -30,7 +30,7 @@ class Header(NamedTuple):
 
 
 def padded_size(size: int) -> int:
-    """Padmé (Nikitin et al., 2019): at most 12% more, and a size of L bytes leaks O(log log L) bits."""
+    """Padmé (Nikitin et al., 2019): at most 6.3% more at these sizes, and a size of L bytes leaks O(log log L) bits."""
     size = max(size, SHARD_BYTES_MIN)
     exponent = size.bit_length() - 1
     step = 1 << (exponent - exponent.bit_length())
