@@ -16,8 +16,9 @@ from peerloom.node.levels.spec import GeneratorSpec
 from peerloom.trainer.buffers import Buffers
 from peerloom.trainer.levels import diffusion
 from peerloom.trainer.levels.judging import Referee, posed, succeeds
-from peerloom.trainer.levels.network import TRIALS, LevelNetwork, Policy
+from peerloom.trainer.levels.network import TRIALS, LevelNetwork
 from peerloom.trainer.levels.optimizer import Optimizer
+from peerloom.trainer.levels.policy import Policy
 from peerloom.trainer.levels.taste import Taste
 
 BATCH_SIZE = 64
@@ -48,7 +49,7 @@ class Coach:
         """Generate for prompts that some example answers, and keep the levels with their verdicts."""
         rows = self._pick(examples, PRACTICE_LEVELS)
         legend = self._referee.legend
-        policy = Policy(self.optimizer.average, legend, PRACTICE_GUIDANCE)
+        policy = Policy(self.optimizer.average, legend, PRACTICE_GUIDANCE).study(examples)
         prompts, contexts = rows["prompt"].astype(np.int64), rows["context"].copy()
 
         def predict(chosen: Array, grids: Array) -> tuple[Array, Array]:

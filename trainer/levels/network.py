@@ -19,7 +19,6 @@ from peerloom.node.levels.sampling import GROUND, HIDDEN
 
 BLOCKS = 8
 TRIALS = 2  # A level must be playable, and true to its prompt.
-PIECE_TEMPERATURE = 0.6  # Terrain has none: cooled cell after cell, a sparse tile dies out.
 _COUNTED = 12  # Up to this many of a tile are told apart exactly.
 _REACH_MAX = 24  # Steps. What is farther looks out of reach.
 _WHOLE_WIDTH = 96
@@ -156,23 +155,3 @@ class LevelNetwork(nn.Module):
         scores = cells @ self.actions.T + self.overall(torch.cat([whole, cells.mean(1)], 1))[:, None]
         tiles = upcoming.shape[1]
         return Heads(scores[..., :tiles], upcoming, scores[..., tiles:].unflatten(2, (tiles, TRIALS)))
-
-
-class Policy(nn.Module):
-    """The scores that the sampler draws from. `guidance` is the power of the chances, for terrain and for pieces."""
-
-    guidance: Tensor
-    sharpness: Tensor
-
-    def __init__(self, network: LevelNetwork, legend: Legend, guidance: tuple[float, float]) -> None:
-        super().__init__()
-        self.network = network
-        is_piece = [tile in legend.pieces for tile in legend.tiles]
-        self.register_buffer("guidance", torch.tensor([guidance[each] for each in is_piece]))
-        self.register_buffer("sharpness", torch.tensor([1 / PIECE_TEMPERATURE if each else 1.0 for each in is_piece]))
-
-    def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
-        heads = self.network(grid, prompt, context)
-        # ONNX Runtime's sigmoid is only exact to about 1e-7, which a smaller floor would magnify.
-        promise = torch.log(torch.sigmoid(heads.success) + 1e-3).sum(3)
-        return (heads.cells + self.guidance * promise) * self.sharpness, heads.upcoming

@@ -12,9 +12,10 @@ from peerloom.node.models import Version
 from peerloom.trainer.export import Exporter
 from peerloom.trainer.levels.diffusion import mask
 from peerloom.trainer.levels.judging import posed
-from peerloom.trainer.levels.network import LevelNetwork, Policy
+from peerloom.trainer.levels.network import LevelNetwork
+from peerloom.trainer.levels.policy import Policy
 
-GUIDANCE = (4.0, 8.0)  # Measured on the dungeon and on Boxoban, where guiding terrain harder empties the rooms.
+GUIDANCE = (8.0, 12.0)  # Measured on the dungeon and on Boxoban.
 SAMPLES = 128  # On which a diff's fidelity is measured. Each has hundreds of outputs.
 
 
@@ -48,5 +49,6 @@ class Packager:
             deployed = _Deployed(Policy(self._network, legend, GUIDANCE), len(data))
             self._traced = deployed, Exporter(deployed, samples, OUTPUTS)
         deployed, exporter = self._traced
+        deployed.policy.study(examples)
         deployed.legend.numpy()[:] = np.frombuffer(data, np.uint8)
         return exporter.export(samples), samples
