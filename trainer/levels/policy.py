@@ -37,7 +37,7 @@ class Policy(nn.Module):
         is_piece = torch.tensor([tile in legend.pieces for tile in legend.tiles])
         self._terrain = [tile for tile in range(GROUND + 1, len(is_piece)) if not is_piece[tile]] or [GROUND]
         roots = torch.linspace(0, 1, math.prod(legend.shape) + 1).sqrt()
-        bands = (roots * (_BANDS - 1)).round().unique(return_inverse=True)[1]
+        bands = torch.unique((roots * (_BANDS - 1)).round(), return_inverse=True)[1]
         self.register_buffer("guidance", torch.tensor(guidance)[is_piece.long()])
         self.register_buffer("sharpness", torch.where(is_piece, 1 / PIECE_TEMPERATURE, 1.0))
         self.register_buffer("barred", -1e4 * is_piece)
@@ -46,15 +46,17 @@ class Policy(nn.Module):
         self.register_buffer("truth", torch.zeros(PHRASES_MAX + 1, len(self._terrain), int(bands[-1]) + 1))
 
     def study(self, examples: Array) -> "Policy":
-        """Fill the table, with the logarithms of its shares."""
+        """Fill the table with logarithms of shares. A phrase speaks only of the tile that predicts it best."""
         phrases, width = examples["description"].astype(np.int64), self.truth.shape[2]
-        used = np.flatnonzero(np.bincount(phrases.ravel())[1:]) + 1
+        counts = np.stack([(examples["grid"] == tile).sum(axis=(1, 2)) for tile in self._terrain])
+        bands = self.bands.numpy()[counts]
+        seen = np.stack([np.bincount(each, minlength=width) for each in bands])
         self.truth.zero_()
-        for place, tile in enumerate(self._terrain):
-            band = self.bands.numpy()[(examples["grid"] == tile).sum(axis=(1, 2))]
-            true = np.bincount((phrases * width + band[:, None]).ravel(), minlength=len(self.truth) * width)
-            shares = (true.reshape(-1, width) + _UNSEEN) / (np.bincount(band, minlength=width) + 1)
-            self.truth.numpy()[used, place] = np.log(shares[used])
+        for phrase in np.flatnonzero(np.bincount(phrases.ravel())[1:]) + 1:
+            true = np.stack([np.bincount(each, minlength=width) for each in bands[:, (phrases == phrase).any(axis=1)]])
+            logs = np.log((true + _UNSEEN) / (seen + 1))
+            best = (true * logs).sum(axis=1).argmax()
+            self.truth.numpy()[phrase, best] = logs[best]
         return self
 
     def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:

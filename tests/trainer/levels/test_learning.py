@@ -1,8 +1,10 @@
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
 
+from benchmarks.support.lessons import Classroom
 from benchmarks.support.levels import open_learner
 from peerloom.netflow.errors import UsageError
 from peerloom.node.levels.generator import Sampler
@@ -11,7 +13,7 @@ from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.levels import diffusion
 from peerloom.trainer.levels.exam import judge_for
 from tests.node.models.examples import scaled_sum
-from tests.trainer.levels.conftest import PROJECT, is_rich, rated, sketches
+from tests.trainer.levels.conftest import PROJECT, columns, is_rich, rated, sketches
 
 
 def levels(version, prompt, count=100):
@@ -72,6 +74,22 @@ def test_a_restart_adopts_new_settings_and_survives_a_damaged_checkpoint(room):
     assert "needs a new model" in restart()
     (room.studio.home / "training" / "levels" / "checkpoint.npz").write_bytes(b"PK")
     assert restart().startswith("new, because")
+
+
+def test_a_checkpoint_owes_no_more_steps_where_the_same_examples_have_other_numbers(room, tmp_path):
+    def due_once_training(room):
+        learner = open_learner(room)
+        while learner.status()["state"] != "training":
+            learner.step()
+        learner.close()
+        return learner.status()["steps_due"]
+
+    assert due_once_training(room) == 400
+    with Classroom(tmp_path / "rebuilt", PROJECT) as rebuilt:
+        shutil.copy(tmp_path / "judge.py", rebuilt.folder)
+        shutil.copytree(room.studio.home / "training", rebuilt.studio.home / "training")
+        rebuilt.add([(columns(sketches(600)), {})], shard_rows=100)
+        assert due_once_training(rebuilt) == 400
 
 
 @pytest.mark.parametrize(
