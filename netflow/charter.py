@@ -8,6 +8,7 @@ Charters are ordered by root number first, so a new root outranks any number tha
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -122,9 +123,13 @@ class Trust:
         retired = [root.number for root in self.roots if root.release_key != self.root.release_key]
         return max(retired, default=0) + 1
 
-    @property
+    @cached_property
     def edges(self) -> tuple[Member, ...]:
         return tuple(member for member in self.charter.members if member.role == "edge")
 
     def member(self, key: bytes) -> Member | None:
-        return next((member for member in self.charter.members if member.key == key), None)
+        return self._members.get(key)
+
+    @cached_property
+    def _members(self) -> dict[bytes, Member]:
+        return {member.key: member for member in self.charter.members}

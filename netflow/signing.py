@@ -6,8 +6,8 @@ bytes under a purpose and a network id, so it cannot be reused for another kind 
 
 import random
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+import nacl.signing
+from nacl.exceptions import BadSignatureError
 
 from peerloom.netflow.errors import MalformedError, UntrustedError
 from peerloom.netflow.wire import check_format
@@ -23,8 +23,8 @@ def _signed_bytes(purpose: str, network: bytes, payload: bytes) -> bytes:
 class SigningKey:
     def __init__(self, seed: bytes) -> None:
         self.seed = seed
-        self._key = Ed25519PrivateKey.from_private_bytes(seed)
-        self.public = self._key.public_key().public_bytes_raw()
+        self._key = nacl.signing.SigningKey(seed)
+        self.public = bytes(self._key.verify_key)
 
     @classmethod
     def generate(cls, rng: random.Random) -> "SigningKey":
@@ -32,7 +32,7 @@ class SigningKey:
 
     def sign(self, purpose: str, network: bytes, payload: bytes) -> bytes:
         """Wrap `payload` in an envelope."""
-        return bytes([ENVELOPE_FORMAT]) + self._key.sign(_signed_bytes(purpose, network, payload)) + payload
+        return bytes([ENVELOPE_FORMAT]) + self._key.sign(_signed_bytes(purpose, network, payload)).signature + payload
 
 
 def unverified_payload(envelope: bytes) -> bytes:
@@ -47,8 +47,7 @@ def verify(public: bytes, purpose: str, network: bytes, envelope: bytes) -> byte
     """The payload, if `public` signed it for this purpose and network."""
     payload = unverified_payload(envelope)
     try:
-        key = Ed25519PublicKey.from_public_bytes(public)
-        key.verify(envelope[1:_PAYLOAD_START], _signed_bytes(purpose, network, payload))
-    except InvalidSignature:
+        nacl.signing.VerifyKey(public).verify(_signed_bytes(purpose, network, payload), envelope[1:_PAYLOAD_START])
+    except BadSignatureError:
         raise UntrustedError(f"the {purpose} is not signed by the expected key") from None
     return payload

@@ -1,6 +1,6 @@
 """The least that storing three copies can cost in Python: encrypt, send, hash and sync, and nothing else.
 
-`ingest_floor.py FILE` is one of three servers. It decrypts each blob (ChaCha20-Poly1305, as in Noise), hashes it,
+`ingest_floor.py FILE` is one of three servers. It decrypts each blob (AES-GCM, as between our peers), hashes it,
 appends it to FILE and answers with the hash after a sync, which all the blobs that are waiting share.
 """
 
@@ -10,9 +10,9 @@ import socket
 import sys
 
 import trio
-from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-CIPHER, NONCE = ChaCha20Poly1305(bytes(32)), bytes(12)  # Nothing here is secret.
+CIPHER, NONCE = AESGCM(bytes(32)), bytes(12)  # Nothing here is secret.
 
 
 async def _receive(stream: trio.SocketStream, size: int) -> bytearray:

@@ -11,10 +11,10 @@ is in `links`, and `pubsub` feeds the router. tests/netflow/hardening shows each
 | A failed dial blocks the peer; one address is tried           | links/dialing         |
 | Known peers are dialled unasked; loopback addresses dropped   | links/switchboard     |
 | Listeners outlive the host; a taken port raises nothing       | links/transport       |
-| A silent peer stays connected                                 | line, links/link      |
+| A silent peer stays connected                                 | links/line, link      |
 | Plaintext is accepted                                         | upgrade               |
 | A protocol name may be any length                             | negotiation           |
-| Small segments break a read; a cancelled write breaks Noise   | line, noise           |
+| Small segments break a read; a cancelled write breaks Noise   | links/line, noise     |
 | Windows are not enforced; streams are unlimited               | yamux                 |
 | Unclosed streams block new ones; a write gives up after 5 s   | yamux, stream         |
 | Unread data is lost, and a lost peer looks like a clean end   | stream                |

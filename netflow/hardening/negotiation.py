@@ -1,4 +1,4 @@
-"""multistream-select with bounded names. The dialer offers one protocol and need not wait for the echo."""
+"""multistream-select with bounded names. A dialer that offers one protocol need not wait for the echo."""
 
 from collections.abc import Iterable
 from typing import Protocol
@@ -56,10 +56,17 @@ def offer(protocol: str) -> bytes:
     return encode_delim(MULTISELECT_PROTOCOL_ID.encode()) + encode_delim(protocol.encode())
 
 
-async def confirm(pipe: Pipe, protocol: str) -> None:
+async def confirm(pipe: Pipe, offered: str, *fallbacks: str) -> str:
+    """Read the reply to an offer, and while the listener declines, offer the next of `fallbacks`."""
     communicator = _Communicator(pipe)
-    if await communicator.read() != MULTISELECT_PROTOCOL_ID or await communicator.read() != protocol:
-        raise UnreachableError(f"the peer does not speak {protocol}")
+    if await communicator.read() == MULTISELECT_PROTOCOL_ID:
+        if await communicator.read() == offered:
+            return offered
+        for protocol in fallbacks:
+            await communicator.write(protocol)
+            if await communicator.read() == protocol:
+                return protocol
+    raise UnreachableError(f"the peer does not speak {' or '.join([offered, *fallbacks])}")
 
 
 async def choose(pipe: Pipe, protocols: Iterable[str]) -> str:

@@ -2,15 +2,20 @@
 
 Sending only queues, and one task encrypts and writes. So a sender that is cancelled cannot leave half a message on
 the socket, and frames that are sent together share a message and a system call.
+
+libp2p's `/noise` is fixed to ChaCha20-Poly1305. Two of our own peers prefer the same handshake with Noise's other
+standard cipher, AES-GCM, which most processors run in hardware.
 """
 
+import copy
 import random
+import struct
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import trio
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM, ChaCha20Poly1305
 from libp2p.crypto.x25519 import X25519PrivateKey
 from libp2p.security.noise.exceptions import PeerIDMismatchesPubkey
 from libp2p.security.noise.io import MAX_PLAINTEXT_LENGTH
@@ -19,10 +24,9 @@ from noise.backends.default.keypairs import KeyPair25519
 
 from peerloom.netflow.errors import MalformedError, PeerloomError, UntrustedError
 from peerloom.netflow.hardening.identity import key_of, peer_id, private_key
-from peerloom.netflow.hardening.line import Buffered, Line
+from peerloom.netflow.links.line import Buffered, Line
 from peerloom.netflow.signing import SigningKey
 
-PROTOCOL = "/noise"
 MESSAGE_BYTES_MAX = MAX_PLAINTEXT_LENGTH
 SMALL_BYTES = 2**14  # Below this, a message or frame costs us more than it costs its sender.
 _TAG_BYTES = 16
@@ -30,17 +34,26 @@ _QUEUE_BYTES = 2**18  # Senders wait above this.
 _QUEUE_BYTES_MAX = 2**20  # Only replies to a peer that sends and never reads can go this far.
 
 
-def _nonce(count: int) -> bytes:
-    return (count << 32).to_bytes(12, "little")
+class Suite(NamedTuple):
+    name: bytes
+    cipher: type[AESGCM] | type[ChaCha20Poly1305]
+    nonce: Callable[[int], bytes]
+
+
+SUITES = {  # By protocol, the preferred first.
+    "/peerloom/noise-aesgcm/1.0.0": Suite(b"Noise_XX_25519_AESGCM_SHA256", AESGCM, struct.Struct(">4xQ").pack),
+    "/noise": Suite(b"Noise_XX_25519_ChaChaPoly_SHA256", ChaCha20Poly1305, struct.Struct("<4xQ").pack),
+}
 
 
 class Channel(Buffered):
-    def __init__(self, line: Line, remote_key: bytes, sending_key: bytes, receiving_key: bytes) -> None:
+    def __init__(self, line: Line, remote_key: bytes, suite: Suite, sending_key: bytes, receiving_key: bytes) -> None:
         self.line = line
         self.remote_key = remote_key
         self.pace: Callable[[int], float] | None = None  # The wait that so many small frames earn a stranger.
-        self._encrypt = ChaCha20Poly1305(sending_key).encrypt
-        self._decrypt = ChaCha20Poly1305(receiving_key).decrypt
+        self._encrypt = suite.cipher(sending_key).encrypt
+        self._decrypt = suite.cipher(receiving_key).decrypt
+        self._nonce = suite.nonce
         self._sent = self._received = 0
         self._queue: list[bytes] = []
         self._queued_bytes = 0
@@ -82,7 +95,7 @@ class Channel(Buffered):
             space -= len(frame)
         parts = []
         for frames in messages:
-            sealed = self._encrypt(_nonce(self._sent), b"".join(frames), None)
+            sealed = self._encrypt(self._nonce(self._sent), b"".join(frames), None)
             self._sent += 1
             parts += [len(sealed).to_bytes(2), sealed]
         self._queue = []
@@ -101,7 +114,7 @@ class Channel(Buffered):
         if size < SMALL_BYTES:
             await self.charge(1)
         try:
-            plain = self._decrypt(_nonce(self._received), await self.line.read_exactly(size), None)
+            plain = self._decrypt(self._nonce(self._received), await self.line.read_exactly(size), None)
         except InvalidTag:
             raise MalformedError("a Noise message does not decrypt") from None
         self._received += 1
@@ -133,14 +146,15 @@ class Handshaker(PatternXX):
         state.noise_protocol.dh_fn.generate_keypair = lambda: KeyPair25519.from_private_bytes(self._rng.randbytes(32))
         return state
 
-    async def secure(self, line: Line, expected_key: bytes | None) -> Channel:
+    async def secure(self, line: Line, suite: Suite, expected_key: bytes | None) -> Channel:
         """Shake hands as the dialer, who knows whom to expect, or as the listener."""
-        socket = cast(Any, _HandshakeSocket(line))
+        socket, pattern = cast(Any, _HandshakeSocket(line)), copy.copy(self)
+        pattern.protocol_name = suite.name
         try:
             if expected_key is None:
-                session: Any = await self.handshake_inbound(socket)
+                session: Any = await pattern.handshake_inbound(socket)
             else:
-                session = await self.handshake_outbound(socket, peer_id(expected_key))
+                session = await pattern.handshake_outbound(socket, peer_id(expected_key))
         except PeerloomError:
             raise
         except PeerIDMismatchesPubkey:
@@ -149,4 +163,4 @@ class Handshaker(PatternXX):
             raise UntrustedError(f"the Noise handshake failed ({type(error).__name__})") from error
         ciphers = session.conn.noise_state.noise_protocol
         remote_key = key_of(session.remote_peer.to_bytes())
-        return Channel(line, remote_key, ciphers.cipher_state_encrypt.k, ciphers.cipher_state_decrypt.k)
+        return Channel(line, remote_key, suite, ciphers.cipher_state_encrypt.k, ciphers.cipher_state_decrypt.k)

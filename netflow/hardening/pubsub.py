@@ -19,10 +19,10 @@ from libp2p.utils.varint import encode_varint_prefixed
 
 from peerloom.netflow.errors import MalformedError, UntrustedError
 from peerloom.netflow.hardening.identity import key_of, peer_id, private_key
-from peerloom.netflow.hardening.line import pay
 from peerloom.netflow.hardening.negotiation import confirm, offer, read_varint
 from peerloom.netflow.hardening.router import HEARTBEAT_S, PROTOCOL, Router
 from peerloom.netflow.hardening.stream import Stream
+from peerloom.netflow.links.line import pay
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, NAME_BYTES_MAX
 from peerloom.netflow.rationing import TokenBucket
 from peerloom.netflow.seams import Seams

@@ -4,8 +4,8 @@ import trio
 
 from peerloom.netflow.errors import UnreachableError
 from peerloom.netflow.hardening import noise, yamux
-from peerloom.netflow.hardening.line import Line
 from peerloom.netflow.hardening.negotiation import Pipe, choose, confirm, offer
+from peerloom.netflow.links.line import Line
 
 UPGRADE_S = 10.0
 
@@ -13,16 +13,15 @@ UPGRADE_S = 10.0
 async def upgrade(line: Line, handshaker: noise.Handshaker, expected_key: bytes | None) -> noise.Channel:
     """`expected_key` is None for the listener."""
 
-    async def agree(pipe: Pipe, protocol: str) -> None:
+    async def agree(pipe: Pipe, *protocols: str) -> str:
         if expected_key is None:
-            await choose(pipe, [protocol])
-        else:
-            await pipe.write(offer(protocol))
-            await confirm(pipe, protocol)
+            return await choose(pipe, protocols)
+        await pipe.write(offer(protocols[0]))
+        return await confirm(pipe, *protocols)
 
     with trio.move_on_after(UPGRADE_S):
-        await agree(line, noise.PROTOCOL)
-        channel = await handshaker.secure(line, expected_key)
+        suite = noise.SUITES[await agree(line, *noise.SUITES)]
+        channel = await handshaker.secure(line, suite, expected_key)
         await agree(channel, yamux.PROTOCOL)
         return channel
     raise UnreachableError("the handshake took too long")

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import trio
 
 from peerloom.netflow.errors import PeerloomError, UnreachableError
-from peerloom.netflow.hardening.line import Bandwidth, Line
 from peerloom.netflow.hardening.noise import Channel, Handshaker
 from peerloom.netflow.hardening.upgrade import upgrade
 from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.line import Bandwidth, Line
 from peerloom.netflow.links.transport import Transport
 
 CONNECT_S = 5.0  # Long enough for two lost SYNs.

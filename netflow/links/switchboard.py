@@ -9,12 +9,12 @@ import trio
 
 from peerloom.netflow.charter import Member
 from peerloom.netflow.errors import PeerloomError, UnreachableError
-from peerloom.netflow.hardening.line import Bandwidth, Line
 from peerloom.netflow.hardening.noise import Handshaker
 from peerloom.netflow.hardening.upgrade import upgrade
 from peerloom.netflow.limits import Limits
 from peerloom.netflow.links.dialing import dial
 from peerloom.netflow.links.gate import Claim, Gate
+from peerloom.netflow.links.line import Bandwidth, Line
 from peerloom.netflow.links.link import Link, StreamHandler
 from peerloom.netflow.links.standing import Standing
 from peerloom.netflow.links.transport import Listener, Socket, Tcp, Transport

@@ -11,6 +11,7 @@ from typing import Protocol
 import psutil
 import trio
 
+from peerloom.netflow.errors import first_cause
 from peerloom.netflow.links.address import Address
 
 _FAMILIES = {"ip4": socket.AF_INET, "dns4": socket.AF_INET, "ip6": socket.AF_INET6, "dns6": socket.AF_INET6}
@@ -45,25 +46,42 @@ class Transport(Protocol):
 
 
 class _TcpSocket:
-    def __init__(self, raw: trio.socket.SocketType, remote_host: str) -> None:
+    """Reads only once there is something to read. trio's own sockets try first, which fails on most small messages."""
+
+    def __init__(self, raw: socket.socket, remote_host: str) -> None:
         self.remote_host = remote_host
         self.sent_bytes = 0
-        self.receive_some = raw.recv
-        self.close = raw.close
         self._raw = raw
-        with contextlib.suppress(
-            OSError
-        ):  # The connection may be gone already, and the second option is not everywhere.
+        raw.setblocking(False)
+        with contextlib.suppress(OSError):  # The connection may be gone already.
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             if hasattr(socket, "TCP_NOTSENT_LOWAT"):
                 raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
     async def send_all(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
-        while rest:
-            sent = await self._raw.send(rest)
-            self.sent_bytes += sent
-            rest = rest[sent:]
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                sent = self._raw.send(rest)
+                self.sent_bytes += sent
+                if not (rest := rest[sent:]):
+                    return
+            await trio.lowlevel.wait_writable(self._raw)
+
+    async def receive_some(self, bytes_max: int) -> bytes:
+        while True:
+            await trio.lowlevel.wait_readable(self._raw)
+            with contextlib.suppress(BlockingIOError):
+                return self._raw.recv(bytes_max)
+
+    def close(self) -> None:
+        if self._raw.fileno() != -1:
+            trio.lowlevel.notify_closing(self._raw)
+            self._raw.close()
+
+
+def _taken_over(connected: trio.socket.SocketType) -> socket.socket:
+    return socket.socket(connected.family, connected.type, fileno=connected.detach())
 
 
 class _TcpListener:
@@ -76,7 +94,7 @@ class _TcpListener:
 
     async def accept(self) -> Socket:
         raw, remote = await self._raw.accept()
-        return _TcpSocket(raw, remote[0])
+        return _TcpSocket(_taken_over(raw), remote[0])
 
 
 def _interface_hosts(family: int) -> list[str]:
@@ -120,12 +138,11 @@ class Tcp:
                 address.host, address.port, happy_eyeballs_delay=_NEXT_ADDRESS_S, local_address=only
             )
         except OSError as error:
-            cause = error.__cause__
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
+            cause = first_cause(error.__cause__ or error)
             raise (cause if isinstance(cause, OSError) else error) from None
         try:
-            return _TcpSocket(stream.socket, stream.socket.getpeername()[0])
+            remote_host = stream.socket.getpeername()[0]
         except OSError:
             stream.socket.close()
             raise OSError(errno.ECONNRESET, "the connection was reset") from None
+        return _TcpSocket(_taken_over(stream.socket), remote_host)

@@ -11,10 +11,10 @@ import trio
 
 from peerloom.netflow.charter import Member
 from peerloom.netflow.errors import MalformedError, PeerloomError, UsageError
-from peerloom.netflow.hardening.line import pay
 from peerloom.netflow.hardening.pubsub import Pubsub
 from peerloom.netflow.hardening.router import PROTOCOL
 from peerloom.netflow.hardening.stream import Stream
+from peerloom.netflow.links.line import pay
 from peerloom.netflow.links.link import Link
 from peerloom.netflow.links.switchboard import Switchboard
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, EventT, Topic

@@ -6,13 +6,13 @@ import random
 import trio
 
 from peerloom.netflow.errors import PeerloomError
-from peerloom.netflow.hardening.line import Bandwidth, Line
 from peerloom.netflow.hardening.negotiation import confirm, offer
 from peerloom.netflow.hardening.noise import Handshaker
 from peerloom.netflow.hardening.upgrade import upgrade
 from peerloom.netflow.hardening.yamux import Muxer
 from peerloom.netflow.limits import Limits
 from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.line import Bandwidth, Line
 from peerloom.netflow.rpc.frames import Kind, Refusal, pack_head, read_head
 from peerloom.netflow.signing import SigningKey
 from peerloom.netflow.wire import decode

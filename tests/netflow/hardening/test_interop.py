@@ -2,14 +2,17 @@
 
 import random
 
+import pytest
 import trio
 from libp2p.host.ping import PingService
 from libp2p.identity.identify.identify import ID, parse_identify_response
 from libp2p.io.utils import read_exactly
 from libp2p.utils.varint import read_varint_prefixed_bytes
 from multiaddr import Multiaddr
+from noise.connection import NoiseConnection
 
 from peerloom.netflow.hardening.identity import peer_id
+from peerloom.netflow.hardening.noise import SUITES
 from peerloom.netflow.links.transport import Tcp
 from peerloom.netflow.rpc.frames import PROTOCOL
 from peerloom.netflow.signing import SigningKey
@@ -18,6 +21,13 @@ from tests.netflow import raw
 from tests.netflow.hardening.hosts import Ours, Stock
 from tests.netflow.services import ECHO, Note, echo
 from tests.networks import open_network, until
+
+
+@pytest.mark.parametrize("suite", SUITES.values(), ids=SUITES)
+def test_each_suite_encrypts_as_the_noise_library_does(suite):
+    key, cipher = bytes(range(32)), NoiseConnection.from_name(suite.name).noise_protocol.cipher_class()
+    cipher.initialize(key)
+    assert suite.cipher(key).encrypt(suite.nonce(258), b"text", None) == cipher.encrypt(key, 258, None, b"text")
 
 
 async def test_a_stock_host_pings_identifies_calls_and_gossips(tmp_path):

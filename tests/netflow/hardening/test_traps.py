@@ -16,10 +16,10 @@ from libp2p.pubsub.pb import rpc_pb2
 from libp2p.utils.varint import encode_varint_prefixed
 
 from peerloom.netflow.errors import UnreachableError, UsageError
-from peerloom.netflow.hardening.line import Bandwidth, Line
 from peerloom.netflow.hardening.negotiation import confirm, offer
 from peerloom.netflow.limits import Limits
 from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.line import Bandwidth, Line
 from peerloom.netflow.links.transport import Tcp
 from peerloom.netflow.signing import SigningKey
 from tests.netflow import raw
