@@ -7,8 +7,9 @@ import pytest
 from benchmarks.support.lessons import Classroom
 from benchmarks.support.levels import open_learner
 from peerloom.netflow.errors import UsageError
-from peerloom.node.levels.generator import Sampler
+from peerloom.node.levels.generator import Generator, Sampler
 from peerloom.node.models import Session
+from peerloom.node.models.checks import with_probes
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.levels import diffusion
 from peerloom.trainer.levels.exam import judge_for
@@ -106,3 +107,31 @@ def test_masking_hides_but_never_misleads():
     assert (masked == grids)[masked >= 0].all()
     assert set(grids[masked == diffusion.OPEN]) == {0, 2, 3}
     assert set(grids[masked == diffusion.HIDDEN]) == {0, 1, 2, 3}
+
+
+@pytest.mark.slow
+def test_a_generator_that_is_rated_worse_is_rolled_back(room, simnet):
+    room.change(PROJECT.replace('inputs = ["skill"]', 'inputs = ["skill"]\nrollout = { metric = "rating" }'))
+    learner = open_learner(room)
+    learner.step()
+    good = learner.offer().version
+    learner.close()
+    tensors = {name: t * 2 if name.endswith("sharpness") else t for name, t in good.tensors.items()}
+    bad = with_probes(dataclasses.replace(good, tensors=tensors))[0]
+
+    async def story(net):
+        await net.studio.publish("levels", good)
+        generators = [Generator(game.model("levels")) for game in net.games]
+        await net.until(lambda: all(each.version for each in generators))
+        await net.studio.publish("levels", bad)
+        await net.until(lambda: any(each.version == bad.hash for each in generators))
+        while any(each.version == bad.hash for each in generators):
+            for game, generator in zip(net.games, generators, strict=True):
+                with game.episode("levels") as episode:
+                    level = generator.generate()
+                    episode.record(grid=level.grid, skill=0.5)
+                    episode.outcome(rating=game.rng.randint(1, 2) + 3 * (level.version == good.hash))
+            await net.sleep(30)
+        assert net.studio.newest()["levels"]["live"] == {good.hash: 100}
+
+    simnet(story=story, project=room.folder / "peerloom.toml", games=100, edges=1)
