@@ -71,14 +71,6 @@ def run(
     ]
     report(result.summary(), as_json, "\n".join(lines))
     if not result.ok:
-        again = [
-            "peerloom",
-            "sim",
-            "run",
-            scenario,
-            "--seed",
-            str(result.seed),
-            *(["--project", project] * bool(project)),
-        ]
-        click.echo(f"The trace is in {trace_file}. Repeat the run with: {shlex.join(map(str, again))}", err=True)
+        again = shlex.join([scenario, "--seed", str(result.seed), *(["--project", project] if project else [])])
+        click.echo(f"The trace is in {trace_file}. Repeat the run with: peerloom sim run {again}", err=True)
         sys.exit(1)

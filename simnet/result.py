@@ -104,13 +104,12 @@ class Recorder:
                     first.setdefault(event["node"], event["at_s"] - publish["at_s"])
             needed = math.ceil(0.99 * len(self._net.games))
             window = (size for at_s, size in self._studio_sent if 0 <= at_s - publish["at_s"] + 1e-6 < _SPREAD_WINDOW_S)
+            took_s = round(sorted(first.values())[needed - 1], 3) if len(first) >= needed > 0 else None
             releases.append(
                 {
                     "version": publish["version"],
                     "payload_bytes": sizes.get(publish["version"]),
-                    "on_99_percent_s": round(sorted(first.values())[needed - 1], 3)
-                    if len(first) >= needed > 0
-                    else None,
+                    "on_99_percent_s": took_s,
                     "studio_sent_bytes": sum(window),
                 }
             )

@@ -1,5 +1,5 @@
 """What can go wrong. A fault is a context: it holds from entry to exit."""
 
-from peerloom.simnet.faults.schedule import FAULTS, follow_schedule, strike
+from peerloom.simnet.faults.schedule import follow_schedule, strike
 
-__all__ = ["FAULTS", "follow_schedule", "strike"]
+__all__ = ["follow_schedule", "strike"]

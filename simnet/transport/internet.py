@@ -29,9 +29,7 @@ class Internet:
     def __init__(self, seed: int | str = 0) -> None:
         self.rng = random.Random(f"internet/{seed}")
         self.machines: dict[str, Machine] = {}
-        self.taps: list[
-            Callable[[Machine, Machine, bytes], None]
-        ] = []  # See all that is sent: sender, receiver, bytes.
+        self.taps: list[Callable[[Machine, Machine, bytes], None]] = []  # Given each sender, receiver and segment.
         self.traffic: Counter[tuple[str, str]] = Counter()  # Bytes sent, by the names of sender and receiver.
         self.listeners: dict[tuple[str, int], MemoryListener] = {}
         self.names: dict[str, str] = {}  # DNS.

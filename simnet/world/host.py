@@ -89,7 +89,8 @@ class Host(abc.ABC):
 
         An error goes to the caller, and does not stop the node.
         """
-        done, results = trio.Event(), [None]
+        done, scope, results = trio.Event(), trio.CancelScope(), [None]
+        failures: list[Exception] = []
 
         async def run() -> None:
             try:
@@ -100,8 +101,6 @@ class Host(abc.ABC):
             finally:
                 done.set()
 
-        failures: list[Exception] = []
-        scope = trio.CancelScope()
         while not self.up:
             await trio.sleep(1)
         self.start_soon(run)
