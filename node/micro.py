@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +17,7 @@ from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.trust_store import TrustStore, read_network_file
 from peerloom.node.capture import Capture, DeviceOptions, Episode
+from peerloom.node.capture.records import secrets_lost
 from peerloom.node.capture.supervisor import Supervisor, sidecar_command
 from peerloom.node.capture.tenancy import tenancy
 from peerloom.node.home import Home
@@ -147,12 +149,19 @@ class MicroNode:
         True once the network has accepted it. After a timeout the request stands, through restarts too.
         """
         self._check_open()
+        if not isinstance(timeout, Real | None):  # `forget("ada")` must not erase everyone.
+            raise UsageError(f"timeout must be a number of seconds; name a player as forget(player={timeout!r})")
         try:
-            self._capture.ask_erasure(player)
+            request = self._capture.ask_erasure(player)
         except OSError as error:
             log.warning("the request to be forgotten could not be stored, and must be made again: %s", error)
             return False
-        return self._supervisor.erase(timeout)
+        accepted = self._supervisor.erase(timeout)
+        if lost := secrets_lost(self.home):
+            log.warning("%s", lost)
+        elif player is not None and request in self._supervisor.unmatched:
+            log.warning("forget found nothing of that player: it is erased already, or the name differs")
+        return accepted and not lost
 
     def status(self) -> dict[str, Any]:
         """The sidecar's last report, with this process's own figures up to date."""

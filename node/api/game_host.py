@@ -1,7 +1,6 @@
 """Capture, Device and Shelf inside a daemon: what a MicroNode and its sidecar are for a game in Python."""
 
 import contextlib
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +8,30 @@ import trio
 
 from peerloom.datavault.schema import schema_of
 from peerloom.netflow.peer import Peer
+from peerloom.netflow.waking import Signal
 from peerloom.node.api.recording import NamedEpisodes
+from peerloom.node.api.retries import RetryLog
 from peerloom.node.capture import Capture, DeviceOptions
 from peerloom.node.capture.tenancy import tenancy
 from peerloom.node.device import Device
 from peerloom.node.home import Home
 from peerloom.node.models import Shelf
 
-log = logging.getLogger(__name__)
-
 _CHORE_INTERVAL_S = 1.0
 
 
 class GameHost:
     def __init__(self, home: Path, peer: Peer, options: DeviceOptions, build: str) -> None:
-        self.peer = peer
+        self.home, self.peer = home, peer
         self.models_folder = home / "models"
         self.shelf = Shelf(self.models_folder)
-        self.swapped = trio.Event()  # Set, then replaced, after each look at new assignments.
-        self._chores, self._assigned = trio.Event(), trio.Event()
+        self.swapped = Signal()  # After each look at new assignments.
+        self._chores, self._assigned = Signal(), Signal()
         with contextlib.ExitStack() as stack:
             stack.enter_context(tenancy(Home(home)))
-            self.device = Device(home, peer, options, lambda: self._assigned.set())
+            self.device = Device(home, peer, options, self._assigned.fire)
             stack.callback(self.device.close)
+            retries = stack.enter_context(contextlib.closing(RetryLog(home, peer.seams.disk)))
             # The daemon may restart in the middle of a game, so the player's last choice stands.
             schema = schema_of(peer.trust.trust)
             self.capture = Capture(
@@ -39,9 +39,9 @@ class GameHost:
             )
             stack.callback(self.capture.close)
             self._resources = stack.pop_all()
-        self.episodes = NamedEpisodes(self.capture)
+        self.episodes = NamedEpisodes(self.capture, retries)
         self.capture.on_backlog = self.device.wake
-        self.capture.on_turn = lambda: self._chores.set()
+        self.capture.on_turn = self._chores.fire
         peer.trust.listeners.append(self._follow_schema)
 
     async def run(self) -> None:
@@ -49,12 +49,10 @@ class GameHost:
             nursery.start_soon(self.device.run)
             nursery.start_soon(self._load_models)
             while True:
-                self._chores = trio.Event()
                 with contextlib.suppress(OSError):  # Whatever cannot be recorded meanwhile is counted.
                     await self.peer.seams.offload(self.capture.maintain)
                     self.device.notice_erasures()
-                with trio.move_on_after(_CHORE_INTERVAL_S):
-                    await self._chores.wait()
+                await self._chores.wait(_CHORE_INTERVAL_S)
 
     async def flush(self) -> bool:
         while True:
@@ -75,7 +73,5 @@ class GameHost:
     async def _load_models(self) -> None:
         while True:
             await self._assigned.wait()
-            self._assigned = trio.Event()
             await self.peer.seams.offload(self.shelf.refresh)
-            self.swapped.set()
-            self.swapped = trio.Event()
+            self.swapped.fire()

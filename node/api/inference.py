@@ -64,7 +64,7 @@ class Models:
         model = await self._model(name)
         with trio.move_on_after(timeout_s):
             while _in_force(model) in (None, newer_than):
-                await self._host.swapped.wait()
+                await self._host.swapped.next.wait()
         if (version := _in_force(model)) is None:
             return ModelState(None, [], [], {})
         signature = await self._offload(_signature, self._host.models_folder, version)

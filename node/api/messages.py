@@ -126,6 +126,12 @@ class Finished(msgspec.Struct):
     done: Annotated[bool, Meta(description="False after the timeout. The work goes on.")]
 
 
+class Forgotten(Finished):
+    found: Annotated[
+        bool | None, Meta(description="False if there was nothing to erase, as for a misspelt name. Null unless done.")
+    ] = None
+
+
 class Problem(msgspec.Struct):
     error: Literal[
         "invalid", "unauthorized", "browser", "wrong_host", "not_found", "too_large", "no_model", "storage"

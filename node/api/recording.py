@@ -2,12 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Sized
+from contextlib import nullcontext
 from dataclasses import dataclass
+
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from peerloom.datavault.schema import FieldError
 from peerloom.netflow.errors import UsageError
 from peerloom.node.api.arrays import field_shapes, shaped_columns, shaped_sample
 from peerloom.node.api.messages import Record, Recorded
+from peerloom.node.api.retries import RetryLog
 from peerloom.node.capture import Capture, Episode
 from peerloom.node.capture.episode import Layout
 from peerloom.node.capture.journal import OPEN_EPISODES_MAX
@@ -33,6 +37,7 @@ class Packed:
     outcome: dict[str, object]
     final: dict[str, object]
     ignored: list[str]
+    digest: bytes  # Of a request that has a sequence number. Content counts, since a new run may reuse the names.
 
 
 def pack(request: Record, layout: Layout) -> Packed:
@@ -59,19 +64,36 @@ def pack(request: Record, layout: Layout) -> Packed:
     outcome = shaped_sample(request.outcome, field_shapes(layout.stream.outcome))
     final = shaped_sample(request.final, arrays)
     ignored = (given - codec.fields.keys()) | (outcome.keys() - outcome_codec.fields.keys())
+    joined, digest = b"".join(rows), b""
+    if request.episode and request.sequence is not None:
+        names = request.stream, request.episode, request.sequence, request.player, request.end
+        digest = xxh3_128_digest(joined, xxh3_64_intdigest(repr(names).encode()))
     return Packed(
-        b"".join(rows),
+        joined,
         {name: outcome[name] for name in outcome_codec.pack_some(outcome)},
         {name: final[name] for name in codec.pack_some(final)},
         sorted(ignored)[:_IGNORED_MAX],
+        digest,
     )
+
+
+def _play(episode: Episode, request: Record, packed: Packed) -> bool:
+    if request.bot is not None and request.bot != episode.bot:
+        episode.bot = request.bot
+    kept = episode.record_packed(packed.rows)
+    episode.outcome(**packed.outcome)
+    if request.end == "abandoned":
+        episode.abandon()
+    elif request.end or not request.episode:
+        episode.end(truncated=request.end == "truncated", final=packed.final)
+    return kept
 
 
 class NamedEpisodes:
     """Ended episodes are remembered too, so that a retry of the last request is known for one."""
 
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
+    def __init__(self, capture: Capture, retries: RetryLog) -> None:
+        self._capture, self._retries = capture, retries
         self._named: OrderedDict[tuple[str, str], _Named] = OrderedDict()
 
     def layout(self, request: Record) -> Layout:
@@ -83,7 +105,9 @@ class NamedEpisodes:
         count = len(packed.rows) // layout.codec.size
         key = (request.stream, request.episode or "")
         named = self._named.get(key)
-        if named and named.sequence is not None and request.sequence is not None and request.sequence <= named.sequence:
+        last, sequence = named.sequence if named else None, request.sequence
+        stored_earlier = named is None and packed.digest in self._retries.earlier
+        if stored_earlier or (last is not None and sequence is not None and sequence <= last):
             return Recorded(count, True, packed.ignored, repeated=True)
         if layout is not self.layout(request):
             raise UsageError("the schema changed while the request was read; send it again")
@@ -91,15 +115,10 @@ class NamedEpisodes:
             named = _Named(self._capture.episode(request.stream, request.player), request.player)
         elif request.player not in (None, named.player):
             raise UsageError(f"the episode {request.episode!r} is open for another player")
-        episode, named.sequence = named.episode, request.sequence
-        if request.bot is not None and request.bot != episode.bot:
-            episode.bot = request.bot
-        kept = episode.record_packed(packed.rows)
-        episode.outcome(**packed.outcome)
-        if request.end == "abandoned":
-            episode.abandon()
-        elif request.end or not request.episode:
-            episode.end(truncated=request.end == "truncated", final=packed.final)
+        named.sequence = sequence
+        noted = self._retries.writing(packed.digest, self._capture.position) if packed.digest else nullcontext()
+        with noted:
+            kept = _play(named.episode, request, packed)
         if request.episode:
             self._remember(key, named)
         return Recorded(count, kept, packed.ignored)

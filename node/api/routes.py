@@ -22,6 +22,7 @@ from peerloom.node.api.guard import problem
 from peerloom.node.api.inference import Models, UnknownModelError
 from peerloom.node.api.openapi import JSON, MSGPACK, Operation, document
 from peerloom.node.api.recording import TooLargeError, pack
+from peerloom.node.capture.records import secrets_lost
 from peerloom.node.models import BadModelError, NoModelError
 
 _INLINE_BYTES_MAX = 2**15  # A larger request is parsed and packed in a thread.
@@ -79,13 +80,15 @@ async def flush(call: Call) -> messages.Finished:
     return messages.Finished(False)
 
 
-async def forget(call: Call) -> messages.Finished:
+async def forget(call: Call) -> messages.Forgotten:
     """Erase what was contributed, here and on the network. The request stands until the network accepts it."""
-    call.host.capture.ask_erasure(call.body.player or None)
+    request, device = call.host.capture.ask_erasure(call.body.player or None), call.host.device
     with trio.move_on_after(call.body.timeout):
-        await call.host.device.forgotten()
-        return messages.Finished(True)
-    return messages.Finished(False)
+        await device.forgotten()
+        if lost := secrets_lost(call.host.home):
+            raise MalformedError(lost)
+        return messages.Forgotten(True, request not in device.unmatched)
+    return messages.Forgotten(False)
 
 
 async def model(call: Call) -> messages.ModelState:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,6 @@ from peerloom.node.daemon import Node, full_status
 from peerloom.node.edge import Edge
 from peerloom.node.home import Home
 from peerloom.node.settings import Settings
-
-log = logging.getLogger(__name__)
 
 API_FILE = "api.json"
 _LAST_TRY_S = 3.0

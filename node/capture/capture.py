@@ -91,10 +91,10 @@ class Capture:
             self._layouts[stream] = layout
         return layout
 
-    def ask_erasure(self, player: str | None = None) -> None:
+    def ask_erasure(self, player: str | None = None) -> str:
         """Leave the Device a lasting request to erase what `player`, or else everyone here, has recorded so far."""
         who = None if player is None else player_id(player)
-        self._wishes.ask_erasure(Erasure(who, self._journal.forget(who)), self._rng)
+        return self._wishes.ask_erasure(Erasure(who, self._journal.forget(who)), self._rng)
 
     def catch_up(self) -> bool:
         """False while the spool has no room for the ending of an episode."""

@@ -30,6 +30,7 @@ class Done(msgspec.Struct):
     flushes: int = 0
     withheld: int = 0  # The last flush that could not finish for want of consent.
     erasures: int = 0
+    unmatched: tuple[str, ...] = ()  # The latest erasures that found nothing, by name.
     models: int = 0  # Grows when the shelf changes.
 
 

@@ -13,6 +13,7 @@ from peerloom.netflow.wire import Bytes16, Count, Message
 SPOOL_FORMAT = 1
 MAGIC = b"PLSPOOL" + bytes([SPOOL_FORMAT])
 SUFFIX = ".spool"
+SET_ASIDE_SUFFIX = ".damaged-db"
 
 # Label, payload length, checksum. A label is a slot shifted left by eight bits, plus a kind; it seeds the checksum,
 # which is the payload's XXH3. The kind is thus the record's first byte, and can be changed in one atomic write.
@@ -51,6 +52,16 @@ def slot_of(episode: bytes) -> int:
 
 def spool_folder(home: Path) -> Path:
     return home / "spool"
+
+
+def secrets_lost(home: Path) -> str | None:
+    """Why some of what this home has sent cannot be erased, if so."""
+    for damaged in spool_folder(home).glob(f"*{SET_ASIDE_SUFFIX}"):
+        return (
+            "some earlier play cannot be erased, since the outbox was damaged and its secrets were lost; "
+            f"what was left of it is {damaged}, and deleting that accepts the loss"
+        )
+    return None
 
 
 def segment_names(folder: Path) -> list[str]:

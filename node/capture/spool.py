@@ -2,7 +2,8 @@
 
 Segments are mapped into memory, so an append is a copy with no system call, and survives the death of the process
 the moment it returns. A segment's disk space is claimed before it is mapped: a full disk refuses a new segment,
-and does not fault a write.
+and does not fault a write. A copy-on-write file system needs new space for each write all the same, so segments
+are given up once the disk could no longer hold what is left of them.
 """
 
 import contextlib
@@ -78,6 +79,10 @@ class SpoolWriter:
     def prepare(self) -> None:
         """Do the slow part of a later `append` now, in this thread."""
         with self._preparing:
+            unwritten = max(0, self._size - self._offset) + (len(self._spare.memory) if self._spare else 0)
+            if unwritten and self._disk.free_bytes(self._folder) < unwritten:
+                self._size = 0
+                self._drop_spare()
             self._provide(0)
 
     def close(self) -> None:

@@ -73,6 +73,7 @@ class Supervisor:
     ) -> None:
         """`chores` runs each second and after a `nudge`, and returns the game's status."""
         self.restarts = 0
+        self.unmatched: tuple[str, ...] = ()  # As the sidecar last said it.
         self._command, self._log_file, self._chores, self._on_models = command, home / LOG_NAME, chores, on_models
         self._wanted, self._done = Wanted(options, os.getpid()), Done()
         self._process: subprocess.Popen[bytes] | None = None
@@ -217,6 +218,7 @@ class Supervisor:
             with self._state:
                 for name in ("flushes", "withheld", "erasures"):  # A new sidecar counts from zero.
                     setattr(self._done, name, max(getattr(self._done, name), getattr(done, name)))
+                self.unmatched = done.unmatched
                 self._state.notify_all()
             if done.models != models:
                 models = done.models

@@ -40,9 +40,12 @@ class Wishes:
             self._consent_file.unlink(missing_ok=True)
             self._disk.sync(self._folder)
 
-    def ask_erasure(self, erasure: Erasure, rng: random.Random) -> None:
+    def ask_erasure(self, erasure: Erasure, rng: random.Random) -> str:
+        """Returns the request's name."""
+        name = f"{rng.randbytes(8).hex()}.forget"
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._disk.write(self._folder / f"{rng.randbytes(8).hex()}.forget", encode(erasure))
+        self._disk.write(self._folder / name, encode(erasure))
+        return name
 
     def erasures(self) -> dict[Path, Erasure]:
         """The requests that have not been carried out on this device yet."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from peerloom.netflow.errors import RefusedError, UnreachableError, UsageError
+from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError, UsageError
 from peerloom.node.cli.common import home_option, json_option, report, with_studio
 from peerloom.node.home import Home
 
@@ -58,6 +58,7 @@ def forget(home: Path, player: str | None, everyone: bool, timeout: float, as_js
       peerloom forget --home saves/peerloom
       peerloom forget --home server --player alice
     """
+    from peerloom.node.capture.records import secrets_lost
     from peerloom.node.device.erasing import forget_in, knows_player
 
     layout = Home(home)
@@ -69,6 +70,8 @@ def forget(home: Path, player: str | None, everyone: bool, timeout: float, as_js
         found, accepted = _forget_import(home, player, timeout)
     else:
         found, accepted = player is None or knows_player(layout, player), forget_in(layout, player, timeout)
+    if lost := secrets_lost(home):
+        raise MalformedError(lost)
     if as_json or accepted or not found:
         nobody = f"Nothing of {player!r} was found: it is erased already, or the name differs. Letter case counts."
         text = "Erased here, and accepted by the network." if found else nobody

@@ -8,6 +8,7 @@ neither consent nor a network to take effect here.
 import logging
 import math
 import sqlite3
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,11 +20,13 @@ from peerloom.datavault.shard import read_header
 from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.rationing import Backoff
+from peerloom.netflow.waking import Signal
 from peerloom.node.capture.options import DeviceOptions
-from peerloom.node.capture.wishes import Erasure, Wishes
+from peerloom.node.capture.records import secrets_lost
+from peerloom.node.capture.wishes import Wishes
 from peerloom.node.device.outbox import Outbox
+from peerloom.node.device.salvage import is_damage
 from peerloom.node.releases.follower import Follower
-from peerloom.node.sealing.players import player_id
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ T = TypeVar("T")
 _UPLOAD_SHARDS_MAX = 256  # In one request.
 _UPLOAD_BYTES = 2**20  # A request stops growing here: eight seconds of a slow uplink.
 _TOKENS_MAX = 256
+_UNMATCHED_MAX = 256
 _GATHER_BYTES_MIN = 2**15
 _PAUSE_S = 0.2  # After a failure, however often the game asks for a flush.
 _FAULTS = (PeerloomError, OSError, sqlite3.OperationalError)  # The network's and the disk's. Trying again may work.
@@ -56,12 +60,15 @@ class Device:
         """`on_models` is called when the shelf in `home / "models"` has something new."""
         self.ticket: bytes | None = None  # From the studio's login, where uploads need one.
         self.problem = ""  # Why the last attempt to seal or send failed.
+        self.unmatched: deque[str] = deque(maxlen=_UNMATCHED_MAX)  # The latest erasures that found nothing, by name.
         self.follower = Follower(home / "models", peer, on_models)
-        self._peer, self._options, self._seams = peer, options, peer.seams
+        self._home, self._peer, self._options, self._seams = home, peer, options, peer.seams
         self._wishes = Wishes(home, peer.seams.disk)
         self._outbox = Outbox(home, peer.seams.disk, peer.seams.rng)
+        if self._outbox.rebuilt:
+            peer.counters["outbox_rebuilt"] += 1
         self._turn = trio.Lock()
-        self._to_seal, self._to_send, self._changed = trio.Event(), trio.Event(), trio.Event()
+        self._to_seal, self._to_send, self._changed = Signal(), Signal(), Signal()
         self._uploads = trio.CancelScope()
         self._asked = self._erased = self._sealed = self._withheld = 0  # Wake-ups, and the last that each step met.
         self._was_online = False
@@ -71,14 +78,21 @@ class Device:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.follower.run)
-            nursery.start_soon(self._keep_sealing)
-            nursery.start_soon(self._keep_sending)
+            while True:
+                try:
+                    async with trio.open_nursery() as tasks:
+                        tasks.start_soon(self._keep_sealing)
+                        tasks.start_soon(self._keep_sending)
+                except* sqlite3.DatabaseError as errors:
+                    if not all(map(is_damage, errors.exceptions)):
+                        raise
+                    await self._rebuild()
 
     def wake(self) -> int:
         """Look at the spool and the player's wishes now."""
         self._asked += 1
-        self._to_seal.set()
-        self._to_send.set()
+        self._to_seal.fire()
+        self._to_send.fire()
         if not self._wishes.consent:
             self._uploads.cancel()
         return self._asked
@@ -92,15 +106,10 @@ class Device:
         newest = outbox.newest_id
 
         def sent() -> bool:
-            return outbox.oldest_id is None or outbox.oldest_id > newest
+            return not outbox.shards or outbox.oldest_id > newest
 
         await self._until(lambda: sent() or not self._wishes.consent)
         return sent()
-
-    async def forget(self, player: str | None = None) -> None:
-        """Erase one named player, or else everyone who played here. Returns once the network has accepted it."""
-        self._wishes.ask_erasure(Erasure(None if player is None else player_id(player), None), self._seams.rng)
-        await self.forgotten()
 
     async def forgotten(self) -> None:
         """Return once the network has accepted every erasure asked for so far."""
@@ -124,9 +133,11 @@ class Device:
     async def erase_here(self) -> None:
         """The part of each waiting erasure that needs no network."""
         for request, erasure in self._wishes.erasures().items():
-            await self._locked(self._outbox.erase, erasure)
+            if not await self._locked(self._outbox.erase, erasure):
+                self.unmatched.append(request.name)
+                self._peer.counters["erasures_unmatched"] += 1
             self._wishes.settle(request)
-            self._to_send.set()
+            self._to_send.fire()
 
     def notice_erasures(self) -> None:
         """Act on a request that another process has left, such as `peerloom forget`."""
@@ -141,7 +152,7 @@ class Device:
             "outbox_shards": outbox.shards,
             "outbox_bytes": outbox.bytes,
             "erasure_tokens": outbox.tokens,
-            "problem": self.problem or None,
+            "problem": self.problem or secrets_lost(self._home),
             "releases": self.follower.status(),
         }
 
@@ -152,10 +163,21 @@ class Device:
         if self.problem:
             self.wake()
 
+    async def _rebuild(self) -> None:
+        while True:
+            try:
+                await self._locked(self._outbox.rebuild)
+            except _FAULTS as error:
+                await self._pause("sealing_deferred", error)
+                await trio.sleep(self._options.seal_after_s)
+            else:
+                self._peer.counters["outbox_rebuilt"] += 1
+                return self._changed.fire()
+
     async def _keep_sealing(self) -> None:
         backoff, gather_bytes = Backoff(), self._options.gather_bytes
         while True:
-            self._to_seal, delay_s = trio.Event(), self._options.seal_after_s
+            delay_s = self._options.seal_after_s
             try:
                 await self._seal_round(self._asked, gather_bytes)
                 backoff.reset()
@@ -165,9 +187,8 @@ class Device:
                     gather_bytes = max(_GATHER_BYTES_MIN, gather_bytes // 8)
                 delay_s = backoff.delay_s(self._seams.rng)
                 await self._pause("sealing_deferred", error)
-            self._announce()
-            with trio.move_on_after(delay_s):
-                await self._to_seal.wait()
+            self._changed.fire()
+            await self._to_seal.wait(delay_s)
 
     async def _seal_round(self, asked: int, gather_bytes: int) -> None:
         outbox = self._outbox
@@ -175,7 +196,7 @@ class Device:
         while True:
             await self.erase_here()
             self._erased = asked
-            self._announce()
+            self._changed.fire()
             gathering = await self._locked(outbox.gather, gather_bytes if refreshed else 1)
             if not gathering.empty:
                 if not self._wishes.consent:
@@ -192,7 +213,7 @@ class Device:
             counts = await self._locked(outbox.seal, gathering, self._peer.trust.trust, self._seams.now())
             self._peer.counters.update(counts)
             if not gathering.empty:
-                self._to_send.set()
+                self._to_send.fire()
             if gathering.exhausted or outbox.cursor[0] > newest:
                 self._sealed = asked
                 return
@@ -209,17 +230,16 @@ class Device:
     async def _keep_sending(self) -> None:
         backoff = Backoff()
         while True:
-            self._to_send, delay_s = trio.Event(), math.inf
+            delay_s = math.inf
             try:
                 while await self._send_tokens() or await self._send_shards():
                     self.problem = ""
                     backoff.reset()
-                    self._announce()
+                    self._changed.fire()
             except _FAULTS as error:
                 delay_s = backoff.delay_s(self._seams.rng)
                 await self._pause("sending_deferred", error)
-            with trio.move_on_after(delay_s):
-                await self._to_send.wait()
+            await self._to_send.wait(delay_s)
 
     async def _send_tokens(self) -> bool:
         if not self._outbox.tokens:
@@ -242,9 +262,9 @@ class Device:
                 self._peer.counters["outbox_damaged"] += len(shards) - len(sound)
         if not self._uploads.cancelled_caught:
             was_full = outbox.bytes >= self._options.outbox_bytes
-            await self._locked(outbox.remove_shards, list(shards))
+            await self._locked(outbox.remove_shards, max(shards, default=0))
             if was_full:
-                self._to_seal.set()
+                self._to_seal.fire()
         return True
 
     async def _locked(self, work: Callable[..., T], *arguments: object) -> T:
@@ -257,13 +277,9 @@ class Device:
         self.problem = str(error)
         self._peer.counters[counter] += 1
         self._failures += 1
-        self._announce()
+        self._changed.fire()
         await trio.sleep(max(_PAUSE_S, min(60.0, error.retry_after_s) if isinstance(error, RefusedError) else 0))
-
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed = trio.Event()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            await self._changed.wait()
+            await self._changed.next.wait()

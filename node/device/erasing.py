@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.errors import MalformedError, UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
@@ -30,7 +30,10 @@ def knows_player(home: Home, player: str) -> bool:
     wanted, folder = player_id(player), spool_folder(home.path)
     spool, scanned = SpoolReader(folder, Seams().disk), None
     while True:
-        cursor, players = _sealed(folder / DATABASE_NAME)
+        try:
+            cursor, players = _sealed(folder / DATABASE_NAME)
+        except (sqlite3.DatabaseError, MalformedError):
+            return True  # Nothing can be ruled out until the outbox is rebuilt.
         if wanted in players or cursor == scanned:
             return wanted in players
         if any(record.kind == BEGIN and player_of(record) == wanted for record in spool.records(cursor)):
@@ -74,18 +77,23 @@ def forget_in(home: Home, player: str | None, timeout_s: float) -> bool:
 
 
 def _tokens_wait(home: Path) -> bool:
-    with contextlib.closing(sqlite3.connect(spool_folder(home) / DATABASE_NAME, timeout=60)) as connection:
+    with (
+        contextlib.suppress(sqlite3.DatabaseError),  # Its owner is making or rebuilding it.
+        contextlib.closing(sqlite3.connect(spool_folder(home) / DATABASE_NAME, timeout=60)) as connection,
+    ):
         return connection.execute("SELECT 1 FROM tokens LIMIT 1").fetchone() is not None
+    return True
 
 
 async def _carry_out(home: Home, seams: Seams, timeout_s: float) -> bool:
     peer = Peer(TrustStore(home.network_file, seams.disk), seams)
     with contextlib.closing(Device(home.path, peer)) as device:
-        await device.erase_here()
+        with contextlib.suppress(sqlite3.DatabaseError):  # `run` rebuilds a damaged outbox, and tries again.
+            await device.erase_here()
         async with trio.open_nursery() as nursery:
             await nursery.start(peer.run)
             nursery.start_soon(device.run)
             with trio.move_on_after(timeout_s):
                 await device.forgotten()
             nursery.cancel_scope.cancel()
-        return not device.status()["erasure_tokens"]
+        return not device.status()["erasure_tokens"] and not Wishes(home.path, seams.disk).erasures()

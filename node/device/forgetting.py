@@ -10,12 +10,10 @@ from msgspec.structs import replace
 
 from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import decode
-from peerloom.node.capture.records import BEGIN, BLANK, CONTEXT, END, HEAD, SESSION, Begin
+from peerloom.node.capture.records import BEGIN, BLANK, CONTEXT, END, SESSION, Begin
 from peerloom.node.capture.wishes import Erasure
 from peerloom.node.device.gathering import Changes, OpenEpisode
-from peerloom.node.device.reader import DAMAGED, Record
-
-Span = tuple[str, int, int]  # Segment, start, end.
+from peerloom.node.device.reader import DAMAGED, Record, Span
 
 _SPAN_BYTES_MAX = 2**22  # A span becomes one record, which the reader must accept.
 
@@ -40,7 +38,6 @@ def plan_erasure(
     beginnings: dict[int, list[Span]] = {}  # Of the player's episodes that have not ended.
     for record in records:
         kind, slot, payload, segment, end = record
-        span = (segment, end - len(payload) - HEAD.size, end)
         if erasure.until is not None and (segment, end) > erasure.until:
             break
         if kind == BEGIN and erasure.player not in (None, player_of(record)):
@@ -48,11 +45,11 @@ def plan_erasure(
         if kind == SESSION or (slot in others and kind != DAMAGED):
             continue
         if kind in (BEGIN, CONTEXT):
-            beginnings.setdefault(slot, []).append(span)
+            beginnings.setdefault(slot, []).append(record.span)
         elif kind == DAMAGED and erasure.player is not None:
             continue  # Blanked, it would hide a gap in another player's episode. It is never sent.
         elif kind != BLANK or payload.strip(b"\0"):
-            _add(spans, span)
+            _add(spans, record.span)
         if kind == END:
             spans += beginnings.pop(slot, [])
             if slot in theirs:

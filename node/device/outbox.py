@@ -4,20 +4,25 @@ Sealing is random, so a shard sealed twice would be stored twice. Ciphertext, cu
 therefore committed together. Every method blocks, and threads must take turns.
 """
 
+import contextlib
 import logging
 import random
+import sqlite3
 from collections import Counter
 from pathlib import Path
 
+import sqlite_utils
+
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import PeerloomError
+from peerloom.netflow.errors import MalformedError, PeerloomError
 from peerloom.netflow.wire import check_format, decode, encode
-from peerloom.node.capture.records import Position, spool_folder
+from peerloom.node.capture.records import SET_ASIDE_SUFFIX, Position, spool_folder
 from peerloom.node.capture.wishes import Erasure
 from peerloom.node.device.forgetting import plan_erasure
 from peerloom.node.device.gathering import Changes, Gathering, OpenEpisode
 from peerloom.node.device.reader import SpoolReader
+from peerloom.node.device.salvage import is_damage, salvage
 from peerloom.node.sealing.sealer import Sealer
 
 log = logging.getLogger(__name__)
@@ -34,25 +39,25 @@ _TABLES = (
     "CREATE TABLE IF NOT EXISTS tokens (id INTEGER PRIMARY KEY AUTOINCREMENT, token BLOB NOT NULL)",
     f"INSERT INTO progress SELECT {OUTBOX_FORMAT}, '', 0 WHERE NOT EXISTS (SELECT * FROM progress)",
 )
+_SECRETS = {"sealing_players", "tokens"}
 
 
 class Outbox:
+    cursor: Position
+    newest_id: int
+
     def __init__(self, home: Path, disk: Disk, rng: random.Random) -> None:
         folder = spool_folder(home)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.spool = SpoolReader(folder, disk)
-        self._rng = rng
-        self._db = disk.database(folder / DATABASE_NAME)
-        with self._db.atomic():
-            for statement in _TABLES:
-                self._db.execute(statement)
-            self._sealer = Sealer(self._db, rng)
-        found, segment, offset = self._db.execute("SELECT * FROM progress").fetchone()
-        check_format("the outbox", found, OUTBOX_FORMAT)
-        self.cursor: Position = (segment, offset)
-        rows = self._db.execute("SELECT slot, episode FROM open_episodes")
-        self._opened = {slot: decode(episode, OpenEpisode) for slot, episode in rows}
-        self._count()
+        self.rebuilt = False
+        self._path, self._disk, self._rng = folder / DATABASE_NAME, disk, rng
+        try:
+            self._open()
+        except sqlite3.DatabaseError as error:
+            if not is_damage(error):
+                raise
+            self.rebuild()
 
     def gather(self, bytes_max: int) -> Gathering:
         gathering = Gathering(self._opened, self.cursor, self._rng)
@@ -78,25 +83,28 @@ class Outbox:
                 self._store(gathering.changes)
             self.cursor = gathering.cursor
             self._adopt(gathering.changes)
+            self._recount(*self._totals("id > ?", self.newest_id))
             self.spool.release(self.cursor)
         if gathering.exhausted:
             self.spool.wipe(self.cursor)
         return counts
 
-    def erase(self, erasure: Erasure) -> None:
-        """Erase a player here, and queue the tokens that erase them everywhere else."""
+    def erase(self, erasure: Erasure) -> bool:
+        """Erase a player here, and queue the tokens that erase them everywhere else. False if there was nothing."""
         spans, changes = plan_erasure(erasure, self._opened, self.spool.records(self.cursor), self._rng)
         self.spool.release(self.cursor)
         self.spool.wipe(self.cursor)
         self.spool.blank(spans)
         with self._db.atomic():
-            for player in list(self._sealer.players()) if erasure.player is None else [erasure.player]:
-                self._db.execute("DELETE FROM shards WHERE player = ?", [player])
-                tokens = [(token,) for token in self._sealer.forget(player)]
-                self._db.conn.executemany("INSERT INTO tokens (token) VALUES (?)", tokens)
+            players = self._sealer.players() if erasure.player is None else [erasure.player]
+            tokens = [(token,) for player in players for token in self._sealer.forget(player)]
+            self._db.conn.executemany("INSERT INTO tokens (token) VALUES (?)", tokens)
+            removed = self._remove("true") if erasure.player is None else self._remove("player = ?", erasure.player)
             self._store(changes)
         self._adopt(changes)
+        self._recount(*removed)
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # The log still holds what was deleted.
+        return bool(spans or changes or tokens)
 
     def next_shards(self, count_max: int, bytes_max: int) -> dict[int, bytes]:
         """The oldest, by id."""
@@ -108,10 +116,10 @@ class Outbox:
                 break
         return shards
 
-    def remove_shards(self, ids: list[int]) -> None:
+    def remove_shards(self, last_id: int) -> None:
         with self._db.atomic():
-            self._db.conn.executemany("DELETE FROM shards WHERE id = ?", [(number,) for number in ids])
-        self._count()
+            removed = self._remove("id <= ?", last_id)
+        self._recount(*removed)
         if not self.shards and self._db.execute("PRAGMA freelist_count").fetchone()[0] > _FREE_PAGES_MAX:
             self._db.execute("VACUUM")
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -122,10 +130,57 @@ class Outbox:
     def remove_tokens(self, last_id: int) -> None:
         with self._db.atomic():
             self._db.execute("DELETE FROM tokens WHERE id <= ?", [last_id])
-        self._count()
+        self._recount()
+
+    def rebuild(self) -> None:
+        """Replace a damaged database by what can be read of it. It is kept if that leaves out erasure secrets."""
+        fresh = self._path.with_suffix(".new")
+        self.close()
+        fresh.unlink(missing_ok=True)
+        with contextlib.closing(self._connect(fresh)[0]) as db, db.atomic():
+            partial = salvage(self._path, db.conn, sorted(set(db.table_names()) - {"sqlite_sequence"}))
+            db.execute("DELETE FROM progress WHERE rowid < (SELECT max(rowid) FROM progress)")
+            if "progress" in partial:  # Their offsets belong to the cursor.
+                db.execute("DELETE FROM open_episodes")
+            # Once sent, these could never be erased.
+            db.execute("DELETE FROM shards WHERE player NOT IN (SELECT player FROM sealing_players)")
+        if partial & _SECRETS:
+            kept = self._path.with_name(f"outbox-{self._rng.randbytes(4).hex()}{SET_ASIDE_SUFFIX}")
+            self._disk.write(kept, self._path.read_bytes())
+        for suffix in ("-wal", "-shm"):
+            self._path.with_name(DATABASE_NAME + suffix).unlink(missing_ok=True)
+        fresh.replace(self._path)
+        self._disk.sync(self._path.parent)
+        log.error("the outbox was damaged and is rebuilt; tables that lost rows: %s", sorted(partial))
+        self.rebuilt = True
+        self._open()
 
     def close(self) -> None:
-        self._db.close()
+        if hasattr(self, "_db"):
+            self._db.close()
+
+    def _connect(self, path: Path) -> tuple[sqlite_utils.Database, Sealer]:
+        db = self._disk.database(path)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(db.close)
+            with db.atomic():
+                for statement in _TABLES:
+                    db.execute(statement)
+                sealer = Sealer(db, self._rng)
+            on_failure.pop_all()
+        return db, sealer
+
+    def _open(self) -> None:
+        self._db, self._sealer = self._connect(self._path)
+        found, segment, offset = self._db.execute("SELECT * FROM progress").fetchone()
+        check_format("the outbox", found, OUTBOX_FORMAT)
+        self.cursor = (segment, offset)
+        self._opened: dict[int, OpenEpisode] = {}
+        for slot, episode in self._db.execute("SELECT slot, episode FROM open_episodes"):
+            with contextlib.suppress(MalformedError):  # Its later rows are then counted as orphaned.
+                self._opened[slot] = decode(episode, OpenEpisode)
+        self.shards = self.bytes = 0
+        self._recount(*self._totals("true"))
 
     def _store(self, changes: Changes) -> None:
         for slot, episode in changes.items():
@@ -140,13 +195,29 @@ class Outbox:
                 del self._opened[slot]
             else:
                 self._opened[slot] = episode
-        self._count()
 
-    def _count(self) -> None:
-        query = "SELECT count(*), total(length(shard)), min(id), max(id) FROM shards"
-        shards, size, oldest, newest = self._db.execute(query).fetchone()
-        self.shards: int = shards
-        self.bytes = int(size)
-        self.oldest_id: int | None = oldest
-        self.newest_id: int = newest or 0
-        self.tokens: int = self._db.execute("SELECT count(*) FROM tokens").fetchone()[0]
+    def _totals(self, where: str, *values: object) -> tuple[int, int]:
+        """How many shards, and their bytes."""
+        query = f"SELECT count(*), total(length(shard)) FROM shards WHERE {where}"
+        shards, size = self._db.execute(query, values).fetchone()
+        return shards, int(size)
+
+    def _remove(self, where: str, *values: object) -> tuple[int, int]:
+        """Delete shards, and return the change in the totals."""
+        shards, size = self._totals(where, *values)
+        self._db.execute(f"DELETE FROM shards WHERE {where}", values)
+        return -shards, -size
+
+    def _recount(self, more_shards: int = 0, more_bytes: int = 0) -> None:
+        """Counting all rows afresh would make a long backlog quadratic."""
+        self.shards += more_shards
+        self.bytes += more_bytes
+        self.oldest_id, self.newest_id = self._ids("shards")
+        first, last = self._ids("tokens")
+        self.tokens = last + 1 - first
+
+    def _ids(self, table: str) -> tuple[int, int]:
+        """The first and the last. With no rows, the first is the greater."""
+        query = f"SELECT (SELECT min(id) FROM {table}), (SELECT max(id) FROM {table})"
+        first, last = self._db.execute(query).fetchone()
+        return first or 1, last or 0

@@ -17,12 +17,19 @@ DAMAGED = 255  # The kind given to bytes that are not what the game wrote.
 _PAYLOAD_BYTES_MAX = 2**23  # Twice the largest row.
 
 
+Span = tuple[str, int, int]  # Segment, start, end.
+
+
 class Record(NamedTuple):
     kind: int
     slot: int
     payload: bytes
     segment: str
     end: int  # The offset after it.
+
+    @property
+    def span(self) -> "Span":
+        return self.segment, self.end - len(self.payload) - HEAD.size, self.end
 
 
 def _next_record(file: BinaryIO, name: str, offset: int) -> Record | None:
@@ -54,7 +61,8 @@ class SpoolReader:
         for name in names:
             if name <= last:
                 with contextlib.suppress(FileNotFoundError):
-                    yield from self._segment(name, after[1] if name == after[0] else len(MAGIC), name != last)
+                    offset = self._unwiped(name) if after == START else after[1] if name == after[0] else len(MAGIC)
+                    yield from self._segment(name, offset, name != last)
 
     def newest(self) -> str:
         return max(segment_names(self._folder), default="")
@@ -83,8 +91,8 @@ class SpoolReader:
                 file.write(bytes(max(0, min(end, os.fstat(file.fileno()).st_size) - start)))
             self._wiped = cursor
 
-    def blank(self, spans: Iterable[tuple[str, int, int]]) -> None:
-        """Erase runs of records, each given as segment, start and end. A crash leaves every other record readable."""
+    def blank(self, spans: Iterable[Span]) -> None:
+        """Erase runs of records. A crash leaves every other record readable."""
         by_segment: dict[str, list[tuple[int, int]]] = {}
         for name, start, end in spans:
             by_segment.setdefault(name, []).append((start, end))
@@ -105,6 +113,17 @@ class SpoolReader:
         if len(magic) == len(MAGIC) and magic[:-1] == MAGIC[:-1] and magic[-1]:
             check_format("the spool", magic[-1], SPOOL_FORMAT)
         return any(magic)
+
+    def _unwiped(self, name: str) -> int:
+        """Where a segment's first record starts. If the cursor was lost, zeros stand for what was sealed."""
+        offset = len(MAGIC)
+        with (self._folder / name).open("rb") as file:
+            file.seek(offset)
+            while chunk := file.read(2**16):
+                if rest := chunk.lstrip(b"\0"):
+                    return offset + len(chunk) - len(rest)
+                offset += len(chunk)
+        return offset
 
     def _segment(self, name: str, offset: int, finished: bool) -> Iterator[Record]:
         with (self._folder / name).open("rb", buffering=2**16) as file:

@@ -14,6 +14,7 @@ import trio
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
+from peerloom.netflow.waking import Signal
 from peerloom.node.capture.link import Done, Wanted, line
 from peerloom.node.daemon import full_status, until_process_ends
 from peerloom.node.device.device import Device
@@ -33,7 +34,7 @@ class Sidecar:
         self._device.ticket = wanted.ticket
         self._home, self._hear, self._output = home, hear, output
         self._wanted, self._done = wanted, Done()
-        self._heard, self._game_left = trio.Event(), trio.Event()
+        self._heard, self._game_left = Signal(), trio.Event()
         self._reported: dict[str, Any] = {}
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -66,8 +67,7 @@ class Sidecar:
             before, self._wanted, self._device.ticket = self._wanted, wanted, wanted.ticket
             if (wanted.wakes, wanted.flushes, wanted.erasures) != (before.wakes, before.flushes, before.erasures):
                 self._device.wake()
-            self._heard.set()
-            self._heard = trio.Event()
+            self._heard.fire()
         self._game_left.set()
 
     async def _watch(self) -> None:
@@ -84,7 +84,7 @@ class Sidecar:
     async def _answer_flushes(self) -> None:
         while True:
             while (asked := self._wanted.flushes) <= max(self._done.flushes, self._done.withheld):
-                await self._heard.wait()
+                await self._heard.next.wait()
             if await self._device.flush():
                 self._done.flushes = asked
             else:
@@ -94,9 +94,9 @@ class Sidecar:
     async def _answer_erasures(self) -> None:
         while True:
             while (asked := self._wanted.erasures) <= self._done.erasures:
-                await self._heard.wait()
+                await self._heard.next.wait()
             await self._device.forgotten()
-            self._done.erasures = asked
+            self._done.erasures, self._done.unmatched = asked, tuple(self._device.unmatched)
             self._say()
 
     def _models_changed(self) -> None:

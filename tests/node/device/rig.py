@@ -1,6 +1,8 @@
 """A home whose spool a test seals and opens by hand, with no network."""
 
+import contextlib
 import random
+import sqlite3
 import tomllib
 from collections import Counter
 from types import SimpleNamespace
@@ -40,6 +42,18 @@ SECTIONS = {"schema": encode(SCHEMA)}
 
 def steps(episode, serials):
     return [episode.record(serial=serial, pair=[serial, 0.5]) for serial in serials]
+
+
+def damage(home, table):
+    """Ruin the first page of one of the outbox's tables, also for a connection that has it open."""
+    path = home / "spool" / "outbox.db"
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        [[page]] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [table])
+        db.execute("PRAGMA user_version = 1")  # Other connections then drop their caches.
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    with path.open("r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(bytes(4096))
 
 
 def episodes_in(batches):

@@ -94,7 +94,8 @@ def test_forget_takes_one_player_and_never_guesses(live, api):
     assert flush(api)
     for mistake in ({"palyer": "ada"}, {"player": None}, {"player": ""}):
         assert api.post("/forget", json=mistake).status_code == 400
-    assert api.post("/forget", json={"player": "ada", "timeout": 120}).json() == {"done": True}
+    assert api.post("/forget", json={"player": "ada", "timeout": 120}).json() == {"done": True, "found": True}
+    assert api.post("/forget", json={"player": "Bob", "timeout": 120}).json() == {"done": True, "found": False}
     assert live.stored(serials) == [serials[1]]
 
 
@@ -187,17 +188,18 @@ def test_an_edge_captures_too(live):
     assert live.stored(serials) == list(serials[:3])
 
 
-def test_a_killed_daemon_loses_nothing_and_the_next_leaves_with_the_game(live, tmp_path):
+def test_a_killed_daemon_loses_and_doubles_nothing_and_the_next_leaves_with_the_game(live, tmp_path):
     serials = live.serials()
     with micro(live, tmp_path) as api:
         api.put("/consent", json={"consent": True})
-        record(api, episode="one", samples=samples(serials[:2]))
+        record(api, episode="one", sequence=1, samples=samples(serials[:2]))
         api.process.kill()
     with (
         started([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as game,
         micro(live, tmp_path, "--with-process", game.pid) as api,
     ):
-        assert record(api, episode="one", samples=samples(serials[2:4]))["kept"]
+        assert record(api, episode="one", sequence=1, samples=samples(serials[:2]))["repeated"]
+        assert not record(api, episode="one", sequence=1, samples=samples(serials[2:4]))["repeated"], "a name reused"
         assert flush(api)
         game.kill()
         assert api.process.wait(120) == 0

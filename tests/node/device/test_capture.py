@@ -194,6 +194,21 @@ def test_a_full_disk_drops_and_counts(rig):
     assert rig.summary() == [([3], "terminated")]
 
 
+def test_a_disk_that_something_else_fills_stops_writes_to_the_mapped_spool(rig):
+    seams = Seams()
+    capture = rig.capture(seams=seams)
+    steps(episode := capture.episode("steps"), [0])
+    capture.maintain()
+    seams.disk.free_bytes = lambda path: 4096
+    capture.maintain()
+    before = rig.spooled()
+    assert (steps(episode, [1]), rig.spooled(), capture.status()["dropped"]) == ([False], before, {"disk_full": 1})
+    del seams.disk.free_bytes
+    capture.maintain()
+    steps(episode, [2])
+    assert rig.summary() == [([0], "truncated"), ([2], None)]
+
+
 def test_the_spool_leaves_room_to_seal_in(rig):
     seams = Seams()
     seams.disk.free_bytes = lambda path: 2**21 - len(rig.spooled())

@@ -15,7 +15,7 @@ from peerloom.netflow.errors import MalformedError, RefusedError
 from peerloom.node.capture import Capture, DeviceOptions
 from peerloom.node.device import Device, device
 from tests.networks import open_network, until
-from tests.node.device.rig import SCHEMA, SECTIONS, episodes_in, steps
+from tests.node.device.rig import SCHEMA, SECTIONS, damage, episodes_in, steps
 
 NOISE = np.random.default_rng(3).integers(0, 256, (400, 2, 64, 64), np.uint8)
 
@@ -116,13 +116,27 @@ async def test_withdrawn_consent_holds_back_a_sealed_shard(world, autojump_clock
         assert w.episodes()[0].values == [1]
 
 
+async def test_an_outbox_that_is_damaged_while_it_runs_is_rebuilt(world, autojump_clock):
+    async with world() as w:
+        steps(episode := w.capture.episode("steps"), [1])
+        assert await w.device.flush()
+        damage(w.net.folder(w.peer), "shards")
+        steps(episode, [2])
+        assert await w.device.flush()
+        assert (w.episodes()[0].values, w.peer.counters["outbox_rebuilt"]) == ([1, 2], 1)
+        w.capture.ask_erasure()
+        await w.device.forgotten()
+        assert [w.keeper.inventory.is_erased(read_header(shard).tag) for shard in w.sent] == [True, True]
+
+
 async def test_an_erasure_waits_out_an_outage_and_spares_later_play(world, autojump_clock):
     async with world() as w:
         steps(episode := w.capture.episode("steps"), [1])
         assert await w.device.flush()
         await w.net.stop(w.net.edges[0])
+        w.capture.ask_erasure()
         with trio.move_on_after(60) as waiting:
-            await w.device.forget()
+            await w.device.forgotten()
         assert waiting.cancelled_caught
         steps(episode, [2])
         await w.mend()

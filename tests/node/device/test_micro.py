@@ -136,14 +136,19 @@ def test_ctrl_c_reaches_the_game_alone_and_the_last_samples_go_out(live, tmp_pat
     assert live.stored(serials) == list(serials[:2])
 
 
-def test_forget_erases_one_player_and_then_the_device(live, tmp_path):
+def test_forget_erases_one_player_and_then_the_device(live, tmp_path, caplog):
     serials = live.serials()
     with MicroNode(live.network_file, tmp_path, consent=True) as node:
         for serial, player in zip(serials, ["ada", "bob", "cy", None], strict=False):
             steps(node.episode("steps", player), [serial])
         assert node.flush(120)
         node.consent = False
+        with pytest.raises(UsageError, match="player='ada'"):
+            node.forget("ada")
         assert node.forget(120, player="ada")
+        assert not caplog.text
+        assert node.forget(120, player="Bob")
+        assert "found nothing of that player" in caplog.text
         assert cli_json("forget", "--home", tmp_path, "--player", "bob") == {
             "player": "bob", "found": True, "accepted": True,
         }  # fmt: skip
@@ -176,6 +181,19 @@ def test_a_damaged_copy_of_the_network_file_does_not_stop_the_game(live, tmp_pat
     (tmp_path / "network.json").write_bytes(bytes(100))
     with MicroNode(live.network_file, home=tmp_path):
         assert (tmp_path / "network.json").read_bytes().startswith(b"{")
+
+
+def test_an_outbox_that_is_beyond_reading_stops_no_upload_and_forget_owns_up(live, tmp_path, caplog):
+    serials = live.serials()
+    (tmp_path / "spool").mkdir()
+    (tmp_path / "spool" / "outbox.db").write_bytes(b"not a database" * 999)
+    with MicroNode(live.network_file, tmp_path, consent=True) as node:
+        steps(node.episode("steps"), serials[:1])
+        assert node.flush(120)
+        assert (live.stored(serials), node.status()["counters"]["outbox_rebuilt"]) == ([serials[0]], 1)
+        assert not node.forget(120)
+    assert "cannot be erased" in caplog.text
+    assert live.stored(serials) == []
 
 
 def test_a_home_of_another_kind_is_refused(live, tmp_path):

@@ -1,0 +1,57 @@
+"""The outbox's totals, and what is left of it after damage."""
+
+import pytest
+
+from peerloom.node.capture.records import secrets_lost
+from tests.node.device.rig import Rig, damage, steps
+
+
+def test_its_totals_follow_sealing_sending_and_erasing(tmp_path):
+    rig = Rig(tmp_path)
+    capture, outbox = rig.capture(), rig.outbox
+
+    def check(shards, tokens):
+        held = outbox.next_shards(99, 2**30)
+        assert (outbox.shards, outbox.bytes, outbox.tokens) == (shards, sum(map(len, held.values())), tokens)
+        assert (len(held), len(outbox.next_tokens(99))) == (shards, tokens)
+
+    for players in ("abc", "ab"):
+        for player in players:
+            steps(capture.episode("steps", player), range(3 * ord(player)))
+        rig.seal()
+    check(5, 0)
+    outbox.remove_shards(outbox.oldest_id)
+    check(4, 0)
+    for player, shards, tokens in (("a", 3, 2), (None, 0, 5)):
+        capture.ask_erasure(player)
+        rig.seal()
+        check(shards, tokens)
+    outbox.remove_tokens(2)
+    check(0, 3)
+
+
+@pytest.mark.parametrize(
+    ("table", "sent", "erasable"),
+    [
+        ("progress", [0, 2], True),
+        ("open_episodes", [0, 2], True),
+        ("shards", [1, 2], True),
+        ("tokens", [0, 1, 2], False),
+        ("sealing_players", [1, 2], False),
+    ],
+)
+def test_damage_costs_only_what_it_hit_and_lost_secrets_are_reported(tmp_path, table, sent, erasable):
+    rig = Rig(tmp_path)
+    capture = rig.capture()
+    steps(episode := capture.episode("steps"), [0])
+    rig.seal()
+    steps(episode, [1])
+    steps(capture.episode("steps"), [2])
+    rig.outbox.close()
+    damage(tmp_path, table)
+    rig.restart()
+    if not rig.outbox.rebuilt:  # Opening does not read this table. A Device does the same at the first error.
+        rig.outbox.rebuild()
+    assert [serial for batch in rig.batches() for serial in batch.columns["serial"].tolist()] == sent
+    assert rig.counts["spool_orphaned"] == (1 not in sent)
+    assert (secrets_lost(tmp_path) is None) == erasable
