@@ -12,6 +12,8 @@ from peerloom.datavault.schema import Stream
 from peerloom.netflow.wire import Bytes16, Label, Message
 
 MODELS_MAX = 256
+_MERGED_BYTES = 2**18
+_MERGED_SEGMENTS = 1024
 
 End = Literal["terminated", "truncated", "abandoned"]
 Offset = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
@@ -117,3 +119,20 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
         return first
     columns = {name: np.concatenate([batch.columns[name] for batch in batches]) for name in first.columns}
     return replace(first, columns=columns, segments=[segment for batch in batches for segment in batch.segments])
+
+
+def merged(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The same samples, with small neighbours joined, for work whose cost is mostly by the batch."""
+    held: list[Batch] = []
+    size = segments = 0
+    for batch in batches:
+        more = batch.rows * batch.stream.row_bytes
+        is_full = size + more > _MERGED_BYTES or segments > _MERGED_SEGMENTS
+        if held and (is_full or batch.schema_version != held[0].schema_version):
+            yield concatenate(held)
+            held, size, segments = [], 0, 0
+        held.append(batch)
+        size += more
+        segments += len(batch.segments)
+    if held:
+        yield concatenate(held)

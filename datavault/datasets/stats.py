@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from peerloom.datavault.batch import merged
 from peerloom.datavault.datasets.catalog import Catalog, Version
 from peerloom.datavault.schema import Field
 from peerloom.datavault.schema.values import Array
@@ -72,9 +73,8 @@ def stream_stats(catalog: Catalog, name: str, version: Version = None) -> dict[s
     ends: Counter[str] = Counter()
     builds: Counter[str] = Counter()
     schemas: Counter[str] = Counter()
-    shards = bot_samples = 0
-    for _, _, batch in catalog.batches(name, version=version):
-        shards += 1
+    bot_samples = 0
+    for batch in merged(entry.batch for entry in catalog.batches(name, version=version)):
         schemas[str(batch.schema_version)] += batch.rows
         for field, summary in fields.items():
             summary.add(batch.columns[field.name])
@@ -91,7 +91,7 @@ def stream_stats(catalog: Catalog, name: str, version: Version = None) -> dict[s
         "stream": name,
         "samples": sum(counts),
         "episodes": len(lengths),
-        "shards": shards,
+        "shards": len(catalog.listing(name, version=version)),
         "episode_length": {"min": min(counts), "mean": sum(counts) / len(counts), "max": max(counts)},
         "ends": dict(ends + Counter(open=len(lengths) - ends.total())),
         "bot_samples": bot_samples,

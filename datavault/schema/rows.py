@@ -4,6 +4,7 @@
 leaves every other value, and every error message, to `as_value`.
 """
 
+import datetime
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,16 @@ from typing import Any
 import numpy as np
 
 from peerloom.datavault.schema.fields import Field, FieldError
-from peerloom.datavault.schema.values import Array, as_column, as_value, default_of, integer_range
+from peerloom.datavault.schema.times import seconds_of
+from peerloom.datavault.schema.values import (
+    TIMESTAMP_MAX_S,
+    Array,
+    as_column,
+    as_value,
+    default_of,
+    integer_range,
+    text_converter,
+)
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.errors import MalformedError
 
@@ -23,6 +33,7 @@ _STRUCT_CODES = {
 }  # fmt: skip
 _INTEGER_TYPES = frozenset({int, bool, *(np.dtype(code).type for code in "bhilqBHILQ")})
 _FLOAT_TYPES = _INTEGER_TYPES | {float, np.float16, np.float32, np.float64}
+_TIME_TYPES = frozenset({int, float, str, datetime.datetime})
 _STRUCT_LENGTH_MAX = 128  # Past this many values, NumPy converts faster than struct.
 _COPY_BYTES_MAX = 4096  # Past this size, lending an array's memory is faster than copying it once more.
 
@@ -80,9 +91,29 @@ def _array_packer(field: Field) -> Packer:
     return pack_array
 
 
+def _text_packer(field: Field) -> Packer:
+    general, size, convert = _general_packer(field), field.size, text_converter(field)
+    return lambda value: convert(field, value).ljust(size, b"\0") if type(value) in (str, int) else general(value)
+
+
+def _timestamp_packer(field: Field) -> Packer:
+    general, pack = _general_packer(field), struct.Struct("<q").pack
+
+    def pack_timestamp(value: Any) -> Any:
+        try:
+            if type(value) in _TIME_TYPES and 0 <= (seconds := seconds_of(value)) <= TIMESTAMP_MAX_S:
+                return pack(int(seconds))
+        except (ValueError, OverflowError):
+            pass
+        return general(value)
+
+    return pack_timestamp
+
+
 def _packer(field: Field) -> Packer:
     if field.dtype not in _STRUCT_CODES:
-        return _general_packer(field)
+        single = _text_packer if field.is_text else _timestamp_packer
+        return _general_packer(field) if field.shape else single(field)
     if field.shape:
         return _array_packer(field)
     return _float_packer(field) if field.storage.kind == "f" else _integer_packer(field)
@@ -106,7 +137,12 @@ class RowCodec:
 
     def pack_many(self, columns: Mapping[str, Any]) -> bytes:
         """Several rows, from values that have a batch axis in front."""
-        given = {name: as_column(field, columns[name]) for name, field in self.fields.items() if name in columns}
+        cast = {name: as_column(field, columns[name]) for name, field in self.fields.items() if name in columns}
+        return self.join({**columns, **cast})
+
+    def join(self, columns: Mapping[str, Array]) -> bytes:
+        """The same, from columns that are in their fields' storage dtypes."""
+        given = {name: columns[name] for name in self.fields if name in columns}
         defaults = {name: self._default(name, columns) for name in self.fields if name not in given}
         first = next(iter(given), "")
         rows = np.empty(len(given[first]) if given else 0, self.dtype)

@@ -3,6 +3,7 @@
 import hashlib
 import reprlib
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from peerloom.datavault.schema.times import seconds_of
 
 Array = NDArray[Any]
 
-_TIMESTAMP_MAX_S = 253_402_300_799  # The end of the year 9999. More than that is milliseconds, by mistake.
+TIMESTAMP_MAX_S = 253_402_300_799  # The end of the year 9999. More than that is milliseconds, by mistake.
 
 
 def as_value(field: Field, value: object) -> Array:
@@ -67,21 +68,20 @@ def unfit_rows(field: Field, column: Array) -> dict[str, Array]:
     masks: dict[str, Any] = {}
     if field.storage.kind == "f":
         masks["non_finite"] = ~np.isfinite(column)
-    if field.is_text:
-        invalid = [b"\0" in text or not _is_utf8(text) for text in column.ravel().tolist()]
-        masks["invalid_text"] = np.array(invalid, dtype=bool).reshape(column.shape)
-    lows = [bound for bound in (field.min, 0 if field.classes else None) if bound is not None]
-    highs = [bound for bound in (field.max, field.classes - 1 if field.classes else None) if bound is not None]
+    if field.is_text and not _is_text(b" ".join(texts := column.ravel().tolist())):
+        masks["invalid_text"] = np.array([not _is_text(text) for text in texts]).reshape(column.shape)
     if field.dtype == "bool":
         masks["out_of_range"] = column.view(np.uint8) > 1
-    elif lows or highs:
+    elif field.classes or field.min is not None or field.max is not None:
+        lows = [bound for bound in (field.min, 0 if field.classes else None) if bound is not None]
+        highs = [bound for bound in (field.max, field.classes - 1 if field.classes else None) if bound is not None]
         with np.errstate(over="ignore"):  # A bound may lie beyond the dtype.
             masks["out_of_range"] = (column < max(lows, default=-np.inf)) | (column > min(highs, default=np.inf))
     return {reason: mask.reshape(len(column), -1).any(axis=1) for reason, mask in masks.items() if mask.any()}
 
 
-def _is_utf8(text: bytes) -> bool:
-    return text.isascii() or text.decode(errors="ignore").encode() == text
+def _is_text(data: bytes) -> bool:
+    return b"\0" not in data and (data.isascii() or data.decode(errors="ignore").encode() == data)
 
 
 def _shape_text(shape: tuple[int, ...]) -> str:
@@ -115,7 +115,7 @@ def _as_array(field: Field, value: object) -> Array:
 
 def _cast(field: Field, array: Array) -> Array:
     if field.is_text:
-        convert = _text_bytes if field.dtype == "text" else _identifier_bytes
+        convert = text_converter(field)
         return np.array([convert(field, item) for item in array.ravel().tolist()], field.storage).reshape(array.shape)
     if field.dtype == "timestamp":
         return _timestamps(field, array)
@@ -172,11 +172,15 @@ def _integers(field: Field, array: Array) -> Array:
     return np.asarray(array, field.storage)
 
 
+def text_converter(field: Field) -> Callable[[Field, object], bytes]:
+    return _text_bytes if field.dtype == "text" else _identifier_bytes
+
+
 def _text_bytes(field: Field, item: object) -> bytes:
     if not isinstance(item, str | bytes):
         raise _refuse(field, item, "it takes text")
     data = item.encode(errors="surrogatepass") if isinstance(item, str) else item
-    if b"\0" in data or not _is_utf8(data):
+    if not _is_text(data):
         raise _refuse(field, item, "text must be valid Unicode with no NUL character")
     if len(data) > field.storage.itemsize:
         raise _refuse(field, item, f"it is {len(data)} bytes of UTF-8, and max_bytes is {field.storage.itemsize}")
@@ -197,7 +201,7 @@ def _timestamps(field: Field, array: Array) -> Array:
     elif array.dtype.kind not in "iuf":
         array = np.array([_seconds(field, item) for item in array.ravel().tolist()]).reshape(array.shape)
     for extreme in (array.min(), array.max()):
-        if not 0 <= float(extreme) <= _TIMESTAMP_MAX_S:
+        if not 0 <= float(extreme) <= TIMESTAMP_MAX_S:
             raise _refuse(field, extreme, "a timestamp is in seconds since 1970, not milliseconds")
     return array.astype(np.int64)
 

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from peerloom.datavault.schema import Field, FieldError
@@ -15,6 +16,7 @@ TRUTHS = {"true": True, "t": True, "yes": True, "y": True, "false": False, "f": 
 # A spreadsheet runs a cell that starts like this. An apostrophe in front keeps it text, and is itself escaped.
 _FORMULA = re.compile(r"'*(?:\s*[=+\-@＝＋－＠]|[\t\r\n])")
 _SERIAL_DAYS_MAX = 100_000
+_PLAIN_FRACTION = re.compile(r"-?[0-9]{1,99}\.[0-9]{1,99}")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER = {
     mark: re.compile(
@@ -24,6 +26,11 @@ _NUMBER = {
     for mark, group in (".,", ",.")
 }
 _SPELLING = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
+_PLAIN_NUMBERS = msgspec.json.Decoder(list[int | float | bool])
+
+
+class TooLargeError(FieldError):
+    """A cell reads as a number that no float holds, as some hexadecimal ids do."""
 
 
 def escape(text: str) -> str:
@@ -51,6 +58,19 @@ class Cells:
         read = self._timestamp if field.dtype == "timestamp" and not self.is_export else self._number
         return lambda cell: read(field, cell)
 
+    def plain_numbers(self, field: Field, cells: Sequence[str]) -> list[Any] | None:
+        """A whole column of single values, if each is spelled as in JSON and none has a mark that is unsettled."""
+        text = ";".join(cells)
+        if field.is_text or (field.dtype == "timestamp" and not self.is_export):
+            return None
+        if any(mark in text for mark in ".," if mark != self._decimal):
+            return None
+        try:
+            numbers = _PLAIN_NUMBERS.decode(f"[{text.replace(',', '.').replace(';', ',')}]")
+        except msgspec.DecodeError:
+            return None
+        return numbers if len(numbers) == len(cells) else None
+
     def _timestamp(self, field: Field, cell: str) -> Any:
         if re.fullmatch(r"\s*(19|20)\d{6}\s*", cell):
             return cell  # Such as 20240331.
@@ -63,8 +83,10 @@ class Cells:
 
     def _number(self, field: Field, cell: str) -> Any:
         """A number or a truth value. Anything else stays text, for the field to refuse."""
-        if cell.isdecimal() and len(cell) < 100:
+        if cell.removeprefix("-").isdecimal() and len(cell) < 100:
             return int(cell)
+        if self._decimal == "." and _PLAIN_FRACTION.fullmatch(cell):
+            return float(cell)
         text = cell.translate(_SPELLING).strip()
         if text.lower() in (TRUTHS if field.dtype == "bool" else ("true", "false")):
             return TRUTHS[text.lower()]
@@ -84,7 +106,7 @@ class Cells:
         if digits.lstrip("+-").isdecimal():
             return int(digits)
         if math.isinf(number := float(digits)):
-            raise FieldError(field.name, f"cannot hold {cell}: it is too large for {field.dtype}")
+            raise TooLargeError(field.name, f"cannot hold {cell}: it is too large for {field.dtype}")
         return number
 
     def _array(self, field: Field, cell: str) -> Any:

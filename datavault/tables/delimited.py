@@ -1,62 +1,76 @@
 """CSV. An array is one cell of JSON; on reading, it may also be a column for each value, such as `board_0`."""
 
 import csv
-import io
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from peerloom.datavault.batch import Batch
-from peerloom.datavault.schema import Field, FieldError, Stream
+from peerloom.datavault.schema import Field, FieldError, Stream, readable
+from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables.cells import Cells, escape, unescape
-from peerloom.datavault.tables.jsonl import objects
 from peerloom.datavault.tables.rows import (
     CONTEXT_KEYS,
     ENDING_KEYS,
-    JSON_KEYS,
+    Block,
     EpisodeKeys,
-    Row,
     RowError,
+    json_bytes,
     json_text,
+    json_values,
     plain_name,
     small_parts,
 )
 from peerloom.datavault.tables.text_files import LINE_LENGTH_MAX
 
-_DELIMITERS = ",;\t|"
-_TITLE_LINES_MAX = 30
+DELIMITERS = ",;\t|"
+TITLE_LINES_MAX = 30
+_BLOCK_LENGTH = 2**19
 _ELEMENT = re.compile(r"(.+?)(?:_?\[(\d+)\]|_?(\d+))")
 
 
-def _spelling(field: Field) -> Callable[[Any], Any] | None:
+def _quoted(text: str) -> bytes:
+    """All text is quoted, so a spreadsheet that expects another separator is less apt to find a formula inside it."""
+    return b'"%b"' % escape(text).encode().replace(b'"', b'""')
+
+
+def _cell(value: object) -> bytes:
+    return b"%d" % value if type(value) is int else _quoted(value if isinstance(value, str) else json_text(value))
+
+
+def _cells(field: Field, column: Array) -> list[bytes]:
+    column = readable(field, column)
+    if field.is_text:
+        return list(map(_cell, column.tolist()))
     if field.shape or field.dtype == "bool":
-        return json_text
-    return escape if field.is_text else None
+        return [b'"%b"' % json_bytes(value) for value in json_values(column)]
+    return json_bytes(column.tolist())[1:-1].split(b",")
 
 
 def write_csv(file: IO[bytes], stream: Stream, batches: Iterable[Batch], delimiter: str = ",") -> None:
-    spellings = {field.name: spell for field in stream.fields if (spell := _spelling(field))}
-    spellings |= {"_build": escape, **dict.fromkeys(("_bot", *JSON_KEYS), json_text)}
     header = [*(field.name for field in stream.fields), "_episode", "_offset", *CONTEXT_KEYS, *ENDING_KEYS]
-    text = io.TextIOWrapper(file, "utf-8", newline="")
-    # All text is quoted, so a spreadsheet that expects another separator is less apt to find a formula inside it.
-    writer, keys = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC), EpisodeKeys(stream)
-    text.write(delimiter.join(header) + "\r\n")
+    file.write(delimiter.join(header).encode() + b"\r\n")
+    keys, join = EpisodeKeys(stream), delimiter.encode().join
+
+    def spelled(values: dict[str, Any], names: Sequence[str]) -> bytes:
+        return join([_cell(values.get(name, "")) for name in names])
+
+    unended = spelled({}, ENDING_KEYS)
     for batch in small_parts(batches):
-        rows = objects(batch, keys)
-        columns = [
-            [spellings[key](row[key]) if key in row else "" for row in rows]
-            if key in spellings
-            else [row.get(key, "") for row in rows]
-            for key in header
-        ]
-        writer.writerows(zip(*columns, strict=True))
-    text.detach()
+        rows = list(map(join, zip(*(_cells(field, batch.columns[field.name]) for field in stream.fields), strict=True)))
+        for segment, span in batch.spans():
+            episode = _quoted(segment.episode.hex())
+            context = spelled(keys.context(segment, batch.schema_version), CONTEXT_KEYS)
+            endings = [unended] * (segment.rows - 1) + [spelled(keys.ending(segment), ENDING_KEYS)]
+            file.writelines(
+                join((row, episode, b"%d" % offset, context, ending)) + b"\r\n"
+                for row, offset, ending in zip(rows[span], itertools.count(segment.offset), endings)
+            )
 
 
 def _find_header(lines: list[str], stream: Stream) -> tuple[int, str]:
@@ -65,27 +79,38 @@ def _find_header(lines: list[str], stream: Stream) -> tuple[int, str]:
 
     def score(choice: tuple[int, str]) -> tuple[int, int]:
         line, delimiter = lines[choice[0]].rstrip("\r\n"), choice[1]
-        cells = {plain_name(cell.strip('" ')) for cell in line.split(delimiter)}
+        words = {cell.strip('" ') for cell in set(line.split(delimiter))}
+        cells = {plain_name(word) for word in words if len(word) < 1000 and word.lstrip()[:1].isalpha()}
         cells |= {element[1] for cell in cells if len(cell) < 100 and (element := _ELEMENT.fullmatch(cell))}
         return len(cells & names), -choice[0]
 
-    best = max(itertools.product(range(len(lines)), _DELIMITERS), key=score)
+    best = max(itertools.product(range(len(lines)), DELIMITERS), key=score)
     if not score(best)[0]:
         hint = "; is the file UTF-16? Name its encoding with --encoding" if "\0" in lines[0] else ""
         raise RowError(1, f"no header line names a field of the stream, such as {stream.fields[0].name!r}{hint}")
     return best
 
 
-class _Columns:
-    """How to read each column of a header."""
+class _Column(NamedTuple):
+    """Its field is None if no field takes its name, and its key is None if it holds one value of an array."""
+
+    place: int
+    field: Field | None
+    key: str | None
+    read: Callable[[str], Any]
+    keeps_blanks: bool = False
+
+
+class _Header:
+    """How to read the cells under a header."""
 
     def __init__(self, header: list[str], stream: Stream, cells: Cells) -> None:
-        self._names = [name.strip() for name in header]
+        self._names, self._cells = [name.strip() for name in header], cells
         declared = (*stream.outcome, *stream.fields)
         fields = {plain_name(field.name): field for field in declared}
         exact = {field.name: field for field in declared}
-        self._is_export = cells.is_export
-        self._single: list[tuple[int, str, Callable[[str], Any], bool]] = []
+        texts = {field for field in stream.fields if field.is_text and not field.shape}
+        self._columns: list[_Column] = []
         elements: dict[str, dict[int, int]] = {}
         counts = Counter(self._names)
         for place, name in enumerate(self._names):
@@ -94,40 +119,58 @@ class _Columns:
             field, element = exact.get(name) or fields.get(plain_name(name)), _ELEMENT.fullmatch(plain_name(name)[:100])
             if field is None and element and element[1] in fields and fields[element[1]].shape:
                 elements.setdefault(element[1], {})[int(element[2] or element[3])] = place
-            elif field is not None:
-                is_text = field.is_text and not field.shape and field in stream.fields
-                self._single.append((place, name, cells.reader(field), is_text))
             elif name:
-                self._single.append((place, name, str, False))
-        self._spread = []
+                self._columns.append(_Column(place, field, name, cells.reader(field) if field else str, field in texts))
+        self._spread: dict[Field, list[int]] = {}
         for key, places in elements.items():
             field, count = fields[key], math.prod(fields[key].shape)
             if sorted(places) not in (list(range(count)), list(range(1, count + 1))):
                 raise FieldError(field.name, f"has {count} values, and the header has {len(places)} columns for them")
-            self._spread.append(
-                (field, [places[number] for number in sorted(places)], cells.reader(field, single=True))
-            )
+            self._spread[field] = [places[number] for number in sorted(places)]
+            read = cells.reader(field, single=True)
+            self._columns += [_Column(place, field, None, read, True) for place in self._spread[field]]
 
-    def read(self, cells: list[str]) -> dict[str, Any]:
-        """A blank cell is None, but for a text field."""
-        if len(cells) != len(self._names) and any(
-            map(str.strip, cells[len(self._names) :] + self._names[len(cells) :])
-        ):
-            raise ValueError(f"it has {len(cells)} cells, and the header has {len(self._names)}")
-        if self._is_export:
-            cells = [unescape(cell) for cell in cells]
-        row = {
-            name: read(cells[place]) if is_text or cells[place].strip() else None
-            for place, name, read, is_text in self._single
-        }
-        for field, places, read in self._spread:
-            row[field.name] = np.array([read(cells[place]) for place in places], object).reshape(field.shape).tolist()
-        return row
+    def fitted(self, cells: list[str]) -> list[str]:
+        """Blank cells and names at the end of a line do not count."""
+        width = len(self._names)
+        if len(cells) == width:
+            return cells
+        if any(map(str.strip, cells[width:] + self._names[len(cells) :])):
+            raise ValueError(f"it has {len(cells)} cells, and the header has {width}")
+        return (cells + [""] * width)[:width]
+
+    def block(self, rows: dict[int, list[str]]) -> Block:
+        """From fitted rows by line number. A blank cell is None, but for a text field."""
+        texts: list[Any] = list(zip(*rows.values(), strict=True))
+        values: dict[int, list[Any]] = {}
+        by_row = []  # In the file's order, since one cell can settle the decimal mark for the next.
+        for column in self._columns:
+            place, field, key, read, keeps_blanks = column
+            if read is str:
+                plain = unescape if self._cells.is_export else str
+                distinct = {cell: plain(cell) for cell in set(texts[place]) if keeps_blanks or cell.strip()}
+                values[place] = list(map(distinct.get, texts[place]))
+            elif field and not (key and field.shape) and (numbers := self._cells.plain_numbers(field, texts[place])):
+                values[place] = numbers
+            else:
+                values[place] = []
+                by_row.append((place, read, keeps_blanks, values[place].append))
+        for number, row in rows.items():
+            try:
+                for place, read, keeps_blanks, append in by_row:
+                    append(read(row[place]) if keeps_blanks or row[place].strip() else None)
+            except ValueError as error:
+                raise RowError(number, str(error)) from None
+        columns = {column.key: values[column.place] for column in self._columns if column.key}
+        for field, places in self._spread.items():
+            spread = np.array([values[place] for place in places], object)
+            columns[field.name] = spread.T.reshape(len(rows), *field.shape).tolist()
+        return Block(list(rows), columns)
 
 
-def read_csv(lines: Iterator[str], stream: Stream, decimal: str | None) -> Iterator[Row]:
+def read_csv(lines: Iterator[str], stream: Stream, decimal: str | None) -> Iterator[Block]:
     """Skips a title above the header, empty rows, and the header where it is repeated."""
-    first = list(itertools.islice(lines, _TITLE_LINES_MAX))
+    first = list(itertools.islice(lines, TITLE_LINES_MAX))
     if not any(map(str.strip, first)):
         return
     skipped, delimiter = _find_header([line[: 2**20] for line in first], stream)
@@ -137,14 +180,22 @@ def read_csv(lines: Iterator[str], stream: Stream, decimal: str | None) -> Itera
         itertools.chain(first[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
     number = skipped + 1
+    rows: dict[int, list[str]] = {}
+    length, length_max = 0, 1  # Blocks start small, as their fractions are slow to read until the mark is settled.
     try:
-        header = next(reader)
-        columns = _Columns(header, stream, Cells(decimal, delimiter, is_export="_offset" in header))
+        names = next(reader)
+        header = _Header(names, stream, Cells(decimal, delimiter, is_export="_offset" in names))
         number = skipped + reader.line_num + 1
         for cells in reader:
-            if any(map(str.strip, cells)) and cells != header:
-                yield number, columns.read(cells)
+            if (text := "".join(cells)).strip() and cells != names:
+                rows[number] = header.fitted(cells)
+                length += len(text) + len(cells)
+                if length >= length_max:
+                    yield header.block(rows)
+                    rows, length, length_max = {}, 0, min(8 * length, _BLOCK_LENGTH)
             number = skipped + reader.line_num + 1
+        if rows:
+            yield header.block(rows)
     except csv.Error as error:
         raise RowError(number, f"a quoted cell is not closed where it should be ({error})") from None
     except ValueError as error:

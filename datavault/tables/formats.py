@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,11 +14,9 @@ from peerloom.datavault.batch import Batch
 from peerloom.datavault.schema import Stream
 from peerloom.datavault.tables.delimited import read_csv, write_csv
 from peerloom.datavault.tables.jsonl import read_jsonl, write_jsonl
-from peerloom.datavault.tables.rows import Dialect, Progress, Row
+from peerloom.datavault.tables.rows import Block, Dialect, Progress, Row
 from peerloom.datavault.tables.text_files import read_lines
 from peerloom.netflow.errors import UsageError
-
-FORMATS = ("jsonl", "csv", "parquet", "minari")
 
 _SUFFIXES = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet",
@@ -40,7 +39,7 @@ def format_of(path: Path) -> str:
     return _SUFFIXES[_suffix(path)]
 
 
-def read_rows(path: Path, format: str, stream: Stream, dialect: Dialect, progress: Progress) -> Iterator[Row]:
+def read_rows(path: Path, format: str, stream: Stream, dialect: Dialect, progress: Progress) -> Iterator[Row | Block]:
     """Raises RowError for a fault that has a place, and UsageError for others."""
     if format == "minari":
         from peerloom.datavault.tables.minari.reading import read_minari  # These libraries are slow to load.
@@ -54,18 +53,30 @@ def read_rows(path: Path, format: str, stream: Stream, dialect: Dialect, progres
     return read_jsonl(lines) if format == "jsonl" else read_csv(lines, stream, dialect.decimal)
 
 
+def is_outlet(path: Path) -> bool:
+    """Whether the path is a pipe, a device, or the file that standard output already goes to."""
+    with contextlib.suppress(OSError):
+        found = path.stat()
+        return not (path.is_file() or path.is_dir()) or os.path.samestat(found, os.fstat(1))
+    return False
+
+
 @contextlib.contextmanager
 def _staged(path: Path) -> Iterator[Path]:
-    """A place to write that takes the name of `path` on success."""
-    if path.exists() and not path.is_file() and not path.is_dir():
-        yield path  # A pipe or a device.
-        return
+    """A new place to write. On success it takes the name of `path`, and the permissions of a file that was there."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    staged = path.with_name(f".{path.name}.{os.getpid()}.part")
+    staged = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")
     try:
+        if replaces := path.is_file():
+            path.open("ab").close()  # A file that is protected from writing stays.
+            staged.touch(0o600)
+            shutil.copymode(path, staged)
         yield staged
-        if staged.is_dir() and path.is_dir():
+        if replaces:
+            with staged.open("ab") as file:
+                os.fsync(file.fileno())  # Or a power cut could leave neither file.
+        elif path.is_dir():
             path.rmdir()
         staged.replace(path)
     finally:
@@ -81,7 +92,7 @@ def write_batches(
     if format != "minari" and path.is_dir():
         raise UsageError(f"{path} is a folder; name a file")
     try:
-        with _staged(path) as staged:
+        with contextlib.nullcontext(path) if is_outlet(path) else _staged(path) as staged:
             if format == "minari":
                 from peerloom.datavault.tables.minari.writing import write_minari
 
@@ -94,7 +105,7 @@ def write_batches(
 
 def _write_file(staged: Path, path: Path, format: str, stream: Stream, batches: Iterable[Batch]) -> None:
     with contextlib.ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(staged.open("wb"))
+        file: IO[bytes] = stack.enter_context(staged.open("ab"))
         if format == "parquet":
             from peerloom.datavault.tables.parquet import write_parquet
 

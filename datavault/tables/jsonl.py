@@ -12,7 +12,7 @@ from peerloom.datavault.schema import Stream, readable
 from peerloom.datavault.tables.rows import EpisodeKeys, Row, RowError, json_values, small_parts
 
 
-def objects(batch: Batch, keys: EpisodeKeys) -> list[dict[str, Any]]:
+def _objects(batch: Batch, keys: EpisodeKeys) -> list[dict[str, Any]]:
     """A batch's rows. Every segment has at least one."""
     names = [field.name for field in batch.stream.fields]
     columns = [json_values(readable(field, batch.columns[field.name])) for field in batch.stream.fields]
@@ -30,7 +30,7 @@ def objects(batch: Batch, keys: EpisodeKeys) -> list[dict[str, Any]]:
 def write_jsonl(file: IO[bytes], stream: Stream, batches: Iterable[Batch]) -> None:
     keys, options = EpisodeKeys(stream), orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     for batch in small_parts(batches):
-        file.writelines(orjson.dumps(row, option=options) for row in objects(batch, keys))
+        file.writelines(orjson.dumps(row, option=options) for row in _objects(batch, keys))
 
 
 def parse_json(text: str) -> Any:

@@ -1,6 +1,7 @@
 """Parquet. An array is a column of nested fixed-size lists, in the field's own dtype."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -13,12 +14,13 @@ from peerloom.datavault.batch import Batch, concatenate
 from peerloom.datavault.schema import Field, Stream, readable
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables.rows import (
+    BLOCK_ROWS_MAX,
     CONTEXT_KEYS,
     ENDING_KEYS,
     JSON_KEYS,
+    Block,
     EpisodeKeys,
     Progress,
-    Row,
     json_text,
     small_parts,
 )
@@ -73,14 +75,17 @@ def write_parquet(file: IO[bytes], stream: Stream, batches: Iterable[Batch]) -> 
     empty = Batch(stream, 0, {field.name: np.empty((0, *field.shape), field.storage) for field in stream.fields}, [])
     # Statistics stay in memory until the end, and those of a final frame would be two copies of it.
     indexed = [*(field.name for field in stream.fields if not field.shape), "_episode", "_schema", "_build"]
-    with pq.ParquetWriter(file, _table(empty, [], keys).schema, compression="zstd", write_statistics=indexed) as writer:
+    # A dictionary of floats takes four times as long to write, and mostly makes the file larger.
+    repeating = [each.name + ".list.element" * len(each.shape) for each in stream.fields if each.storage.kind != "f"]
+    options = {"write_statistics": indexed, "use_dictionary": [*repeating, "_episode", *CONTEXT_KEYS, *ENDING_KEYS]}
+    with pq.ParquetWriter(file, _table(empty, [], keys).schema, compression="zstd", **options) as writer:
         for group in _groups(small_parts(batches)):
             schema_versions = [batch.schema_version for batch in group for _ in batch.segments]
             writer.write_table(_table(concatenate(group), schema_versions, keys))
 
 
 def values_of(array: Any) -> Any:
-    """An Arrow column's values by row. Lists of numbers become one NumPy array, which is far faster than lists."""
+    """An Arrow column's values by row. Numbers, and even lists of them, become one array, which is far faster."""
     shape, inner = [len(array)], array
     while not inner.null_count and len(inner) and (pa.types.is_nested(inner.type) and hasattr(inner, "value_lengths")):
         if pa.types.is_map(inner.type) or len(lengths := inner.value_lengths().unique()) != 1:
@@ -88,22 +93,33 @@ def values_of(array: Any) -> Any:
         shape.append(lengths[0].as_py())
         inner = inner.flatten()
     is_number = pa.types.is_integer(inner.type) or pa.types.is_floating(inner.type) or pa.types.is_boolean(inner.type)
-    if len(shape) > 1 and is_number and not inner.null_count and len(inner) == math.prod(shape):
+    if is_number and not inner.null_count and len(inner) == math.prod(shape):
         return inner.to_numpy(zero_copy_only=False).reshape(shape)
     if pa.types.is_timestamp(array.type):
         array = array.cast(pa.timestamp("s"), safe=False)
-    return array.to_pylist(maps_as_pydicts="lossy")
+    return array.to_pylist(maps_as_pydicts="lossy" if pa.types.is_nested(array.type) else None)  # It is slow.
 
 
-def read_parquet(path: Path, stream: Stream, progress: Progress) -> Iterator[Row]:
-    number = 0
+def _block_rows(metadata: Any, stream: Stream) -> int:
+    """The file's rows may be far wider than the stream's."""
+    width = stream.row_bytes
+    if metadata.num_row_groups and (group := metadata.row_group(0)).num_rows:
+        values = sum(group.column(number).num_values for number in range(group.num_columns))
+        width = max(width, values // group.num_rows)
+    return max(1, min(BLOCK_ROWS_MAX, _GROUP_BYTES // width))
+
+
+def read_parquet(path: Path, stream: Stream, progress: Progress) -> Iterator[Block]:
+    count = 0
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            for batch in file.iter_batches(max(1, min(4096, _GROUP_BYTES // stream.row_bytes)), use_threads=False):
-                names = batch.schema.names
-                for values in zip(*map(values_of, batch.columns), strict=True):
-                    number += 1
-                    yield number, dict(zip(names, values, strict=True))
-                progress(number / file.metadata.num_rows)
+            for name, times in Counter(file.schema_arrow.names).most_common(1):
+                if times > 1:
+                    raise UsageError(f"{path} has two columns named {name!r}")
+            for batch in file.iter_batches(_block_rows(file.metadata, stream), use_threads=False):
+                columns = dict(zip(batch.schema.names, map(values_of, batch.columns), strict=True))
+                yield Block(range(count + 1, count + 1 + len(batch)), columns)
+                count += len(batch)
+                progress(count / file.metadata.num_rows)
     except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
         raise UsageError(f"{path} is not a whole Parquet file: {error}") from None

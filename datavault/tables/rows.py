@@ -5,15 +5,15 @@ samples has no place in a file.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import orjson
 
-from peerloom.datavault.batch import Batch, Segment
+from peerloom.datavault.batch import Batch, Segment, merged
 from peerloom.datavault.datasets.episodes import readable_values
 from peerloom.datavault.schema import RowCodec, Stream
 from peerloom.datavault.schema.values import Array
@@ -26,7 +26,29 @@ CONTEXT_KEYS = ("_schema", "_build", "_bot", "_versions", "_assigned", "_fallbac
 ENDING_KEYS = ("_end", "_outcome", "_final")
 JSON_KEYS = ("_versions", "_assigned", "_fallback", "_units", "_outcome", "_final")  # JSON text in CSV and Parquet.
 
+BLOCK_ROWS_MAX = 4096
 _PART_BYTES = 2**20  # As Python's objects and then as text, a part takes some tens of times this.
+
+
+class Block(NamedTuple):
+    """Consecutive rows that have the same keys. A column is a list or an array."""
+
+    numbers: Sequence[int]
+    columns: dict[str, Any]
+
+    def rows(self) -> Iterator[Row]:
+        columns = [as_list(column) if getattr(column, "ndim", 1) == 1 else column for column in self.columns.values()]
+        for number, *values in zip(self.numbers, *columns, strict=True):
+            yield number, dict(zip(self.columns, values, strict=True))
+
+
+def as_list(column: Any) -> list[Any]:
+    return column if isinstance(column, list) else column.tolist()
+
+
+def each_row(parts: Iterable[Row | Block]) -> Iterator[Row]:
+    for part in parts:
+        yield from part.rows() if isinstance(part, Block) else [part]
 
 
 @dataclass(frozen=True)
@@ -50,8 +72,12 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s._-]+", "_", name.strip().casefold())
 
 
+def json_bytes(value: object) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
 def json_text(value: object) -> str:
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    return json_bytes(value).decode()
 
 
 def json_values(column: Array) -> list[Any]:
@@ -110,5 +136,5 @@ def with_endings_on_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def small_parts(batches: Iterable[Batch]) -> Iterator[Batch]:
-    for batch in with_endings_on_rows(batches):
+    for batch in with_endings_on_rows(merged(batches)):
         yield from batch.split(max(1, _PART_BYTES // max(batch.stream.row_bytes, 64)))

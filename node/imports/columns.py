@@ -9,7 +9,7 @@ import numpy as np
 from peerloom.datavault.batch import End
 from peerloom.datavault.schema import FieldError, Stream
 from peerloom.datavault.tables.cells import TRUTHS
-from peerloom.datavault.tables.rows import plain_name
+from peerloom.datavault.tables.rows import CONTEXT_KEYS, ENDING_KEYS, plain_name
 
 _USUAL_NAMES = {
     "episode": (
@@ -18,6 +18,7 @@ _USUAL_NAMES = {
     "end": ("_end", "terminated", "done"),
     "player": ("player", "player_id", "player_name", "user", "user_id", "user_name", "username"),
 }  # fmt: skip
+_METADATA_KEYS = {"_offset", *CONTEXT_KEYS, *ENDING_KEYS}
 _ENDS: dict[str, End] = {"terminated": "terminated", "truncated": "truncated", "abandoned": "abandoned"}
 
 
@@ -49,8 +50,10 @@ class Layout:
         self.end = self._role("end", "_end" if self.is_export and roles.end is None else roles.end)
         self.player = self._role("player", roles.player)
         self.truncated = self._find("truncated") if roles.end is None and not self.is_export else None
-        self.metadata = [key for key in keys if key.startswith("_")]
-        used = {*self.fields.values(), *self.outcomes.values(), self.episode, self.end, self.player, self.truncated}
+        self.metadata = [key for key in keys if key in _METADATA_KEYS]
+        telling = {*self.outcomes.values(), *self.metadata, self.episode, self.end, self.player, self.truncated}
+        self.labels = [key for key in keys if key in telling]  # Those that are about the episode.
+        used = {*self.fields.values(), *self.labels}
         self.ignored = [key for key in keys if key not in used and not key.startswith("_")]
 
     def values(self, row: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """Turns a file's rows into batches that each hold one player's episodes, in bounded memory."""
 
 import array
+import bisect
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -12,17 +13,14 @@ import numpy as np
 from peerloom.datavault.batch import Batch, Context, End, Segment
 from peerloom.datavault.schema import FieldError, RowCodec, Stream, unfit_rows
 from peerloom.datavault.shard import SHARD_RAW_BYTES
-from peerloom.datavault.tables import Row, RowError
-from peerloom.datavault.tables.cells import Cells
+from peerloom.datavault.tables import Block, Row, RowError
 from peerloom.node.imports.columns import Layout, Roles
 from peerloom.node.imports.metadata import Contexts, check_values, exported_episode, label_of, offset_of, table_of
+from peerloom.node.imports.packing import Packer
 from peerloom.node.sealing.repeats import RepeatFilter
 
 _HELD_BYTES_MAX = 128 * 2**20
-_RUN_BYTES = 600  # What Python spends on a run, beside its rows.
-_LAYOUTS_MAX = 1024
-
-Ranges = list[tuple[int, int]]
+_RUN_BYTES, _ROW_BYTES = 600, 48  # What Python spends on each, beside the samples.
 
 
 @dataclasses.dataclass(slots=True)
@@ -38,7 +36,7 @@ class _Run:
 class _Episode:
     id: bytes
     player: str | None
-    held: Ranges  # The offsets that the dataset already has.
+    held: list[int]  # The offsets at which what the dataset already has starts and stops, in turn.
     repeats: RepeatFilter | None
     unended: End | None  # How it ends if the file does not say.
     offset: int = 0
@@ -46,6 +44,16 @@ class _Episode:
     outcome: dict[str, bytes] = dataclasses.field(default_factory=dict)
     run: _Run | None = None
     is_new: bool = False
+
+
+def _edges(ranges: list[tuple[int, int]]) -> list[int]:
+    edges: list[int] = []
+    for start, stop in sorted(ranges):
+        if edges and start <= edges[-1]:
+            edges[-1] = max(edges[-1], stop)
+        else:
+            edges += [start, stop]
+    return edges
 
 
 class Gatherer:
@@ -58,61 +66,42 @@ class Gatherer:
         roles: Roles,
         *,
         episode_id: Callable[[int], bytes],
-        held: Callable[[bytes], Ranges],
+        held: Callable[[bytes], list[tuple[int, int]]],
         player: str | None = None,
         refuse_unfit: bool = True,
     ) -> None:
-        self._stream, self._schema_version, self._roles = stream, schema_version, roles
+        self._stream, self._schema_version = stream, schema_version
         self._episode_id, self._held, self._player, self._refuse_unfit = episode_id, held, player, refuse_unfit
         self._codec, self._outcomes = RowCodec(stream.fields), RowCodec(stream.outcome)
-        self._contexts, self._cells = Contexts(), Cells(None, ",")
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._contexts, self._packer = Contexts(), Packer(stream, roles)
         self._open: dict[tuple[str | None, str | None], _Episode] = {}
         self._runs: dict[str | None, list[tuple[_Episode, _Run]]] = {}  # By player.
         self._sizes: Counter[str | None] = Counter()
         self._size = self._started = 0
         self._unlabelled = 0  # The first row that names no episode.
         self.counts: Counter[str] = Counter()
-        self.columns: dict[str, str] = {}  # By role.
-        self.ignored: dict[str, None] = {}
+        self.columns, self.ignored = self._packer.columns, self._packer.ignored
 
-    def batches(self, rows: Iterable[Row]) -> Iterator[tuple[str | None, Batch]]:
-        for number, row in rows:
-            try:
-                player = self._add(number, row)
-            except FieldError as error:
-                raise RowError(number, str(error)) from None
-            if self._sizes[player] >= SHARD_RAW_BYTES:
-                yield self._take(player)
-            if self._size >= _HELD_BYTES_MAX:
-                yield from map(self._take, list(self._runs))
+    def batches(self, parts: Iterable[Row | Block]) -> Iterator[tuple[str | None, Batch]]:
+        for part in parts:
+            for numbers, row, packed, layout in self._packer.stretches(part):
+                try:
+                    player = self._add(numbers, row, packed, layout)
+                except FieldError as error:
+                    raise RowError(numbers[0], str(error)) from None
+                if self._sizes[player] >= SHARD_RAW_BYTES:
+                    yield self._take(player)
+                if self._size >= _HELD_BYTES_MAX:
+                    yield from map(self._take, list(self._runs))
         for episode in self._open.values():
             if end := episode.unended:
                 self._end(episode, "abandoned" if "end" in self.columns else end, {})
         yield from map(self._take, list(self._runs))
 
-    def _layout(self, row: dict[str, Any]) -> Layout:
-        keys = tuple(row)
-        if keys not in self._layouts:
-            if len(self._layouts) >= _LAYOUTS_MAX:
-                self._layouts.clear()
-            layout = self._layouts[keys] = Layout(keys, self._stream, self._roles)
-            self.ignored.update(dict.fromkeys(layout.ignored[: max(0, 100 - len(self.ignored))]))
-            for role, key in (
-                ("episode", layout.episode),
-                ("end", layout.end or layout.truncated),
-                ("player", layout.player),
-            ):
-                if key:
-                    self.columns.setdefault(role, key)
-        return self._layouts[keys]
-
-    def _add(self, number: int, row: dict[str, Any]) -> str | None:
-        layout = self._layout(row)
-        packed = self._pack(layout.values(row))
+    def _add(self, numbers: Sequence[int], row: dict[str, Any], packed: bytes, layout: Layout) -> str | None:
         player = self._player or label_of(row, layout.player)
         label = label_of(row, layout.episode)
-        self._unlabelled = self._unlabelled or (number if label is None else 0)
+        self._unlabelled = self._unlabelled or (numbers[0] if label is None else 0)
         if self._unlabelled and "episode" in self.columns:
             raise RowError(self._unlabelled, f"field {self.columns['episode']!r} names the episode, and is blank")
         episode = self._open.get((player, label)) or self._start(player, label, layout)
@@ -125,30 +114,32 @@ class Gatherer:
             episode.offset = offset_of(row, episode.offset)
             episode.outcome |= self._checked(self._outcomes, table_of(row, "_outcome"))
             final = self._checked(self._codec, table_of(row, "_final"))
-        if episode.repeats and not episode.repeats.keep(packed):
-            self.counts["idle_repeats"] += 1
-        elif episode.held and any(start <= episode.offset < stop for start, stop in episode.held):
-            self.counts["already_held"] += 1
-            episode.offset += 1
+        if episode.repeats or episode.held:
+            size = self._codec.size
+            for place, number in enumerate(numbers):
+                self._sift(episode, number, packed[place * size : (place + 1) * size])
         else:
-            run = self._run(episode)
-            run.rows.append(packed)
-            run.numbers.append(number)
-            episode.offset += 1
-            self._grow(player, len(packed) + 48)
+            self._keep(episode, numbers, packed)
         if end := layout.ending(row):
             self._end(episode, end, final)
             del self._open[player, label]
         return player
 
-    def _pack(self, values: dict[str, Any]) -> bytes:
-        try:
-            return self._codec.pack(values)
-        except FieldError:  # Some programs write numbers as text, which then reads as it would in a CSV file.
-            spelled = [field for field in self._stream.fields if isinstance(values.get(field.name), str)]
-            return self._codec.pack(
-                values | {each.name: self._cells.reader(each)(values[each.name]) for each in spelled}
-            )
+    def _sift(self, episode: _Episode, number: int, packed: bytes) -> None:
+        if episode.repeats and not episode.repeats.keep(packed):
+            self.counts["idle_repeats"] += 1
+        elif bisect.bisect_right(episode.held, episode.offset) % 2:
+            self.counts["already_held"] += 1
+            episode.offset += 1
+        else:
+            self._keep(episode, (number,), packed)
+
+    def _keep(self, episode: _Episode, numbers: Sequence[int], packed: bytes) -> None:
+        run = self._run(episode)
+        run.rows.append(packed)
+        run.numbers.extend(numbers)
+        episode.offset += len(numbers)
+        self._grow(episode.player, len(packed) + _ROW_BYTES * len(numbers))
 
     def _checked(self, codec: RowCodec, values: dict[str, Any]) -> dict[str, bytes]:
         packed = codec.pack_some(values) if values else {}
@@ -161,7 +152,7 @@ class Gatherer:
         id = exported_episode(label) if exported else self._episode_id(self._started)
         self._started += 1
         repeats = RepeatFilter(self._stream) if self._stream.drop_repeats and not exported else None
-        episode = _Episode(id, player, self._held(id), repeats, None if exported else "truncated")
+        episode = _Episode(id, player, _edges(self._held(id)), repeats, None if exported else "truncated")
         self._open[player, label] = episode
         return episode
 
@@ -170,7 +161,7 @@ class Gatherer:
         run = episode.run
         if (
             run is None
-            or run.segment.offset + len(run.rows) != episode.offset
+            or run.segment.offset + len(run.numbers) != episode.offset
             or run.segment.context != episode.context
         ):
             run = episode.run = _Run(Segment(episode.id, episode.offset, 0, episode.context))
@@ -197,7 +188,7 @@ class Gatherer:
             runs.append(run)
         self._size -= self._sizes.pop(player)
         columns = self._codec.unpack(b"".join([row for run in runs for row in run.rows]))
-        segments = [msgspec.structs.replace(run.segment, rows=len(run.rows)) for run in runs]
+        segments = [msgspec.structs.replace(run.segment, rows=len(run.numbers)) for run in runs]
         batch = Batch(self._stream, self._schema_version, columns, segments)
         self.counts["samples"] += batch.rows
         if self._refuse_unfit:

@@ -1,10 +1,11 @@
 """A draft from the first rows of a file. A type cannot change once live, so each guess leaves room to spare."""
 
+import contextlib
 import csv
 import datetime
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,18 @@ from msgspec.structs import replace
 
 from peerloom.datavault.schema import Field, FieldError, Stream
 from peerloom.datavault.tables import Dialect, Row, RowError, read_rows
-from peerloom.datavault.tables.cells import Cells
+from peerloom.datavault.tables.cells import Cells, TooLargeError
+from peerloom.datavault.tables.delimited import DELIMITERS, TITLE_LINES_MAX
 from peerloom.datavault.tables.formats import format_of
 from peerloom.datavault.tables.jsonl import parse_json
-from peerloom.datavault.tables.rows import plain_name
+from peerloom.datavault.tables.rows import each_row, plain_name
 from peerloom.datavault.tables.text_files import read_lines
 from peerloom.netflow.errors import UsageError
 from peerloom.node.imports.columns import Layout, Roles
 from peerloom.node.scaffold.draft import Draft
 
 _ROWS_MAX = 2000
-_TITLE_LINES_MAX = 30
+_VALUES_MAX = 2**22  # In arrays. As lists, 2,000 frames would take gigabytes.
 _CLASSES_MAX = 1024
 _TARGETS = ("action", "move", "choice", "label", "target")
 _NO_INPUTS = ("timestamp", "identifier")
@@ -36,14 +38,28 @@ def _field_name(column: str) -> str:
 
 def _csv_header(path: Path, dialect: Dialect) -> tuple[list[str], str]:
     """The first of the lines with the most cells that are names, and its delimiter."""
-    lines = itertools.islice(read_lines(path, dialect.encoding, lambda _: None), _TITLE_LINES_MAX)
+    lines = itertools.islice(read_lines(path, dialect.encoding, lambda _: None), TITLE_LINES_MAX)
     choices = [
         ([cell.strip() for cell in cells if re.fullmatch(r"[^\W\d_][\w .-]{0,63}", cell.strip())], delimiter)
         for line in lines
-        for delimiter in ",;\t|"
+        for delimiter in DELIMITERS
         for cells in csv.reader([line[: 2**16]], delimiter=delimiter, skipinitialspace=True)
     ]
     return max(choices, key=lambda choice: len(choice[0]), default=([], ","))
+
+
+def _is_id(column: str) -> bool:
+    return plain_name(column).split("_")[-1] == "id"
+
+
+def _csv_value(cell: str, read: Callable[[str], Any]) -> Any:
+    if cell[0] == "[":
+        with contextlib.suppress(ValueError):
+            return parse_json(cell)
+    try:
+        return read(cell)
+    except TooLargeError:
+        return cell
 
 
 def _csv_rows(path: Path, dialect: Dialect) -> Iterator[Row]:
@@ -52,25 +68,38 @@ def _csv_rows(path: Path, dialect: Dialect) -> Iterator[Row]:
         raise UsageError(f"{path} has no header line that names its columns")
     texts = Stream("sample", tuple(Field(name, "text") for name in dict.fromkeys(map(_field_name, names))))
     cells = Cells(dialect.decimal, delimiter)
-    readers = {name: cells.reader(Field(_field_name(name), "float64")) for name in names}
-    for number, row in read_rows(path, "csv", texts, dialect, lambda _: None):
+    readers = {name: str if _is_id(name) else cells.reader(Field(_field_name(name), "float64")) for name in names}
+    for number, row in each_row(read_rows(path, "csv", texts, dialect, lambda _: None)):
+        given = {name: cell.strip() for name, cell in row.items() if name in readers and cell.strip()}
         try:
-            given = {name: cell.strip() for name, cell in row.items() if name in readers and cell.strip()}
-            values = {name: parse_json(c) if c[0] == "[" else readers[name](c) for name, c in given.items()}
-            yield number, dict.fromkeys(names) | values
-        except (FieldError, ValueError) as error:
+            yield number, dict.fromkeys(names) | {name: _csv_value(cell, readers[name]) for name, cell in given.items()}
+        except FieldError as error:
             raise RowError(number, str(error)) from None
+
+
+def _count(value: Any) -> int:
+    """About how many single values this is."""
+    count = 1
+    while isinstance(value, list) and value:
+        count, value = count * len(value), value[0]
+    return count * int(getattr(value, "size", 1))
 
 
 def _rows(path: Path, dialect: Dialect) -> list[dict[str, Any]]:
     kind = format_of(path)
     if kind == "minari":
         raise UsageError("for a Minari dataset, give the id of its environment with --gym")
+    parts = _csv_rows(path, dialect) if kind == "csv" else read_rows(path, kind, _NO_FIELDS, dialect, lambda _: None)
+    rows, values = [], 0
     try:
-        rows = _csv_rows(path, dialect) if kind == "csv" else read_rows(path, kind, _NO_FIELDS, dialect, lambda _: None)
-        return [row for _, row in itertools.islice(rows, _ROWS_MAX)]
+        for _, row in itertools.islice(each_row(parts), _ROWS_MAX):
+            rows.append(row)
+            values += sum(_count(value) for value in row.values() if type(value) in (list, np.ndarray))
+            if values > _VALUES_MAX:
+                break
     except RowError as error:
         raise UsageError(f"{path}, {'row' if kind == 'parquet' else 'line'} {error.number}: {error}") from None
+    return rows
 
 
 def _is_time(value: object) -> bool:
@@ -79,7 +108,7 @@ def _is_time(value: object) -> bool:
 
 def _guess(name: str, values: list[Any]) -> Field:
     """Raises ValueError, with the reason why the column is best left out."""
-    if plain_name(name).split("_")[-1] == "id" and all(isinstance(value, int | str) for value in values):
+    if _is_id(name) and all(isinstance(value, int | str) for value in values):
         return Field(name, "identifier")
     if all(map(_is_time, values)):
         return Field(name, "timestamp")

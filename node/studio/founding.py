@@ -4,7 +4,6 @@ from pathlib import Path
 
 from peerloom.netflow.charter import Charter, Member, Root, network_id, sign_bundle
 from peerloom.netflow.errors import UsageError
-from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore, read_network_file
 from peerloom.netflow.wire import encode
@@ -41,6 +40,8 @@ async def recover_studio(backup: Path, network_file: Path, home: Path | str, sea
 
     Any `network.json` that names a live edge will do, however many rotations old it is.
     """
+    from peerloom.netflow.peer import Peer  # As in `Studio.visit`.
+
     seams = seams or Seams()
     shipped = read_network_file(network_file)
     Keyring(backup, seams).online_keys(shipped)  # Refuse another network's backup before anything is written.

@@ -5,14 +5,16 @@ import functools
 import logging
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from peerloom.datavault.datasets import Catalog
 from peerloom.datavault.studio import StudioVault
 from peerloom.netflow.errors import UsageError
-from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.node.studio.authority import Authority
+
+if TYPE_CHECKING:
+    from peerloom.netflow.peer import Peer
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +38,13 @@ class Studio(Authority):
         catalog = Catalog(self.home / "datasets", self.vault, self.trust, self.keys.data, self.seams)
         return self._opened.enter_context(contextlib.closing(catalog))
 
-    def visit(self) -> contextlib.AbstractAsyncContextManager[Peer]:
+    def visit(self) -> contextlib.AbstractAsyncContextManager["Peer"]:
         """A short-lived peer that the edges treat as the studio."""
+        from peerloom.netflow.peer import Peer  # libp2p takes longer to load than most offline commands to run.
+
         return Peer(self.trust, self.seams, vouch=self.keys.member).running()
 
-    async def catch_up(self, peer: Peer) -> None:
+    async def catch_up(self, peer: "Peer") -> None:
         """After a rotation or a recovery: level this home with the edges, and sign anew what the old keys signed."""
         await self.vault.sync(peer)
         await self.seams.offload(self.catalog.refresh)

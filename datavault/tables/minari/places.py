@@ -95,12 +95,13 @@ def _spellings(place: Place) -> list[str]:
 def import_places(stream: Stream, found: Collection[Place], noted: Mapping[str, Sequence[str]]) -> dict[str, Place]:
     """Match fields to arrays by name, or as our own export noted. A lone observation also fits a lone field."""
     places = {field.name: place for field in stream.fields if (place := tuple(noted.get(field.name, ()))) in found}
+    spelled = {place: _spellings(place) for place in found}
     for field in stream.fields:
         name = plain_name(field.name)
         ranked = sorted(
             (place[0] == "infos", spellings.index(name), place)
-            for place in found
-            if field.name not in places and name in (spellings := _spellings(place))
+            for place, spellings in spelled.items()
+            if field.name not in places and name in spellings
         )
         if len(ranked) > 1 and ranked[0][:2] == ranked[1][:2]:
             choices = " or ".join(repr(dotted(place)) for *_, place in ranked[:2])

@@ -1,6 +1,7 @@
 """Reads each of Minari's three layouts: HDF5, Arrow and Parquet. The extra observation becomes the episode's final."""
 
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -13,13 +14,15 @@ import pyarrow as pa
 from PIL import Image
 
 from peerloom.datavault.schema import Field, Stream
+from peerloom.datavault.tables.minari import hdf5
 from peerloom.datavault.tables.minari.places import NOTE, NOTE_FORMAT, Place, dotted, import_places
 from peerloom.datavault.tables.parquet import values_of
-from peerloom.datavault.tables.rows import Progress, Row
+from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, Block, Progress, as_list
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import check_format
 
 _READ_BYTES = 8 * 2**20
+_ROOTS = ("observations", "actions", "infos")
 _MAIN_FILE = "main_data.hdf5"
 
 
@@ -30,21 +33,12 @@ class _Episode(NamedTuple):
     share: float  # Of the dataset, once this is read.
 
 
-def _hdf5_arrays(group: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    for key, item in group.items():
-        inner = (*place, key.removeprefix("_index_"))
-        if isinstance(item, h5py.Group):
-            yield from _hdf5_arrays(item, inner)
-        elif item.shape:
-            yield inner, item
-
-
 def _hdf5_episodes(data: Path) -> Iterator[_Episode]:
     with h5py.File(data / _MAIN_FILE, "r") as file:
         names = sorted((name for name in file if re.fullmatch(r"episode_\d+", name)), key=lambda name: int(name[8:]))
         for count, name in enumerate(names, start=1):
             group = file[name]
-            arrays, note = dict(_hdf5_arrays(group)), group.attrs.get(NOTE)
+            arrays, note = dict(hdf5.arrays(group.id)), group.attrs.get(NOTE)
             yield _Episode(arrays, len(arrays["rewards",]), note and json.loads(note), count / len(names))
 
 
@@ -54,7 +48,7 @@ def _arrow_arrays(array: Any, place: Place, space: Mapping[str, Any]) -> Iterato
         for key, inner in zip(array.type.names, array.flatten(), strict=True):
             subspace = parts[int(key)] if isinstance(parts, list) else parts.get(key, {})
             yield from _arrow_arrays(inner, (*place, key), subspace)
-    elif isinstance(values := values_of(array), np.ndarray) and space:  # Minari flattens arrays.
+    elif isinstance(values := values_of(array), np.ndarray) and values.ndim > 1 and space:  # Minari flattens arrays.
         shape = space.get("shape", np.shape(space["nvec"]) if "nvec" in space else np.ravel(space.get("n", -1)))
         yield place, values.reshape(len(values), *shape)
     else:
@@ -84,6 +78,13 @@ def _value(field: Field, value: Any) -> Any:
     return np.asarray(Image.open(io.BytesIO(bytes(value)), formats=["JPEG"]))
 
 
+def _column(field: Field, array: Any, start: int, stop: int) -> Any:
+    if len(values := array[start:stop]) != stop - start:
+        raise ValueError(f"the array for field {field.name!r} is shorter than its episode")
+    is_plain = isinstance(values, np.ndarray) and values.dtype != object and values.shape[1:] == field.shape
+    return values if is_plain else [_value(field, value) for value in values]
+
+
 def _ending(episode: _Episode, fields: Mapping[Field, Place]) -> dict[str, Any]:
     arrays, steps, note = episode.arrays, episode.steps, episode.note
     final = {
@@ -100,22 +101,31 @@ def _ending(episode: _Episode, fields: Mapping[Field, Place]) -> dict[str, Any]:
     return {"_end": end, "_final": final, "_outcome": outcome}
 
 
-def _rows(episode: _Episode, number: int, stream: Stream, places: Mapping[str, Place]) -> Iterator[dict[str, Any]]:
-    fields = {stream.field(name): place for name, place in places.items() if place in episode.arrays}
+def _blocks(
+    episode: _Episode, number: int, fields: Mapping[Field, Place], size: int
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Up to `size` steps at a time: how many, and their columns. A change of context starts new ones."""
+    fields = {field: place for field, place in fields.items() if place in episode.arrays}
     # The other arrays are named too: one may tell the player, and the rest are reported as ignored.
-    unused = [place for place in episode.arrays if place[0] in ("observations", "actions", "infos")]
-    others = {dotted(place): episode.arrays[place] for place in unused if place not in places.values()}
-    labels = {name: values[:] for name, values in others.items() if len(getattr(values, "shape", (0,))) == 1}
+    unused = episode.arrays.keys() - fields.values()
+    others = {
+        dotted(place): values for place, values in episode.arrays.items() if place in unused and place[0] in _ROOTS
+    }
+    labels = {name: as_list(values[:]) for name, values in others.items() if len(getattr(values, "shape", (0,))) == 1}
     runs = dict(episode.note["runs"]) if episode.note else {0: {"_episode": number}}
-    size = max(1, _READ_BYTES // stream.row_bytes)
-    keys: dict[str, Any] = {}
-    for start in range(0, episode.steps, size):
-        columns = {field: episode.arrays[place][start : start + size] for field, place in fields.items()}
-        for step in range(start, min(start + size, episode.steps)):
-            keys = runs.get(step) or keys | ({"_offset": None} if episode.note else {})
-            row = {name: labels[name][step] if len(labels.get(name, ())) > step else None for name in others}
-            row |= {field.name: _value(field, column[step - start]) for field, column in columns.items()}
-            yield row | keys | (_ending(episode, fields) if step == episode.steps - 1 else {})
+    starts = sorted({*range(0, episode.steps, size), *(step for step in runs if 0 < step < episode.steps)})
+    first = 0
+    for start, stop in itertools.pairwise([*starts, episode.steps]):
+        first = start if start in runs else first
+        keys, blanks = runs.get(first, {}), [None] * (stop - start)
+        columns = {name: [*labels.get(name, ())[start:stop], *blanks][: len(blanks)] for name in others}
+        columns |= {field.name: _column(field, episode.arrays[place], start, stop) for field, place in fields.items()}
+        columns |= {key: [value] * len(blanks) for key, value in keys.items()}
+        if "_offset" in keys:
+            columns["_offset"] = [keys["_offset"] + step - first for step in range(start, stop)]
+        if stop == episode.steps:
+            columns |= {key: [*blanks[1:], value] for key, value in _ending(episode, fields).items()}
+        yield stop - start, columns
 
 
 def _data_folder(path: Path) -> Path:
@@ -125,7 +135,7 @@ def _data_folder(path: Path) -> Path:
     raise UsageError(f"{path} is not a Minari dataset: it has no data/metadata.json")
 
 
-def read_minari(path: Path, stream: Stream, progress: Progress) -> Iterator[Row]:
+def read_minari(path: Path, stream: Stream, progress: Progress) -> Iterator[Block]:
     """Steps are numbered through the whole dataset."""
     data, count = _data_folder(path), 0
     try:
@@ -134,12 +144,16 @@ def read_minari(path: Path, stream: Stream, progress: Progress) -> Iterator[Row]
         note = metadata.get(NOTE, {})
         check_format("the dataset's note", note.get("format", NOTE_FORMAT), NOTE_FORMAT)
         is_hdf5 = metadata.get("data_format", "hdf5") == "hdf5"
-        places = None
+        fields: dict[Field, Place] = {}
         for number, episode in enumerate(_hdf5_episodes(data) if is_hdf5 else _arrow_episodes(data, metadata)):
-            places = places or import_places(stream, episode.arrays, note.get("fields", {}))
-            for row in _rows(episode, number, stream, places):
-                count += 1
-                yield count, row
+            if not fields:
+                places = import_places(stream, episode.arrays, note.get("fields", {}))
+                fields = {stream.field(name): place for name, place in places.items()}
+            for steps, columns in _blocks(
+                episode, number, fields, max(1, min(BLOCK_ROWS_MAX, _READ_BYTES // stream.row_bytes))
+            ):
+                yield Block(range(count + 1, count + 1 + steps), columns)
+                count += steps
             progress(episode.share)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, pa.ArrowException) as error:
         raise UsageError(f"{path} is not a whole Minari dataset, after step {count}: {error!r:.300}") from None

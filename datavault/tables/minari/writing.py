@@ -20,34 +20,25 @@ from peerloom.datavault.batch import Batch
 from peerloom.datavault.datasets.episodes import readable_values
 from peerloom.datavault.schema import Field, RowCodec, Stream, readable
 from peerloom.datavault.schema.values import Array
+from peerloom.datavault.tables.minari import hdf5
 from peerloom.datavault.tables.minari.places import NOTE, NOTE_FORMAT, Place, export_places, is_tuple, space_of
 from peerloom.datavault.tables.rows import EpisodeKeys, json_text, with_endings_on_rows
 
 _MINARI_VERSION = "0.5.3"  # Minari loads only the versions that it knows, and each release knows the earlier ones.
 _WRITE_BYTES = 8 * 2**20
-_CHUNK_BYTES = 2**18
 _LONG_ROOTS = ("observations", "infos")
 
 
-def _hdf5_path(place: Place, places: Iterable[Place]) -> str:
-    names = list(place)
-    for depth in range(1, len(place)):
-        if is_tuple({other[depth] for other in places if other[:depth] == place[:depth]}):
-            names[depth] = f"_index_{place[depth]}"
-    return "/".join(names)
-
-
-def _append(group: Any, path: str, values: Array, is_whole: bool) -> None:
-    dtype = h5py.string_dtype() if values.dtype == object else values.dtype
-    if is_whole:
-        group.create_dataset(path, data=values, dtype=dtype)
-        return
-    if path not in group:
-        rows, shape = max(1, _CHUNK_BYTES // values[:1].nbytes), values.shape[1:]
-        group.create_dataset(path, (0, *shape), dtype, maxshape=(None, *shape), chunks=(rows, *shape))
-    dataset = group[path]
-    dataset.resize(len(dataset) + len(values), axis=0)
-    dataset[-len(values) :] = values
+def _hdf5_paths(places: dict[str, Place]) -> dict[str, str]:
+    keys: dict[Place, set[str]] = defaultdict(set)
+    for place in places.values():
+        for depth in range(1, len(place)):
+            keys[place[:depth]].add(place[depth])
+    tuples = {parent for parent, inner in keys.items() if is_tuple(inner)}
+    return {
+        name: "/".join(f"_index_{key}" if place[:depth] in tuples else key for depth, key in enumerate(place))
+        for name, place in places.items()
+    }
 
 
 class _Writer:
@@ -55,7 +46,7 @@ class _Writer:
         self.places = export_places(stream, actions)
         self.letters: dict[str, set[str]] = defaultdict(set)
         self._stream, self._keys, self._codec = stream, EpisodeKeys(stream), RowCodec(stream.fields)
-        self._paths = {name: _hdf5_path(place, self.places.values()) for name, place in self.places.items()}
+        self._paths = _hdf5_paths(self.places)
         self._long = {name for name, place in self.places.items() if place[0] in _LONG_ROOTS}
 
     def episode(self, group: Any, parts: Iterator[Batch]) -> int:
@@ -81,14 +72,14 @@ class _Writer:
         zeros = {"observations": np.zeros(steps + 1, np.int64), "actions": np.zeros(steps, np.int64)}
         for root, values in (*zeros.items(), ("rewards", np.zeros(steps))):
             if all(place[0] != root for place in self.places.values()):
-                group.create_dataset(root, data=values)
+                hdf5.write(group, root, values)
         is_last = np.arange(steps) == steps - 1
-        group.create_dataset("terminations", data=is_last & (segment.end == "terminated"))
-        group.create_dataset("truncations", data=is_last & (segment.end != "terminated"))
+        hdf5.write(group, "terminations", is_last & (segment.end == "terminated"))
+        hdf5.write(group, "truncations", is_last & (segment.end != "terminated"))
         others = {name: data for name, data in segment.final.items() if name not in real}
         ending = self._keys.ending(msgspec.structs.replace(segment, final=others))
-        group.attrs[NOTE] = json_text({"runs": runs, "ending": ending, "finals": list(real)})
-        group.attrs["total_steps"] = steps
+        hdf5.set_attribute(group, NOTE, json_text({"runs": runs, "ending": ending, "finals": list(real)}))
+        hdf5.set_attribute(group, "total_steps", steps)
         return steps
 
     def _write(self, group: Any, parts: list[Batch], final: dict[str, Array] | None, is_whole: bool) -> None:
@@ -101,7 +92,7 @@ class _Writer:
                 self.letters[field.name].update(*values.ravel())
             elif field.classes and not field.shape:
                 values = values.astype(np.int64)  # Older Gymnasium has no other dtype for Discrete.
-            _append(group, self._paths[field.name], values, is_whole)
+            (hdf5.write if is_whole else hdf5.append)(group, self._paths[field.name], values)
 
     def space(self, root: str) -> str:
         leaves: dict[Place, Field] = {
@@ -123,7 +114,7 @@ def write_minari(folder: Path, name: str, stream: Stream, batches: Iterable[Batc
     with h5py.File(data / "main_data.hdf5", "w") as file:
         for _, parts in itertools.groupby(_segments(batches), lambda part: part.segments[0].episode):
             group = file.create_group(f"episode_{episodes}")
-            group.attrs["id"] = episodes
+            hdf5.set_attribute(group, "id", episodes)
             steps += writer.episode(group, parts)
             episodes += 1
     name = re.sub(r"[^\w-]", "_", name.removesuffix(".minari"))

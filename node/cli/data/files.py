@@ -1,6 +1,8 @@
 """`peerloom data import` and `export`."""
 
+import contextlib
 import dataclasses
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -85,6 +87,16 @@ def import_(
     report({**dataclasses.asdict(result), "uploaded": uploaded}, as_json, _import_text(result, uploaded))
 
 
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """So that the unfinished file, which holds samples in the clear, is deleted."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 @click.command()
 @click.argument("stream")
 @click.option(
@@ -117,7 +129,7 @@ def export(
       peerloom data export moves --output moves.parquet --home studio
     """
     from peerloom.datavault.tables import write_batches
-    from peerloom.datavault.tables.formats import format_of
+    from peerloom.datavault.tables.formats import format_of, is_outlet
     from peerloom.node.dataset import prepare
 
     format = format or format_of(output)
@@ -131,7 +143,7 @@ def export(
         if status["quarantined_shards"] or status["dropped_samples"].keys() - {"duplicate"}:
             click.echo(f"Some samples are quarantined; `peerloom data stats {stream}` says why.", err=True)
         total = sum(rows for _, _, rows in studio.catalog.listing(stream, version=version))
-        with progress_bar("Exporting") as progress:
+        with _unwinding_on_sigterm(), progress_bar("Exporting") as progress:
 
             def counted() -> "Iterator[Batch]":
                 nonlocal samples
@@ -142,5 +154,5 @@ def export(
 
             write_batches(output, format, declared, counted(), actions)
     document = {"stream": stream, "samples": samples, "output": str(output), "format": format, "version": version}
-    if output.is_file() or output.is_dir():  # Else the samples themselves may be on standard output.
+    if not is_outlet(output):  # Else the samples themselves may be on standard output.
         report(document, as_json, printable(f"Exported {samples:,} samples of {stream} to {output}."))

@@ -24,7 +24,7 @@ version_option = click.option(
 def open_studio(home: Path) -> Iterator["Studio"]:
     from peerloom.node.studio import Studio
 
-    gc.freeze()  # Or else the collector walks all of libp2p's objects again and again while rows are read.
+    gc.freeze()  # Or else the collector walks every loaded module again and again while rows are read.
     with Studio(home) as studio:
         studio.catalog.refresh()
         yield studio

@@ -1,8 +1,11 @@
 import csv
 import gzip
 import json
+import os
 import shutil
+import stat
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -147,3 +150,17 @@ def test_a_failed_export_leaves_the_old_file_and_no_other(source, tmp_path):
     with pytest.raises(UsageError, match="already exists"):
         export(source, tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.csv": "old"}
+
+
+def test_an_export_keeps_the_permissions_of_the_file_that_it_replaces(source, tmp_path):
+    path = tmp_path / f"{'long' * 62}.csv"
+    path.touch(0o600)
+    assert len(export(source, path).read_text().splitlines()) > 12
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+def test_an_export_to_standard_output_adds_to_the_file_that_it_goes_to(source, capfd):
+    os.write(1, b"earlier\n")
+    write_batches(Path("/dev/stdout"), "jsonl", source.catalog.stream("play"), source.catalog.ordered("play"))
+    first, *rest = capfd.readouterr().out.splitlines()
+    assert (first, len(rest)) == ("earlier", 12)

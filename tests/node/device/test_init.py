@@ -16,6 +16,7 @@ from peerloom.netflow.errors import UsageError
 from peerloom.node.cli import cli
 from peerloom.node.gym import stream_of
 from peerloom.node.project import read_project
+from peerloom.node.scaffold import from_file
 from peerloom.node.scaffold.draft import project_text
 from peerloom.node.scaffold.from_file import file_draft
 
@@ -75,6 +76,21 @@ def test_a_column_that_is_left_out_says_why(tmp_path):
         ("x", 0, None),
         ("action", None, 4),
     ]
+
+
+def test_text_that_looks_like_a_list_or_a_huge_number_is_still_text(tmp_path):
+    (tmp_path / "moves.csv").write_text("x,chat,hash,rival_id\n1,[AFK] hi,5457e8319,12e3\n2,gg,ab,12e999\n")
+    draft = file_draft(tmp_path / "moves.csv", "play", Dialect())
+    assert ([field.dtype for field in draft.stream.fields], list(draft.left_out)) == (
+        ["int32", "identifier"],
+        ["chat", "hash"],
+    )
+
+
+def test_few_rows_are_read_where_they_are_wide(tmp_path, monkeypatch):
+    monkeypatch.setattr(from_file, "_VALUES_MAX", 7)
+    (tmp_path / "moves.jsonl").write_text('{"frame": [[1, 2], [3, 4]]}\n' * 2 + "not read")
+    assert file_draft(tmp_path / "moves.jsonl", "play", Dialect()).stream.fields[0].describe() == "uint8[2, 2]"
 
 
 def test_mistakes_are_named_and_write_nothing(tmp_path):

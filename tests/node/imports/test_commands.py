@@ -1,12 +1,16 @@
 import gzip
 import json
+import signal
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
 
+from peerloom.datavault.datasets import Catalog
 from peerloom.node.cli import cli
 from peerloom.node.studio import create_network
-from tests.samples import content, new_studio
+from tests.samples import content, new_studio, play
 
 
 def run(studio, *arguments, ok=True):
@@ -74,3 +78,25 @@ def test_hanabi_imports_with_no_options_and_exports_equal_in_all_four_formats(ha
         assert [theirs[name] for name in fields] == [ours[name] for name in fields]
         assert (theirs["turn"], theirs["done"]) == (ours["_offset"], "_end" in ours)
     assert "player-" not in (tmp_path / "a.jsonl").read_text()
+
+
+def test_an_export_that_is_stopped_leaves_the_old_file_and_no_samples(tmp_path, monkeypatch):
+    def interrupted(*_):
+        yield play(studio, 1, [1])
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Catalog, "ordered", interrupted)
+    (folder := tmp_path / "out").mkdir()
+    (folder / "a.csv").write_text("old")
+    with new_studio(tmp_path) as studio:
+        assert "Aborted" in run(studio, "data", "export", "play", "--output", folder / "a.csv", ok=False)
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {"a.csv": "old"}
+
+
+def test_an_offline_command_does_not_load_libp2p(tmp_path):
+    (tmp_path / "in.csv").write_text("x\n1\n")
+    with new_studio(tmp_path) as studio:
+        script = "import sys; sys.modules['libp2p'] = None; from peerloom.node.cli import main; main()"
+        command = ["data", "import", tmp_path / "in.csv", "--stream", "play", "--offline", "--home", studio.home]
+        subprocess.run([sys.executable, "-P", "-c", script, *command], check=True)
+        assert studio.catalog.status()["samples"] == 1
