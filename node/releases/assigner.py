@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from peerloom.netflow.errors import MalformedError, PeerloomError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.rationing import Backoff
+from peerloom.netflow.waking import Signal
 from peerloom.node.models import Assignment, read_assignments, write_assignments
 from peerloom.node.models.version import Signature
 from peerloom.node.releases.builder import Builder
 from peerloom.node.releases.cohorts import choices
 from peerloom.node.releases.format import EARLIER_MAX, Release
-from peerloom.node.releases.intake import Intake, Signal
+from peerloom.node.releases.intake import Intake
 
 log = logging.getLogger(__name__)
 

@@ -17,10 +17,11 @@ from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError,
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, Caller, Empty
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.rationing import Backoff
+from peerloom.netflow.waking import Signal
 from peerloom.netflow.wire import encode
 from peerloom.node.releases import protocol
 from peerloom.node.releases.format import SMALL_BYTES_MAX, Release, opened
-from peerloom.node.releases.intake import Intake, Signal
+from peerloom.node.releases.intake import Intake
 from peerloom.node.releases.ledger import Admitted
 from peerloom.node.releases.protocol import AllNews, Census, Following, Held, News, Payload, Report, Taken, Wanted
 
@@ -57,7 +58,7 @@ class Board:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._keep_stored, self._unsaved.next)
+            nursery.start_soon(self._keep_stored)
             backoff = Backoff(0.25, RECONCILE_EVERY_S)
             while True:
                 work = self._work.next
@@ -201,10 +202,9 @@ class Board:
             for news in (await self._peer.call(edge, protocol.PULL, self._ledger.asking())).news:
                 await self._take(edge, news)
 
-    async def _keep_stored(self, unsaved: trio.Event) -> None:
+    async def _keep_stored(self) -> None:
         while True:
-            await unsaved.wait()
-            unsaved = self._unsaved.next
+            await self._unsaved.wait()
             await self._store()
 
     async def _store(self) -> bool:

@@ -12,9 +12,10 @@ import trio
 from peerloom.netflow.errors import PeerloomError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.rationing import Backoff
+from peerloom.netflow.waking import Signal
 from peerloom.node.releases.assigner import Assigner
 from peerloom.node.releases.builder import Builder
-from peerloom.node.releases.intake import Intake, Signal
+from peerloom.node.releases.intake import Intake
 from peerloom.node.releases.protocol import FOLLOW, HEARTBEAT_EVERY_S, REPORT, Following, News, Report
 
 log = logging.getLogger(__name__)

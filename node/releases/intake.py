@@ -18,17 +18,6 @@ from peerloom.node.releases.protocol import PAYLOAD, News, Wanted
 log = logging.getLogger(__name__)
 
 
-class Signal:
-    """Wakes every waiter. Take `.next` before looking at the state, and then wait for it: no change is missed."""
-
-    def __init__(self) -> None:
-        self.next = trio.Event()
-
-    def fire(self) -> None:
-        fired, self.next = self.next, trio.Event()
-        fired.set()
-
-
 class Intake:
     def __init__(self, path: Path, peer: Peer) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
