@@ -52,13 +52,13 @@ def run() -> list[Row]:
 
     released = trained(FIRST_STEPS)
     held = apply_update(None, encode_snapshot(released))
-    matches, gated, tested, sizes = 0, [], [], []
+    matches, gated, tested, sizes, hint = 0, [], [], [], 1.0
     while len(tested) < DIFFS:
         target = trained(STEPS_APART)
-        diff = make_diff(released, target, samples, gate)
+        diff = make_diff(released, target, samples, gate, hint=hint)
         if diff.version is released:
             continue
-        released, held = diff.version, apply_update(held, diff.payload)
+        released, held, hint = diff.version, apply_update(held, diff.payload), diff.hint
         check_version(held)
         matches += held.hash == released.hash and bool(diff.fidelity)
         sizes.append(len(diff.payload))

@@ -34,10 +34,11 @@ def divergence_from(target: Version, test: Arrays) -> Callable[[Arrays], float]:
 
 def our_releases(checkpoints: Series, judges: list[Callable]) -> list[tuple[int, float, float, float]]:
     """Bytes, divergence, seconds to encode and seconds to apply."""
-    held, releases = checkpoints.versions[0], []
+    held, hint, releases = checkpoints.versions[0], 1.0, []
     for target, kl_of in zip(checkpoints.versions[1:], judges, strict=True):
         started = time.process_time()
-        payload = make_diff(held, target, checkpoints.samples).payload
+        diff = make_diff(held, target, checkpoints.samples, hint=hint)
+        payload, hint = diff.payload, diff.hint
         encoded = time.process_time()
         held = apply_update(held, payload)
         applied = time.process_time()

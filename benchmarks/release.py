@@ -4,7 +4,8 @@ On loopback: three edges and four games, all real processes. The clock starts wh
 `publish(module)` for an MLP of 1M parameters, and stops when the last game has had an answer from the new version.
 That covers export, the check against torch, the diff, signing, the log, transfer, verification and the swap.
 Each figure is the median of five releases, 20 AdamW steps apart. One row gives no samples, so the diff is lossless
-like Flower's transfer. The other gives held-out samples, and spends time on making the diff small.
+like Flower's transfer. The other gives held-out samples, and spends time on making the diff small. Its
+first release has no earlier search to start from.
 Flower's round sends the same number of float32 weights to four clients, which reply with nothing.
 """
 

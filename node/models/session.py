@@ -25,12 +25,12 @@ def onnx_runtime() -> Any:
 class Session:
     """A version, loaded. Any number of threads may run it at once, each on its own core."""
 
-    def __init__(self, version: Version) -> None:
+    def __init__(self, version: Version, threads: int = 1) -> None:
         self.signature = version.signature
         self.output_names = [port.name for port in version.signature.outputs]
         runtime = onnx_runtime()
         options = runtime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         options.log_severity_level = 4  # Errors are raised, and need not be printed too.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.load_model_format", "ONNX")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -11,12 +10,15 @@ import numpy as np
 from peerloom.node.models.updates.deltas import RANK_MAX, SCALE_MAX, STEP_MAX, Delta, expand, factor_steps, step_sizes
 from peerloom.node.models.updates.payload import Change
 from peerloom.node.models.version import Array
+from peerloom.trainer.diffs.algebra import dot, solve, strongest_directions
 from peerloom.trainer.diffs.levels import fit_levels, pack, side_bits
-from peerloom.trainer.diffs.metrics import Metric, strongest_directions
+from peerloom.trainer.diffs.metrics import Metric
 from peerloom.trainer.diffs.rounding import Spectrum, round_matrix
 from peerloom.trainer.diffs.sensitivity import Sensitivity
 
 _DELTA_BITS = 80  # What a change takes in the head.
+_FEW_RANKS = 64  # Most large differences need fewer, and finding more takes longer.
+_DOUBT = (0.58, 0.7)  # Measured: the codecs draw level when about 0.58 of the possible ranks are useful.
 _RANK_COST = 1.4  # Measured: a rank takes this many times the bits that theory gives.
 
 
@@ -36,10 +38,13 @@ class TensorCoder:
     def __init__(self, difference: Array, sensitivity: Sensitivity) -> None:
         self._difference = difference
         self._sensitivity = sensitivity
-        self.spectrum = Spectrum(difference, sensitivity.rows, sensitivity.columns)
-        self._unchanged = Option(None, 0, float(self.spectrum.costs.sum()))
+        self._spectrum = Spectrum(difference, sensitivity.rows, sensitivity.columns)
+        self._whitened = self._spectrum.whitened()
+        self.costs = np.square(self._whitened).ravel()  # Of leaving each coordinate out.
+        self._unchanged = Option(None, 0, float(self.costs.sum()))
         rows, columns = difference.shape
         self._rank_max = min(rows * columns // (rows + columns), RANK_MAX) if len(sensitivity.rows.values) else 0
+        self._components: tuple[Array, Array, Array] | None = None
         self._settled: tuple[float, Callable[[float], Option | None]] | None = None
 
     def best(self, price: float) -> Option:
@@ -48,26 +53,28 @@ class TensorCoder:
             return self._unchanged
         if self._settled and 0.3 < price / self._settled[0] < 3:
             return min(self._unchanged, self._settled[1](price) or self._unchanged, key=lambda o: o.total(price))
-        options = {self.low_rank: self.low_rank(price) or self._unchanged}
-        # A large difference of low rank takes long to round whole, and never gains by it.
-        if not self._rank_max or self._difference.size < 2**15 or (self._rank_gains(price) > 0).mean() > 0.4:
-            options[self.whole] = self.whole(price) or self._unchanged
+        # A large difference takes long to round, and is only tried both ways when its rank leaves a doubt.
+        codecs = [self.low_rank, self.whole]
+        if self._rank_max and self._difference.size >= 2**15:
+            share = len(self._useful_left(price).T) / self._rank_max
+            codecs = codecs[:1] if share < _DOUBT[0] else codecs[1:] if share > _DOUBT[1] else codecs
+        options = {codec: codec(price) or self._unchanged for codec in codecs}
         first, *others = sorted(options, key=lambda codec: options[codec].total(price))
         if options[first].change and all(options[o].total(price) > 1.05 * options[first].total(price) for o in others):
             self._settled = (price, first)
         return min(self._unchanged, options[first], key=lambda option: option.total(price))
 
     def whole(self, price: float) -> Option | None:
-        rounded = round_matrix(self.spectrum, price)
+        rounded = round_matrix(self._spectrum, price)
         delta = Delta(_scale_code(rounded.scale), pack(rounded.row_steps), pack(rounded.column_steps), b"")
-        return self._option(delta, [rounded.numbers])
+        error = self._difference - expand(delta, [rounded.numbers])
+        return _option(delta, [rounded.numbers], self._sensitivity.cost(error))
 
     def low_rank(self, price: float) -> Option | None:
         rows, columns = self._sensitivity.rows, self._sensitivity.columns
         if not self._rank_max:
             return None
-        left, gains = self._components[0], self._rank_gains(price)
-        left = left[:, gains > 0]
+        left = self._useful_left(price)
         if not left.size:
             return None
         lengths = _lengths(left.T)  # Each rank is scaled to one length, so that one prior fits them all.
@@ -78,11 +85,11 @@ class TensorCoder:
         # The right factor is fitted to the left as rounded, and so makes up for some of its error.
         left = numbers * step_sizes(first.row_steps)[:, None]
         weighted = rows.times(left.T)
-        gram = (weighted @ left).astype(np.float64)
-        right = np.linalg.solve(gram + 1e-4 * np.diag(gram.diagonal()), weighted @ self._difference).astype(np.float32)
+        gram, overlap = dot(weighted, left), dot(weighted, self._difference)
+        right = solve(gram + 1e-4 * np.diag(gram.diagonal()), overlap)
         octaves = np.rint(np.log2(_lengths(right))).astype(np.int16)
         lengths = np.ldexp(np.float32(1), octaves)[:, None]
-        metric = Metric.of_matrix((gram * lengths * lengths.T).astype(np.float32))
+        metric = Metric.of_matrix(gram * lengths * lengths.T)
         second = round_matrix(Spectrum(right / lengths, metric, columns), price)
         weights = second.row_steps + 2 * octaves
         least = int(weights.min()) // 2
@@ -92,11 +99,24 @@ class TensorCoder:
         delta = Delta(
             scale, pack(first.row_steps), pack(second.column_steps), (weights - 2 * least).astype(np.int8).tobytes()
         )
-        return self._option(delta, [numbers, second.numbers])
+        # The cost of what is left, expanded so that only thin matrices are multiplied.
+        right = (
+            second.numbers * step_sizes(weights)[:, None] * step_sizes(second.column_steps) * np.float32(second.scale)
+        )
+        saved = float((columns.times(right) * (2 * overlap - dot(gram, right))).sum(dtype=np.float64))
+        return _option(delta, [numbers, second.numbers], max(self._unchanged.cost - saved, 0))
 
-    def _rank_gains(self, price: float) -> Array:
+    def _useful_left(self, price: float) -> Array:
+        """The left factors of the components that are worth their bits."""
+        self._components = self._components or self._strongest(_FEW_RANKS)
+        useful = self._gains(price, *self._components) > 0
+        if len(useful) == _FEW_RANKS < self._rank_max and useful.mean() > 0.7:
+            self._components = self._strongest(RANK_MAX)
+            useful = self._gains(price, *self._components) > 0
+        return self._components[0][:, useful]
+
+    def _gains(self, price: float, left: Array, right: Array, energies: Array) -> Array:
         """What each component would save, less what its bits would cost if its values were Gaussian."""
-        left, right, energies = self._components
         nats = sum(
             np.log1p(np.outer(strengths / price, metric.spectrum[: len(metric.rest)])).sum(axis=1)
             for strengths, metric in (
@@ -106,30 +126,28 @@ class TensorCoder:
         )
         return energies - _RANK_COST * price * nats
 
-    @cached_property
-    def _components(self) -> tuple[Array, Array, Array]:
+    def _strongest(self, count: int) -> tuple[Array, Array, Array]:
         """The difference's strongest parts as the outputs see them: left and right factors, and each one's cost."""
-        spectrum = self.spectrum
+        spectrum, whitened = self._spectrum, self._whitened
         row_roots, column_roots = np.sqrt(spectrum.rows.spectrum)[:, None], np.sqrt(spectrum.columns.spectrum)
-        whitened = spectrum.coordinates * row_roots * column_roots
         flipped = whitened.shape[0] > whitened.shape[1]
         tall = whitened if flipped else whitened.T
-        u = strongest_directions(tall, RANK_MAX)[:, : self._rank_max]
-        v = tall @ u
+        u = strongest_directions(tall, count)[:, : self._rank_max]
+        v = dot(tall, u)
         roots = np.linalg.norm(v, axis=0) + np.float32(1e-15)
         v /= roots
         u, v = (v, u) if flipped else (u, v)
         left = spectrum.rows.synthesize((u * roots / row_roots).T).T
         return left, spectrum.columns.synthesize(v.T / column_roots), roots**2
 
-    def _option(self, delta: Delta, factors: list[Array]) -> Option | None:
-        if not all(factor.any() for factor in factors):
-            return None
-        fits = [fit_levels(factor, *steps) for factor, steps in zip(factors, factor_steps(delta), strict=True)]
-        sides = sum(map(side_bits, (delta.row_steps, delta.column_steps, delta.weights)))
-        delta = msgspec.structs.replace(delta, levels=tuple(levels for levels, _ in fits))
-        cost = self._sensitivity.cost(self._difference - expand(delta, factors))
-        return Option((delta, factors), _DELTA_BITS + sides + sum(bits for _, bits in fits), cost)
+
+def _option(delta: Delta, factors: list[Array], cost: float) -> Option | None:
+    if not all(factor.any() for factor in factors):
+        return None
+    fits = [fit_levels(factor, *steps) for factor, steps in zip(factors, factor_steps(delta), strict=True)]
+    sides = sum(map(side_bits, (delta.row_steps, delta.column_steps, delta.weights)))
+    delta = msgspec.structs.replace(delta, levels=tuple(levels for levels, _ in fits))
+    return Option((delta, factors), _DELTA_BITS + sides + sum(bits for _, bits in fits), cost)
 
 
 def _lengths(rows: Array) -> Array:

@@ -4,7 +4,9 @@ Class outputs are judged by mean KL divergence, other floats by RMS error as a s
 the share of samples that differ. An integer that is just the likeliest class of a class output is covered by that.
 """
 
+import copy
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,6 +18,7 @@ from peerloom.node.models.version import Array, Arrays
 
 _ROLLED_CALLS = 8  # Calls over which carried state, and its error, build up before the outputs are compared.
 _CHUNK_VALUES = 2**19  # Input values in one run, which bounds the memory of a convolution's activations.
+_GLANCE = 8  # One part in this many of the samples is enough to refuse a version that is far outside the gate.
 _TINY = 1e-12
 
 Kind = Literal["classes", "flags", "values", "labels"]
@@ -46,28 +49,54 @@ class Judge:
     def __init__(self, target: Version, inputs: Arrays, gate: Fidelity) -> None:
         self.gate = gate
         self._target = target
+        self._session = _session(target)
         self._first_inputs = inputs
-        self.inputs, self._expected = _play(target, inputs)
+        self._expected = _play(self._session, inputs)
         self.kinds = _kinds(self._expected)
         self.spreads = {name: _spread(self._expected[name]) for name, kind in self.kinds.items() if kind == "values"}
 
+    def on(self, inputs: Arrays) -> "Judge":
+        """The same measures on other inputs. The target runs on them only when a verdict is wanted."""
+        judge = copy.copy(self)
+        judge._first_inputs, judge._expected = inputs, {}
+        return judge
+
+    def last_inputs(self) -> Arrays:
+        """Those of the call whose outputs are compared, with the state that the target has carried to it."""
+        return _rolled(self._session, self._first_inputs)
+
     def verdict(self, version: Version) -> Verdict:
-        outputs = _play(version, self._first_inputs)[1]
-        errors, load = {}, 0.0
-        for name, kind in self.kinds.items():
-            losses = self._losses(name, outputs[name])
-            power = 2 if kind == "values" else 1
-            errors[name] = float(losses.mean()) ** (1 / power)
-            load = max(load, _upper_mean(losses) / self.gate.limit(kind) ** power)
-        return Verdict(errors, load)
+        return self._verdict(_play(_session(version), self._first_inputs))
 
     def verdict_on(self, tensors: Arrays) -> Verdict:
         """On the target with some of its tensors replaced."""
         return self.verdict(dataclasses.replace(self._target, tensors={**self._target.tensors, **tensors}))
 
+    def passed(self, version: Version) -> Verdict | None:
+        """The verdict, if it is inside the gate. No loss is negative, so the first samples alone may rule that out."""
+        session = _session(version)
+        if not version.signature.state:
+            first = {name: column[: len(column) // _GLANCE + 1] for name, column in self._first_inputs.items()}
+            if self._verdict(_play(session, first), errors_added=0).load > _GLANCE:
+                return None
+        verdict = self._verdict(_play(session, self._first_inputs))
+        return verdict if verdict.load <= 1 else None
+
+    def _verdict(self, outputs: Arrays, errors_added: int = 3) -> Verdict:
+        self._expected = self._expected or _play(self._session, self._first_inputs)
+        errors, load = {}, 0.0
+        for name, kind in self.kinds.items():
+            losses = self._losses(name, outputs[name])
+            power = 2 if kind == "values" else 1
+            errors[name] = float(losses.mean()) ** (1 / power)
+            load = max(
+                load, (float(losses.mean()) + errors_added * _standard_error(losses)) / self.gate.limit(kind) ** power
+            )
+        return Verdict(errors, load)
+
     def _losses(self, name: str, found: Array) -> Array:
         """One for each sample."""
-        kind, expected = self.kinds[name], self._expected[name].astype(np.float64)
+        kind, expected = self.kinds[name], self._expected[name][: len(found)].astype(np.float64)
         with np.errstate(all="ignore"):
             if kind == "flags":
                 expected, found = np.stack([expected, 1 - expected], -1), np.stack([found, 1 - found], -1)
@@ -91,21 +120,34 @@ def chunks(inputs: Arrays, rows_max: int = 512) -> list[dict[str, Array]]:
     return [{name: column[at : at + rows] for name, column in inputs.items()} for at in range(0, count, rows)]
 
 
-def _upper_mean(losses: Array) -> float:
-    """Neighbouring samples are alike, so the standard error is that of the means of a hundred runs of them."""
+def _standard_error(losses: Array) -> float:
+    """Neighbouring samples are alike, so it is that of the means of a hundred runs of them."""
     runs = np.array([run.mean() for run in np.array_split(losses, min(len(losses), 100))])
-    return float(losses.mean() + 3 * runs.std() / np.sqrt(len(runs)))
+    return float(runs.std() / np.sqrt(len(runs)))
 
 
-def _play(version: Version, inputs: Arrays) -> tuple[Arrays, dict[str, Array]]:
-    """The outputs, and the inputs that gave them. With carried state, each sample is followed by the next few."""
-    session, state = Session(version), version.signature.state
-    for call in range(_ROLLED_CALLS if state else 1):
-        parts = [session.run_feed(chunk) for chunk in chunks(inputs)]
-        outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        if state and call < _ROLLED_CALLS - 1:
-            inputs = {n: outputs[state[n]] if n in state else np.roll(column, -1, 0) for n, column in inputs.items()}
-    return inputs, outputs
+def _session(version: Version) -> Session:
+    """With the threads that the process allows its other arithmetic."""
+    allowed = os.environ.get("OMP_NUM_THREADS", "")
+    return Session(version, int(allowed) if allowed.isdecimal() else min(os.cpu_count() or 1, 8))
+
+
+def _play(session: Session, inputs: Arrays) -> Arrays:
+    return _run(session, _rolled(session, inputs))
+
+
+def _rolled(session: Session, inputs: Arrays) -> Arrays:
+    """With carried state, each sample is followed by the next few. These are the inputs of the last call."""
+    state = session.signature.state
+    for _ in range(_ROLLED_CALLS - 1 if state else 0):
+        outputs = _run(session, inputs)
+        inputs = {n: outputs[state[n]] if n in state else np.roll(column, -1, 0) for n, column in inputs.items()}
+    return inputs
+
+
+def _run(session: Session, inputs: Arrays) -> Arrays:
+    parts = [session.run_feed(chunk) for chunk in chunks(inputs)]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _kinds(outputs: Arrays) -> dict[str, Kind]:

@@ -31,6 +31,7 @@ class Diff:
     version: Version  # What nodes will hold. It is the base itself where that is already inside the gate.
     is_snapshot: bool
     fidelity: dict[str, float] = field(default_factory=dict)  # Each output's measured error. Empty when lossless.
+    hint: float = 1.0  # Where the search for this model's next diff should start.
 
 
 def make_diff(
@@ -40,10 +41,12 @@ def make_diff(
     gate: Fidelity = _DEFAULT_GATE,
     *,
     int8: bool = False,
+    hint: float = 1.0,
 ) -> Diff:
     """`samples` are held-out inputs in the order of play, a few thousand at best. Without them the diff is lossless.
 
     With `int8`, as many layers as the gate allows run on 8-bit weights, and those weights travel exactly.
+    `hint` is that of the last diff, and usually saves all tries but one.
     """
     check_weights(target.tensors)
     inputs = _usable(target, samples) if samples else None
@@ -59,18 +62,19 @@ def make_diff(
     judge = Judge(target, checked, gate)
     if set(judge.kinds.values()) <= {"labels"}:  # Nothing shows how close a changed answer came.
         return _lossless(base, target)
-    verdict = judge.verdict(base)
-    if verdict.load <= 1:
-        return Diff(encode_update(base, base), base, False, verdict.errors)
+    if verdict := judge.passed(base):
+        return Diff(encode_update(base, base), base, False, verdict.errors, hint)
 
-    from peerloom.trainer.diffs.search import search  # Imports torch.
+    from peerloom.trainer.diffs.algebra import dot, side_by_side  # Imports torch.
+    from peerloom.trainer.diffs.search import search
 
-    found = search(base, target, Judge(target, fitted, gate), judge)
-    if found is None:
-        return _lossless(base, target)
-    version = with_probes(found.version)[0]
-    payload = encode_update(base, version, found.changes)
-    diff = Diff(payload, apply_update(base, payload), False, found.verdict.errors)  # Proves that nodes can rebuild it.
+    with side_by_side() as each:
+        if (found := search(base, target, fitted, judge, hint, each)) is None:
+            return _lossless(base, target)
+        version = with_probes(found.version)[0]
+        payload = encode_update(base, version, found.changes)
+        rebuilt = apply_update(base, payload, dot)  # Proves that nodes can.
+    diff = Diff(payload, rebuilt, False, found.verdict.errors, found.hint)
     if 8 * len(diff.payload) < target.size_bytes:
         return diff
     return min(_lossless(base, target), diff, key=lambda option: len(option.payload))

@@ -13,6 +13,7 @@ import numpy as np
 from peerloom.node.models.updates.deltas import STEP_MAX, step_sizes
 from peerloom.node.models.updates.rans import MAGNITUDE_MAX
 from peerloom.node.models.version import Array
+from peerloom.trainer.diffs.algebra import dot
 from peerloom.trainer.diffs.metrics import Metric
 
 # Each is a factor on what theory gives for Gaussian weights, and was tuned on the checkpoints of the diffs benchmark.
@@ -20,6 +21,8 @@ _FILTERING = 0.25  # Shrinking errs the same way in every layer, so those errors
 _DAMPING = 2.0
 _STEP = 1.15
 _SIDE_COST = 4.0
+
+_BLOCK_SHARE = 16  # One in this many of the rows still to come are rounded at once.
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,18 @@ class Spectrum:
 
     def __init__(self, matrix: Array, rows: Metric, columns: Metric) -> None:
         self.rows, self.columns = rows, columns
-        self.coordinates = rows.analyse(columns.analyse(matrix).T).T
-        self.weights = rows.spectrum[:, None] * columns.spectrum
-        self.variance = float(np.square(matrix, dtype=np.float64).mean())
+        self.coordinates = columns.analyse(np.ascontiguousarray(rows.analyse(matrix.T).T))
+        self.variance = float(np.square(matrix).mean(dtype=np.float64))
 
-    @property
-    def costs(self) -> Array:
-        """Of leaving each coordinate out."""
-        return self.weights * np.square(self.coordinates)  # type: ignore[no-any-return]
+    def whitened(self) -> Array:
+        """The square of each value is the cost of leaving that coordinate out."""
+        whitened: Array = self.coordinates * np.sqrt(self.columns.spectrum)
+        whitened *= np.sqrt(self.rows.spectrum)[:, None]
+        return whitened
 
     def filtered(self, ridge: float) -> Array:
-        kept = self.coordinates * (self.weights / (self.weights + np.float32(ridge)))
+        weights = self.rows.spectrum[:, None] * self.columns.spectrum
+        kept = self.coordinates * (weights / (weights + np.float32(ridge)))
         return self.columns.synthesize(self.rows.synthesize(kept.T).T)
 
 
@@ -60,13 +64,14 @@ def round_matrix(spectrum: Spectrum, price: float) -> Rounded:
     column_steps, column_unit = _steps(column_weights, len(row_weights))
     scale = _STEP * (12 * price / gain) ** 0.5 * row_unit * column_unit
     sizes = step_sizes(row_steps)[:, None] * step_sizes(column_steps)
-    target = target[np.ix_(row_order, column_order)]
+    target = target[row_order][:, column_order]
     scale = max(scale, float(np.abs(target / sizes).max()) * 4 / MAGNITUDE_MAX)
     mantissa, exponent = math.frexp(scale)
     scale = math.ldexp(round(32 * mantissa), exponent - 5)  # As the format holds it.
-    numbers = np.empty(target.shape, np.int16)
-    numbers[np.ix_(row_order, column_order)] = _sweep(target, sizes * np.float32(scale), row_feedback, column_feedback)
-    return Rounded(numbers, scale, row_steps[np.argsort(row_order)], column_steps[np.argsort(column_order)])
+    numbers = _sweep(target, sizes * np.float32(scale), row_feedback, column_feedback)
+    numbers = numbers.clip(-MAGNITUDE_MAX, MAGNITUDE_MAX).astype(np.int16)
+    row_places, column_places = np.argsort(row_order), np.argsort(column_order)
+    return Rounded(numbers[row_places][:, column_places], scale, row_steps[row_places], column_steps[column_places])
 
 
 def _dampings(rows: Metric, columns: Metric, ridge: float) -> tuple[float, float, float]:
@@ -83,7 +88,7 @@ def _dampings(rows: Metric, columns: Metric, ridge: float) -> tuple[float, float
         options = values.mean() * np.logspace(-4, 4, 49)
         misfit = np.log(values + options[:, None]) - logs
         dampings.append(float(options[(np.square(misfit - (misfit @ shares)[:, None]) @ shares).argmin()]))
-    a, b = dampings
+    a, b = rows.damping_near(dampings[0]), columns.damping_near(dampings[1])
     return a, b, float(np.exp(shares @ (wanted - np.log((r + a)[:, None] * (c + b))) @ shares))
 
 
@@ -99,24 +104,44 @@ def _steps(weights: Array, length: int) -> tuple[Array, float]:
 
 
 def _sweep(target: Array, sizes: Array, row_feedback: Array | None, column_feedback: Array | None) -> Array:
-    """Round from the last row and column to the first. Values on one antidiagonal do not depend on each other."""
-    if row_feedback is None and column_feedback is None:
-        return np.rint(target / sizes).clip(-MAGNITUDE_MAX, MAGNITUDE_MAX)
+    """Round from the last row and column to the first."""
+    if row_feedback is not None and column_feedback is not None:
+        return _sweep_both(target, sizes, row_feedback, column_feedback)
+    if row_feedback is not None:
+        return _sweep_rows(target, sizes, row_feedback)
+    if column_feedback is not None:
+        return _sweep_rows(target.T, sizes.T, column_feedback).T
+    return np.rint(target / sizes)
+
+
+def _sweep_rows(target: Array, sizes: Array, feedback: Array) -> Array:
+    """While many heavier rows are still to come, a row takes up little from its neighbours, so they go together."""
+    numbers, errors = np.empty((2, *target.shape), np.float32)
+    end = len(target)
+    while end:
+        rows = slice(end - 1 - end // _BLOCK_SHARE, end)
+        numbers[rows] = np.rint((target[rows] + dot(feedback[end:, rows].T, errors[end:])) / sizes[rows])
+        errors[rows] = target[rows] - numbers[rows] * sizes[rows]
+        end = rows.start
+    return numbers  # type: ignore[no-any-return]
+
+
+def _sweep_both(target: Array, sizes: Array, row_feedback: Array, column_feedback: Array) -> Array:
+    """Values on one antidiagonal do not depend on each other."""
     m, n = target.shape
     # With the rows reversed, antidiagonals are diagonals, and each is a slice.
     target, sizes = (np.ascontiguousarray(a[::-1], np.float32).ravel() for a in (target, sizes))
-    down = None if row_feedback is None else np.ascontiguousarray(row_feedback.T[::-1, ::-1])
-    across = None if column_feedback is None else np.ascontiguousarray(column_feedback.T)
+    down = np.ascontiguousarray(row_feedback.T[::-1, ::-1])
+    across = np.ascontiguousarray(column_feedback.T)
     errors, carried, numbers = np.zeros((m, n), np.float32), np.zeros((n, m), np.float32), np.empty(m * n, np.float32)
     for offset in range(n - 1, -m, -1):
         i, j = max(-offset, 0), max(offset, 0)
         count = min(m - i, n - j)
         here = slice(i * n + j, (i + count - 1) * n + j + count, n + 1)
-        sideways = 0 if across is None else np.vecdot(errors[i : i + count, j:], across[j : j + count, j:])
+        sideways = np.vecdot(errors[i : i + count, j:], across[j : j + count, j:])
         wanted = target[here] + sideways
-        if down is not None:
-            wanted += np.vecdot(carried[j : j + count, : i + count], down[i : i + count, : i + count])
+        wanted += np.vecdot(carried[j : j + count, : i + count], down[i : i + count, : i + count])
         numbers[here] = chosen = np.rint(wanted / sizes[here])
         errors.ravel()[here] = error = target[here] - chosen * sizes[here]
         carried.ravel()[j * m + i : (j + count - 1) * m + i + count : m + 1] = error + sideways
-    return numbers.reshape(m, n)[::-1].clip(-MAGNITUDE_MAX, MAGNITUDE_MAX)
+    return numbers.reshape(m, n)[::-1]

@@ -5,6 +5,7 @@ moment of its inputs and R that of the gradients at its outputs (K-FAC: Martens 
 both are diagonal. Where gradients cannot reach, their size is measured by moving the tensor and running the model.
 """
 
+import itertools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from torch import Tensor
 from peerloom.node.models import Version
 from peerloom.node.models.updates.deltas import matrix_shape
 from peerloom.node.models.version import Array, Arrays
+from peerloom.trainer.diffs.algebra import Map
 from peerloom.trainer.diffs.fidelity import Judge, chunks
 from peerloom.trainer.diffs.metrics import Metric
 from peerloom.trainer.diffs.operators import padded
@@ -23,7 +25,7 @@ from peerloom.trainer.diffs.replay import Replay, Use
 
 log = logging.getLogger(__name__)
 
-_CHUNKS = 16  # Each gives one draw of every tensor's gradient.
+_CHUNKS = 8  # Each gives one draw of every tensor's gradient.
 _SINGLE_SAMPLES_MAX = 1200  # For a graph that takes one sample at a time, which is slow.
 _ROWS_MAX = 8192  # Kept for one layer, where each sample gives many: positions in an image, or tokens.
 
@@ -39,56 +41,75 @@ class Sensitivity:
 
 @dataclass
 class _Evidence:
-    squares: Array | float = 0.0  # Of the tensor's gradient, summed over samples.
+    squares: Array | float = 0.0  # Of the tensor's gradient, summed over samples. A layer has the other two.
     inputs: list[Array] = field(default_factory=list)
     gradients: list[Array] = field(default_factory=list)
 
+    @property
+    def is_sound(self) -> bool:
+        sides = (self.inputs, self.gradients) if self.inputs else ([self.squares],)
+        return all(0 < sum(np.square(part).sum() for part in side) < np.inf for side in sides)
 
-def measure(target: Version, changes: Arrays, judge: Judge) -> dict[str, Sensitivity]:
+
+def measure(target: Version, changes: Arrays, judge: Judge, each: Map = map) -> dict[str, Sensitivity]:
     """For each changed tensor, seen as a matrix."""
     try:
         replay = Replay(target, list(changes))
-        evidence = _gather(replay, judge, target.signature.batched)
+        evidence = _gather(replay, judge, target.signature.batched, each)
     except Exception as error:  # A graph from anywhere can fail in torch or ONNX Runtime with an error of any kind.
         log.debug("no gradients through this graph, so each tensor is moved instead: %r", error)
         evidence = {}
+    sound = {name: seen for name, seen in evidence.items() if name not in replay.blocked and seen.is_sound}
+    layers = [name for name, seen in sound.items() if seen.inputs]
+    sides = each(
+        _metric,
+        [side for name in layers for side in (sound[name].gradients, sound[name].inputs)],
+        itertools.cycle((True, False)),
+    )
     found = {}
+    for name in layers:
+        outputs, inputs = next(sides), next(sides)
+        found[name] = Sensitivity(inputs, outputs) if replay.uses[name][0].transposed else Sensitivity(outputs, inputs)
     for name, change in changes.items():
-        seen = evidence.get(name)
-        if seen and name not in replay.blocked and np.isfinite(seen.squares).all() and np.any(seen.squares):
-            found[name] = (
-                _from_layer(seen, replay.uses[name][0]) if seen.inputs else _from_squares(seen.squares, change)
-            )
-        else:
+        if name not in sound:
             found[name] = _by_moving(name, target.tensors[name], change, judge)
+        elif name not in found:
+            found[name] = _from_squares(sound[name].squares, change)
     return found
 
 
-def _gather(replay: Replay, judge: Judge, batched: bool) -> dict[str, _Evidence]:
-    rng = np.random.default_rng(0)
-    count = len(next(iter(judge.inputs.values())))
+def _gather(replay: Replay, judge: Judge, batched: bool, each: Map) -> dict[str, _Evidence]:
+    played = judge.last_inputs()
+    count = len(next(iter(played.values())))
     stride = 1 if batched else -(-count // _SINGLE_SAMPLES_MAX)
-    samples = {name: column[::stride] for name, column in judge.inputs.items()}
+    samples = {name: column[::stride] for name, column in played.items()}
     count = -(-count // stride)
-    evidence: dict[str, _Evidence] = {}
     uses = [(name, use) for name, found in replay.uses.items() for use in found]
-    for chunk in chunks(samples, -(-count // _CHUNKS) if batched else 1):
+    others = {name: leaf for name, leaf in replay.leaves.items() if name not in replay.uses}
+
+    def look(seed: int, chunk: Arrays) -> list[tuple[str, _Evidence]]:
+        rng, rows_max = np.random.default_rng(seed), _ROWS_MAX * len(next(iter(chunk.values()))) // count + 1
         with torch.enable_grad():
             values = replay.run(chunk)
             objective = _random_projection(values, judge, rng) / count**0.5
-            wanted = [*replay.leaves.values(), *(values[use.output] for _, use in uses)]
+            wanted = [*others.values(), *(values[use.output] for _, use in uses)]
             gradients = torch.autograd.grad(objective, wanted, allow_unused=True)
-        for name, gradient in zip(replay.leaves, gradients, strict=False):
+        found = [
+            (name, _Evidence(np.square(g.numpy()))) for name, g in zip(others, gradients, strict=False) if g is not None
+        ]
+        for (name, use), gradient in zip(uses, gradients[len(others) :], strict=True):
             if gradient is not None:
-                evidence.setdefault(name, _Evidence()).squares += np.square(gradient.numpy())
-        share = len(next(iter(chunk.values()))) / count
-        for (name, use), gradient in zip(uses, gradients[len(replay.leaves) :], strict=True):
-            if gradient is not None:
-                inputs, outputs = _layer_rows(
-                    use, values[use.input].detach(), gradient, int(_ROWS_MAX * share) + 1, rng
-                )
-                evidence[name].inputs.append(inputs)
-                evidence[name].gradients.append(outputs)
+                inputs, outputs = _layer_rows(use, values[use.input].detach(), gradient, rows_max, rng)
+                found.append((name, _Evidence(0.0, [inputs], [outputs])))
+        return found
+
+    evidence: dict[str, _Evidence] = {}
+    parts = chunks(samples, -(-count // _CHUNKS) if batched else 1)
+    for name, seen in itertools.chain.from_iterable(each(look, range(len(parts)), parts)):
+        total = evidence.setdefault(name, _Evidence())
+        total.squares += seen.squares
+        total.inputs += seen.inputs
+        total.gradients += seen.gradients
     return evidence
 
 
@@ -129,10 +150,10 @@ def _layer_rows(use: Use, x: Tensor, gradient: Tensor, rows_max: int, rng: np.ra
     return x.numpy()[places].reshape(len(kept), -1), gradient.numpy()[places] * weights[:, None]
 
 
-def _from_layer(seen: _Evidence, use: Use) -> Sensitivity:
-    inputs, gradients = np.concatenate(seen.inputs), np.concatenate(seen.gradients)
-    sides = Metric.of_rows(gradients * np.float32(len(gradients) ** 0.5)), Metric.of_rows(inputs)
-    return Sensitivity(*(sides[::-1] if use.transposed else sides))
+def _metric(parts: list[Array], summed: bool) -> Metric:
+    """Costs add up over the rows of gradients, and are a mean over those of inputs."""
+    rows = np.concatenate(parts)
+    return Metric.of_rows(rows * np.float32(len(rows) ** 0.5) if summed else rows)
 
 
 def _from_squares(squares: Array | float, change: Array) -> Sensitivity:

@@ -148,7 +148,8 @@ def _recorded(book: Book, model: str, candidate: Candidate, live: Version | None
 
     spec = book.spec(model).diffs
     samples = None if spec.lossless else candidate.samples
-    diff = make_diff(live, candidate.version, samples, Fidelity(spec.kl_max, spec.rms_max), int8=spec.int8)
+    hint = book.history.record(model, live.hash).hint if live else 1.0
+    diff = make_diff(live, candidate.version, samples, Fidelity(spec.kl_max, spec.rms_max), int8=spec.int8, hint=hint)
     version = diff.version
     if known := book.history.find(model, version.hash):
         return known
@@ -171,6 +172,7 @@ def _recorded(book: Book, model: str, candidate: Candidate, live: Version | None
         _plain(candidate.settings),
         {name: value for name, value in scores.items() if math.isfinite(value)},
         {name: float(error) for name, error in diff.fidelity.items()},
+        diff.hint,
     )
 
 

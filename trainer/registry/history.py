@@ -53,6 +53,7 @@ class Record(Message):
     settings: dict[str, Any]
     scores: dict[str, float]
     fidelity: dict[str, float]
+    hint: float = 1.0  # For the search for the next diff.
 
     @property
     def hash(self) -> str:

@@ -6,7 +6,7 @@ so float64 gives it exactly in any order. All other arithmetic is elementwise, w
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import msgspec
@@ -20,6 +20,8 @@ from peerloom.node.models.version import Array
 RANK_MAX = 256  # With 15-bit factors and weights under 2**14, no sum reaches 2**53.
 STEP_MAX = 24  # Steps lie within 2**±12 of their tensor's scale.
 SCALE_MAX = 16 * 80  # With the steps, this keeps a change clear of float32's denormal numbers.
+
+Dot = Callable[[Array, Array], Array]  # A matrix product. Any library's gives the same bytes.
 
 
 class Levels(wire.Message, array_like=True):
@@ -95,14 +97,14 @@ def all_levels(delta: Delta, shape: tuple[int, ...]) -> list[Array]:
     return [level_matrix(levels, size, *steps) for levels, size, steps in parts]
 
 
-def expand(delta: Delta, factors: Sequence[Array]) -> Array:
+def expand(delta: Delta, factors: Sequence[Array], dot: Dot = np.matmul) -> Array:
     """The change, as a float32 matrix."""
     core = factors[0]
     if delta.weights:
         steps = unpack(delta.weights, len(delta.weights))
         if steps.min() < 0:
             raise MalformedError("a change has a negative step for a rank")
-        core = (core * (2 * step_sizes(steps)).astype(np.float64)) @ factors[1].astype(np.float64)
+        core = dot(core * (2 * step_sizes(steps)).astype(np.float64), factors[1].astype(np.float64))
     change = core.astype(np.float32)
     change += np.float32(0)  # A product may give either sign of zero.
     change *= step_sizes(unpack(delta.column_steps, change.shape[1])) * np.float32(scale_size(delta.scale))
@@ -111,8 +113,8 @@ def expand(delta: Delta, factors: Sequence[Array]) -> Array:
     return change
 
 
-def add_delta(old: Array, delta: Delta, factors: Sequence[Array]) -> Array:
+def add_delta(old: Array, delta: Delta, factors: Sequence[Array], dot: Dot = np.matmul) -> Array:
     if old.dtype.kind != "f":
         raise MalformedError(f"a tensor of {old.dtype} can only change exactly")
     with np.errstate(all="ignore"):  # An overflow is refused later, as weights that are not finite.
-        return np.asarray(old + expand(delta, factors).reshape(old.shape)).astype(old.dtype, copy=False)
+        return np.asarray(old + expand(delta, factors, dot).reshape(old.shape)).astype(old.dtype, copy=False)

@@ -9,7 +9,7 @@ import zstandard
 
 from peerloom.netflow import wire
 from peerloom.netflow.errors import MalformedError
-from peerloom.node.models.updates.deltas import Delta, add_delta, all_levels
+from peerloom.node.models.updates.deltas import Delta, Dot, add_delta, all_levels
 from peerloom.node.models.updates.exact import decode_exact, decompress, encode_exact, same_bits
 from peerloom.node.models.updates.rans import Coded, decode_numbers, encode_numbers
 from peerloom.node.models.version import GRAPH_BYTES_MAX, TENSORS_MAX, Array, Arrays, Layout, Version
@@ -77,7 +77,7 @@ def encode_update(base: Version | None, version: Version, changes: Mapping[str, 
     return bytes([UPDATE_FORMAT]) + wire.encode(body)
 
 
-def apply_update(base: Version | None, payload: bytes) -> Version:
+def apply_update(base: Version | None, payload: bytes, dot: Dot = np.matmul) -> Version:
     """Rebuild a version bit for bit, or raise MalformedError. A snapshot ignores `base`."""
     wire.check_format("the update", payload[0] if payload else 0, UPDATE_FORMAT)
     body = wire.decode(memoryview(payload)[1:], _Body)
@@ -103,7 +103,7 @@ def apply_update(base: Version | None, payload: bytes) -> Version:
     tensors = old | {spec.name: new for new, (_, spec) in zip(decode_exact(body.exact, exact), exact, strict=True)}
     deltas = {spec.name: c for spec, c in zip(layout.tensors, head.codecs, strict=True) if isinstance(c, Delta)}
     if deltas:
-        tensors |= _apply_deltas(old, deltas, head, body)
+        tensors |= _apply_deltas(old, deltas, head, body, dot)
     probes = {port.name: known for port, known in zip(signature.outputs, head.probes, strict=True) if known is not None}
     ranges = {port.name: bounds for port, bounds in zip(signature.inputs, head.ranges, strict=True) if bounds}
     version = Version(layout.graph, tensors, signature, probes, ranges)
@@ -112,7 +112,7 @@ def apply_update(base: Version | None, payload: bytes) -> Version:
     return version
 
 
-def _apply_deltas(old: Arrays, deltas: Mapping[str, Delta], head: _Head, body: _Body) -> dict[str, Array]:
+def _apply_deltas(old: Arrays, deltas: Mapping[str, Delta], head: _Head, body: _Body, dot: Dot) -> dict[str, Array]:
     if body.numbers is None:
         raise MalformedError("the diff has changes, but no numbers for them")
     levels = {name: all_levels(delta, old[name].shape) for name, delta in deltas.items()}
@@ -123,7 +123,7 @@ def _apply_deltas(old: Arrays, deltas: Mapping[str, Delta], head: _Head, body: _
         for part in levels[name]:
             factors.append(numbers[: part.size].reshape(part.shape))
             numbers = numbers[part.size :]
-        tensors[name] = add_delta(old[name], delta, factors)
+        tensors[name] = add_delta(old[name], delta, factors, dot)
     return tensors
 
 

@@ -14,6 +14,7 @@ from peerloom.node.models.version import Array
 LEVELS = 32
 MAGNITUDE_MAX = 2**15 - 1
 STEPS_MAX = 2**17  # Bounds the time that decoding spends in Python.
+_NUMBERS_A_LANE = 256  # Not counting zeros. Such a lane adds under a hundredth to their bytes.
 _PRECISION = 12
 _STATE_MIN = 1 << 16
 
@@ -47,12 +48,12 @@ def raw_bit_count(counts: Array) -> int:
 
 
 def encode_numbers(numbers: Array, levels: Array, steps: int) -> tuple[tuple[bytes, ...], Coded]:
-    """The tables and the coded numbers. Decoding takes `steps` turns of a Python loop; fewer cost more lanes."""
+    """The tables and the coded numbers. Decoding takes at most `steps` turns of a Python loop."""
     tokens = tokens_of(numbers)
     tables = tuple(map(_table, count_tokens(tokens, levels)))
     frequencies, starts = _frequencies(tables)
     keys = levels.astype(np.intp) * TOKENS + tokens
-    lanes = -(-len(numbers) // min(steps, STEPS_MAX))
+    lanes = max(-(-len(numbers) // min(steps, STEPS_MAX)), int(np.count_nonzero(tokens)) // _NUMBERS_A_LANE)
 
     large = np.flatnonzero(tokens >= 8)
     owners, places = _bit_places(_RAW_BITS[tokens[large]])

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+import torch
 from onnx import TensorProto
 
 from peerloom.netflow.errors import UsageError
 from peerloom.node.models import BadModelError, Session, apply_update, check_version
 from peerloom.node.models.checks import with_probes
 from peerloom.trainer.diffs import Fidelity, make_diff
+from peerloom.trainer.diffs.fidelity import Judge
 from tests.node.models.examples import FLOAT, mlp, mlp_model, node, nudged, onnx_model, version_of, with_weights
 
 MIXING = np.random.default_rng(0).standard_normal((6, 48)) / 2.5
@@ -82,6 +84,22 @@ def test_error_does_not_build_up_along_a_chain():
         target = nudged(target, 0.03, seed=step)
         held = rebuilt(held, make_diff(held, target, SAMPLES))
         assert divergence(target, held) < 0.0021
+
+
+def test_a_hint_starts_the_search_where_the_last_one_ended(monkeypatch):
+    first, tries, verdict = make_diff(BASE, TARGET, SAMPLES, hint=30), [], Judge.verdict
+    monkeypatch.setattr(Judge, "verdict", lambda *arguments: tries.append(1) or verdict(*arguments))
+    assert divergence(TARGET, rebuilt(BASE, make_diff(BASE, TARGET, SAMPLES, hint=first.hint))) < 0.002
+    assert len(tries) == 1
+
+
+def test_the_diff_is_the_same_on_any_number_of_threads_and_leaves_that_number_alone():
+    before, payloads = torch.get_num_threads(), set()
+    for threads in (1, 3, before):
+        torch.set_num_threads(threads)
+        payloads.add(make_diff(BASE, TARGET, SAMPLES).payload)
+        assert torch.get_num_threads() == threads
+    assert len(payloads) == 1
 
 
 def test_the_gate_is_judged_on_samples_that_the_codec_did_not_see():

@@ -3,7 +3,8 @@ import pytest
 from onnx import TensorProto
 
 from peerloom.node.models import Session
-from peerloom.node.models.updates.deltas import matrix_shape, step_sizes
+from peerloom.node.models.updates.deltas import expand, matrix_shape, step_sizes
+from peerloom.trainer.diffs.codecs import TensorCoder
 from peerloom.trainer.diffs.fidelity import Fidelity, Judge
 from peerloom.trainer.diffs.metrics import Metric
 from peerloom.trainer.diffs.operators import OPERATORS
@@ -102,6 +103,13 @@ def test_the_estimated_cost_of_an_error_is_near_its_measured_load(version):
         tensor = version.tensors[name]
         load = judge.verdict_on({name: tensor + errors[name].reshape(tensor.shape)}).load
         assert 0.4 < sensitivity.cost(errors[name]) / load < 2.5, name
+
+
+def test_the_cost_that_a_low_rank_change_reports_is_that_of_its_error():
+    sensitivity = Sensitivity(*(Metric.of_rows(RNG.standard_normal((900, size), np.float32)) for size in (600, 40)))
+    difference = RNG.standard_normal((600, 4), np.float32) @ RNG.standard_normal((4, 40), np.float32)
+    option = TensorCoder(difference, sensitivity).low_rank(price=1.0)
+    assert option.cost == pytest.approx(sensitivity.cost(difference - expand(*option.change)), rel=0.01)
 
 
 def test_feeding_errors_forward_beats_rounding_to_nearest_on_either_axis():
