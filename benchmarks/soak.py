@@ -7,9 +7,7 @@ seals them every two seconds. At the end, the studio's export must hold each sam
 Every daemon is read each second. Work in progress only adds to a reading and a leak raises them all, so the figure
 for a stretch is its lowest reading. The last tenth of the run is compared with the third tenth, which leaves four
 minutes to warm up. Flat means at most 5% more memory, and no more tasks or descriptors.
-
-Members keep a stream open after they first call each other, which they do at random in the first minutes. Each such
-stream is a task, so a daemon can gain one for each other member after warm-up. The log has every tenth's figure.
+The log has every tenth's figure.
 """
 
 import os

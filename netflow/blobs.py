@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import trio
 from msgspec import Meta
@@ -10,8 +10,10 @@ from msgspec import Meta
 from peerloom.netflow.cid import Cid, cid_text
 from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.methods import BLOB_BYTES_MAX, Caller, Feed
-from peerloom.netflow.peer import Peer
 from peerloom.netflow.wire import Message
+
+if TYPE_CHECKING:
+    from peerloom.netflow.peer import Peer
 
 __all__ = ["BLOB", "BLOB_BYTES_MAX", "Piece", "Wanted", "fetch_blob", "serve_blobs"]
 
@@ -34,7 +36,7 @@ class Piece(Message):
 BLOB = Feed("net.blob", Wanted, Piece, event_bytes_max=BLOB_BYTES_MAX + 64, request_bytes_max=256)
 
 
-def serve_blobs(peer: Peer, find: Callable[[Caller, bytes], Awaitable[bytes | None]]) -> None:
+def serve_blobs(peer: "Peer", find: Callable[[Caller, bytes], Awaitable[bytes | None]]) -> None:
     async def send_pieces(caller: Caller, wanted: Wanted, send: Callable[[Piece], Awaitable[None]]) -> None:
         blob = await find(caller, wanted.cid)
         if blob is None:
@@ -49,7 +51,7 @@ def serve_blobs(peer: Peer, find: Callable[[Caller, bytes], Awaitable[bytes | No
 class _Download:
     """What has arrived so far, and from whom. Pieces are hashed as they come."""
 
-    def __init__(self, peer: Peer, cid: bytes) -> None:
+    def __init__(self, peer: "Peer", cid: bytes) -> None:
         self._peer = peer
         self._cid = cid
         self._restart()
@@ -98,7 +100,7 @@ class _Download:
             raise UnreachableError("the transfer stopped short")
 
 
-async def fetch_blob(peer: Peer, cid: bytes, sources: Sequence[bytes]) -> bytes:
+async def fetch_blob(peer: "Peer", cid: bytes, sources: Sequence[bytes]) -> bytes:
     """The verified blob, from the first of `sources` that has it.
 
     If none delivers, it raises UnreachableError when one could not be asked, since that one may have it.

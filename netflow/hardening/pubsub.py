@@ -27,6 +27,7 @@ from peerloom.netflow.methods import GOSSIP_BYTES_MAX, NAME_BYTES_MAX
 from peerloom.netflow.rationing import TokenBucket
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.signing import SigningKey
+from peerloom.netflow.waking import Signal
 
 _RPC_BYTES_MAX = 2 * GOSSIP_BYTES_MAX
 _QUEUE_MAX = 128  # For each neighbour.
@@ -75,7 +76,7 @@ class Pubsub:
         self._admit = admit
         self._number = seams.rng.getrandbits(62)  # Not the time, which repeats after a quick restart.
         self._readers: dict[ID, Stream] = {}
-        self._stirred = trio.Event()
+        self._stirred = Signal()
         self._router = Router(seams.rng)
         self._router.attach(cast(Any, self))
 
@@ -93,14 +94,13 @@ class Pubsub:
         for queue in self.peer_queues.values():
             queue.push(_subscriptions([topic]), priority=True)
         self._router.join_now(topic)
-        self._stirred.set()
+        self._stirred.fire()
 
     async def run(self) -> None:
         while True:
             await self._stirred.wait()
-            self._stirred = trio.Event()
             if await self._router.beat():
-                self._stirred.set()
+                self._stirred.fire()
             await trio.sleep(HEARTBEAT_S)
 
     async def publish(self, topic: str, data: bytes) -> None:
@@ -115,7 +115,7 @@ class Pubsub:
         self.seen_messages.add(self.get_message_id(message))
         await self._router.publish(forwarder, message)
         self._router._pending_messages.clear()  # Copies for peers that may subscribe later. Those pull instead.
-        self._stirred.set()
+        self._stirred.fire()
 
     async def send_to(self, key: bytes, stream: Stream) -> None:
         """Be the neighbour of `key` until the stream fails. One call at a time for each key."""
@@ -136,7 +136,7 @@ class Pubsub:
         finally:
             del self.peer_queues[neighbour]
             self._router.remove_peer(neighbour)
-            self._stirred.set()
+            self._stirred.fire()
 
     async def receive_from(self, key: bytes, stream: Stream) -> None:
         """Raises MalformedError or UntrustedError for something that no honest neighbour passes on."""
@@ -185,7 +185,7 @@ class Pubsub:
             control.ClearField("idontwant")  # Not part of this protocol version.
             await self._router.handle_rpc(rpc, neighbour)
         if topics:
-            self._stirred.set()
+            self._stirred.fire()
 
     def _unsubscribe(self, neighbour: ID, topic: str) -> None:
         self._router.mesh.get(topic, set()).discard(neighbour)

@@ -11,6 +11,7 @@ from peerloom.netflow.links.switchboard import Switchboard
 from peerloom.netflow.overlay.sync import Sync
 from peerloom.netflow.rationing import Backoff
 from peerloom.netflow.seams import Seams
+from peerloom.netflow.waking import Signal
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +29,17 @@ class Upkeep:
         self._board = board
         self._sync = sync
         self._rng = seams.rng
-        self._news = trio.Event()
-        self._wakers: dict[bytes, trio.Event] = {}  # One for each edge that we stay connected to.
+        self._news = Signal()
+        self._wakers: dict[bytes, Signal] = {}  # One for each edge that we stay connected to.
         board.on_change.append(self._wake)
 
     def note_news(self) -> None:
         """The charter or an address has changed."""
-        self._news.set()
+        self._news.fire()
 
     def _wake(self, key: bytes) -> None:
         if key in self._wakers:
-            self._wakers[key].set()
+            self._wakers[key].fire()
 
     def _member_links(self) -> list[Link]:
         links = (self._board.best_link(member.key) for member in self._board.trust.trust.charter.members)
@@ -53,12 +54,11 @@ class Upkeep:
             while True:
                 for edge in self._board.trust.trust.edges:
                     if edge.key != self._board.key and edge.key not in self._wakers:
-                        self._wakers[edge.key] = trio.Event()
+                        self._wakers[edge.key] = Signal()
                         nursery.start_soon(self._stay_connected, edge.key)
                 await self._news.wait()
-                self._news = trio.Event()
                 for waker in self._wakers.values():
-                    waker.set()
+                    waker.fire()
                 for link in self._member_links():
                     nursery.start_soon(self._try_sync, link)
                 await trio.sleep(_SPREAD_PAUSE_S)
@@ -75,22 +75,21 @@ class Upkeep:
                 logger.log(logging.DEBUG if backoff.failures else logging.INFO, "%s", error)
             else:
                 while self._board.best_link(key) is not None:
-                    await self._woken(key)
+                    await self._wakers[key].next.wait()
                 if trio.current_time() - started > _STEADY_S:
                     backoff.reset()
             addresses = self._board.addresses_of(key)
             with trio.move_on_after(backoff.delay_s(self._rng)):
                 while self._board.best_link(key) is None and self._board.addresses_of(key) == addresses:
-                    await self._woken(key)
+                    await self._wakers[key].next.wait()
         del self._wakers[key]
 
-    async def _woken(self, key: bytes) -> None:
-        self._wakers[key] = trio.Event()
-        await self._wakers[key].wait()
-
     async def _try_sync(self, link: Link) -> None:
+        had_spare = bool(link.spare_streams)
         with contextlib.suppress(PeerloomError):
             await self._sync.run_with(link)
+        if link.spare_streams and not had_spare:
+            link.spare_streams.pop().end()  # The other end would keep a task for a call that comes once in minutes.
 
     async def _sync_now_and_then(self) -> None:
         period_s = _MEMBER_SYNC_S if self._board.stays_connected else _STRANGER_SYNC_S

@@ -29,8 +29,8 @@ class _Exchange:
         self._is_new = is_new
 
     async def send(self, name: str, body: bytes) -> None:
-        await self.stream.write((offer(PROTOCOL) if self._is_new else b"") + pack_head(Kind.REQUEST, len(body), name))
-        await self.stream.write(body, until_finished=True)
+        head = (offer(PROTOCOL) if self._is_new else b"") + pack_head(Kind.REQUEST, len(body), name)
+        await self.stream.write(head + body, until_finished=True)
 
     async def receive(self, within_s: float, expected: dict[Kind, tuple[type[Message], int]]) -> tuple[Kind, Message]:
         try:

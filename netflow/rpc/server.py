@@ -143,6 +143,8 @@ class Server:
         if head.size > service.request_bytes_max:
             self._board.penalize(link.key, "request_too_large")
             raise RefusedError("too_large", f"{service.name} takes at most {service.request_bytes_max} bytes")
+        if caller.member is not None:  # Its next request of this size then needs no second round trip.
+            stream.window = max(stream.window, 2 * head.size)
         with self.holding(caller, head.size + _EXCHANGE_BYTES):
             try:
                 request = decode(await stream.read_exactly(head.size), service.request)

@@ -175,3 +175,11 @@ async def test_a_member_that_misbehaves_is_shut_out_for_a_while(net, autojump_cl
     assert not judge.is_connected(culprit.key)
     assert (judge.counters["lied"], judge.counters["peer_dropped"]) == (10, 1)
     await until(lambda: judge.is_connected(culprit.key), 30)
+
+
+async def test_members_that_sync_now_and_then_leave_no_streams_behind(tmp_path, autojump_clock):
+    async with open_network(tmp_path, edges=2, memory=True) as net:
+        await trio.sleep(10)
+        before = [peer.status()["tasks"] for peer in (net.trainer, *net.edges)]
+        await trio.sleep(600)
+        await until(lambda: [peer.status()["tasks"] for peer in (net.trainer, *net.edges)] == before, 1)
