@@ -1,8 +1,9 @@
 """`peerloom data archive`, `restore` and `retire`."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,7 +15,15 @@ if TYPE_CHECKING:
     from peerloom.datavault.studio.retention import Moved
     from peerloom.node.studio import Studio
 
-_AMOUNT = click.FloatRange(min=0)
+
+class _Amount(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if math.isnan(amount := float(super().convert(value, param, ctx))):  # It passes any range, and keeps no shard.
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return amount
+
+
+_AMOUNT = _Amount(min=0)
 older_than_option = click.option(
     "--older-than", type=_AMOUNT, metavar="DAYS", help="Shards that the studio first saw this long ago."
 )

@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+from click.testing import CliRunner
 
 from peerloom.node import MicroNode
+from peerloom.node.cli import retention
 from peerloom.node.local_network import LocalNetwork
 from tests.processes import cli_json, export, run_cli, wait_for
 from tests.whole.projects import STREAMS, play, write_project
@@ -23,6 +25,13 @@ def record(network, folder, numbers, **options):
         for number in numbers:
             play(node, [number])
             assert node.flush(timeout=100)
+
+
+@pytest.mark.parametrize("command", [retention.archive, retention.retire])
+@pytest.mark.parametrize("option", ["--keep-gb", "--older-than"])
+def test_a_limit_that_is_not_a_number_is_refused(tmp_path, command, option):
+    result = CliRunner().invoke(command, [option, "nan", "--home", str(tmp_path)])
+    assert "'nan' is not a number" in result.output
 
 
 def test_check_mends_an_edge_while_its_daemon_runs(tmp_path):
