@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from peerloom.datavault.exchange.admission import TOKEN_BYTES
 from peerloom.datavault.exchange.batches import batches
@@ -19,12 +20,14 @@ from peerloom.netflow.errors import (
     UntrustedError,
     UsageError,
 )
-from peerloom.netflow.peer import Peer
+
+if TYPE_CHECKING:
+    from peerloom.netflow.peer import Peer
 
 _ANSWERS_MAX = 4  # Each edge tries all the others, so asking more of them adds load and little hope.
 
 
-async def upload(peer: Peer, shard: bytes, ticket: bytes | None = None) -> None:
+async def upload(peer: "Peer", shard: bytes, ticket: bytes | None = None) -> None:
     """Return once a quorum of edges holds the shard. Sending one twice does no harm.
 
     Raises UnreachableError, or RefusedError with the reason "full", "busy" or "ticket". Keep the shard then.
@@ -33,12 +36,12 @@ async def upload(peer: Peer, shard: bytes, ticket: bytes | None = None) -> None:
     await deliver(peer, Kind.SHARD, [shard], ticket)
 
 
-async def upload_many(peer: Peer, shards: Iterable[bytes], ticket: bytes | None = None) -> None:
+async def upload_many(peer: "Peer", shards: Iterable[bytes], ticket: bytes | None = None) -> None:
     """As `upload`, in far fewer messages when the shards are small."""
     await deliver(peer, Kind.SHARD, shards, ticket)
 
 
-async def erase(peer: Peer, tokens: Iterable[bytes]) -> None:
+async def erase(peer: "Peer", tokens: Iterable[bytes]) -> None:
     """Return once a quorum of edges has taken each token, and will pass it to the rest."""
     tokens = list(tokens)
     if any(len(token) != TOKEN_BYTES for token in tokens):
@@ -46,20 +49,20 @@ async def erase(peer: Peer, tokens: Iterable[bytes]) -> None:
     await deliver(peer, Kind.TOKEN, tokens)
 
 
-async def deliver(peer: Peer, kind: Kind, blobs: Iterable[bytes], ticket: bytes | None = None) -> None:
+async def deliver(peer: "Peer", kind: Kind, blobs: Iterable[bytes], ticket: bytes | None = None) -> None:
     if ticket and len(ticket) > TICKET_BYTES_MAX:
         raise RefusedError("ticket", f"a ticket has at most {TICKET_BYTES_MAX} bytes")
     for batch in batches(blobs, len):
         await _deliver_batch(peer, kind, batch, ticket or b"")
 
 
-def edges_for(peer: Peer) -> list[bytes]:
+def edges_for(peer: "Peer") -> list[bytes]:
     """The edges to ask, best first. An edge asks itself before the others."""
     member = peer.trust.trust.member(peer.key)
     return [peer.key, *peer.edges()] if member and member.role == "edge" else peer.edges()
 
 
-async def _deliver_batch(peer: Peer, kind: Kind, blobs: Sequence[bytes], ticket: bytes) -> None:
+async def _deliver_batch(peer: "Peer", kind: Kind, blobs: Sequence[bytes], ticket: bytes) -> None:
     pending = {cid_of(blob): blob for blob in blobs}
     holders: dict[bytes, set[bytes]] = {cid: set() for cid in pending}
     failure: PeerloomError = UnreachableError("the network has no edges")
@@ -86,7 +89,7 @@ async def _deliver_batch(peer: Peer, kind: Kind, blobs: Sequence[bytes], ticket:
     raise failure
 
 
-async def _credit(peer: Peer, receipts: Sequence[bytes], holders: dict[bytes, set[bytes]]) -> None:
+async def _credit(peer: "Peer", receipts: Sequence[bytes], holders: dict[bytes, set[bytes]]) -> None:
     """Verify receipts until each blob has its quorum."""
     refreshed = False
     for signed in receipts:

@@ -1,7 +1,6 @@
-"""Loops that outlive their failures, and the signal that wakes them."""
+"""Loops and batches of work that outlive their failures."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
@@ -17,21 +16,6 @@ R = TypeVar("R")
 _RETRY_S = 5.0
 
 logger = logging.getLogger(__name__)
-
-
-class Alarm:
-    """An event that resets as its one waiter wakes."""
-
-    def __init__(self) -> None:
-        self._event = trio.Event()
-
-    def ring(self) -> None:
-        self._event.set()
-
-    async def wait(self, timeout_s: float = math.inf) -> None:
-        with trio.move_on_after(timeout_s):
-            await self._event.wait()
-        self._event = trio.Event()
 
 
 async def repeat(step: Callable[[], Awaitable[None]], counters: Counter[str]) -> None:

@@ -8,6 +8,7 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -30,7 +31,9 @@ from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.blobs import fetch_blob
 from peerloom.netflow.cid import check_cid
 from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError, UnreachableError, UntrustedError
-from peerloom.netflow.peer import Peer
+
+if TYPE_CHECKING:
+    from peerloom.netflow.peer import Peer
 
 _POLL_S = 5.0  # One edge in turn, in case gossip was lost.
 _REREADS = 3  # An honest edge stops listing what it could not serve.
@@ -40,7 +43,9 @@ logger = logging.getLogger(__name__)
 
 
 class Puller:
-    def __init__(self, peer: Peer, holdings: Holdings, kinds: Collection[Kind], *, replaced_keys: bool = False) -> None:
+    def __init__(
+        self, peer: "Peer", holdings: Holdings, kinds: Collection[Kind], *, replaced_keys: bool = False
+    ) -> None:
         self.on_page: Callable[[bytes, Page], None] = lambda edge, page: None
         self._peer = peer
         self._holdings = holdings

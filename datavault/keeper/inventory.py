@@ -55,6 +55,7 @@ class Inventory(Holdings):
         "CREATE TABLE claims (tag BLOB UNIQUE, token BLOB, seq INT, since REAL)",
         "CREATE INDEX claims_by_seq ON claims (seq)",
     )
+    TAGGED = (*Holdings.TAGGED, "losses")
 
     def __init__(self, folder: Path, trust: TrustStore, seams: Seams, quota_bytes: int | None = None) -> None:
         self.leaving = False
@@ -96,7 +97,9 @@ class Inventory(Holdings):
         """Store what there is room for, and return the CIDs that may go on a receipt. Only shards meet the quota."""
         with self.writing():
             kept = self._fitting(blobs)
-            unproven = {blob.cid: blob for blob in kept if blob.kind == Kind.TOKEN and not self.knows_tag(blob.tag)}
+            tokens = [blob for blob in kept if blob.kind == Kind.TOKEN]
+            known = self.known_tags([token.tag for token in tokens])
+            unproven = {token.cid: token for token in tokens if token.tag not in known}
             refused = self._claim(list(unproven.values()), announce=True)
             self.take([blob for blob in kept if blob.cid not in unproven])
             return [blob.cid for blob in kept if blob.cid not in refused]
@@ -108,14 +111,12 @@ class Inventory(Holdings):
             claimed = self.rows_among("SELECT token FROM claims WHERE tag IN (%s)", tags)
             super().take([*(token_blob(token) for (token,) in claimed), *blobs])
 
-    def remove(self, stored: Stored) -> None:
-        super().remove(stored)
-        self.sql.execute("DELETE FROM copies WHERE blob = ?", (stored.id,))
-        if stored.kind == Kind.SHARD:
-            self.sql.execute("REPLACE INTO losses VALUES (?, ?, NULL)", (stored.cid, stored.tag))
-
-    def knows_tag(self, tag: bytes) -> bool:
-        return super().knows_tag(tag) or self.value("SELECT 1 FROM losses WHERE tag = ?", tag) is not None
+    def remove(self, found: Sequence[Stored]) -> None:
+        ids = [stored.id for stored in found]
+        statement = f"REPLACE INTO losses SELECT cid, tag, NULL FROM blobs WHERE +kind = {Kind.SHARD} AND id IN (%s)"
+        self.rows_among(statement, ids)
+        self.rows_among("DELETE FROM copies WHERE blob IN (%s)", ids)
+        super().remove(found)
 
     def publish(self) -> int:
         """Give what is new its place in the journal, in random order. Returns the last place."""
@@ -190,18 +191,17 @@ class Inventory(Holdings):
         where = "state != 0 AND blob NOT IN (SELECT id FROM blobs WHERE kind > 1)"
         self.change(f"UPDATE copies SET state = 0 WHERE {where if everything else 'state != 1 AND state = 2'}")
 
-    def hand_over(self, cids: Iterable[bytes]) -> None:
+    def hand_over(self, cids: Sequence[bytes]) -> None:
         with self.writing():
-            for stored in filter(None, map(self.find, cids)):
-                self.remove(stored)
+            self.remove(self.select_among("cid IN (%s)", cids))
 
     def _fitting(self, blobs: Sequence[Blob]) -> list[Blob]:
         room = self.room_bytes()
         if sum(self.cost(len(blob.data)) for blob in blobs) <= room:
             return list(blobs)
-        kept = []
+        kept, gone = [], self.gone(blobs)
         for blob in blobs:
-            if blob.kind == Kind.SHARD and not self.is_gone(blob.cid, blob.tag) and not self.get(blob.cid):
+            if blob.kind == Kind.SHARD and blob.cid not in gone and not self.get(blob.cid):
                 if (cost := self.cost(len(blob.data))) > room:
                     self._room_refused = cost
                     continue
@@ -242,18 +242,19 @@ class Inventory(Holdings):
             self.change(query, holder_mark(edge))
         self.note_holder(edge, [entry.cid for entry in page.held if entry.kind == Kind.SHARD], True)
         self.note_holder(edge, page.lost, False)
-        tokens = map(token_blob, page.claims)
-        self._claim([token for token in tokens if not self.is_erased(token.tag)], announce=False)
+        tokens = list(map(token_blob, page.claims))
+        erased = self.erased([token.tag for token in tokens])
+        self._claim([token for token in tokens if token.tag not in erased], announce=False)
 
     def _added(self, blobs: Sequence[Blob], first_id: int) -> None:
         super()._added(blobs, first_id)
         self.sql.execute("INSERT INTO copies SELECT id, NULL, kind > 1, '' FROM blobs WHERE id >= ?", (first_id,))
         self.rows_among("DELETE FROM losses WHERE cid IN (%s)", [blob.cid for blob in blobs])
 
-    def _erase(self, tag: bytes) -> None:
-        super()._erase(tag)
-        self.sql.execute("DELETE FROM losses WHERE tag = ?", (tag,))
-        self.sql.execute("DELETE FROM claims WHERE tag = ?", (tag,))
+    def _erase(self, tags: Sequence[bytes]) -> None:
+        super()._erase(tags)
+        self.rows_among("DELETE FROM losses WHERE tag IN (%s)", tags)
+        self.rows_among("DELETE FROM claims WHERE tag IN (%s)", tags)
 
     def _opened(self, fresh: bool) -> None:
         if fresh:

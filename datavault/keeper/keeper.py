@@ -5,7 +5,7 @@ from typing import Any
 
 import trio
 
-from peerloom.datavault.exchange.chores import Alarm, repeat
+from peerloom.datavault.exchange.chores import repeat
 from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, Cursor, Page
 from peerloom.datavault.exchange.puller import Puller
 from peerloom.datavault.keeper.check import EdgeCheckReport, check_edge
@@ -20,6 +20,7 @@ from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store import scrub
 from peerloom.datavault.store.blob import Kind
 from peerloom.netflow.peer import Peer
+from peerloom.netflow.waking import Signal
 
 EVERYWHERE = (Kind.CHUNK, Kind.RECORD, Kind.ORDER, Kind.TOKEN)
 _TICK_S = 5.0  # Time alone can end a grace period, and another process can find damage.
@@ -32,17 +33,17 @@ class Keeper:
         self.inventory = Inventory(folder, peer.trust, peer.seams, quota_bytes)
         self._peer = peer
         self._offload = peer.seams.offload
-        self._news = Alarm()
+        self._news = Signal()
         self._announced: tuple[Cursor, bool, bool] = (self.inventory.head(), False, False)
         self._unsettled = 0
         self._neighbours = Neighbours(peer, self.inventory)
-        self._couriers = Couriers(peer, self.inventory, self._neighbours, self._news.ring)
+        self._couriers = Couriers(peer, self.inventory, self._neighbours, self._news.fire)
         self.repair = Repair(peer, self.inventory, self._neighbours, self._couriers)
         self.puller = Puller(peer, self.inventory, EVERYWHERE)
         self.puller.on_page = self._heard
         self._drain = Drain(peer, self.inventory, self._neighbours, self._couriers, self.repair)
         Intake(peer, self._couriers, self._neighbours)
-        Lending(peer, self.inventory, self._news.ring)
+        Lending(peer, self.inventory, self._news.fire)
 
     async def run(self, task_status: Any = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:

@@ -23,6 +23,7 @@ from peerloom.datavault.exchange.methods import (
 from peerloom.datavault.keeper.inventory import Inventory
 from peerloom.datavault.keeper.proofs import prove
 from peerloom.datavault.store.blob import Kind
+from peerloom.datavault.store.blobs import size_of
 from peerloom.netflow.blobs import serve_blobs
 from peerloom.netflow.errors import RefusedError
 from peerloom.netflow.methods import Caller
@@ -65,10 +66,8 @@ class Lending:
 
     async def _get(self, caller: Caller, request: Cids) -> Blobs:
         def read() -> Blobs:
-            found = map(self._inventory.find, request.cids)
-            first = next(batches(found, lambda stored: stored.size if stored else 0), [])
-            blobs = [stored and self._inventory.load(stored) for stored in first]
-            return Blobs(tuple(blob.data if blob else b"" for blob in blobs))
+            first = next(batches(self._inventory.find_each(request.cids), size_of), [])
+            return Blobs(tuple(blob.data if blob else b"" for blob in self._inventory.load_each(first)))
 
         return await self._offload(read)
 

@@ -19,7 +19,7 @@ _SAMPLE_BYTES = 8 * 2**20
 
 def prove(inventory: Inventory, challenge: Challenge, edge: bytes) -> list[bytes]:
     """The proofs that `edge` should give, from the copies here."""
-    blobs = map(inventory.get, challenge.cids)
+    blobs = inventory.load_each(inventory.find_each(challenge.cids))
     return [hashlib.sha256(challenge.nonce + edge + blob.data).digest() if blob else b"" for blob in blobs]
 
 

@@ -6,16 +6,22 @@ remembers to overwrite them until that is done. Every read is checked against th
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
+from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.store import packs
 from peerloom.datavault.store.blob import Blob, Kind
 from peerloom.datavault.store.index import Index
 from peerloom.datavault.store.packs import HEADER_BYTES
 from peerloom.netflow.cid import cid_of, cid_text
 from peerloom.netflow.seams import Seams
+
+_SELECT = """SELECT blobs.id, kind, cid, tag, blobs.size, name, offset
+    FROM blobs CROSS JOIN packs ON packs.id = pack WHERE """
+_SPANS = f"SELECT name, offset, blobs.size + {HEADER_BYTES} FROM blobs CROSS JOIN packs ON packs.id = pack"
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +41,10 @@ class Totals(NamedTuple):
     sizes: dict[int, int]
     pack_bytes: int  # With headers, and the zeros that compaction has yet to reclaim.
     damaged: int
+
+
+def size_of(stored: Stored | None) -> int:
+    return stored.size if stored else 0
 
 
 def _count(row: str, sign: str) -> str:
@@ -84,13 +94,17 @@ class BlobStore(Index):
         super().__init__(folder, seams.disk)
 
     def select(self, where: str, *values: object) -> list[Stored]:
-        query = (
-            "SELECT blobs.id, kind, cid, tag, blobs.size, name, offset FROM blobs CROSS JOIN packs ON packs.id = pack"
-        )
-        return list(map(Stored._make, self.rows(f"{query} WHERE {where}", *values)))
+        return list(map(Stored._make, self.rows(_SELECT + where, *values)))
+
+    def select_among(self, where: str, among: Sequence[object]) -> list[Stored]:
+        return list(map(Stored._make, self.rows_among(_SELECT + where, among)))
 
     def find(self, cid: bytes) -> Stored | None:
         return next(iter(self.select("cid = ?", cid)), None)
+
+    def find_each(self, cids: Sequence[bytes]) -> list[Stored | None]:
+        found = {stored.cid: stored for stored in self.select_among("cid IN (%s)", cids)}
+        return list(map(found.get, cids))
 
     def has(self, cid: bytes) -> bool:
         return self.value("SELECT 1 FROM blobs WHERE cid = ?", cid) is not None
@@ -106,13 +120,27 @@ class BlobStore(Index):
 
     def get_many(self, cids: Sequence[bytes]) -> list[Blob]:
         """Those that are here and intact."""
-        return list(filter(None, map(self.get, cids)))
+        return list(filter(None, self.load_each(self.find_each(cids))))
 
     def load(self, stored: Stored) -> Blob | None:
-        with self.reading():
-            if self._file is not None:
-                self._file.flush()  # This transaction may have written it.
-            head, data = packs.read(self._packs / stored.pack, stored.offset, stored.size)
+        return next(self.load_each([stored]))
+
+    def load_each(self, found: Iterable[Stored | None]) -> Iterator[Blob | None]:
+        """As `get` for each. It reads a message's worth at a time, and writers get their turn in between."""
+        for run in batches(found, size_of):
+            by_pack: dict[str, list[Stored]] = {}
+            for stored in filter(None, run):
+                by_pack.setdefault(stored.pack, []).append(stored)
+            read: dict[Stored, tuple[bytes, bytes]] = {}
+            with self.reading():
+                if self._file is not None:
+                    self._file.flush()  # This transaction may have written it.
+                for name, group in by_pack.items():
+                    spans = [(stored.offset, stored.size) for stored in group]
+                    read.update(zip(group, packs.read(self._packs / name, spans), strict=True))
+            yield from [stored and self._checked(stored, *read[stored]) for stored in run]
+
+    def _checked(self, stored: Stored, head: bytes, data: bytes) -> Blob | None:
         blob = Blob(Kind(stored.kind), stored.cid, stored.tag, data)
         intact = cid_of(data) == stored.cid
         if intact and head == packs.header(stored.pack, blob):
@@ -125,7 +153,7 @@ class BlobStore(Index):
             if intact:
                 self._move(stored, blob)
                 return blob
-            self.remove(stored)
+            self.remove([stored])
             self.note_missing(stored.cid, stored.kind, stored.tag)
         return None
 
@@ -136,16 +164,16 @@ class BlobStore(Index):
     def add(self, blobs: Sequence[Blob]) -> None:
         """Store up to LIST_MAX blobs, inside a transaction. A repeat is checked, and replaces a damaged copy."""
         new = {blob.cid: blob for blob in blobs}
-        for cid in sorted(self.among(list(new))):
-            if self.get(cid):
-                del new[cid]
+        for held in self.get_many(list(new)):
+            del new[held.cid]
         if new:
             self._index([(blob, *self._append(blob)) for blob in new.values()])
 
-    def remove(self, stored: Stored) -> None:
-        """Forget a blob, inside a transaction. Its bytes are overwritten when that ends."""
-        self.sql.execute("DELETE FROM blobs WHERE id = ?", (stored.id,))
-        self._shred(stored.pack, stored.offset, HEADER_BYTES + stored.size)
+    def remove(self, found: Sequence[Stored]) -> None:
+        """Forget blobs, inside a transaction. Their bytes are overwritten when that ends."""
+        ids = [stored.id for stored in found]
+        self.rows_among(f"INSERT INTO shreds {_SPANS} WHERE blobs.id IN (%s)", ids)
+        self.rows_among("DELETE FROM blobs WHERE id IN (%s)", ids)
 
     def note_missing(self, cid: bytes, kind: int, tag: bytes | None) -> None:
         self.change("INSERT OR IGNORE INTO missing VALUES (?, ?, ?)", cid, kind, tag)
@@ -159,8 +187,9 @@ class BlobStore(Index):
             for number, name in self.rows(query, waste):
                 if number == self.value("SELECT max(id) FROM packs"):
                     self._start_pack()
-                for stored in self.select("pack = ?", number):
-                    if (blob := self.load(stored)) and self.find(stored.cid) == stored:
+                found = self.select("pack = ?", number)
+                for stored, blob in zip(found, self.load_each(found), strict=True):
+                    if blob and self.find(stored.cid) == stored:
                         self._move(stored, blob, shred=False)
                 self.sql.execute("DELETE FROM packs WHERE id = ?", (number,))
                 self._shred(name, 0, None)
@@ -254,18 +283,16 @@ class BlobStore(Index):
         self.refresh_totals()
 
     def refresh_totals(self) -> None:
-        totals = self.rows("SELECT kind, count, size FROM totals")
-        self.totals = Totals(
-            {kind: count for kind, count, _ in totals},
-            {kind: size for kind, _, size in totals},
-            self.setting("pack_bytes"),
-            self.value("SELECT count(*) FROM missing WHERE tag IS NOT NULL"),
+        (_, damaged, pack_bytes), *kinds = self.rows(
+            """SELECT 0, count(*), (SELECT value FROM settings WHERE name = 'pack_bytes') FROM missing
+            WHERE tag IS NOT NULL UNION ALL SELECT kind, count, size FROM totals ORDER BY 1"""
         )
+        counts, sizes = {kind: count for kind, count, _ in kinds}, {kind: size for kind, _, size in kinds}
+        self.totals = Totals(counts, sizes, pack_bytes, damaged)
 
     def _overwrite(self) -> None:
-        for (name,) in self.rows("SELECT DISTINCT pack FROM shreds"):
-            path = self._packs / name
-            spans = self.rows("SELECT offset, length FROM shreds WHERE pack = ?", name)
+        for name, rows in groupby(self.rows("SELECT * FROM shreds ORDER BY pack, offset"), lambda row: row[0]):
+            path, spans = self._packs / name, [row[1:] for row in rows]
             if not path.exists():
                 continue
             whole = any(length is None for _, length in spans)

@@ -15,7 +15,6 @@ from peerloom.datavault.store.blob import Blob, Kind, token_blob
 from peerloom.datavault.store.blobs import BlobStore
 from peerloom.datavault.store.index import LIST_MAX
 from peerloom.datavault.store.packs import PACK_BYTES
-from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.netflow.wire import decode
@@ -30,6 +29,7 @@ class Holdings(BlobStore):
         "CREATE INDEX orders_by_tag ON orders (tag)",
         "CREATE TABLE cursors (edge BLOB PRIMARY KEY, epoch BLOB, seq INT) WITHOUT ROWID",
     )
+    TAGGED: ClassVar[Sequence[str]] = ("blobs", "orders", "missing")  # The tables that can prove a token.
 
     def __init__(self, folder: Path, trust: TrustStore, seams: Seams) -> None:
         self.trust = trust
@@ -43,10 +43,7 @@ class Holdings(BlobStore):
                 self.add([blob for blob in batch if blob.kind not in _CONTENT])
                 self._act()
                 content = [blob for blob in batch if blob.kind in _CONTENT]
-                query = f"SELECT tag FROM blobs WHERE +kind = {Kind.TOKEN} AND tag IN (%s)"
-                erased = {tag for (tag,) in self.rows_among(query, [blob.tag for blob in content])}
-                gone = self.ordered_out([blob.cid for blob in content])
-                gone.update(blob.cid for blob in content if blob.tag in erased)
+                gone = self.gone(content)
                 self.rows_among("DELETE FROM missing WHERE cid IN (%s)", sorted(gone))
                 self.add([blob for blob in content if blob.cid not in gone])
 
@@ -54,17 +51,19 @@ class Holdings(BlobStore):
         query = "SELECT cid FROM orders WHERE epoch >= ? AND action != 'restore' AND cid IN (%s)"
         return {cid for (cid,) in self.rows_among(query, cids, self._epoch())}
 
-    def is_gone(self, cid: bytes, tag: bytes | None) -> bool:
-        return self.is_erased(tag) or bool(self.ordered_out([cid]))
+    def erased(self, tags: Sequence[bytes]) -> set[bytes]:
+        query = f"SELECT tag FROM blobs WHERE +kind = {Kind.TOKEN} AND tag IN (%s)"
+        return {tag for (tag,) in self.rows_among(query, tags)}
 
-    def is_erased(self, tag: bytes | None) -> bool:
-        return self.value(f"SELECT 1 FROM blobs WHERE tag = ? AND +kind = {Kind.TOKEN}", tag) is not None
+    def gone(self, blobs: Sequence[Blob]) -> set[bytes]:
+        """The CIDs of those that a token or an order keeps out."""
+        erased = self.erased([blob.tag for blob in blobs])
+        return self.ordered_out([blob.cid for blob in blobs]) | {blob.cid for blob in blobs if blob.tag in erased}
 
-    def knows_tag(self, tag: bytes) -> bool:
-        """Whether a token with this tag belongs to a shard that was ever here, or that an order names."""
-        query = """SELECT 1 FROM blobs WHERE tag = ?1 UNION ALL SELECT 1 FROM orders WHERE tag = ?1
-            UNION ALL SELECT 1 FROM missing WHERE tag = ?1 LIMIT 1"""
-        return self.value(query, tag) is not None
+    def known_tags(self, tags: Sequence[bytes]) -> set[bytes]:
+        """Those that belong to a shard that was ever here, or that an order names."""
+        queries = (f"SELECT tag FROM {table} WHERE tag IN (%s)" for table in self.TAGGED)
+        return {tag for query in queries for (tag,) in self.rows_among(query, tags)}
 
     def lacking(self, entries: Sequence[Entry]) -> list[Entry]:
         cids = [entry.cid for entry in entries]
@@ -79,7 +78,9 @@ class Holdings(BlobStore):
     def hear(self, edge: bytes, page: Page) -> None:
         """Act on a page of an edge's journal, once the blobs that it lists have been fetched."""
         with self.writing():
-            self.take([token_blob(token) for token in page.claims if self.knows_tag(erasure_tag(token))])
+            claims = list(map(token_blob, page.claims))
+            known = self.known_tags([claim.tag for claim in claims])
+            self.take([claim for claim in claims if claim.tag in known])
             self._heard(edge, page, anew=page.cursor.epoch != self.cursor(edge).epoch)
             self.change("REPLACE INTO cursors VALUES (?, ?, ?)", edge, page.cursor.epoch, page.cursor.seq)
 
@@ -112,11 +113,8 @@ class Holdings(BlobStore):
                 elif blob.kind == Kind.RECORD:
                     self._keep_newest_signature(blob)
                 self._learn(blob)
-            for blob in facts:
-                if blob.kind == Kind.TOKEN:
-                    self._erase(blob.tag)
-            for cid in dict.fromkeys(ordered):
-                self._obey(cid)
+            self._erase([blob.tag for blob in facts if blob.kind == Kind.TOKEN])
+            self._obey(list(dict.fromkeys(ordered)))
 
     def _note_order(self, blob: Blob) -> list[bytes]:
         signed = opened(blob.data)
@@ -130,26 +128,25 @@ class Holdings(BlobStore):
             self.set_setting("order_epoch", signed.epoch)
             for stored in self.of_kind(Kind.ORDER):
                 if (older := self.load(stored)) and opened(older.data).epoch < signed.epoch:
-                    self.remove(stored)
+                    self.remove([stored])
         return [cid for cid, _ in order.blobs]
 
     def _keep_newest_signature(self, blob: Blob) -> None:
         twins = self.select("tag = ? AND +kind = ?", blob.tag, blob.kind)
         if len(twins) > 1:
             epochs = [(opened(twin.data).epoch, stored) for stored in twins if (twin := self.load(stored))]
-            for _, stored in sorted(epochs)[:-1]:
-                self.remove(stored)
+            self.remove([stored for _, stored in sorted(epochs)[:-1]])
 
     def _learn(self, blob: Blob) -> None:
         """Called for each new record, order, token and note, before tokens and orders are carried out."""
 
-    def _erase(self, tag: bytes) -> None:
-        for stored in self.select(f"tag = ? AND +kind = {Kind.SHARD}", tag):
-            self.remove(stored)
-        self.sql.execute(f"DELETE FROM missing WHERE tag = ? AND kind = {Kind.SHARD}", (tag,))
+    def _erase(self, tags: Sequence[bytes]) -> None:
+        self.remove(self.select_among(f"+kind = {Kind.SHARD} AND tag IN (%s)", tags))
+        self.rows_among(f"DELETE FROM missing WHERE kind = {Kind.SHARD} AND tag IN (%s)", tags)
 
-    def _obey(self, cid: bytes) -> None:
-        if self.is_gone(cid, None):
-            self.sql.execute("DELETE FROM missing WHERE cid = ?", (cid,))
-            if (stored := self.find(cid)) and stored.kind in _CONTENT:
-                self.remove(stored)
+    def _obey(self, cids: Sequence[bytes]) -> None:
+        self._discard_content(sorted(self.ordered_out(cids)))
+
+    def _discard_content(self, cids: Sequence[bytes]) -> None:
+        self.rows_among("DELETE FROM missing WHERE cid IN (%s)", cids)
+        self.remove([stored for stored in self.find_each(cids) if stored and stored.kind in _CONTENT])

@@ -63,7 +63,7 @@ class Index:
                 raise StorageError(f"the vault in {self.folder} is closed")
             self._depth += 1
             try:
-                if not self._path.exists() or self._path.stat().st_ino != self._inode:
+                if not self._is_current():
                     self._open()
                 yield
             except (OSError, sqlite3.DatabaseError) as error:
@@ -135,6 +135,12 @@ class Index:
                     raise
             self.value("SELECT 1")
 
+    def _is_current(self) -> bool:
+        try:
+            return self._path.stat().st_ino == self._inode
+        except FileNotFoundError:
+            return False
+
     def _open(self) -> None:
         self._disconnect()
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -154,6 +160,7 @@ class Index:
         self.sql: sqlite3.Connection = self.disk.database(self._path).conn
         self._inode = self._path.stat().st_ino
         try:
+            self.sql.execute("PRAGMA temp_store = MEMORY")  # Or each long statement keeps its undo log in a file.
             with self.writing():
                 version = self.value("PRAGMA user_version")
                 if version:

@@ -10,7 +10,8 @@ import hashlib
 import mmap
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,16 +71,24 @@ def scan(path: Path, start: int = 0) -> Iterator[Found]:
             yield from parse(path.name, content, start)
 
 
-def read(path: Path, offset: int, size: int) -> tuple[bytes, bytes]:
-    """The header and the data at `offset`, unchecked. What the disk has lost comes back short or empty."""
+def read(path: Path, spans: Sequence[tuple[int, int]]) -> list[tuple[bytes, bytes]]:
+    """The header and the data at each (offset, size), unchecked. What the disk has lost comes back short or empty."""
+    found = [(b"", b"")] * len(spans)
+    with _unless_lost(), path.open("rb", buffering=0) as file:
+        for place, (offset, size) in enumerate(spans):
+            with _unless_lost():
+                file.seek(offset)
+                found[place] = file.read(HEADER_BYTES), file.read(size)
+    return found
+
+
+@contextmanager
+def _unless_lost() -> Iterator[None]:
     try:
-        with path.open("rb", buffering=0) as file:
-            file.seek(offset)
-            return file.read(HEADER_BYTES), file.read(size)
+        yield
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.EIO):
-            return b"", b""
-        raise  # Running out of descriptors, say, is no sign of damage.
+        if error.errno not in (errno.ENOENT, errno.EIO):
+            raise  # Running out of descriptors, say, is no sign of damage.
 
 
 def zero(path: Path, spans: list[tuple[int, int]]) -> None:

@@ -7,6 +7,7 @@ import trio
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.puller import Puller
 from peerloom.datavault.policy import policy_of
+from peerloom.datavault.store.blobs import size_of
 from peerloom.datavault.store.holdings import Holdings
 
 _STEP_BYTES = 4 * 2**20
@@ -32,9 +33,8 @@ class CheckReport:
 def _read_after(holdings: Holdings, last_id: int) -> tuple[int, int, int]:
     """Verify the next few blobs. Returns the last one's id, their count and their size."""
     found = holdings.select("blobs.id > ? ORDER BY blobs.id LIMIT 256", last_id)
-    step = next(batches(found, lambda stored: stored.size, size=_STEP_BYTES), [])
-    for stored in step:
-        holdings.load(stored)
+    step = next(batches(found, size_of, size=_STEP_BYTES), [])
+    list(holdings.load_each(step))
     return (step[-1].id if step else 0), len(step), sum(stored.size for stored in step)
 
 

@@ -23,6 +23,8 @@ from peerloom.netflow.wire import encode
 
 BUNDLE_BYTES = 16 * 2**20  # An erasure rewrites this much for each bundle that it touches.
 BUNDLE_SHARDS_MAX = 10_000  # Its manifest fits one part of a record.
+_AHEAD_BYTES = 2**20  # An object store sends about this much in the time that it takes to answer.
+_NOTHING_AHEAD = ("", 0, b"")  # A bundle's name, an offset, and the bytes from there.
 
 
 def normal_url(url: str) -> str:
@@ -57,6 +59,7 @@ def _filesystem(url: str) -> Iterator[tuple[Any, str]]:
 class Archive:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
+        self._ahead = _NOTHING_AHEAD
 
     def prepare(self, url: str) -> None:
         with _filesystem(url) as (filesystem, root):
@@ -69,19 +72,24 @@ class Archive:
         mirror = self._mirror
         with self._lock():
             blobs = mirror.get_many(cids)
-            if new := [blob for blob in blobs if self.read(blob.cid, url) is None]:
+            there = {cid for cid, copy in self.read_many(cids, url) if copy}
+            if new := [blob for blob in blobs if blob.cid not in there]:
                 self._bundle(url, new)
             mirror.order("archive", [(blob.cid, blob.tag) for blob in blobs])
         return blobs
 
-    def read(self, cid: bytes, url: str | None = None) -> Blob | None:
-        """An intact archived copy, if there is one. Raises if the only places that could have it are out of reach."""
+    def read(self, cid: bytes, url: str | None = None, *, ahead: bool = False) -> Blob | None:
+        """An intact archived copy, if there is one. Raises if the only places that could have it are out of reach.
+
+        With `ahead`, the bytes may come from an earlier download, so they do not show that the archive has them.
+        """
+        fetch = self._fetch_ahead if ahead else self._fetch
         query = "SELECT url, name, offset, size FROM archived JOIN bundles ON id = bundle WHERE cid = ? AND NOT erased"
         failure = None
         for place, name, offset, size in self._mirror.rows(f"{query} ORDER BY id DESC", cid):
             if url in (None, place):
                 try:
-                    data = self._fetch(place, name, offset + HEADER_BYTES, offset + HEADER_BYTES + size)
+                    data = fetch(place, name, offset + HEADER_BYTES, offset + HEADER_BYTES + size)
                 except PeerloomError as error:
                     failure = error
                     continue
@@ -91,18 +99,18 @@ class Archive:
             raise failure
         return None
 
-    def read_many(self, cids: Sequence[bytes]) -> Iterator[tuple[bytes, Blob | None]]:
+    def read_many(self, cids: Sequence[bytes], url: str | None = None) -> Iterator[tuple[bytes, Blob | None]]:
         """As `read` for each, with one download for each bundle."""
         query = """SELECT cid, url, name, offset, size, max(id) FROM archived JOIN bundles ON id = bundle
-            WHERE NOT erased AND cid IN (%s) GROUP BY cid"""
-        bundles: dict[tuple[str, str], list[tuple[bytes, int, int]]] = {}
-        for cid, url, name, offset, size, _ in self._mirror.rows_among(query, cids):
-            bundles.setdefault((url, name), []).append((cid, offset + HEADER_BYTES, size))
-        for (url, name), shards in bundles.items():
-            content = self._fetch(url, name) or b""
-            for cid, start, size in shards:
+            WHERE NOT erased AND url = coalesce(?, url) AND cid IN (%s) GROUP BY cid"""
+        bundles: dict[tuple[str, str], list[tuple[int, int, bytes]]] = {}
+        for cid, place, name, offset, size, _ in self._mirror.rows_among(query, cids, url):
+            bundles.setdefault((place, name), []).append((offset + HEADER_BYTES, size, cid))
+        for (place, name), shards in bundles.items():
+            content = self._fetch(place, name) or b""
+            for start, size, cid in sorted(shards):
                 data = content[start : start + size]
-                yield cid, shard_blob(data) if cid_of(data) == cid else self.read(cid)
+                yield cid, shard_blob(data) if cid_of(data) == cid else self.read(cid, url)
 
     def apply_erasures(self) -> None:
         """Overwrite erased shards. A bundle that is out of reach stays on the list, and the first error is raised."""
@@ -112,6 +120,7 @@ class Archive:
             try:
                 with self._lock():
                     erased = mirror.rows("SELECT cid, offset, size FROM archived WHERE erased AND bundle = ?", bundle)
+                    self._ahead = _NOTHING_AHEAD
                     if erased:
                         self._overwrite(url, name, erased)
                     with mirror.writing():
@@ -160,9 +169,8 @@ class Archive:
                 self._mirror.disk.sync(Path(f"{path}.part"))
             if filesystem.cat_file(f"{path}.part") != content:
                 filesystem.rm_file(f"{path}.part")
-            elif (
-                filesystem.async_impl
-            ):  # An object store. Its `mv` ends in a bulk delete, which some S3 servers refuse.
+            elif filesystem.async_impl:
+                # An object store. Its `mv` ends in a bulk delete, which some S3 servers refuse.
                 filesystem.cp_file(f"{path}.part", path)
                 filesystem.rm_file(f"{path}.part")
             else:
@@ -171,6 +179,15 @@ class Archive:
                 self._mirror.disk.sync(Path(root))
         if self._fetch(url, name) != content:
             raise UnreachableError(f"the archive {shown_url(url)} did not return what was written to it")
+
+    def _fetch_ahead(self, url: str, name: str, start: int, end: int) -> bytes:
+        """A reader that moves forward through a bundle gets many shards for each request."""
+        last_name, first, content = self._ahead
+        is_onward = name == last_name and first < start <= first + len(content) + _AHEAD_BYTES
+        if not is_onward or end > first + len(content):
+            first, content = start, self._fetch(url, name, start, end + (_AHEAD_BYTES if is_onward else 0)) or b""
+            self._ahead = name, first, content
+        return content[start - first : end - first]
 
     def _fetch(self, url: str, name: str, start: int | None = None, end: int | None = None) -> bytes | None:
         with _filesystem(url) as (filesystem, root):

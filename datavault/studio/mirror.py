@@ -64,6 +64,7 @@ class Mirror(Holdings):
         "CREATE INDEX archived_by_tag ON archived (tag)",
         "CREATE INDEX archived_erased ON archived (bundle) WHERE erased",
     )
+    TAGGED = (*Holdings.TAGGED, "archived")
     KEEPS_TAILS = False
 
     def __init__(self, folder: Path, trust: TrustStore, keys: StudioKeys, seams: Seams) -> None:
@@ -109,13 +110,11 @@ class Mirror(Holdings):
                 number = self._next_number(self.setting(f"order/{self.trust.trust.release_epoch}"))
                 body = encode(Order(number, action, tuple(batch)))
                 self.originate([sign(Kind.ORDER, body, self.keys.release, self.trust.trust)])
+                cids = [cid for cid, _ in batch]
                 if action in ("archive", "retire"):
-                    for cid, _ in batch:
-                        if stored := self.find(cid):
-                            self.remove(stored)
-                        self.change("DELETE FROM missing WHERE cid = ?", cid)
-                        if action == "retire":
-                            self._unlist("cid", cid, "retired")
+                    self._discard_content(cids)
+                if action == "retire":
+                    self._unlist("cid", cids, "retired")
 
     def sign_again(self) -> None:
         """After a rotation of the release key, vouch with the new key for the records and orders held."""
@@ -137,9 +136,6 @@ class Mirror(Holdings):
                 if blob := self.get(cid):
                     self._open_record(blob)
 
-    def knows_tag(self, tag: bytes) -> bool:
-        return super().knows_tag(tag) or self.value("SELECT 1 FROM archived WHERE tag = ?", tag) is not None
-
     def _restate_orders(self, epoch: int) -> None:
         """Sign what the older orders came to. One against a shard that is still listed cannot have been made here."""
         older = "epoch < ? AND action != 'restore'"
@@ -160,26 +156,25 @@ class Mirror(Holdings):
 
     def _added(self, blobs: Sequence[Blob], first_id: int) -> None:
         super()._added(blobs, first_id)
-        self._list(f"SELECT cid, tag, size FROM blobs WHERE id >= ?2 AND +kind = {Kind.SHARD}", first_id)
+        shards = [blob.cid for blob in blobs if blob.kind == Kind.SHARD]
+        self._list("SELECT cid, tag, size FROM blobs WHERE cid IN (%s) ORDER BY id", shards)
 
-    def _list(self, query: str, value: object) -> None:
+    def _list(self, query: str, cids: Sequence[bytes]) -> None:
         last_id = self.value("SELECT max(id) FROM listed") or 0
-        if self.change(f"INSERT OR IGNORE INTO listed SELECT NULL, *, ?1 FROM ({query})", self.seams.now(), value):
-            self.change("INSERT INTO events SELECT NULL, cid, 'arrived' FROM listed WHERE id > ?", last_id)
+        self.rows_among(f"INSERT OR IGNORE INTO listed SELECT NULL, *, ? FROM ({query})", cids, self.seams.now())
+        self.change("INSERT INTO events SELECT NULL, cid, 'arrived' FROM listed WHERE id > ?", last_id)
 
-    def _unlist(self, column: str, value: bytes, kind: str) -> list[bytes]:
-        cids = [cid for (cid,) in self.rows(f"SELECT cid FROM listed WHERE {column} = ?", value)]
-        self.change(f"DELETE FROM listed WHERE {column} = ?", value)
+    def _unlist(self, column: str, values: Sequence[bytes], kind: str) -> list[bytes]:
+        cids = [cid for (cid,) in self.rows_among(f"SELECT cid FROM listed WHERE {column} IN (%s)", values)]
+        self.rows_among("DELETE FROM listed WHERE cid IN (%s)", cids)
         self.sql.executemany("INSERT INTO events VALUES (NULL, ?, ?)", [(cid, kind) for cid in cids])
         return cids
 
-    def _list_if_archived(self, cid: bytes) -> None:
+    def _list_if_archived(self, cids: Sequence[bytes]) -> None:
         """A manifest is written before its bundle, so only the order that follows says that the bundle is good."""
-        self._list(
-            """SELECT cid, archived.tag, size FROM archived JOIN orders USING (cid)
-            WHERE cid = ?2 AND action = 'archive' AND NOT erased""",
-            cid,
-        )
+        query = """SELECT cid, archived.tag, size FROM archived CROSS JOIN orders USING (cid)
+            WHERE action = 'archive' AND NOT erased AND cid IN (%s) ORDER BY bundle, offset"""
+        self._list(query, cids)
 
     def _learn(self, blob: Blob) -> None:
         if blob.kind == Kind.RECORD:
@@ -208,20 +203,19 @@ class Mirror(Holdings):
         elif self.change("INSERT OR IGNORE INTO bundles VALUES (NULL, ?, ?)", manifest.url, manifest.name):
             check_format("a manifest of the archive", manifest.format, MANIFEST_FORMAT)
             bundle = self.value("SELECT max(id) FROM bundles")
-            for cid, tag, offset, size in manifest.shards:
-                place = (cid, bundle, tag, offset, size, self.is_erased(tag))
-                self.change("INSERT OR IGNORE INTO archived VALUES (?, ?, ?, ?, ?, ?)", *place)
-                self._list_if_archived(cid)
+            erased = self.erased([tag for _, tag, _, _ in manifest.shards])
+            places = [(cid, bundle, tag, offset, size, tag in erased) for cid, tag, offset, size in manifest.shards]
+            self.sql.executemany("INSERT OR IGNORE INTO archived VALUES (?, ?, ?, ?, ?, ?)", places)
+            self._list_if_archived([cid for cid, _, _, _ in manifest.shards])
 
-    def _erase(self, tag: bytes) -> None:
-        super()._erase(tag)
-        self.change("UPDATE archived SET erased = 1 WHERE tag = ?", tag)
-        self._erased += self._unlist("tag", tag, "erased")
+    def _erase(self, tags: Sequence[bytes]) -> None:
+        super()._erase(tags)
+        self.rows_among("UPDATE archived SET erased = 1 WHERE tag IN (%s)", tags)
+        self._erased += self._unlist("tag", tags, "erased")
 
-    def _obey(self, cid: bytes) -> None:
-        self._list_if_archived(cid)
-        if self.is_gone(cid, None):
-            self.change("DELETE FROM missing WHERE cid = ? AND tag IS NULL", cid)
+    def _obey(self, cids: Sequence[bytes]) -> None:
+        self._list_if_archived(cids)
+        self.rows_among("DELETE FROM missing WHERE +tag IS NULL AND cid IN (%s)", sorted(self.ordered_out(cids)))
 
     def _act(self) -> None:
         self._erased: list[bytes] = []

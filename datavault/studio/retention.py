@@ -86,7 +86,8 @@ class Retention:
         for batch in batches(found, lambda item: len(item[1].data) if item[1] else 0, count=10_000, size=BUNDLE_BYTES):
             failed += [cid for cid, blob in batch if blob is None]
             with mirror.writing():
-                blobs = [blob for _, blob in batch if blob and not mirror.is_erased(blob.tag)]
+                erased = mirror.erased([blob.tag for _, blob in batch if blob])
+                blobs = [blob for _, blob in batch if blob and blob.tag not in erased]
                 mirror.order("restore", [(blob.cid, blob.tag) for blob in blobs])
                 mirror.originate(blobs)
                 statement = "UPDATE listed SET since = ? WHERE cid IN (%s)"  # Or the policy would undo this.

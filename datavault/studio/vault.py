@@ -9,28 +9,31 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import trio
 
 from peerloom.datavault.artifacts import CHUNK_BYTES, CHUNKS_MAX, SALT_BYTES, Artifact, cut_chunks
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.admission import admit, shard_blob
-from peerloom.datavault.exchange.chores import Alarm, repeat
+from peerloom.datavault.exchange.chores import repeat
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.shard import read_header
 from peerloom.datavault.store import scrub
 from peerloom.datavault.store.blob import NO_TAG, Blob, Kind
 from peerloom.datavault.store.index import StorageError
 from peerloom.datavault.studio.archive import Archive, unreadable
-from peerloom.datavault.studio.link import FACTS, Link
+from peerloom.datavault.studio.liaison import FACTS, Liaison
 from peerloom.datavault.studio.mirror import MANIFEST_LOG, Event, Mirror
 from peerloom.datavault.studio.retention import Retention
 from peerloom.netflow.cid import cid_of, cid_text
 from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError, UsageError
-from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
+from peerloom.netflow.waking import Signal
+
+if TYPE_CHECKING:
+    from peerloom.netflow.peer import Peer
 
 _TICK_S = 2.0  # Other threads and processes change the mirror too.
 _RETENTION_S = 60.0
@@ -81,7 +84,7 @@ class StudioVault:
         if blob := self.mirror.get(cid):
             return blob.data
         query = "SELECT 1 FROM listed WHERE cid = ?"
-        if self.mirror.value(query, cid) and (blob := self._archive.read(cid) or self.mirror.get(cid)):
+        if self.mirror.value(query, cid) and (blob := self._archive.read(cid, ahead=True) or self.mirror.get(cid)):
             return blob.data
         if self.mirror.value(query, cid):
             raise unreadable(cid)
@@ -115,7 +118,7 @@ class StudioVault:
     def records(self, log: str, after: int = 0) -> list[bytes]:
         return self.mirror.records(log, after)
 
-    async def put_artifact(self, peer: Peer, data: bytes, salt: bytes | None = None) -> Artifact:
+    async def put_artifact(self, peer: "Peer", data: bytes, salt: bytes | None = None) -> Artifact:
         """Returns once a quorum of edges has every chunk. The others get them moments later."""
         if len(data) > CHUNKS_MAX * CHUNK_BYTES:
             raise UsageError(f"an artifact has at most {CHUNKS_MAX * CHUNK_BYTES} bytes, and this has {len(data)}")
@@ -125,46 +128,46 @@ class StudioVault:
             cids.append(cid_of(chunk))
         return Artifact(tuple(cids), len(data), salt)
 
-    async def drop_artifacts(self, peer: Peer, artifacts: Iterable[Artifact]) -> None:
+    async def drop_artifacts(self, peer: "Peer", artifacts: Iterable[Artifact]) -> None:
         chunks = [(cid, NO_TAG) for artifact in artifacts for cid in artifact.chunks]
         await self._seams.offload(self.mirror.order, "drop", chunks)
-        await Link(peer, self.mirror).push(FACTS)
+        await Liaison(peer, self.mirror).push(FACTS)
 
-    async def push(self, peer: Peer) -> None:
+    async def push(self, peer: "Peer") -> None:
         """Send pending records, orders and erasures, and pull nothing."""
-        await Link(peer, self.mirror).push(FACTS)
+        await Liaison(peer, self.mirror).push(FACTS)
 
-    async def sync(self, peer: Peer) -> None:
+    async def sync(self, peer: "Peer") -> None:
         """Push what is pending, and pull until all that was acknowledged is here. Raises if that is not certain.
 
         Imported shards that the edges are too full for stay pending, since an export needs no room there.
         """
-        link = Link(peer, self.mirror)
+        liaison = Liaison(peer, self.mirror)
         try:
             try:
-                await self._push(peer, link)
+                await self._push(peer, liaison)
             except PeerloomError:
-                await link.pull()  # Its error is the more telling, and what it fetches is of use either way.
+                await liaison.pull()  # Its error is the more telling, and what it fetches is of use either way.
                 raise
-            await link.pull()
+            await liaison.pull()
             await self._seams.offload(self.mirror.open_pending_records)
             if await self._seams.offload(self.mirror.setting, "audit"):
-                await link.audit()
-                await self._push(peer, link)
+                await liaison.audit()
+                await self._push(peer, liaison)
         finally:
             await self._seams.offload(self._try_archive_erasures)
             await self._notify()
 
-    async def recover(self, peer: Peer, *, replaced_keys: bool = False) -> None:
+    async def recover(self, peer: "Peer", *, replaced_keys: bool = False) -> None:
         """Read every journal from its start. With `replaced_keys`, take what earlier release keys signed too."""
         await self._seams.offload(self.mirror.change, "DELETE FROM cursors")
-        await Link(peer, self.mirror, replaced_keys=replaced_keys).pull()
+        await Liaison(peer, self.mirror, replaced_keys=replaced_keys).pull()
         await self.sync(peer)
 
-    async def follow(self, peer: Peer) -> None:
+    async def follow(self, peer: "Peer") -> None:
         """Keep the mirror and the edges in step, scrub, and apply the retention policy, until cancelled."""
-        link, news = Link(peer, self.mirror), Alarm()
-        link.puller.on_page = lambda edge, page: news.ring()
+        liaison, news = Liaison(peer, self.mirror), Signal()
+        liaison.puller.on_page = lambda edge, page: news.fire()
 
         async def notify() -> None:
             await news.wait(_TICK_S)
@@ -172,8 +175,8 @@ class StudioVault:
 
         async def push() -> None:
             if await self._seams.offload(self.mirror.setting, "audit"):
-                await link.audit()
-            await link.push((*FACTS, Kind.SHARD))
+                await liaison.audit()
+            await liaison.push((*FACTS, Kind.SHARD))
             await trio.sleep(_TICK_S)
 
         async def erase() -> None:
@@ -183,24 +186,27 @@ class StudioVault:
         async def retain() -> None:
             await trio.sleep(_RETENTION_S)
             if await self._seams.offload(self.retention.overdue):
-                await link.pull()  # A studio that is still recovering may not know all its dataset versions.
+                await liaison.pull()  # A studio that is still recovering may not know all its dataset versions.
                 await self._seams.offload(self.retention.apply_policy)
 
-        upkeep = (functools.partial(scrub.scrub, self.mirror), functools.partial(scrub.tidy, self.mirror, link.puller))
+        upkeep = (
+            functools.partial(scrub.scrub, self.mirror),
+            functools.partial(scrub.tidy, self.mirror, liaison.puller),
+        )
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(link.puller.follow)
+            nursery.start_soon(liaison.puller.follow)
             for chore in (notify, push, erase, retain, *upkeep):
                 nursery.start_soon(repeat, chore, peer.counters)
 
-    async def check(self, peer: Peer) -> StudioCheckReport:
+    async def check(self, peer: "Peer") -> StudioCheckReport:
         """Verify and mend the mirror, read the archive back, and send again whatever no edge holds."""
-        link = Link(peer, self.mirror)
-        report = StudioCheckReport(**vars(await scrub.check(self.mirror, link.puller)))
+        liaison = Liaison(peer, self.mirror)
+        report = StudioCheckReport(**vars(await scrub.check(self.mirror, liaison.puller)))
         await self._seams.offload(self._check_archive, report)
         try:
-            await link.pull()
-            report.sent_again = await link.audit()
-            await self._push(peer, link)
+            await liaison.pull()
+            report.sent_again = await liaison.audit()
+            await self._push(peer, liaison)
         except (UnreachableError, RefusedError) as error:
             report.unchecked = f"the edges' copies: {error}"
         await self._notify()
@@ -220,10 +226,10 @@ class StudioVault:
             report.lost += blob is None
         self._archive.apply_erasures()
 
-    async def _push(self, peer: Peer, link: Link) -> None:
-        await link.push(FACTS)
+    async def _push(self, peer: "Peer", liaison: Liaison) -> None:
+        await liaison.push(FACTS)
         try:
-            await link.push([Kind.SHARD])
+            await liaison.push([Kind.SHARD])
         except RefusedError as error:
             if error.reason != "full":
                 raise

@@ -46,10 +46,9 @@ def forget(studio: Studio, player: str | None) -> int:
         record = decode(payload, _Import)
         check_format("an import record", record.format, IMPORT_FORMAT)
         secret = player_secret(studio, record.salt, player and player.strip())
-        for counter in range(record.shards_max):
-            tag = erasure_tag(token := erasure_token(secret, counter))
-            if mirror.knows_tag(tag) and not mirror.is_erased(tag):
-                tokens.append(token)
+        by_tag = {erasure_tag(token): token for token in (erasure_token(secret, n) for n in range(record.shards_max))}
+        known = mirror.known_tags(list(by_tag))
+        tokens += [by_tag[tag] for tag in sorted(known - mirror.erased(list(known)))]
     if tokens:
         studio.vault.add_tokens(tokens)
         studio.catalog.refresh()

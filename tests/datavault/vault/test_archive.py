@@ -1,9 +1,11 @@
 import contextlib
+import shutil
 import subprocess
 from pathlib import Path
 
 import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 from peerloom.datavault.studio import StudioVault, archive
 from peerloom.netflow.errors import UnreachableError, UsageError
@@ -44,6 +46,25 @@ def s3(tmp_path, monkeypatch):
 
 def archive_all(vault, url):
     return vault.retention.archive(url, vault.retention.choose(None, 0))
+
+
+def test_the_archive_is_asked_for_bundles_rather_than_for_shards(vault, folder, monkeypatch):
+    shards, requests = make_shards(8), []
+    vault.add_shards(datas(shards))
+    archive_all(vault, folder)
+    cat_file = LocalFileSystem.cat_file
+    monkeypatch.setattr(LocalFileSystem, "cat_file", lambda *a, **k: requests.append(a) or cat_file(*a, **k))
+    assert [vault.read(cid) for cid in cids(shards)] == datas(shards)
+    assert len(requests) == 2
+
+    vault.retention.restore(cids(shards))
+    archive_all(vault, folder)
+    assert len(requests) == 4
+
+    vault.retention.restore(cids(shards))
+    shutil.rmtree(folder)  # What was read ahead must not pass for a copy there.
+    archive_all(vault, folder)
+    assert all(on_disk(Path(folder), shard) for shard in shards)
 
 
 @pytest.mark.parametrize("place", ["folder", "s3"])

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.batches import batches
@@ -14,7 +15,9 @@ from peerloom.datavault.store.blob import Kind
 from peerloom.datavault.store.index import StorageError
 from peerloom.datavault.studio.mirror import Mirror
 from peerloom.netflow.errors import PeerloomError, UnreachableError
-from peerloom.netflow.peer import Peer
+
+if TYPE_CHECKING:
+    from peerloom.netflow.peer import Peer
 
 FACTS = (Kind.TOKEN, Kind.RECORD, Kind.ORDER)  # In the order of sending: a manifest goes before its order.
 _UPLOADS_AT_ONCE = 4
@@ -22,8 +25,8 @@ _UPLOADS_AT_ONCE = 4
 logger = logging.getLogger(__name__)
 
 
-class Link:
-    def __init__(self, peer: Peer, mirror: Mirror, *, replaced_keys: bool = False) -> None:
+class Liaison:
+    def __init__(self, peer: "Peer", mirror: Mirror, *, replaced_keys: bool = False) -> None:
         self.puller = Puller(peer, mirror, (*FACTS, Kind.SHARD), replaced_keys=replaced_keys)
         self._peer = peer
         self._mirror = mirror
