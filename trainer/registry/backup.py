@@ -1,6 +1,7 @@
 """Copies the model log into the vault, and rebuilds a lost registry from that copy.
 
-A small payload is a record of its own, written before the entry that names it. A large one stays an artifact.
+A small payload is a record of its own, written before the entry that names it. A large one stays an artifact, until
+the edges are told to drop it. So a recovered registry has the whole log, but may lack the weights of old versions.
 """
 
 import contextlib
@@ -9,9 +10,10 @@ import logging
 import trio
 
 from peerloom.datavault.artifacts import fetch_artifact
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.errors import RefusedError, UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.wire import encode
+from peerloom.node.releases.format import Step
 from peerloom.node.studio import Studio
 from peerloom.trainer.registry.book import Book
 from peerloom.trainer.registry.courier import Courier
@@ -45,16 +47,36 @@ class Backup:
         """Once in a home's life, before it signs anything: take up the history that the edges hold."""
         if self._recovered:
             return
-        history, weights = self._book.history, self._book.weights
+        history = self._book.history
         async with self._turn:
             if not await self._offload(history.counter, "recovered"):
                 await self._studio.vault.sync(peer)
                 entries = await self._offload(self._read_vault)
-                for origin in (entry.record.origin for entry in entries if entry.record):
-                    if origin.artifact is not None and not weights.has_payload(origin):
-                        await self._offload(weights.put_payload, await fetch_artifact(peer, origin.artifact))
+                await self._fetch_payloads(peer, entries)
                 await self._offload(self._adopt, entries)
             self._recovered = True
+
+    async def _fetch_payloads(self, peer: Peer, entries: list[Entry]) -> None:
+        if all([await self._fetch(peer, entry.record.origin) for entry in entries if entry.record]):
+            return
+        for step in dict.fromkeys(step for entry in entries for step in entry.state.snapshots):
+            try:
+                await self._fetch(peer, step)
+            except RefusedError as error:
+                if error.reason != "missing":  # One that a newer release replaced before it was sent.
+                    raise
+
+    async def _fetch(self, peer: Peer, step: Step) -> bool:
+        """Returns False if the edges were told to drop it."""
+        artifact, weights = step.artifact, self._book.weights
+        if artifact is None:
+            return True
+        if await self._offload(self._studio.vault.mirror.ordered_out, artifact.chunks):
+            await self._offload(self._book.history.set_dropped, artifact)
+            return False
+        if not weights.has_payload(step):
+            await self._offload(weights.put_payload, await fetch_artifact(peer, artifact))
+        return True
 
     def _copy_entry(self, seq: int, entry: Entry) -> None:
         history, vault = self._book.history, self._studio.vault

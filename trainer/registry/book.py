@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from peerloom.datavault.artifacts import Artifact
 from peerloom.netflow.errors import MalformedError, UsageError
 from peerloom.netflow.signing import unverified_payload
 from peerloom.netflow.wire import decode
@@ -88,8 +89,13 @@ class Book:
                 state.plan.versions,
                 lambda version: record_of(version).origin,
                 lambda version: record_of(version).weight_bytes,
-                [step for step in state.snapshots if self.weights.has_payload(step)],
+                [
+                    step
+                    for step in state.snapshots
+                    if self.weights.has_payload(step) and not self.history.is_dropped(step)
+                ],
                 functools.partial(self.weights.add_snapshot, model),
+                self.history.is_dropped,
             )
             state = replace(state, snapshots=snapshots)
             signatures = {version: record_of(version).signature for version in state.plan.versions}
@@ -149,6 +155,18 @@ class Book:
             lifetime_s=HEARTBEAT_LIFETIME_S,
         )
         return beat, self._signed(beat)
+
+    def give_up_artifacts(self) -> list[Artifact]:
+        """Those that the edges are to drop. They are marked under the lock, so no later release can list them."""
+        artifacts = []
+        with self.history.locked():
+            for model, head in self.history.heads().items():
+                if head.pushed == head.envelope:
+                    listed = {step.artifact for step in release_in(head.envelope).steps}
+                    artifacts += [artifact for artifact in self.history.expendable(model) if artifact not in listed]
+            for artifact in artifacts:
+                self.history.set_dropped(artifact)
+        return artifacts
 
     def _is_overdue(self, model: str) -> bool:
         order = self.known(model).state.plan.scheduled

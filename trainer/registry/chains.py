@@ -1,5 +1,6 @@
 """Which steps a release lists, and when its chain of diffs has grown long enough to need a fresh snapshot."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from peerloom.node.releases.format import Step
@@ -28,6 +29,7 @@ def listed_steps(
     snapshot_bytes_of: Callable[[str], int],
     snapshots: Sequence[Step],
     make_snapshot: Callable[[str], Step],
+    is_dropped: Callable[[Step], bool] = lambda step: False,
 ) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
     """The steps that lead to `versions` from nothing or from a recent version, and the added snapshots among them.
 
@@ -37,7 +39,11 @@ def listed_steps(
     steps: dict[Step, None] = {}
     added: dict[Step, None] = {}
     for version in versions:
-        chain = list(_chain(version, origin_of, snapshot_bytes_of(version)))
+        chain = list(
+            itertools.takewhile(
+                lambda step: not is_dropped(step), _chain(version, origin_of, snapshot_bytes_of(version))
+            )
+        )
         diffs = [step for step in chain if step.base is not None]
         reachable = [version, *(step.base for step in diffs)]
         start = next((available[each] for each in reachable if each in available), None)

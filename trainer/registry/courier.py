@@ -58,20 +58,18 @@ class Courier:
 
     async def upload(self, peer: Peer, model: str, step: Step) -> None:
         history, artifact = self._book.history, step.artifact
-        if artifact is not None and not await self._offload(history.is_uploaded, artifact):
+        if artifact is not None and not await self._offload(
+            lambda: history.is_uploaded(artifact) or history.is_dropped(step)
+        ):
             payload = await self._offload(self._book.weights.payload, step)
             await self._studio.vault.put_artifact(peer, payload, artifact.salt)
-            await self._offload(history.set_uploaded, model, artifact, step.target)
+            await self._offload(history.set_uploaded, model, step)
 
-    async def drop_old_snapshots(self, peer: Peer) -> None:
-        history = self._book.history
-        uploaded = await self._offload(history.uploaded_snapshots)  # First: another process may be adding one.
-        heads = await self._offload(history.heads)
-        for model, artifact in uploaded:
-            envelope, pushed = heads[model]
-            if pushed == envelope and all(step.artifact != artifact for step in release_in(envelope).steps):
-                await self._studio.vault.drop_artifacts(peer, [artifact])
-                await self._offload(history.set_dropped, artifact)
+    async def drop_old_payloads(self, peer: Peer) -> None:
+        if artifacts := await self._offload(self._book.give_up_artifacts):
+            await self._studio.vault.drop_artifacts(peer, artifacts)
+            for artifact in artifacts:
+                await self._offload(self._book.history.forget_upload, artifact)
 
     async def take_census(self, peer: Peer) -> None:
         answers: dict[bytes, Census] = {}

@@ -21,6 +21,7 @@ from peerloom.trainer.rollout.comparison import Comparison
 from peerloom.trainer.rollout.state import State
 
 HISTORY_FORMAT = 1
+BACKUPS_MAX = 64  # Large payloads of one model on the edges, beside those that its release lists. Two whole chains.
 
 Action = Literal["publish", "register", "promote", "rollback", "pin", "unpin", "schedule", "activate", "re-sign"]
 
@@ -36,6 +37,8 @@ CREATE TABLE IF NOT EXISTS heads (model TEXT PRIMARY KEY, envelope BLOB, pushed 
 CREATE TABLE IF NOT EXISTS snapshots (version TEXT PRIMARY KEY, step BLOB);
 CREATE TABLE IF NOT EXISTS uploads (salt BLOB PRIMARY KEY, model TEXT, snapshot BLOB);
 CREATE INDEX IF NOT EXISTS uploads_snapshots ON uploads (model) WHERE snapshot IS NOT NULL;
+CREATE TABLE IF NOT EXISTS backups (seq INTEGER PRIMARY KEY, model TEXT, artifact BLOB UNIQUE);
+CREATE TABLE IF NOT EXISTS dropped (salt BLOB PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS counters (name TEXT PRIMARY KEY, value INTEGER);
 """
 
@@ -124,13 +127,20 @@ class History:
             SELECT name FROM names WHERE name IS NOT NULL"""
         return [name for (name,) in self._run(query)]
 
-    def entries(self, model: str, limit: int = -1) -> list[Entry]:
-        """Newest first."""
-        rows = self._run("SELECT body FROM entries WHERE model = ? ORDER BY seq DESC LIMIT ?", model, limit)
-        return [parse_entry(body) for (body,) in rows]
+    def entries(self, model: str) -> Iterator[Entry]:
+        """Newest first, in pages that grow, so a caller that stops early pays for little more than it took."""
+        query = "SELECT seq, body FROM entries WHERE model = ? AND seq < ? ORDER BY seq DESC LIMIT ?"
+        before, page = 2**62, 1
+        while rows := self._run(query, model, before, page):
+            yield from (parse_entry(body) for _, body in rows)
+            before, page = rows[-1][0], 4 * page
 
     def last(self, model: str) -> Entry | None:
-        return next(iter(self.entries(model, 1)), None)
+        return next(self.entries(model), None)
+
+    def newest(self, model: str) -> str:
+        """The version that was added last."""
+        return next(entry.record.hash for entry in self.entries(model) if entry.record)
 
     def count(self, model: str) -> int:
         return int(self._run("SELECT count(*) FROM entries WHERE model = ?", model)[0][0])
@@ -178,16 +188,38 @@ class History:
     def is_uploaded(self, artifact: Artifact) -> bool:
         return bool(self._run("SELECT 1 FROM uploads WHERE salt = ?", artifact.salt))
 
-    def set_uploaded(self, model: str, artifact: Artifact, version: str) -> None:
-        snapshot = None if self.record(model, version).origin.artifact == artifact else encode(artifact)
-        self._run("INSERT OR IGNORE INTO uploads VALUES (?, ?, ?)", artifact.salt, model, snapshot)
+    def set_uploaded(self, model: str, step: Step) -> None:
+        """Note how long the edges are to keep it.
 
-    def uploaded_snapshots(self) -> list[tuple[str, Artifact]]:
-        """Those that only shorten a chain. The step that first made a version stays on the edges, as its backup."""
-        rows = self._run("SELECT model, snapshot FROM uploads WHERE snapshot IS NOT NULL")
-        return [(model, decode(artifact, Artifact)) for model, artifact in rows]
+        A version's first snapshot stays for good. Large diffs are backups, and so are the snapshots that they can be
+        rebuilt from. A snapshot among small diffs, which all stay, is of use only while a release lists it.
+        """
+        artifact, origin = step.artifact, self.record(model, step.target).origin
+        assert artifact is not None
+        is_backup = origin.base is not None and origin.artifact is not None
+        with self.locked():
+            shortcut = encode(artifact) if step != origin and not is_backup else None
+            self._run("INSERT OR IGNORE INTO uploads VALUES (?, ?, ?)", artifact.salt, model, shortcut)
+            if is_backup:
+                self._run("INSERT OR IGNORE INTO backups VALUES (NULL, ?, ?)", model, encode(artifact))
+
+    def expendable(self, model: str) -> list[Artifact]:
+        """What the edges need not keep, unless the release lists it."""
+        rows = self._run("SELECT snapshot FROM uploads WHERE model = ? AND snapshot IS NOT NULL", model)
+        rows += self._run(
+            "SELECT artifact FROM backups WHERE model = ? ORDER BY seq DESC LIMIT -1 OFFSET ?", model, BACKUPS_MAX
+        )
+        return [decode(artifact, Artifact) for (artifact,) in rows]
+
+    def is_dropped(self, step: Step) -> bool:
+        """Then no release may list it: the edges never take the same artifact again."""
+        return step.artifact is not None and bool(self._run("SELECT 1 FROM dropped WHERE salt = ?", step.artifact.salt))
 
     def set_dropped(self, artifact: Artifact) -> None:
+        self._run("INSERT OR IGNORE INTO dropped VALUES (?)", artifact.salt)
+
+    def forget_upload(self, artifact: Artifact) -> None:
+        self._run("DELETE FROM backups WHERE artifact = ?", encode(artifact))
         self._run("DELETE FROM uploads WHERE salt = ?", artifact.salt)
 
     def counter(self, name: str) -> int:

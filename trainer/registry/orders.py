@@ -76,7 +76,7 @@ def schedule(book: Book, seams: Seams, model: str, version: str | None, at: floa
         check_unpinned(model, state)
         check_future(at, seams.now())
         if version is None:
-            newest = next(entry.record.hash for entry in book.history.entries(model) if entry.record)
+            newest = book.history.newest(model)
             if order is None and newest in book.history.withdrawn(model):
                 raise UsageError(f"the newest version, {newest[:12]}, was rolled back; name the one to schedule")
             version = order.version if order else newest

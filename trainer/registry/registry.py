@@ -5,6 +5,7 @@ A change is logged and signed first, and sent after. If no edge answers, the nex
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import sqlite3
 from collections.abc import Awaitable, Callable
@@ -99,18 +100,16 @@ class Registry:
         """The models whose newest release no edge has taken."""
         return [model for model, head in self._book.history.heads().items() if head.pushed != head.envelope]
 
-    def log(self, name: str, *, at: float | None = None, limit: int = -1) -> list[dict[str, Any]]:
+    def log(self, name: str, *, at: float | None = None, limit: int | None = None) -> list[dict[str, Any]]:
         """Entries, newest first. With `at`, only the one that was in force then."""
         self._book.known(name)
-        if at is None:
-            return [describe(entry) for entry in self._book.history.entries(name, limit)]
-        return [describe(entry) for entry in self._book.history.entries(name) if entry.at < at + 0.001][:1]
+        entries = (entry for entry in self._book.history.entries(name) if at is None or entry.at < at + 0.001)
+        return [describe(entry) for entry in itertools.islice(entries, limit if at is None else 1)]
 
     def version(self, name: str, version: str | None = None) -> Version:
         """Any version, exactly as nodes held it. By default, the stable one."""
         last = self._book.known(name)
-        newest = (entry.record.hash for entry in self._book.history.entries(name) if entry.record)
-        prefix = version if version is not None else last.state.plan.stable or next(newest)
+        prefix = version if version is not None else last.state.plan.stable or self._book.history.newest(name)
         return self._book.weights.version(name, self._book.history.record(name, prefix).hash)
 
     def status(self) -> dict[str, Any]:
@@ -203,7 +202,7 @@ class Registry:
         live = [version for entry in self._last.values() for version in entry.state.plan.versions]
         await self._offload(self._book.weights.keep_rebuilt, live)
         await self._backup.copy(peer)
-        await self._courier.drop_old_snapshots(peer)
+        await self._courier.drop_old_payloads(peer)
 
     async def _count(self, peer: Peer) -> None:
         await self._courier.take_census(peer)

@@ -45,6 +45,8 @@ class Weights:
     def payload(self, step: Step) -> bytes:
         path = self._path(step.cid)
         payload = path.read_bytes() if path.exists() else b""
+        if not payload and self._history.is_dropped(step):
+            raise MalformedError(f"version {step.target[:12]} is lost: the edges keep only the newer versions")
         if cid_of(payload) != step.cid:
             raise MalformedError(f"{path}, which holds version {step.target[:12]}, is missing or damaged")
         return payload

@@ -56,7 +56,7 @@ async def test_a_laggard_takes_a_snapshot_when_that_is_cheaper_and_old_ones_are_
         laggard = await world.device("laggard")
         await laggard.comes_to_run(diffs[-1].version)
         assert laggard.part.status()["fetched_bytes"] < 2 * first.payload_bytes < sum(d.payload_bytes for d in diffs)
-        assert len(world.registry._book.history.uploaded_snapshots()) == 1
+        assert len(world.registry._book.history.expendable("bot")) == 1
 
 
 async def test_an_edge_pulls_what_it_missed_and_keeps_it_over_a_restart(tmp_path, autojump_clock):

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import trio
 
-from peerloom.netflow.errors import PeerloomError, UnreachableError, UsageError
+from peerloom.netflow.blobs import fetch_blob
+from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError, UsageError
 from peerloom.node.models import BadModelError, Session, Shelf
 from peerloom.node.studio import recover_studio
 from peerloom.trainer.candidate import Score
-from peerloom.trainer.registry import Terms
+from peerloom.trainer.registry import Terms, history
 from tests.networks import until
 from tests.releasing import PROJECT, linear, open_world
 
@@ -172,21 +173,46 @@ async def test_an_edge_that_only_the_trainer_can_reach_is_told_directly(tmp_path
         await until(lambda: not last.part.board.status()["payloads_missing"], 1)
 
 
+async def lose_and_recover(world):
+    home, keys = world.folder / "studio", world.folder / "backup"
+    await world.trainer.stop()
+    world.studio.close()
+    shutil.move(home / "keys", keys)
+    shutil.rmtree(home)
+    world.studio = await recover_studio(keys, world.folder / "edge-1" / "network.json", home, world.seams("studio"))
+    await world.start_trainer(daemon=False)
+    await world.order("deliver")
+
+
+async def test_edges_keep_only_the_newest_large_payloads(tmp_path, autojump_clock, monkeypatch):
+    monkeypatch.setattr(history, "BACKUPS_MAX", 4)
+    async with open_world(tmp_path, 1, daemon=False) as world:
+        versions = [(await world.submit(linear(seed, 290, changed_rows=290))).version for seed in range(8)]
+        await world.order("deliver")
+        edge, book = world.edges[0].peer.key, world.registry._book
+        with pytest.raises(RefusedError, match="does not have"):
+            await fetch_blob(
+                world.trainer.peer, book.history.record("bot", versions[1]).origin.artifact.chunks[0], [edge]
+            )
+        await world.order("rollback", "bot", versions[1])
+        await (await world.device()).comes_to_run(versions[1])
+        await world.order("deliver")
+
+        await lose_and_recover(world)
+        for version in (versions[0], versions[1], versions[-1]):
+            assert world.registry.version("bot", version).hash == version
+        with pytest.raises(PeerloomError, match="only the newer versions"):
+            await world.order("pin", "bot", versions[3])
+        await (await world.device()).comes_to_run(versions[1])
+
+
 async def test_a_lost_studio_recovers_its_history_from_keys_and_edges(tmp_path, autojump_clock):
     async with open_world(tmp_path, daemon=False) as world:
         versions = [(await world.submit(linear(seed, size))).version for seed, size in enumerate((16, 16, 300, 300))]
         await world.order("rollback", "bot")
         await world.order("deliver")
         log = world.registry.log("bot")
-        await world.trainer.stop()
-        world.studio.close()
-        shutil.move(tmp_path / "studio" / "keys", tmp_path / "backup")
-        shutil.rmtree(tmp_path / "studio")
-
-        network = tmp_path / "edge-1" / "network.json"
-        world.studio = await recover_studio(tmp_path / "backup", network, tmp_path / "studio", world.seams("studio"))
-        await world.start_trainer(daemon=False)
-        await world.order("deliver")
+        await lose_and_recover(world)
         assert world.registry.log("bot")[1:] == log
         assert [world.registry.version("bot", version).hash for version in versions] == versions
         assert (await world.submit(linear(3, 300))).refused
