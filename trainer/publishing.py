@@ -1,6 +1,7 @@
 """Releasing a model that was trained elsewhere: from a studio's own training loop, or from a file."""
 
 import contextlib
+import difflib
 import functools
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+import trio
 
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError, UsageError
@@ -73,21 +75,30 @@ def publish(
         return thread.submit(publish_candidate, Path(home), name, candidate, terms).result()
 
 
-def _check_name(name: str, known: Sequence[str]) -> None:
+def _check_name(name: str, known: Sequence[str], force: bool) -> None:
     """A new name makes a new model, which skips the gate and the stages, and which every device downloads."""
     if name in known:
         return
     hint = suggest(name, known)
     if name.casefold() in map(str.casefold, known):
         raise UsageError(f"there is no model {name!r}; {hint}")
+    if not force and any(_is_slip(name.casefold(), each.casefold()) for each in known):
+        raise UsageError(f"there is no model {name!r}; {hint} To add one so named, declare [models.{name}] or force it")
     if hint.startswith("did you mean"):
         log.warning("%r is a new model, which the project file does not declare; %s", name, hint)
+
+
+def _is_slip(typed: str, meant: str) -> bool:
+    """Whether one character is added, lost, changed or moved. A new number, or a short name, may well be meant."""
+    longer = max(len(typed), len(meant))
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, typed, meant).get_matching_blocks())
+    return longer >= 5 and shared == longer - 1 and [*filter(str.isdigit, typed)] == [*filter(str.isdigit, meant)]
 
 
 def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms) -> Decision:
     async def work(studio: Studio, peer: Peer, registry: Registry) -> Decision:
         declared = models_of(studio.trust.trust)
-        _check_name(name, [*declared, *registry.models()])
+        _check_name(name, [*declared, *registry.models()], terms.force)
         spec = declared.get(name)
         if spec is None or not spec.task or terms.force:
             return await registry.submit(peer, name, candidate, None, terms)
@@ -113,7 +124,18 @@ def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms)
 def with_registry(home: Path, work: Callable[[Studio, Peer, Registry], Awaitable[T]]) -> T:
     """Run `work` as the studio, then leave the edges with all that the registry has. The trainer may be running."""
 
+    async def connect(peer: Peer) -> None:
+        with contextlib.suppress(PeerloomError):
+            await peer.refresh_trust()
+
     async def visit(studio: Studio, peer: Peer) -> T:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(connect, peer)  # Meanwhile. It finds two edges that answer, and those are asked first.
+            result = await work_and_deliver(studio, peer)
+            nursery.cancel_scope.cancel()
+        return result
+
+    async def work_and_deliver(studio: Studio, peer: Peer) -> T:
         with contextlib.closing(Registry(studio)) as registry:
             result = await work(studio, peer, registry)
             try:

@@ -100,7 +100,20 @@ def test_mistakes_are_named(model, files, tmp_path):
 def test_a_mistyped_model_or_dataset_does_not_pass_in_silence(network, model, files, caplog):
     model("publish", "Judged", files[0], fails="did you mean 'judged'")
     model("log", "Judged", fails="no version")
-    command = ["model", "publish", "jugded", str(files[0]), "--dataset", "v9", "--home", str(network.studio.path)]
+    for slip in ("jugded", "judge", "judged_", "judqed"):
+        model("publish", slip, files[0], fails="did you mean 'judged'")
+    assert model("publish", "judged2", files[0])["released"]
+    command = [
+        "model",
+        "publish",
+        "jugded",
+        str(files[0]),
+        "--force",
+        "--dataset",
+        "v9",
+        "--home",
+        str(network.studio.path),
+    ]
     result = CliRunner().invoke(cli, command, catch_exceptions=False)
     assert result.exit_code == 0
     assert "no dataset version 'v9'" in result.stderr
