@@ -1,7 +1,7 @@
 """Where lessons come from: fresh samples through the buffers, and when those run dry, passes over the dataset.
 
 Its snapshot holds the buffers, the held-out rows and the place in the catalog together, so after a crash each sample
-is either drawn, held, or still to be read.
+is either trained on, held, or still to be read.
 """
 
 import math
@@ -23,6 +23,8 @@ from peerloom.trainer.tasks.held_out import HeldOut, held_out_of
 from peerloom.trainer.tasks.reading import Reader
 
 INTAKE_BYTES = 2**21  # Read at once, unless the buffers would lack room for it.
+BATCHES_AT_ONCE = 16  # Drawing them takes little longer than drawing one.
+AHEAD_SHARE = 0.02  # Of the buffers' rows, at most, and never more than INTAKE_BYTES.
 SHORT_LISTED = 32
 
 
@@ -45,6 +47,7 @@ class Feed:
         self._intake = Intake(self._reader, lambda cid: self._judges or self._is_ours(cid), self._enlist)
         room = max(keys * spec.buffers.capacity // 20, 4 * spec.training.batch_size)
         self._intake_rows = max(1, min(INTAKE_BYTES // examples.dtype.itemsize, room))
+        self._ahead: list[Lesson] = []  # Drawn, and not yet trained on.
         self.samples = 0  # Read for training, ever.
         self.is_replaying = self.busy = False
 
@@ -57,19 +60,25 @@ class Feed:
             sources = np.array([source_of(cid) for _, cid in removed])
             for holder in (self._intake, self.buffers, self.replay, self.held_out):
                 holder.erase(sources)
+            ahead = self._rows_ahead()
+            self._plan(ahead.compress(~np.isin(ahead[SOURCE], sources)))
         return bool(removed)
 
     def next(self, *, passes: bool) -> Lesson | None:
         """A lesson, if there is one now. Otherwise `busy` says whether asking again at once may bring one."""
         buffers, size = self.buffers, self._examples.spec.training.batch_size
         self.is_replaying = False
+        if self._ahead:
+            return self._ahead.pop()
         if self._intake and (len(buffers) < size or self.pace.wants_more(buffers.levels, buffers.arrived)):
             self._take_in()
         self.busy = bool(self._intake)
         phase = self.pace.advance(buffers.levels, self._clock())
         if phase is Phase.FULL or (phase is Phase.SHORT and len(buffers) >= size):
-            rows = buffers.draw(min(size, len(buffers) // 2 if phase is Phase.FULL else size))[0]
-            return balanced_lesson(self._examples, rows, buffers.arrived, buffers.kept)
+            ahead = min(AHEAD_SHARE * len(buffers), INTAKE_BYTES / buffers.dtype.itemsize)
+            size *= max(1, min(int(ahead / size), BATCHES_AT_ONCE))
+            self._plan(buffers.draw(min(size, len(buffers) // 2) if phase is Phase.FULL else size)[0])
+            return self._ahead.pop()
         if phase is Phase.FILLING or self.busy or not passes:
             return None
         self.is_replaying = True
@@ -108,6 +117,7 @@ class Feed:
             "cid": np.frombuffer(intake.cid, np.uint8),
             "phase": np.array(str(self.pace.phase)),
             "held_out": held_out.view(np.uint8),
+            "ahead": self._rows_ahead().view(np.uint8),
         }
 
     def restore(self, state: Mapping[str, Array]) -> None:
@@ -118,6 +128,7 @@ class Feed:
         if seq and not is_there and all(cid != gone for _, gone in self._catalog.removed()):
             raise MalformedError("the index of the datasets has been rebuilt")
         self.buffers.restore(state)
+        self._plan(state.get("ahead", np.empty(0, np.uint8)).view(self._examples.dtype))
         self.pace.phase = Phase(str(state["phase"]))
         self.pace.note(0 * self.buffers.levels, self._clock())  # So that a wait ends even if nothing more arrives.
         self.held_out.add(state["held_out"].view(self._examples.dtype))
@@ -128,6 +139,17 @@ class Feed:
                 self.replay.add(rows.compress(~self._examples.is_held_out(rows) & self._is_ours(cid)))
         for shard in read:
             self._enlist(*shard, False)
+
+    def _plan(self, rows: Array) -> None:
+        self._ahead = []
+        if len(rows):
+            whole = balanced_lesson(self._examples, rows, self.buffers.arrived, self.buffers.kept)
+            self._ahead = whole.split(max(1, round(len(rows) / self._examples.spec.training.batch_size)))
+
+    def _rows_ahead(self) -> Array:
+        """By key, as the buffers give them."""
+        rows = joined([np.ascontiguousarray(lesson.rows) for lesson in self._ahead], self._examples.dtype)
+        return rows.take(np.argsort(rows[KEY], kind="stable"))
 
     def _is_ours(self, cid: bytes) -> bool:
         return cid not in self._pinned and source_of(cid) % self._team.size == self._team.rank

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from peerloom.netflow.errors import UsageError
 from peerloom.trainer.candidate import Score
@@ -144,20 +143,20 @@ class Student:
 
     @torch.no_grad()
     def _descend(self, gradients: list[Tensor]) -> None:
-        """AdamW as a function, because building a torch Optimizer imports the compiler and delays a restart."""
+        """AdamW's kernel alone, because building a torch Optimizer imports the compiler and delays a restart."""
         used = [index for index, parameter in enumerate(self._parameters) if parameter.grad is not None]
         means, squares, steps = (
             [self._moments[index][name] for index in used] for name in ("exp_avg", "exp_avg_sq", "step")
         )
         settings = self._examples.spec.training
-        adamw(
+        torch._foreach_add_(steps, 1)
+        torch._fused_adamw_(
             [self._parameters[index] for index in used],
             gradients,
             means,
             squares,
             [],
             steps,
-            fused=True,
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,

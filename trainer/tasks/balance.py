@@ -23,6 +23,18 @@ class Lesson:
     offsets: dict[str, Array] = field(default_factory=dict)  # Added to a target's logits.
     weights: Array | None = None  # For each target that has no offsets.
 
+    def split(self, count: int) -> list["Lesson"]:
+        """Rows are dealt in turn, so each part keeps the balance of the whole."""
+        parts = [slice(first, None, count) for first in range(count)]
+        return [
+            Lesson(
+                self.rows[part],
+                {name: offsets[part] for name, offsets in self.offsets.items()},
+                None if self.weights is None else self.weights[part],
+            )
+            for part in parts
+        ]
+
 
 def balanced_lesson(examples: Examples, rows: Array, arrived: Array, kept: Array) -> Lesson:
     """`arrived` and `kept` count each key's samples, before and after thinning."""

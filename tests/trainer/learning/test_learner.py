@@ -147,9 +147,12 @@ def test_new_data_wakes_it_and_a_dataset_larger_than_memory_is_passed_over(class
     assert learner.status()["scores"]["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("shard_rows", [100, 6000])
-def test_after_a_crash_no_checkpointed_sample_is_reused_and_none_is_lost(classroom, shard_rows, monkeypatch):
-    monkeypatch.setattr(feed, "INTAKE_BYTES", 5000)
+@pytest.mark.parametrize(("shard_rows", "ahead_share"), [(100, 0), (6000, 0), (6000, 1)])
+def test_after_a_crash_no_checkpointed_sample_is_reused_and_none_is_lost(
+    classroom, shard_rows, ahead_share, monkeypatch
+):
+    monkeypatch.setattr(feed, "AHEAD_SHARE", ahead_share)
+    monkeypatch.setattr(feed, "INTAKE_BYTES", 20000 if ahead_share else 5000)
     room = classroom(project(inputs='["seen", "step"]', buffers="wait_s = 0\ncapacity = 100000"))
     room.add(games(150, steps=40), shard_rows=shard_rows)
     learner = room.learner()
@@ -157,6 +160,7 @@ def test_after_a_crash_no_checkpointed_sample_is_reused_and_none_is_lost(classro
     while len(before) < 10:
         learner.step()
     learner.checkpoint()
+    assert bool(learner.feed._ahead) == bool(ahead_share)
     saved, state = len(before), {name: value.copy() for name, value in learner.student.snapshot().items()}
     learner.step()
     learner.close(checkpoint=False)
@@ -172,6 +176,22 @@ def test_after_a_crash_no_checkpointed_sample_is_reused_and_none_is_lost(classro
     accounted = np.concatenate([*fresh, again.feed.buffers.draw(10**6)[0], again.feed.held_out.rows])
     assert sorted(accounted["step"]) == list(range(6000))
     assert len(again.feed.replay.rows) + len(again.feed.held_out) == 6000
+
+
+def test_an_erased_player_leaves_the_batches_that_were_drawn_ahead(classroom, monkeypatch):
+    monkeypatch.setattr(feed, "AHEAD_SHARE", 0.5)
+    room = classroom(project(inputs='["seen", "step"]'))
+    tokens = room.add(games(100, seed=1))
+    room.add(games(100))
+    source = room.learner().feed
+    source.follow()
+    while not source.next(passes=False):
+        pass
+    assert source.snapshot()["ahead"].size
+    room.studio.vault.add_tokens(tokens)
+    room.catalog.refresh()
+    source.follow()
+    assert source.snapshot()["ahead"].view(source.buffers.dtype)["step"].max() < 10**6
 
 
 @pytest.mark.parametrize("running", [True, False])
