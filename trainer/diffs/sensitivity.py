@@ -19,9 +19,9 @@ from peerloom.node.models.updates.deltas import matrix_shape
 from peerloom.node.models.version import Array, Arrays
 from peerloom.trainer.diffs.algebra import Map
 from peerloom.trainer.diffs.fidelity import Judge, chunks
+from peerloom.trainer.diffs.gradients import TorchGraph, Use
 from peerloom.trainer.diffs.metrics import Metric
 from peerloom.trainer.diffs.operators import padded
-from peerloom.trainer.diffs.replay import Replay, Use
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +54,12 @@ class _Evidence:
 def measure(target: Version, changes: Arrays, judge: Judge, each: Map = map) -> dict[str, Sensitivity]:
     """For each changed tensor, seen as a matrix."""
     try:
-        replay = Replay(target, list(changes))
-        evidence = _gather(replay, judge, target.signature.batched, each)
+        graph = TorchGraph(target, list(changes))
+        evidence = _gather(graph, judge, target.signature.batched, each)
     except Exception as error:  # A graph from anywhere can fail in torch or ONNX Runtime with an error of any kind.
         log.debug("no gradients through this graph, so each tensor is moved instead: %r", error)
         evidence = {}
-    sound = {name: seen for name, seen in evidence.items() if name not in replay.blocked and seen.is_sound}
+    sound = {name: seen for name, seen in evidence.items() if name not in graph.blocked and seen.is_sound}
     layers = [name for name, seen in sound.items() if seen.inputs]
     sides = each(
         _metric,
@@ -69,7 +69,7 @@ def measure(target: Version, changes: Arrays, judge: Judge, each: Map = map) -> 
     found = {}
     for name in layers:
         outputs, inputs = next(sides), next(sides)
-        found[name] = Sensitivity(inputs, outputs) if replay.uses[name][0].transposed else Sensitivity(outputs, inputs)
+        found[name] = Sensitivity(inputs, outputs) if graph.uses[name][0].transposed else Sensitivity(outputs, inputs)
     for name, change in changes.items():
         if name not in sound:
             found[name] = _by_moving(name, target.tensors[name], change, judge)
@@ -78,19 +78,19 @@ def measure(target: Version, changes: Arrays, judge: Judge, each: Map = map) -> 
     return found
 
 
-def _gather(replay: Replay, judge: Judge, batched: bool, each: Map) -> dict[str, _Evidence]:
+def _gather(graph: TorchGraph, judge: Judge, batched: bool, each: Map) -> dict[str, _Evidence]:
     played = judge.last_inputs()
     count = len(next(iter(played.values())))
     stride = 1 if batched else -(-count // _SINGLE_SAMPLES_MAX)
     samples = {name: column[::stride] for name, column in played.items()}
     count = -(-count // stride)
-    uses = [(name, use) for name, found in replay.uses.items() for use in found]
-    others = {name: leaf for name, leaf in replay.leaves.items() if name not in replay.uses}
+    uses = [(name, use) for name, found in graph.uses.items() for use in found]
+    others = {name: leaf for name, leaf in graph.leaves.items() if name not in graph.uses}
 
     def look(seed: int, chunk: Arrays) -> list[tuple[str, _Evidence]]:
         rng, rows_max = np.random.default_rng(seed), _ROWS_MAX * len(next(iter(chunk.values()))) // count + 1
         with torch.enable_grad():
-            values = replay.run(chunk)
+            values = graph.run(chunk)
             objective = _random_projection(values, judge, rng) / count**0.5
             wanted = [*others.values(), *(values[use.output] for _, use in uses)]
             gradients = torch.autograd.grad(objective, wanted, allow_unused=True)

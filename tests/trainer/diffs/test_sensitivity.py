@@ -6,9 +6,9 @@ from peerloom.node.models import Session
 from peerloom.node.models.updates.deltas import expand, matrix_shape, step_sizes
 from peerloom.trainer.diffs.codecs import TensorCoder
 from peerloom.trainer.diffs.fidelity import Fidelity, Judge
+from peerloom.trainer.diffs.gradients import TorchGraph
 from peerloom.trainer.diffs.metrics import Metric
 from peerloom.trainer.diffs.operators import OPERATORS
-from peerloom.trainer.diffs.replay import Replay
 from peerloom.trainer.diffs.rounding import Spectrum, round_matrix
 from peerloom.trainer.diffs.sensitivity import Sensitivity, measure
 from tests.node.models.examples import FLOAT, mlp, node, onnx_model, version_of
@@ -55,7 +55,7 @@ def compare(nodes, tensors):
     version = version_of(onnx_model(nodes, {"x": (FLOAT, (2, 4, 4))}, {"y": FLOAT}, {"w": floats(4), **tensors}))
     feed = {"x": floats(3, 2, 4, 4) * (1 if nodes[-1].op_type in ("Sqrt", "Log", "Pow") else RNG.choice([-1, 1], 4))}
     feed["x"] = feed["x"].astype(np.float32)
-    found = Replay(version, ["w"]).run(feed)["y"].detach().numpy()
+    found = TorchGraph(version, ["w"]).run(feed)["y"].detach().numpy()
     np.testing.assert_allclose(found, Session(version).run_batch(feed)["y"], rtol=1e-3, atol=1e-4)
 
 

@@ -29,7 +29,7 @@ class Use:
     transposed: bool  # The tensor's rows meet the input, and its columns make the output.
 
 
-class Replay:
+class TorchGraph:
     def __init__(self, version: Version, names: Collection[str]) -> None:
         model = onnx.load_model_from_string(version.graph)
         self.blocked: set[str] = set()  # Tensors with a path to the outputs that gradients cannot follow.
