@@ -10,7 +10,7 @@ from peerloom.datavault.settings import suggest
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import encode
 from peerloom.node.capture.journal import Journal, Track
-from peerloom.node.capture.records import End
+from peerloom.node.capture.records import ROW_END, End
 
 _CHUNK_BYTES = 2**15  # Of a batch, in one record. It fits the smallest segment, and bounds what damage can take.
 _WARNINGS_MAX = 100
@@ -106,15 +106,17 @@ class Episode:
         packed = self.layout.codec.pack_some(final) if final else {}
         if final and len(packed) != len(final):
             self.layout.warn_undeclared(final, self.layout.codec)
-        self.end_packed(truncated, packed, self._track.outcome)
+        self._journal.finish(
+            self._track, encode(End("truncated" if truncated else "terminated", packed, self._track.outcome))
+        )
 
-    def end_packed(self, truncated: bool, final: dict[str, Any], outcome: dict[str, bytes]) -> None:
-        """Both hold a buffer for each field, as a RowCodec packs it."""
-        self._journal.finish(self._track, End("truncated" if truncated else "terminated", final, outcome))
+    def end_row(self, ending: Any) -> None:
+        """End it with the payload of a ROW_END, out of any buffer."""
+        self._journal.finish(self._track, ending, ROW_END)
 
     def abandon(self) -> None:
         """End an episode that the player walked away from."""
-        self._journal.finish(self._track, End("abandoned", {}, self._track.outcome))
+        self._journal.finish(self._track, encode(End("abandoned", {}, self._track.outcome)))
 
     def __enter__(self) -> Self:
         return self

@@ -85,7 +85,7 @@ class Journal:
                 self.dropped[self._barrier or self._spool.refusal] += count
                 return False
             if track.repeats is not None:
-                rows = track.repeats.filter(rows)
+                rows = track.repeats.filter(bytes(rows))  # It keeps slices, and the buffer may be reused.
                 if repeats := count - len(rows) // track.layout.codec.size:
                     self.dropped["idle_repeat"] += repeats
                     count -= repeats
@@ -102,12 +102,12 @@ class Journal:
         with self._lock:
             track.bot, track.epoch = bot, -1
 
-    def finish(self, track: Track, end: End) -> None:
+    def finish(self, track: Track, ending: bytes, kind: int = END) -> None:
         with self._lock:
             if track.ended:
                 return
             if self._barrier != "forked" and (track.epoch == self._models.epoch or self._ready(track) or track.label):
-                self._cut(track, encode(end))
+                self._cut(track, ending, kind)
             track.ended = True
 
     def forget(self, player: bytes | None) -> Position:
@@ -117,7 +117,9 @@ class Journal:
                 if player in (None, track.player):
                     track.outcome.clear()
             self._owed = deque(
-                (label, _ABANDONED if payload and player in (None, owner) else payload, owner)
+                (label >> 8 << 8 | END, _ABANDONED, owner)
+                if payload and player in (None, owner)
+                else (label, payload, owner)
                 for label, payload, owner in self._owed
             )
             return self._spool.position
@@ -184,15 +186,16 @@ class Journal:
             known = self._contexts[bot] = epoch, encode(Context(self._build, bot, **self._models.context()))
         return known
 
-    def _cut(self, track: Track, ending: bytes) -> None:
+    def _cut(self, track: Track, ending: bytes, kind: int = END) -> None:
         if track.label:
             del self._open[track]
-            self._owe(track.label | END, ending, track.player)
+            if self._owed or not self._spool.append(track.label | kind, ending):
+                self._owe(track.label | kind, ending, track.player)
         track.label, track.epoch = 0, -1
 
     def _owe(self, label: int, payload: bytes, player: bytes) -> None:
-        if (self._owed and not self.catch_up()) or not self._spool.append(label, payload):
-            self._owed.append((label, payload, player))
+        self._owed.append((label, bytes(payload), player))
+        self.catch_up()
 
 
 _journals: weakref.WeakSet[Journal] = weakref.WeakSet()

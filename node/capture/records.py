@@ -10,7 +10,7 @@ from pathlib import Path
 
 from peerloom.netflow.wire import Bytes16, Count, Message
 
-SPOOL_FORMAT = 1
+SPOOL_FORMAT = 2  # Format 1 had no ROW_END.
 MAGIC = b"PLSPOOL" + bytes([SPOOL_FORMAT])
 SUFFIX = ".spool"
 SET_ASIDE_SUFFIX = ".damaged-db"
@@ -25,6 +25,9 @@ CONTEXT = 3  # The Context of the episode's later rows.
 ROWS = 4  # Whole rows, as the stream's RowCodec packs them.
 END = 5  # An End.
 BLANK = 6  # Erased. Its checksum means nothing.
+# An End that a row's own buffer can hold, so a final frame is not copied once more: a row, the outcome as a row, a
+# byte for each field of both that says whether it counts, and one that says whether the episode terminated.
+ROW_END = 7
 
 Position = tuple[str, int]  # A segment's name, and an offset in it. Later positions compare greater.
 

@@ -8,15 +8,17 @@ from pathlib import Path
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import Message, check_format, decode, encode
-from peerloom.node.capture.records import SPOOL_FORMAT, Position, spool_folder
+from peerloom.node.capture.records import Position, spool_folder
 
 log = logging.getLogger(__name__)
+
+ERASURE_FORMAT = 1
 
 
 class Erasure(Message):
     player: bytes | None  # None is every player of the device.
     until: Position | None  # What was spooled from here on is kept. None keeps nothing.
-    format: int = SPOOL_FORMAT
+    format: int = ERASURE_FORMAT
 
 
 class Wishes:
@@ -54,7 +56,7 @@ class Wishes:
             with contextlib.suppress(FileNotFoundError):
                 try:
                     erasure = decode(path.read_bytes(), Erasure)
-                    check_format("it", erasure.format, SPOOL_FORMAT)
+                    check_format("it", erasure.format, ERASURE_FORMAT)
                     found[path] = erasure
                 except MalformedError as error:
                     log.error("a request to be forgotten is unreadable, and must be made again: %s", error)

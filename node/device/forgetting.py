@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import decode
-from peerloom.node.capture.records import BEGIN, BLANK, CONTEXT, END, SESSION, Begin
+from peerloom.node.capture.records import BEGIN, BLANK, CONTEXT, END, ROW_END, SESSION, Begin
 from peerloom.node.capture.wishes import Erasure
 from peerloom.node.device.gathering import Changes, OpenEpisode
 from peerloom.node.device.reader import DAMAGED, Record, Span
@@ -50,7 +50,7 @@ def plan_erasure(
             continue  # Blanked, it would hide a gap in another player's episode. It is never sent.
         elif kind != BLANK or payload.strip(b"\0"):
             _add(spans, record.span)
-        if kind == END:
+        if kind in (END, ROW_END):
             spans += beginnings.pop(slot, [])
             if slot in theirs:
                 changes[slot] = None

@@ -8,6 +8,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import cast, get_args
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from peerloom.datavault.batch import Batch, Context, Segment
 from peerloom.datavault.schema import RowCodec, Stream
 from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import Count, Message, decode
-from peerloom.node.capture.records import BEGIN, BLANK, CONTEXT, END, HEAD, ROWS, SESSION, Begin, End, Position
+from peerloom.node.capture.records import BEGIN, BLANK, CONTEXT, END, HEAD, ROW_END, ROWS, SESSION, Begin, End, Position
 from peerloom.node.device.reader import DAMAGED, Record
 
 
@@ -99,7 +100,7 @@ class Gathering:
         if kind == BEGIN:
             begin = decode(payload, Begin)
             decode(begin.context, Context)
-            self._codec(begin.stream)
+            self._layout(begin.stream)
             self._pause(slot)
             self.changes[slot] = OpenEpisode(begin)
         elif kind == SESSION:
@@ -121,10 +122,12 @@ class Gathering:
         elif kind == CONTEXT:
             decode(payload, Context)
             self.changes[slot] = OpenEpisode(replace(episode.begin, context=payload), episode.offset)
-        elif kind == ROWS and not len(payload) % self._codec(episode.begin.stream).size:
+        elif kind == ROWS and not len(payload) % self._layout(episode.begin.stream)[1].size:
             self._piece(slot, episode).rows += payload
         elif kind == END and (end := decode(payload, End)).end in get_args(batch.End):
             self._end(slot, end, if_any_rows=end.end == "abandoned" and not end.outcome)
+        elif kind == ROW_END:
+            self._end(slot, _row_end(self._layout(episode.begin.stream)[0], payload))
         else:
             raise MalformedError("the record fits no episode")
 
@@ -146,7 +149,7 @@ class Gathering:
 
     def _piece(self, slot: int, episode: OpenEpisode) -> _Piece:
         if slot not in self._growing:
-            self._growing[slot] = _Piece(episode, self._codec(episode.begin.stream).size)
+            self._growing[slot] = _Piece(episode, self._layout(episode.begin.stream)[1].size)
             self._pieces.append(self._growing[slot])
         return self._growing[slot]
 
@@ -156,11 +159,23 @@ class Gathering:
             self.changes[slot] = OpenEpisode(piece.start.begin, piece.start.offset + piece.count)
         return self._episode(slot)
 
-    def _codec(self, encoded: bytes) -> RowCodec:
+    def _layout(self, encoded: bytes) -> tuple[Stream, RowCodec]:
         if encoded not in self._streams:
             stream = decode(encoded, Stream)
             self._streams[encoded] = stream, RowCodec(stream.fields)
-        return self._streams[encoded][1]
+        return self._streams[encoded]
+
+
+def _row_end(stream: Stream, payload: bytes) -> End:
+    fields = (*stream.fields, *stream.outcome)
+    stops = list(accumulate(each.size for each in fields))
+    if len(payload) != stops[-1] + len(fields) + 1:
+        raise MalformedError("the ending does not fit its stream")
+    end = End("terminated" if payload[-1] else "truncated", {}, {})
+    for place, (each, stop, counts) in enumerate(zip(fields, stops, payload[stops[-1] : -1], strict=True)):
+        if counts:
+            (end.final if place < len(stream.fields) else end.outcome)[each.name] = payload[stop - each.size : stop]
+    return end
 
 
 def _segment(piece: _Piece, context: Context) -> Segment:

@@ -110,7 +110,7 @@ class SpoolReader:
                 magic = file.read(len(MAGIC))
         except FileNotFoundError:
             return False
-        if len(magic) == len(MAGIC) and magic[:-1] == MAGIC[:-1] and magic[-1]:
+        if len(magic) == len(MAGIC) and magic[:-1] == MAGIC[:-1] and magic[-1] > SPOOL_FORMAT:
             check_format("the spool", magic[-1], SPOOL_FORMAT)
         return any(magic)
 

@@ -27,8 +27,16 @@ class Recorder(Protocol):
     def episode(self, stream: str, player: str | None = None, bot: bool = False) -> Episode: ...
 
 
+def _places(codec: RowCodec, start: int) -> tuple[dict[str, tuple[slice, Packer]], int]:
+    """Where each field goes and how, and where the last one stops."""
+    places = {}
+    for name, pack in codec.packers:
+        places[name] = slice(start, start := start + codec.fields[name].size), pack
+    return places, start
+
+
 class Plan:
-    """Where each of a stream's fields comes from."""
+    """Where each of a stream's fields comes from, and where it goes in a ROW_END, which starts with a row."""
 
     def __init__(self, node: Recorder, name: str | None, observations: Space[Any], actions: Space[Any]) -> None:
         if name is None and len(node.schema.streams) != 1:
@@ -49,11 +57,13 @@ class Plan:
             if (ours := field_of(leaf)).shape != (theirs := declared[leaf.name]).shape:
                 raise UsageError(f"field {leaf.name!r} is {theirs.describe()}, and the space gives {ours.describe()}")
         self.from_info = [name for name in declared if name not in supplied and name != REWARD]
-        self.outcomes = RowCodec(self.stream.outcome).packers
-        self.places: dict[str, tuple[slice, Packer]] = {}
-        start = 0
-        for field_name, pack in self.codec.packers:
-            self.places[field_name] = slice(start, start := start + declared[field_name].size), pack
+        self.places, start = _places(self.codec, 0)
+        outcomes, self.flags_start = _places(RowCodec(self.stream.outcome), start)
+        self.flags = bytes(name in {leaf.name for leaf in self.observations} for name in declared) + bytes(
+            len(outcomes) + 1
+        )
+        first_flag = self.flags_start + len(declared)
+        self.outcomes = [(name, *place, flag) for flag, (name, place) in enumerate(outcomes.items(), first_flag)]
 
     def places_of(self, parts: list[Leaf], index: int | None = None) -> Places:
         """`index` picks one environment's values out of a vector's."""
@@ -72,9 +82,10 @@ class Run:
         self.actions = plan.places_of(plan.actions, index)
         self._plan = plan
         self._reward = plan.places.get(REWARD)
-        self._row = mmap.mmap(-1, plan.codec.size, access=mmap.ACCESS_COPY)  # Unlike a bytearray, it copies once.
-        row = memoryview(self._row)
-        self._final = {leaf.name: row[plan.places[leaf.name][0]] for leaf in plan.observations}
+        # Unlike a bytearray, it copies once.
+        self._buffer = mmap.mmap(-1, plan.flags_start + len(plan.flags), access=mmap.ACCESS_COPY)
+        self._buffer[plan.flags_start :] = plan.flags
+        self._row = memoryview(self._buffer)[: plan.codec.size]
         self._steps = 0
         self._total = 0.0
 
@@ -85,7 +96,7 @@ class Run:
         self._steps, self._total = 0, 0.0
 
     def put(self, places: Places, whole: Any) -> None:
-        row = self._row
+        row = self._buffer
         for span, pack, path in places:
             value = whole
             for key in path:
@@ -94,26 +105,26 @@ class Run:
 
     def step(self, episode: Episode, reward: SupportsFloat, info: Mapping[str, Any]) -> None:
         """Record the observation and the action that were put last."""
-        row, plan = self._row, self._plan
+        row, plan = self._buffer, self._plan
         if self._reward is not None:
             span, pack = self._reward
             row[span] = pack(reward)
         for name in plan.from_info:
             span, pack = plan.places[name]
             row[span] = pack(info[name] if name in info else default_of(plan.codec.fields[name]))
-        episode.record_row(row)
+        episode.record_row(self._row)
         self._steps += 1
         self._total += float(reward)
 
     def end(self, episode: Episode, terminated: bool, info: Mapping[str, Any]) -> None:
         """The observation that was put last is the final one."""
-        self.episode = None
-        outcome = {}
-        for name, pack in self._plan.outcomes:
+        self.episode, buffer = None, self._buffer
+        for name, span, pack, flag in self._plan.outcomes:
             value = self._total if name == TOTAL_REWARD else self._steps if name == STEPS else info.get(name)
-            if value is not None:
-                outcome[name] = bytes(pack(value))
-        episode.end_packed(not terminated, self._final, outcome)
+            buffer[span] = bytes(span.stop - span.start) if value is None else pack(value)
+            buffer[flag] = value is not None
+        buffer[-1] = bool(terminated)
+        episode.end_row(buffer)
 
     def stop(self) -> None:
         """The environment was reset or closed in mid-episode. If no step was taken, nothing is stored."""

@@ -74,7 +74,7 @@ class RecordVectorEpisodes(VectorWrapper):
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._runs = [Run(self._plan, index) for index in range(env.num_envs)]
         self._single = self._plan.places_of(self._plan.observations)
-        self._informed = self._plan.from_info + [name for name, _ in self._plan.outcomes]
+        self._informed = self._plan.from_info + [name for name, *_ in self._plan.outcomes]
 
     def model_inputs(self, observations: Any) -> dict[str, Any]:
         """Observations by field, as `model.batch` takes them."""

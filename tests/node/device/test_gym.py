@@ -138,6 +138,18 @@ def test_the_stream_chooses_what_is_kept_and_can_draw_on_info(tmp_path):
     assert first.outcome["level"] == first.columns["level"][-1] < 2
 
 
+def test_idle_repeats_are_told_apart_and_an_outcome_may_be_missing(tmp_path):
+    stream = Stream("play", (Field("action.0", "uint8"),), (Field("level", "uint8"),), drop_repeats=True)
+    rig = Rig(tmp_path, evolve(None, {"play": stream}))
+    env = record(Everything(), rig.capture())
+    env.reset(seed=1)
+    for move in (1, 1, 2):
+        assert not any(env.step((move, np.zeros(2)))[2:4])
+    env.close()
+    [episode] = read_back(rig)
+    assert (episode.columns["action.0"].tolist(), episode.end, episode.outcome) == ([1, 2], "truncated", {})
+
+
 def test_mistakes_are_named(tmp_path):
     capture = Rig(tmp_path, SCHEMA).capture()
     with pytest.raises(UsageError, match="name the stream"):

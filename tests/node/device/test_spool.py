@@ -124,7 +124,7 @@ def test_a_flipped_bit_costs_one_sample_and_leaves_no_gap(tmp_path):
 
 
 @given(
-    st.lists(st.tuples(st.integers(0, 7), st.binary(max_size=40), st.booleans()), max_size=6), st.binary(max_size=60)
+    st.lists(st.tuples(st.integers(0, 8), st.binary(max_size=40), st.booleans()), max_size=6), st.binary(max_size=60)
 )
 def test_no_bytes_in_a_segment_stop_later_play(tmp_path_factory, records, tail):
     rig = Rig(tmp_path_factory.mktemp("home"), spool_bytes=2**18)
