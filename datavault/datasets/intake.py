@@ -6,6 +6,7 @@ nothing, since honest players make the same moves; a stream can ask for that tes
 
 import bisect
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 import xxhash
@@ -18,7 +19,7 @@ from peerloom.netflow.wire import Message, decode, encode
 
 GAPS_MAX = 50_000  # Of unfit samples in one shard. Each gap costs a row of the index and some bytes of a version.
 
-_CURRENT = "FROM pieces JOIN shards ON shards.id = shard WHERE episode = ? AND +stream = ? AND working"
+_CURRENT = "FROM pieces JOIN shards ON shards.id = shard WHERE episode = {} AND +stream = ? AND working"
 
 
 class FragmentedError(Exception):
@@ -57,12 +58,12 @@ def take_in(index: Index, shard: int, opened: Batch, stream: Stream) -> None:
     if named:
         cleaning = decode(verdict, Cleaning)
         _replays(index, batch)
+        kept = cleaned(opened, cleaning)
     else:
-        cleaning = _judge(index, batch, [field.name for field in opened.stream.fields])
-    kept = cleaned(opened, cleaning)
-    if not named:
-        episodes = dict.fromkeys(segment.episode for segment in kept.segments)
-        new = sum(not _is_current(index, stream, episode) for episode in episodes)
+        current = _current(index, stream, {segment.episode for segment in batch.segments})
+        cleaning = _judge(index, batch, [field.name for field in opened.stream.fields], current)
+        kept = cleaned(opened, cleaning)
+        new = len({segment.episode for segment in kept.segments} - current)
         index.execute(
             "UPDATE shards SET stream = ?, samples = ?, episodes = ?, cleaning = ? WHERE id = ?",
             (stream.name, kept.rows, new, encode(cleaning), shard),
@@ -79,8 +80,11 @@ def take_in(index: Index, shard: int, opened: Batch, stream: Stream) -> None:
         index.enter(shard)
 
 
-def _is_current(index: Index, stream: Stream, episode: bytes) -> bool:
-    return bool(index.rows(f"SELECT 1 {_CURRENT} LIMIT 1", episode, stream.name))
+def _current(index: Index, stream: Stream, episodes: Collection[bytes]) -> set[bytes]:
+    """Those of the episodes that the current dataset has a part of."""
+    listed = "(VALUES (NULL)" + ", (?)" * len(episodes) + ")"
+    query = f"SELECT column1 FROM {listed} WHERE EXISTS (SELECT 1 {_CURRENT.format('column1')})"
+    return {episode for (episode,) in index.rows(query, *episodes, stream.name)}
 
 
 def _piece(segment: Segment) -> tuple[object, ...]:
@@ -88,7 +92,7 @@ def _piece(segment: Segment) -> tuple[object, ...]:
     return segment.episode, segment.offset, segment.offset + segment.rows, segment.end, ending
 
 
-def _judge(index: Index, batch: Batch, recorded: list[str]) -> Cleaning:
+def _judge(index: Index, batch: Batch, recorded: list[str], current: set[bytes]) -> Cleaning:
     dropped: Counter[str] = Counter()
     fit = fit_rows(batch, recorded, dropped)
     if np.count_nonzero(fit[:-1] & ~fit[1:]) > GAPS_MAX:
@@ -98,8 +102,11 @@ def _judge(index: Index, batch: Batch, recorded: list[str]) -> Cleaning:
     firsts: dict[bytes, int] = {}
     for segment in batch.segments:
         firsts[segment.episode] = min(segment.offset, firsts.get(segment.episode, segment.offset))
-    query = f"SELECT start, stop, end {_CURRENT} AND stop >= ? ORDER BY stop"
-    known = {id: _Known(index.rows(query, id, batch.stream.name, first)) for id, first in firsts.items()}
+    query = f"SELECT start, stop, end {_CURRENT.format('?')} AND stop >= ? ORDER BY stop"
+    known = {
+        id: _Known(index.rows(query, id, batch.stream.name, first) if id in current else [])
+        for id, first in firsts.items()
+    }
     for number, (segment, span) in enumerate(batch.spans()):
         keep, episode = fit[span], known[segment.episode]
         if segment.episode in replays:
@@ -139,7 +146,7 @@ def _replays(index: Index, batch: Batch) -> set[bytes]:
             samples += len(offsets)
             if samples == length:
                 twins = index.rows("SELECT episode FROM openings WHERE digest = ? AND replay = 0", digest)
-                replay = any(twin in here or _is_current(index, batch.stream, twin) for (twin,) in twins)
+                replay = any(twin in here or _current(index, batch.stream, [twin]) for (twin,) in twins)
             index.execute("REPLACE INTO openings VALUES (?, ?, ?, ?)", (segment.episode, samples, digest, replay))
         if replay:
             replays.add(segment.episode)

@@ -26,6 +26,7 @@ _UNITS = {size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
 _TRIAL_BYTES = 2**15
 _TRIAL_ROWS_MIN = 8
 _TRIAL_BYTES_MIN = 96  # A smaller column has nothing to gain.
+_DOUBLING_BYTES = range(2**14, 2**21)  # Where log(rows) passes over whole rows were measured to be faster.
 _WIDE_BYTES = 1024  # Transposing wider rows, such as frames, is slow and breaks up their runs.
 
 
@@ -67,14 +68,21 @@ def revert(transform: int, field: Field, rows: int, data: Array) -> Array:
     if layout := transform & _LAYOUT:
         data = data.reshape([shape[axis] for axis in _AXES[layout]]).transpose(_AXES_BACK[layout]).ravel()
     if prediction := transform & _PREDICTION:
-        matrix = data.view(unit).reshape(shape[:2])
-        combine = np.bitwise_xor if prediction == XOR else np.add
-        if field.size > _WIDE_BYTES:  # `accumulate` walks down the rows, which misses the cache when they are wide.
-            for row in range(1, rows):
-                combine(matrix[row], matrix[row - 1], out=matrix[row])
-        else:
-            data = combine.accumulate(matrix, axis=0, dtype=unit).ravel()
+        data = _accumulated(data.view(unit).reshape(shape[:2]), np.bitwise_xor if prediction == XOR else np.add).ravel()
     return data.view(field.storage).reshape(rows, *field.shape)
+
+
+def _accumulated(matrix: Array, combine: np.ufunc) -> Array:
+    """Each row combined with all those before it. `accumulate` takes one value at a time, down each column."""
+    if matrix[:1].nbytes > _WIDE_BYTES:
+        for row in range(1, len(matrix)):
+            combine(matrix[row], matrix[row - 1], out=matrix[row])
+    elif matrix.itemsize == 1 and matrix.nbytes in _DOUBLING_BYTES:
+        for power in range(len(matrix).bit_length()):
+            combine(matrix[2**power :], matrix[: -(2**power)].copy(), out=matrix[2**power :])
+    else:
+        return combine.accumulate(matrix, axis=0, dtype=matrix.dtype)
+    return matrix
 
 
 def choose(matrix: Array, compress: Callable[[Any], bytes]) -> tuple[int, int]:

@@ -12,7 +12,8 @@ from typing import IO, cast
 
 from peerloom.datavault.batch import Batch
 from peerloom.datavault.schema import Stream
-from peerloom.datavault.tables.delimited import read_csv, write_csv
+from peerloom.datavault.tables.delimited.reading import read_csv
+from peerloom.datavault.tables.delimited.writing import write_csv
 from peerloom.datavault.tables.jsonl import read_jsonl, write_jsonl
 from peerloom.datavault.tables.rows import Block, Dialect, Progress, Row
 from peerloom.datavault.tables.text_files import read_lines

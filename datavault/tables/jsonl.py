@@ -9,7 +9,8 @@ import orjson
 
 from peerloom.datavault.batch import Batch
 from peerloom.datavault.schema import Stream, readable
-from peerloom.datavault.tables.rows import EpisodeKeys, Row, RowError, json_values, small_parts
+from peerloom.datavault.tables.exporting import EpisodeKeys, json_values, small_parts
+from peerloom.datavault.tables.rows import Row, RowError
 
 
 def _objects(batch: Batch, keys: EpisodeKeys) -> list[dict[str, Any]]:

@@ -13,17 +13,8 @@ import pyarrow.parquet as pq
 from peerloom.datavault.batch import Batch, concatenate
 from peerloom.datavault.schema import Field, Stream, readable
 from peerloom.datavault.schema.values import Array
-from peerloom.datavault.tables.rows import (
-    BLOCK_ROWS_MAX,
-    CONTEXT_KEYS,
-    ENDING_KEYS,
-    JSON_KEYS,
-    Block,
-    EpisodeKeys,
-    Progress,
-    json_text,
-    small_parts,
-)
+from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, small_parts
+from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, CONTEXT_KEYS, ENDING_KEYS, JSON_KEYS, Block, Progress
 from peerloom.netflow.errors import UsageError
 
 _GROUP_BYTES = 4 * 2**20  # Writing a list takes some twenty bytes of memory for each value.

@@ -16,7 +16,7 @@ from peerloom.datavault.shard import SHARD_RAW_BYTES
 from peerloom.datavault.tables import Block, Row, RowError
 from peerloom.node.imports.columns import Layout, Roles
 from peerloom.node.imports.metadata import Contexts, check_values, exported_episode, label_of, offset_of, table_of
-from peerloom.node.imports.packing import Packer
+from peerloom.node.imports.packing import FilePacker
 from peerloom.node.sealing.repeats import RepeatFilter
 
 _HELD_BYTES_MAX = 128 * 2**20
@@ -73,7 +73,7 @@ class Gatherer:
         self._stream, self._schema_version = stream, schema_version
         self._episode_id, self._held, self._player, self._refuse_unfit = episode_id, held, player, refuse_unfit
         self._codec, self._outcomes = RowCodec(stream.fields), RowCodec(stream.outcome)
-        self._contexts, self._packer = Contexts(), Packer(stream, roles)
+        self._contexts, self._packer = Contexts(), FilePacker(stream, roles)
         self._open: dict[tuple[str | None, str | None], _Episode] = {}
         self._runs: dict[str | None, list[tuple[_Episode, _Run]]] = {}  # By player.
         self._sizes: Counter[str | None] = Counter()

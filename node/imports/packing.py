@@ -24,7 +24,7 @@ _BLOCK_ROWS_MIN = 16  # Fewer are packed faster one by one.
 Stretch = tuple[Sequence[int], dict[str, Any], bytes, Layout]
 
 
-class Packer:
+class FilePacker:
     def __init__(self, stream: Stream, roles: Roles) -> None:
         self._stream, self._roles = stream, roles
         self._codec, self._cells = RowCodec(stream.fields), Cells(None, ",")

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from peerloom.datavault.schema import Field, FieldError, Stream
 from peerloom.datavault.tables import Dialect, Row, RowError, read_rows
 from peerloom.datavault.tables.cells import Cells, TooLargeError
-from peerloom.datavault.tables.delimited import DELIMITERS, TITLE_LINES_MAX
+from peerloom.datavault.tables.delimited.reading import DELIMITERS, TITLE_LINES_MAX
 from peerloom.datavault.tables.formats import format_of
 from peerloom.datavault.tables.jsonl import parse_json
 from peerloom.datavault.tables.rows import each_row, plain_name

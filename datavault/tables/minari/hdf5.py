@@ -18,11 +18,17 @@ _SMALL_BYTES = 2**16
 _CHUNK_BYTES = 2**18
 _TEXT = h5py.string_dtype()
 
-_LINKS = h5p.create(h5p.LINK_CREATE)
-_LINKS.set_create_intermediate_group(True)
-_LINKS.set_char_encoding(h5t.CSET_UTF8)
 _TIMELESS = h5p.create(h5p.DATASET_CREATE)
 _TIMELESS.set_obj_track_times(False)
+
+
+@functools.cache
+def _links(is_ascii: bool) -> Any:
+    """A name in UTF-8 makes its group take more room."""
+    links = h5p.create(h5p.LINK_CREATE)
+    links.set_create_intermediate_group(True)
+    links.set_char_encoding(h5t.CSET_ASCII if is_ascii else h5t.CSET_UTF8)
+    return links
 
 
 @functools.cache
@@ -34,7 +40,8 @@ def _types(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 
 def write(group: Any, path: str, values: Array) -> None:
     stored, held = _types(values.dtype)
-    dataset = h5d.create(group.id, path.encode(), stored, h5s.create_simple(values.shape), _TIMELESS, _LINKS)
+    space = h5s.create_simple(values.shape)
+    dataset = h5d.create(group.id, path.encode(), stored, space, _TIMELESS, _links(path.isascii()))
     dataset.write(h5s.ALL, h5s.ALL, np.ascontiguousarray(values), held)
 
 

@@ -20,9 +20,9 @@ from peerloom.datavault.batch import Batch
 from peerloom.datavault.datasets.episodes import readable_values
 from peerloom.datavault.schema import Field, RowCodec, Stream, readable
 from peerloom.datavault.schema.values import Array
+from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, with_endings_on_rows
 from peerloom.datavault.tables.minari import hdf5
 from peerloom.datavault.tables.minari.places import NOTE, NOTE_FORMAT, Place, export_places, is_tuple, space_of
-from peerloom.datavault.tables.rows import EpisodeKeys, json_text, with_endings_on_rows
 
 _MINARI_VERSION = "0.5.3"  # Minari loads only the versions that it knows, and each release knows the earlier ones.
 _WRITE_BYTES = 8 * 2**20

@@ -45,15 +45,16 @@ def test_any_batch_comes_back_bit_for_bit(stream, lengths, seed):
     assert (opened.stream, opened.segments, content([opened])) == (stream, batch.segments, content([batch]))
 
 
+@pytest.mark.parametrize("rows", [7, 128, 131])
 @pytest.mark.parametrize("field", [Field("v", "float32", (3,)), Field("v", "uint8", (40, 40)), Field("v", "text")])
-def test_every_transform_reverts(field):
-    bits = np.random.default_rng(0).integers(0, 2, (7, field.size), np.uint8)
-    column = bits.view(field.storage).reshape(7, *field.shape)
+def test_every_transform_reverts(field, rows):
+    bits = np.random.default_rng(0).integers(0, 2, (rows, field.size), np.uint8)
+    column = bits.view(field.storage).reshape(rows, *field.shape)
     for layout in (t.ROWS, t.PLANES, t.SERIES):
         for variant in (t.PLAIN, t.XOR, t.SUBTRACT, t.BITS, t.XOR | t.BITS):
             data = t.apply(variant | layout, t.as_matrix(field, column)).copy()
-            assert len(data) == t.stored_size(variant | layout, field, 7)
-            assert t.revert(variant | layout, field, 7, data).tobytes() == column.tobytes()
+            assert len(data) == t.stored_size(variant | layout, field, rows)
+            assert t.revert(variant | layout, field, rows, data).tobytes() == column.tobytes()
 
 
 def test_frames_that_barely_change_cost_little_more_than_the_first():

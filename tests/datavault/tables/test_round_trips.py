@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,19 +16,19 @@ from hypothesis import strategies as st
 
 from peerloom.datavault.batch import Batch, Context, Segment
 from peerloom.datavault.schema import RowCodec
-from peerloom.datavault.tables import rows, write_batches
+from peerloom.datavault.tables import exporting, write_batches
 from peerloom.datavault.tables.cells import escape, unescape
 from peerloom.datavault.tables.formats import format_of
 from peerloom.datavault.tables.minari import writing
 from peerloom.netflow.errors import UsageError
-from peerloom.node.imports import import_file
-from tests.samples import add, content, episode_id, new_studio
+from peerloom.node.imports import import_file, packing
+from tests.samples import add, content, episode_id, new_studio, play
 
 EVERYTHING = """
 [streams.play.fields]
 frame = { dtype = "uint8", shape = [2, 3, 2] }
 big = "uint64"
-low = "int64"
+"löw" = "int64"
 half = { dtype = "float16", shape = [2] }
 speed = "float32"
 exact = "float64"
@@ -48,7 +49,7 @@ NAMES = ["out.jsonl", "out.jsonl.gz", "out.csv", "out.tsv", "out.parquet", "out-
 
 def sample(number):
     return {
-        "frame": np.arange(12).reshape(2, 3, 2) + number, "big": 2**64 - 1 - number, "low": -(2**63),
+        "frame": np.arange(12).reshape(2, 3, 2) + number, "big": 2**64 - 1 - number, "löw": -(2**63),
         "half": [0.1, 1e4],
         "speed": 0.1 * number, "exact": [1.234, 5e-324, -0.0, 1e300][number % 4], "up": number % 2, "keys": [1, 0],
         "say": TEXTS[number], "tags": ["=a", "b c"], "at": 1_700_000_000 + number, "action": number % 4, "reward": -1.5,
@@ -83,8 +84,10 @@ def export(studio, path):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_export_imports_equal(source, tmp_path, monkeypatch, name, in_parts):
     if in_parts:
-        monkeypatch.setattr(rows, "_PART_BYTES", 250)
+        monkeypatch.setattr(exporting, "_PART_BYTES", 250)
         monkeypatch.setattr(writing, "_WRITE_BYTES", 250)
+    else:
+        monkeypatch.setattr(packing, "_BLOCK_ROWS_MIN", 1)
     path = export(source, tmp_path / name)
     with new_studio(tmp_path, EVERYTHING) as studio:
         assert import_file(studio, path, "play").samples == 12
@@ -110,6 +113,14 @@ def test_other_programs_read_the_exports(source, tmp_path):
     assert lines[0]["frame"] == sample(0)["frame"].tolist()
     assert [row["_offset"] for row in lines[:7]] == [row["_offset"] for row in table[:7]] == [0, 1, 2, 4, 5, 6, 0]
     assert (lines[5]["_end"], lines[5]["_outcome"]) == ("terminated", {"won": True, "note": "=x"})
+
+
+def test_small_shards_keep_their_schema_versions_and_their_order(tmp_path):
+    with new_studio(tmp_path) as studio:
+        batches = [replace(play(studio, x, [x]), schema_version=version) for x, version in enumerate([1, 1, 2, 1])]
+    write_batches(tmp_path / "a.parquet", "parquet", batches[0].stream, batches)
+    table = pq.read_table(tmp_path / "a.parquet", columns=["x", "_schema"])
+    assert table.to_pydict() == {"x": [0, 1, 2, 3], "_schema": [1, 1, 2, 1]}
 
 
 def test_no_text_cell_of_a_csv_starts_a_formula(source, tmp_path):

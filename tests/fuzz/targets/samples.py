@@ -15,7 +15,7 @@ from peerloom.datavault.datasets.stats import stream_stats
 from peerloom.datavault.schema import RowCodec, parse_streams
 from peerloom.datavault.shard import envelope, open_shard, read_header, seal_bytes
 from peerloom.datavault.shard.body import decode_body, encode_body
-from peerloom.datavault.tables.delimited import write_csv
+from peerloom.datavault.tables.delimited.writing import write_csv
 from peerloom.datavault.tables.jsonl import write_jsonl
 from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.disk import Disk

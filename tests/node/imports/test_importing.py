@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from peerloom.datavault.shard import open_shard
 from peerloom.datavault.tables import Dialect, RowError
-from peerloom.datavault.tables.delimited import read_csv
+from peerloom.datavault.tables.delimited.reading import read_csv
 from peerloom.datavault.tables.jsonl import read_jsonl
 from peerloom.datavault.tables.rows import CONTEXT_KEYS, ENDING_KEYS
 from peerloom.netflow.errors import UsageError

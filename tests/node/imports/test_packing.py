@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from peerloom.datavault.schema import Field, Stream
 from peerloom.datavault.tables import Block, Dialect, RowError, read_rows
 from peerloom.datavault.tables.cells import Cells
-from peerloom.datavault.tables.delimited import read_csv
+from peerloom.datavault.tables.delimited.reading import read_csv
 from peerloom.datavault.tables.rows import each_row
 from peerloom.netflow.errors import UsageError
 from peerloom.node.imports import Roles, packing

@@ -1,76 +1,24 @@
-"""CSV. An array is one cell of JSON; on reading, it may also be a column for each value, such as `board_0`."""
+"""Reads CSV as people and their spreadsheets save it."""
 
 import csv
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from peerloom.datavault.batch import Batch
-from peerloom.datavault.schema import Field, FieldError, Stream, readable
-from peerloom.datavault.schema.values import Array
-from peerloom.datavault.tables.cells import Cells, escape, unescape
-from peerloom.datavault.tables.rows import (
-    CONTEXT_KEYS,
-    ENDING_KEYS,
-    Block,
-    EpisodeKeys,
-    RowError,
-    json_bytes,
-    json_text,
-    json_values,
-    plain_name,
-    small_parts,
-)
+from peerloom.datavault.schema import Field, FieldError, Stream
+from peerloom.datavault.tables.cells import Cells, unescape
+from peerloom.datavault.tables.rows import Block, RowError, plain_name
 from peerloom.datavault.tables.text_files import LINE_LENGTH_MAX
 
 DELIMITERS = ",;\t|"
 TITLE_LINES_MAX = 30
 _BLOCK_LENGTH = 2**19
 _ELEMENT = re.compile(r"(.+?)(?:_?\[(\d+)\]|_?(\d+))")
-
-
-def _quoted(text: str) -> bytes:
-    """All text is quoted, so a spreadsheet that expects another separator is less apt to find a formula inside it."""
-    return b'"%b"' % escape(text).encode().replace(b'"', b'""')
-
-
-def _cell(value: object) -> bytes:
-    return b"%d" % value if type(value) is int else _quoted(value if isinstance(value, str) else json_text(value))
-
-
-def _cells(field: Field, column: Array) -> list[bytes]:
-    column = readable(field, column)
-    if field.is_text:
-        return list(map(_cell, column.tolist()))
-    if field.shape or field.dtype == "bool":
-        return [b'"%b"' % json_bytes(value) for value in json_values(column)]
-    return json_bytes(column.tolist())[1:-1].split(b",")
-
-
-def write_csv(file: IO[bytes], stream: Stream, batches: Iterable[Batch], delimiter: str = ",") -> None:
-    header = [*(field.name for field in stream.fields), "_episode", "_offset", *CONTEXT_KEYS, *ENDING_KEYS]
-    file.write(delimiter.join(header).encode() + b"\r\n")
-    keys, join = EpisodeKeys(stream), delimiter.encode().join
-
-    def spelled(values: dict[str, Any], names: Sequence[str]) -> bytes:
-        return join([_cell(values.get(name, "")) for name in names])
-
-    unended = spelled({}, ENDING_KEYS)
-    for batch in small_parts(batches):
-        rows = list(map(join, zip(*(_cells(field, batch.columns[field.name]) for field in stream.fields), strict=True)))
-        for segment, span in batch.spans():
-            episode = _quoted(segment.episode.hex())
-            context = spelled(keys.context(segment, batch.schema_version), CONTEXT_KEYS)
-            endings = [unended] * (segment.rows - 1) + [spelled(keys.ending(segment), ENDING_KEYS)]
-            file.writelines(
-                join((row, episode, b"%d" % offset, context, ending)) + b"\r\n"
-                for row, offset, ending in zip(rows[span], itertools.count(segment.offset), endings)
-            )
 
 
 def _find_header(lines: list[str], stream: Stream) -> tuple[int, str]:
