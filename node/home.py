@@ -62,6 +62,8 @@ class Home:
             lock.release()
 
     def running(self) -> bool:
+        if not self._lock_file.exists():  # Taking the lock would make the file, and its folder.
+            return False
         try:
             with self.lock(wait_s=0):
                 return False

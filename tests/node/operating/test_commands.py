@@ -10,10 +10,12 @@ import urllib.error
 import urllib.request
 
 import pytest
+from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from peerloom.netflow.links.address import parse_address
 from peerloom.node import MicroNode
+from peerloom.node.cli import cli
 from peerloom.node.dashboard.access import dashboard_link
 from peerloom.node.home import Home
 from peerloom.node.invite import accept_invite
@@ -66,6 +68,11 @@ def test_doctor_finds_each_fault(network, tmp_path):
 
     network.stop()
     assert ("peers", "failed") in doctor(Home(tmp_path / "game"), ok=False)
+
+
+def test_a_mistyped_home_is_named_and_not_made(tmp_path):
+    assert "not a Peerloom home" in CliRunner().invoke(cli, ["doctor", "--home", str(tmp_path / "typo")]).output
+    assert not (tmp_path / "typo").exists()
 
 
 def test_monitoring_then_draining(network):
