@@ -221,10 +221,12 @@ class Peer:
         return 0 if self._gossip is None else self._gossip.pubsub.listeners(topic.name)
 
     def edges(self) -> list[bytes]:
-        """The other edges: those that answer and behave first, and otherwise in an order of this peer's own."""
+        """The other edges: those that answer and behave first, then those connected, and else in this peer's order."""
         now, rank = trio.current_time(), self._board.standing.rank
         keys = [edge.key for edge in self.trust.trust.edges if edge.key != self.key]
-        return sorted(keys, key=lambda key: (rank(key, now), hashlib.sha256(self.key + key).digest()))
+        return sorted(
+            keys, key=lambda key: (rank(key, now), not self.is_connected(key), hashlib.sha256(self.key + key).digest())
+        )
 
     def is_connected(self, key: bytes) -> bool:
         link = self._board.best_link(key)

@@ -16,7 +16,8 @@ import trio
 from peerloom.datavault.artifacts import CHUNK_BYTES, CHUNKS_MAX, SALT_BYTES, Artifact, cut_chunks
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.admission import admit, shard_blob
-from peerloom.datavault.exchange.chores import repeat
+from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.chores import gather, repeat
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.shard import read_header
 from peerloom.datavault.store import scrub
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 _TICK_S = 2.0  # Other threads and processes change the mirror too.
 _RETENTION_S = 60.0
 _LOG_NAME_MAX = 128
+_CHUNKS_AT_ONCE = 4  # An edge answers each late while another is silent.
 
 logger = logging.getLogger(__name__)
 
@@ -122,10 +124,12 @@ class StudioVault:
         """Returns once a quorum of edges has every chunk. The others get them moments later."""
         if len(data) > CHUNKS_MAX * CHUNK_BYTES:
             raise UsageError(f"an artifact has at most {CHUNKS_MAX * CHUNK_BYTES} bytes, and this has {len(data)}")
-        cids, salt = [], salt or self._seams.rng.randbytes(SALT_BYTES)
-        for chunk in cut_chunks(data, salt):
-            await deliver(peer, Kind.CHUNK, [chunk])
-            cids.append(cid_of(chunk))
+        cids: list[bytes] = []
+        salt = salt or self._seams.rng.randbytes(SALT_BYTES)
+        for chunks in batches(cut_chunks(data, salt), count=_CHUNKS_AT_ONCE):
+            for error in filter(None, await gather(lambda chunk: deliver(peer, Kind.CHUNK, [chunk]), chunks)):
+                raise error
+            cids += map(cid_of, chunks)
         return Artifact(tuple(cids), len(data), salt)
 
     async def drop_artifacts(self, peer: "Peer", artifacts: Iterable[Artifact]) -> None:
