@@ -1,6 +1,7 @@
 """What every role needs to be a process: its home's lock, a status report, and a clean way out."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -102,6 +103,7 @@ async def _serve(home: Home, role: str, settings: Settings, with_parent: bool, w
                     from peerloom.node.dashboard.service import serve_dashboard
 
                     await tasks.start(serve_dashboard, home, role, node, settings, nursery.cancel_scope.cancel)
+                gc.freeze()  # Full collections need not visit what start-up made.
                 tasks.start_soon(_report, home, role, node)
 
 
