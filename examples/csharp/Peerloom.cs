@@ -90,7 +90,11 @@ namespace Peerloom
             }
         }
 
-        public Task<JObject> SetConsent(bool consent) { return Call(HttpMethod.Put, "consent", new { consent }); }
+        public async Task<JObject> SetConsent(bool consent)
+        {
+            if (consent) await Drain().ConfigureAwait(false);  // What was recorded without consent must not arrive after it.
+            return await Call(HttpMethod.Put, "consent", new { consent }).ConfigureAwait(false);
+        }
 
         public Task<JObject> Status() { return Call(HttpMethod.Get, "status"); }
 
@@ -181,9 +185,14 @@ namespace Peerloom
             finally { sending.Release(); }
         }
 
-        async Task<bool> AfterQueue(string path, object body, int timeout)
+        async Task Drain()
         {
             if (!await Send().ConfigureAwait(false)) throw new PeerloomException("unreachable", "the daemon does not answer");
+        }
+
+        async Task<bool> AfterQueue(string path, object body, int timeout)
+        {
+            await Drain().ConfigureAwait(false);
             return (bool)(await Call(HttpMethod.Post, path, body, timeout).ConfigureAwait(false))["done"];
         }
 

@@ -48,10 +48,11 @@ func end(episode, outcome = {}, how = "terminated"):
 		body["end"] = how
 
 
+# It waits its turn, so that what was recorded without consent does not arrive after it.
 func set_consent(given):
 	if not given:
 		_queue.clear()
-	return request(HTTPClient.METHOD_PUT, "/v1/consent", {"consent": given})
+	return _after_queue(HTTPClient.METHOD_PUT, "/v1/consent", {"consent": given}, 30)
 
 
 # "outputs" is null or absent when the game's own fallback should answer.
@@ -72,7 +73,7 @@ func fetch_onnx(model):
 
 
 func flush(timeout = 30):
-	return _after_queue("/v1/flush", {"timeout": timeout})
+	return _after_queue(HTTPClient.METHOD_POST, "/v1/flush", {"timeout": timeout}, timeout)
 
 
 # With no argument, it erases everyone who played on this machine.
@@ -80,7 +81,7 @@ func forget(player = false, timeout = 30):
 	var body = {"timeout": timeout}
 	if typeof(player) != TYPE_BOOL:
 		body["player"] = player
-	return _after_queue("/v1/forget", body)
+	return _after_queue(HTTPClient.METHOD_POST, "/v1/forget", body, timeout)
 
 
 func status():
@@ -156,15 +157,15 @@ func _open_request(episode):
 	return body
 
 
-func _after_queue(path, body):
-	yield(get_tree(), "idle_frame")
-	var deadline = OS.get_ticks_msec() + body["timeout"] * 1000
+func _after_queue(method, path, body, timeout):
+	var deadline = OS.get_ticks_msec() + timeout * 1000
 	var last = null if _queue.empty() else _queue.back()
+	yield(get_tree(), "idle_frame")
 	while _queue.has(last):
 		if OS.get_ticks_msec() > deadline:
 			return {"error": "unreachable", "message": "the daemon does not answer"}
 		yield(get_tree(), "idle_frame")
-	return yield(request(HTTPClient.METHOD_POST, path, body, body["timeout"]), "completed")
+	return yield(request(method, path, body, timeout), "completed")
 
 
 # Godot's own to_json keeps only six decimals of a float.

@@ -70,19 +70,31 @@ def chase(tmp_path_factory):
         yield network
 
 
+def recording_before_consent(source, line, recording):
+    """The example's game, with one sample more that must never be stored."""
+    assert line in source.read_text()
+    source.write_text(source.read_text().replace(line, line + recording))
+
+
 @pytest.fixture
 def godot(tmp_path):
     if not shutil.which("godot3-server"):
         pytest.skip("godot3-server is not installed")
-    return ["godot3-server", "--path", shutil.copytree(EXAMPLES / "godot", tmp_path / "godot")]
+    folder = shutil.copytree(EXAMPLES / "godot", tmp_path / "godot")
+    early = '; peerloom.record(peerloom.episode("chase"), {"target": [0, 0], "move": 0})'
+    recording_before_consent(folder / "game.gd", "add_child(peerloom)", early)
+    return ["godot3-server", "--path", folder]
 
 
 @pytest.fixture
 def csharp(tmp_path):
     if not (shutil.which("mcs") and JSON_NET.exists()):
         pytest.skip("Mono's compiler and Json.NET are not installed")
+    folder = shutil.copytree(EXAMPLES / "csharp", tmp_path / "csharp")
+    early = 'peerloom.Record(peerloom.Begin("chase"), new { target = new[] { 0, 0 }, move = 0 });'
+    recording_before_consent(folder / "Game.cs", "(error.Message);", early)
     libraries = ["-r:System.Net.Http", f"-r:{shutil.copy(JSON_NET, tmp_path)}"]
-    subprocess.run(["mcs", f"-out:{tmp_path}/game.exe", *libraries, *EXAMPLES.glob("csharp/*.cs")], check=True)
+    subprocess.run(["mcs", f"-out:{tmp_path}/game.exe", *libraries, *folder.glob("*.cs")], check=True)
     return ["mono", tmp_path / "game.exe"]
 
 
