@@ -15,8 +15,6 @@ from peerloom.netflow.wire import Message
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
 
-__all__ = ["BLOB", "BLOB_BYTES_MAX", "Piece", "Wanted", "fetch_blob", "serve_blobs"]
-
 PIECE_BYTES = 2**18 - 256  # The most that a broken transfer loses. With its head, it fills four Noise messages.
 _RESUMES_MAX = 20  # At one source, and only while each brings something.
 

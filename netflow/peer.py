@@ -16,7 +16,6 @@ import trio
 from peerloom.netflow.errors import (
     MalformedError,
     PeerloomError,
-    RefusedError,
     UnreachableError,
     UsageError,
     first_cause,
@@ -38,8 +37,6 @@ from peerloom.netflow.rpc.server import Server
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.signing import SigningKey
 from peerloom.netflow.trust_store import TrustStore
-
-__all__ = ["Limits", "Peer"]
 
 _DEFAULT_LIMITS = Limits()
 _NEXT_EDGE_S = 1.0  # How long `refresh_trust` waits for one edge before it also asks the next.
@@ -163,17 +160,6 @@ class Peer:
         with self._blaming(key):
             return await client.call(await self._board.link_to(key), method, request)
 
-    async def call_any(self, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
-        """Ask one edge after another, this one last. If none answers, a refusal is raised in preference."""
-        errors: list[PeerloomError] = []
-        for key in self.edges() + [edge.key for edge in self.trust.trust.edges if edge.key == self.key]:
-            try:
-                return await self.call(key, method, request)
-            except (UnreachableError, RefusedError, MalformedError) as error:
-                errors.append(error)
-        await trio.lowlevel.checkpoint()
-        raise next((error for error in errors if isinstance(error, RefusedError)), _none_answered(errors))
-
     async def follow(
         self, key: bytes, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
     ) -> None:
@@ -216,10 +202,6 @@ class Peer:
         """Waits if this peer is publishing too fast. Does nothing on a peer without `key`."""
         await (trio.lowlevel.checkpoint() if self._gossip is None else self._gossip.publish(topic, message))
 
-    def hearers(self, topic: Topic[Any]) -> int:
-        """How many connected members subscribe to `topic`."""
-        return 0 if self._gossip is None else self._gossip.pubsub.listeners(topic.name)
-
     def edges(self) -> list[bytes]:
         """The other edges: those that answer and behave first, then those connected, and else in this peer's order."""
         now, rank = trio.current_time(), self._board.standing.rank
@@ -260,7 +242,7 @@ class Peer:
                 with trio.move_on_after(_NEXT_EDGE_S if place else 0):
                     await failed.wait()
         if not answered and (errors or not self._listen):
-            raise _none_answered(errors)
+            raise UnreachableError(f"no edge answered ({errors[0]})" if errors else "the network has no edge to ask")
 
     def penalize(self, who: Caller | bytes, reason: str) -> None:
         """Count a fault under `reason`. One puts an edge last in `edges`, and ten drop a peer for a minute."""
@@ -297,7 +279,3 @@ class Peer:
             ],
             "counters": dict(self.counters),
         }
-
-
-def _none_answered(errors: Sequence[PeerloomError]) -> UnreachableError:
-    return UnreachableError(f"no edge answered ({errors[0]})" if errors else "the network has no edge to ask")

@@ -46,3 +46,13 @@ async def gather(work: Callable[[T], Awaitable[R]], items: Sequence[T], width: i
         for _ in range(min(width, len(items))):
             nursery.start_soon(worker)
     return [results[place] for place in range(len(items))]
+
+
+async def gather_all(work: Callable[[T], Awaitable[R]], items: Sequence[T], width: int = 64) -> list[R]:
+    """As `gather`, but once all have ended it raises the first error."""
+    results = []
+    for result in await gather(work, items, width):
+        if isinstance(result, PeerloomError):
+            raise result
+        results.append(result)
+    return results

@@ -14,7 +14,7 @@ import trio
 
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.chores import gather
+from peerloom.datavault.exchange.chores import gather_all
 from peerloom.datavault.exchange.methods import (
     ANNOUNCEMENTS,
     GET,
@@ -152,11 +152,7 @@ class Puller:
             wanted = await self._offload(self._holdings.lacking, listed)
             wanted.sort(key=lambda entry: -entry.kind)  # Tokens and orders before what they keep out.
             runs = list(batches(wanted, lambda entry: entry.size, size=_RESUMABLE_BYTES))
-            results = await gather(lambda run: self._store_from(edge, run), runs, width=4)
-        for result in results:
-            if isinstance(result, PeerloomError):
-                raise result
-        return not any(results)
+            return not any(await gather_all(lambda run: self._store_from(edge, run), runs, width=4))
 
     async def _store_from(self, edge: bytes, entries: Sequence[Entry]) -> list[Entry]:
         """Store what the edge has of these, and return the rest."""

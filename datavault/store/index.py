@@ -20,6 +20,7 @@ from peerloom.netflow.wire import check_format
 
 INDEX_FORMAT = 1
 LIST_MAX = 1000  # Values in one statement's list.
+_CACHE_KIB = 16 * 2**10  # CIDs and tags are random, so each blob touches pages of its own.
 _CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 logger = logging.getLogger(__name__)
@@ -161,6 +162,7 @@ class Index:
         self._inode = self._path.stat().st_ino
         try:
             self.sql.execute("PRAGMA temp_store = MEMORY")  # Or each long statement keeps its undo log in a file.
+            self.sql.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             with self.writing():
                 version = self.value("PRAGMA user_version")
                 if version:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.chores import gather
+from peerloom.datavault.exchange.chores import gather, gather_all
 from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, Offer, Reply
 from peerloom.datavault.exchange.puller import Puller
 from peerloom.datavault.policy import quorum_of
@@ -43,9 +43,7 @@ class Liaison:
             while rows := await self._offload(self._mirror.rows, query, kind):
                 jobs = [(kind, [cid for cid, _ in run]) for run in batches(rows, lambda row: row[1])]
                 for wave in batches(jobs, count=_UPLOADS_AT_ONCE):
-                    for result in await gather(lambda job: self._send(*job), wave):
-                        if result is not None:
-                            raise result
+                    await gather_all(lambda job: self._send(*job), wave)
 
     async def pull(self) -> None:
         """Fetch all that was acknowledged, or raise. Any quorum must include an edge whose journal was read."""

@@ -17,7 +17,7 @@ from peerloom.datavault.artifacts import CHUNK_BYTES, CHUNKS_MAX, SALT_BYTES, Ar
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.admission import admit, shard_blob
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.chores import gather, repeat
+from peerloom.datavault.exchange.chores import gather_all, repeat
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.shard import read_header
 from peerloom.datavault.store import scrub
@@ -127,8 +127,7 @@ class StudioVault:
         cids: list[bytes] = []
         salt = salt or self._seams.rng.randbytes(SALT_BYTES)
         for chunks in batches(cut_chunks(data, salt), count=_CHUNKS_AT_ONCE):
-            for error in filter(None, await gather(lambda chunk: deliver(peer, Kind.CHUNK, [chunk]), chunks)):
-                raise error
+            await gather_all(lambda chunk: deliver(peer, Kind.CHUNK, [chunk]), chunks)
             cids += map(cid_of, chunks)
         return Artifact(tuple(cids), len(data), salt)
 

@@ -87,9 +87,6 @@ class Pubsub:
     def mesh_sizes(self) -> dict[str, int]:
         return {topic: len(mesh) for topic, mesh in self._router.mesh.items()}
 
-    def listeners(self, topic: str) -> int:
-        return len(self.peer_topics.get(topic, set()).intersection(self.peers))
-
     def join(self, topic: str) -> None:
         for queue in self.peer_queues.values():
             queue.push(_subscriptions([topic]), priority=True)

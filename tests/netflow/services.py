@@ -17,6 +17,11 @@ async def echo(caller, note):
     return note
 
 
+async def call_edge(peer, note):
+    """Echo from the edge that `peer` likes best."""
+    return await peer.call(peer.edges()[0], ECHO, note)
+
+
 def serve_echo(net):
     for edge in net.edges:
         edge.serve(ECHO, echo)

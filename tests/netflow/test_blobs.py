@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 import trio
 
-from peerloom.netflow.blobs import BLOB, BLOB_BYTES_MAX, PIECE_BYTES, Piece, fetch_blob, serve_blobs
+from peerloom.netflow.blobs import BLOB, PIECE_BYTES, Piece, fetch_blob, serve_blobs
 from peerloom.netflow.cid import cid_of
 from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError
+from peerloom.netflow.methods import BLOB_BYTES_MAX
 from tests.netflow import raw
 from tests.networks import until
 

@@ -32,7 +32,7 @@ from tests.fuzz.targets.models import HEARTBEAT, RELEASE
 from tests.netflow import raw
 from tests.netflow.hardening.test_hostile_bytes import LAYERS, feed
 from tests.netflow.overlay.test_gossip import signed
-from tests.netflow.services import ECHO, NEWS, Note, listen, serve_echo
+from tests.netflow.services import ECHO, NEWS, Note, call_edge, listen, serve_echo
 from tests.networks import open_network
 
 
@@ -56,7 +56,7 @@ def live_edge(folder, prepare):
                     results.put([edge.counters.pop(name) for name in list(edge.counters) if "crashed" in name])
                 await trio.sleep(1)
                 assert (edge.status()["connections"], edge.status()["held_bytes"]) == (0, 0)
-                assert await (await net.micro()).call_any(ECHO, Note(b"alive")) == Note(b"alive")
+                assert await call_edge(await net.micro(), Note(b"alive")) == Note(b"alive")
 
     def parse(data):
         inputs.put(data)

@@ -21,7 +21,7 @@ from peerloom.netflow.rpc.frames import PROTOCOL as RPC
 from peerloom.netflow.wire import encode
 from peerloom.simnet.transport import run_simulation
 from tests.netflow import raw
-from tests.netflow.services import ECHO, NEWS, Note, listen, serve_echo
+from tests.netflow.services import ECHO, NEWS, Note, call_edge, listen, serve_echo
 from tests.networks import open_network, until
 
 LAYERS = ("socket", "noise", "yamux", "stream", "rpc", "gossip")
@@ -55,7 +55,7 @@ async def withstand(layer, inputs):
             for data in inputs:
                 await feed(net, layer, data)
             await until(lambda: not edge.status()["connections"] and not edge.status()["held_bytes"], 1)
-            assert await (await net.micro()).call_any(ECHO, Note(b"alive")) == Note(b"alive")
+            assert await call_edge(await net.micro(), Note(b"alive")) == Note(b"alive")
             assert "handler_crashed" not in edge.counters
 
 

@@ -10,7 +10,7 @@ from peerloom.netflow.limits import STRANGER_STREAMS_MAX, Limits
 from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.rpc.frames import PROTOCOL
 from tests.netflow import raw
-from tests.netflow.services import ECHO, Note, serve_echo
+from tests.netflow.services import ECHO, Note, call_edge, serve_echo
 from tests.networks import open_network, until
 
 SMALL = Limits(
@@ -35,7 +35,7 @@ async def gets_through(peer, size=0, within_s=30):
     with trio.move_on_after(within_s):
         while True:
             with contextlib.suppress(PeerloomError):
-                return await peer.call_any(ECHO, Note(bytes(size))) == Note(bytes(size))
+                return await call_edge(peer, Note(bytes(size))) == Note(bytes(size))
             await trio.sleep(0.5)
     return False
 
@@ -65,7 +65,7 @@ async def test_half_open_connections_time_out(net, autojump_clock):
 async def test_requests_are_paced_by_connection_and_by_address(net, autojump_clock):
     async def flood(peer):
         while True:
-            await peer.call_any(ECHO, Note())
+            await call_edge(peer, Note())
             served[peer] += 1
 
     host = net.internet.new_host()
@@ -83,7 +83,7 @@ async def test_requests_are_paced_by_connection_and_by_address(net, autojump_clo
 async def test_large_messages_count_as_many_requests(net, autojump_clock):
     micro, started = await net.micro(), trio.current_time()
     for _ in range(4):
-        await micro.call_any(ECHO, Note(bytes(2**20)))
+        await call_edge(micro, Note(bytes(2**20)))
     assert trio.current_time() - started > 8  # Seven MiB at ten times 64 KiB a second, less the burst.
 
 
@@ -98,7 +98,7 @@ async def test_uploads_that_never_finish_hold_only_their_share_of_memory(net, au
     assert 8_000_000 < edge.status()["held_bytes"] <= SMALL.source_held_bytes_max
     neighbour = await net.micro(machine={"host": flooder.host})
     with pytest.raises(RefusedError, match="busy"):
-        await neighbour.call_any(ECHO, Note(bytes(2**20)))
+        await call_edge(neighbour, Note(bytes(2**20)))
     assert await gets_through(await net.micro(), 2**20, within_s=1)
     assert await gets_through(neighbour, 2**20)
     await until(lambda: not edge.status()["held_bytes"], 40)
@@ -140,7 +140,7 @@ async def test_a_crowd_behind_one_address_gets_through_under_the_default_limits(
         host = net.internet.new_host()
         for _ in range(100):
             micro = await net.micro(machine={"host": host, "behind_nat": True})
-            nursery.start_soon(micro.call_any, ECHO, Note(bytes(16384)))
+            nursery.start_soon(call_edge, micro, Note(bytes(16384)))
     assert not net.edges[0].counters
 
 
@@ -151,5 +151,5 @@ async def test_a_bandwidth_cap_holds_over_all_connections(tmp_path, autojump_clo
         serve_echo(net)
         async with trio.open_nursery() as nursery:
             for _ in range(4):
-                nursery.start_soon((await net.micro()).call_any, ECHO, Note(bytes(500_000)))
+                nursery.start_soon(call_edge, await net.micro(), Note(bytes(500_000)))
         assert 39.5 < trio.current_time() < 42

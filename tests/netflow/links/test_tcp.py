@@ -11,7 +11,7 @@ from peerloom.netflow.links.link import Link
 from peerloom.netflow.links.transport import Tcp
 from tests.netflow import raw
 from tests.netflow.hardening.hosts import admit, free_address
-from tests.netflow.services import ECHO, Note, serve_echo
+from tests.netflow.services import ECHO, Note, call_edge, serve_echo
 from tests.networks import open_network, until
 
 
@@ -36,7 +36,7 @@ async def test_names_and_ipv6(tmp_path, listen, dial):
         [edge] = await net.add_edges(listen=[listen])
         serve_echo(net)
         admit(net, edge.key, [f"{dial}/tcp/{parse_address(edge.addresses()[0]).port}"], "edge")
-        assert await (await net.micro()).call_any(ECHO, Note(b"x")) == Note(b"x")
+        assert await call_edge(await net.micro(), Note(b"x")) == Note(b"x")
 
 
 async def test_errors_name_the_address_and_the_cause(tmp_path):

@@ -84,7 +84,7 @@ async def test_a_subscriber_outside_the_mesh_is_offered_a_message_and_can_fetch_
 
 async def test_a_burst_is_paced_and_arrives_whole(net, autojump_clock):
     heard = listen(net.edges[0])
-    await until(lambda: net.trainer.hearers(NEWS))
+    await until(lambda: net.trainer._gossip.pubsub.peer_topics.get(NEWS.name))
     for number in range(400):
         await net.trainer.gossip(NEWS, Note(number.to_bytes(2)))
     await until(lambda: len(heard) == 400, 1)

@@ -7,7 +7,7 @@ import trio
 from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError, UntrustedError, UsageError
 from peerloom.netflow.methods import Method
 from peerloom.netflow.wire import Message
-from tests.netflow.services import ECHO, Note, echo
+from tests.netflow.services import ECHO, Note, call_edge, echo
 from tests.networks import until
 
 
@@ -33,7 +33,7 @@ async def test_many_large_calls_at_once_get_their_own_answers(net, autojump_cloc
     micro, answers = await net.micro(), {}
 
     async def call(number):
-        answers[number] = await micro.call_any(ECHO, Note(bytes([number]) * number * 5000))
+        answers[number] = await call_edge(micro, Note(bytes([number]) * number * 5000))
 
     async with trio.open_nursery() as nursery:
         for number in range(100):
@@ -129,23 +129,26 @@ async def test_micro_nodes_spread_and_fail_over(net, autojump_clock):
     assert min(Counter(micro.edges()[0] for micro in micros)[edge.key] for edge in net.edges) >= 4
     micro = micros[0]
     first, second, third = micro.edges()
-    await micro.call_any(ECHO, Note())
+    await call_edge(micro, Note())
     by_key = {edge.key: edge for edge in net.edges}
     net.machine(by_key[first]).crash()
     await net.stop(by_key[second])
     started = trio.current_time()
-    await micro.call_any(ECHO, Note())
+    for _ in (first, second):
+        with pytest.raises(UnreachableError):
+            await call_edge(micro, Note())
+    await call_edge(micro, Note())
     assert trio.current_time() - started < 15
     assert micro.edges()[0] == third
     assert micro.down_for_s(first) > 0 == micro.down_for_s(third)
     await net.stop(by_key[third])
     with pytest.raises(UnreachableError, match="no edge answered"):
-        await micro.call_any(ECHO, Note())
+        await micro.refresh_trust()
 
 
 async def test_an_unused_connection_is_let_go_and_is_no_outage(net, autojump_clock):
     micro = await net.micro()
-    await micro.call_any(ECHO, Note())
+    await call_edge(micro, Note())
     await until(lambda: not micro.status()["connections"])
     assert micro.down_for_s(micro.edges()[0]) == 0
     await until(lambda: not any(edge.status()["strangers"] for edge in net.edges))
