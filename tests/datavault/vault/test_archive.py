@@ -7,6 +7,7 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
+from peerloom.datavault.store.blob import Kind
 from peerloom.datavault.studio import StudioVault, archive
 from peerloom.netflow.errors import UnreachableError, UsageError
 from tests.datavault.vault.support import cids, datas, lone_studio, make_shards, on_disk, spoil
@@ -127,3 +128,10 @@ def test_a_restore_brings_back_what_is_intact_and_names_what_is_not(vault, folde
     with pytest.raises(UnreachableError, match="missing from the archive"):
         vault.retention.restore(vault.retention.archived())
     assert vault.retention.archived() == [shards[1].cid]
+
+
+def test_retiring_takes_no_record_of_the_history(vault):
+    vault.add_record("log", b"entry")
+    (record,) = vault.mirror.of_kind(Kind.RECORD)
+    vault.retention.retire([record.cid])
+    assert vault.mirror.get(record.cid)
