@@ -146,7 +146,8 @@ class MicroNode:
     def forget(self, timeout: float | None = 30.0, *, player: str | None = None) -> bool:
         """Erase all that this device, or one named player on it, has contributed.
 
-        True once the network has accepted it. After a timeout the request stands, through restarts too.
+        True once the network has accepted it. After a timeout the request stands, through restarts too. If there was
+        nothing to erase under that name, it logs a warning.
         """
         self._check_open()
         if not isinstance(timeout, Real | None):  # `forget("ada")` must not erase everyone.

@@ -17,7 +17,7 @@ from peerloom.netflow.charter import Trust
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import MalformedError, PeerloomError
 from peerloom.netflow.wire import check_format, decode, encode
-from peerloom.node.capture.records import SET_ASIDE_SUFFIX, Position, spool_folder
+from peerloom.node.capture.records import Position, spool_folder
 from peerloom.node.capture.wishes import Erasure
 from peerloom.node.device.forgetting import plan_erasure
 from peerloom.node.device.gathering import Changes, Gathering, OpenEpisode
@@ -39,7 +39,6 @@ _TABLES = (
     "CREATE TABLE IF NOT EXISTS tokens (id INTEGER PRIMARY KEY AUTOINCREMENT, token BLOB NOT NULL)",
     f"INSERT INTO progress SELECT {OUTBOX_FORMAT}, '', 0 WHERE NOT EXISTS (SELECT * FROM progress)",
 )
-_SECRETS = {"sealing_players", "tokens"}
 
 
 class Outbox:
@@ -133,25 +132,9 @@ class Outbox:
         self._recount()
 
     def rebuild(self) -> None:
-        """Replace a damaged database by what can be read of it. It is kept if that leaves out erasure secrets."""
-        fresh = self._path.with_suffix(".new")
+        """After damage."""
         self.close()
-        fresh.unlink(missing_ok=True)
-        with contextlib.closing(self._connect(fresh)[0]) as db, db.atomic():
-            partial = salvage(self._path, db.conn, sorted(set(db.table_names()) - {"sqlite_sequence"}))
-            db.execute("DELETE FROM progress WHERE rowid < (SELECT max(rowid) FROM progress)")
-            if "progress" in partial:  # Their offsets belong to the cursor.
-                db.execute("DELETE FROM open_episodes")
-            # Once sent, these could never be erased.
-            db.execute("DELETE FROM shards WHERE player NOT IN (SELECT player FROM sealing_players)")
-        if partial & _SECRETS:
-            kept = self._path.with_name(f"outbox-{self._rng.randbytes(4).hex()}{SET_ASIDE_SUFFIX}")
-            self._disk.write(kept, self._path.read_bytes())
-        for suffix in ("-wal", "-shm"):
-            self._path.with_name(DATABASE_NAME + suffix).unlink(missing_ok=True)
-        fresh.replace(self._path)
-        self._disk.sync(self._path.parent)
-        log.error("the outbox was damaged and is rebuilt; tables that lost rows: %s", sorted(partial))
+        salvage(self._path, lambda fresh: self._connect(fresh)[0], self._disk, self._rng)
         self.rebuilt = True
         self._open()
 
@@ -172,6 +155,8 @@ class Outbox:
 
     def _open(self) -> None:
         self._db, self._sealer = self._connect(self._path)
+        if (verdict := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(verdict)
         found, segment, offset = self._db.execute("SELECT * FROM progress").fetchone()
         check_format("the outbox", found, OUTBOX_FORMAT)
         self.cursor = (segment, offset)

@@ -114,16 +114,15 @@ class SpoolReader:
             check_format("the spool", magic[-1], SPOOL_FORMAT)
         return any(magic)
 
-    def _unwiped(self, name: str) -> int:
+    def _unwiped(self, name: str, seen: int = 0) -> int:
         """Where a segment's first record starts. If the cursor was lost, zeros stand for what was sealed."""
-        offset = len(MAGIC)
         with (self._folder / name).open("rb") as file:
-            file.seek(offset)
-            while chunk := file.read(2**16):
-                if rest := chunk.lstrip(b"\0"):
-                    return offset + len(chunk) - len(rest)
-                offset += len(chunk)
-        return offset
+            file.seek(len(MAGIC))
+            rest = b""
+            while not rest and (chunk := file.read(2**16)):
+                rest = chunk.lstrip(b"\0")
+            offset = file.tell() - len(rest)
+        return offset if offset in (seen, len(MAGIC)) else self._unwiped(name, offset)  # The game may overtake a scan.
 
     def _segment(self, name: str, offset: int, finished: bool) -> Iterator[Record]:
         with (self._folder / name).open("rb", buffering=2**16) as file:

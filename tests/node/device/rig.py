@@ -44,16 +44,16 @@ def steps(episode, serials):
     return [episode.record(serial=serial, pair=[serial, 0.5]) for serial in serials]
 
 
-def damage(home, table):
-    """Ruin the first page of one of the outbox's tables, also for a connection that has it open."""
+def damage(home, table, start=0):
+    """Zero the first page of one of the outbox's tables from `start`, also for a connection that has it open."""
     path = home / "spool" / "outbox.db"
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         [[page]] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [table])
         db.execute("PRAGMA user_version = 1")  # Other connections then drop their caches.
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     with path.open("r+b") as file:
-        file.seek((page - 1) * 4096)
-        file.write(bytes(4096))
+        file.seek((page - 1) * 4096 + start)
+        file.write(bytes(4096 - start))
 
 
 def episodes_in(batches):

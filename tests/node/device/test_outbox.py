@@ -30,6 +30,7 @@ def test_its_totals_follow_sealing_sending_and_erasing(tmp_path):
     check(0, 3)
 
 
+@pytest.mark.parametrize("start", [0, 512])
 @pytest.mark.parametrize(
     ("table", "sent", "erasable"),
     [
@@ -40,18 +41,19 @@ def test_its_totals_follow_sealing_sending_and_erasing(tmp_path):
         ("sealing_players", [1, 2], False),
     ],
 )
-def test_damage_costs_only_what_it_hit_and_lost_secrets_are_reported(tmp_path, table, sent, erasable):
+def test_damage_costs_only_what_it_hit_and_lost_secrets_are_reported(tmp_path, table, sent, erasable, start):
     rig = Rig(tmp_path)
     capture = rig.capture()
+    steps(capture.episode("steps", "ada"), [9])
+    rig.seal()
+    capture.ask_erasure("ada")  # So that every table has a row.
     steps(episode := capture.episode("steps"), [0])
     rig.seal()
     steps(episode, [1])
     steps(capture.episode("steps"), [2])
     rig.outbox.close()
-    damage(tmp_path, table)
+    damage(tmp_path, table, start)
     rig.restart()
-    if not rig.outbox.rebuilt:  # Opening does not read this table. A Device does the same at the first error.
-        rig.outbox.rebuild()
     assert [serial for batch in rig.batches() for serial in batch.columns["serial"].tolist()] == sent
     assert rig.counts["spool_orphaned"] == (1 not in sent)
     assert (secrets_lost(tmp_path) is None) == erasable
