@@ -3,6 +3,7 @@
 import { bars, brief, bytes, card, chart, count, el, note, table } from "./dom.js";
 
 const RATE_SAMPLES = 3; // Shards come in bursts, so a rate is taken over several samples.
+const EDGES_LISTED_MAX = 8;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 export function figures({ status, edges }) {
@@ -31,12 +32,18 @@ function peerMap({ status, edges }) {
       return [name, [190 + 115 * Math.sin(angle), 125 - 84 * Math.cos(angle)]];
     }),
   );
-  const pairs = status.peer.members.filter(({ connected }) => connected).map(({ name }) => [me.name, name]);
-  for (const [name, summary] of summaries) pairs.push(...(summary?.linked ?? []).map((other) => [name, other]));
+  const heard = [[me.name, status.peer.members.filter(({ connected }) => connected).map(({ name }) => name)]];
+  for (const [name, summary] of summaries) if (summary) heard.push([name, summary.linked]);
+  // In a crowd the links would fill the map, so it shows those that are missing between edges that answer.
+  const answering = [...summaries.keys()].filter((name) => summaries.get(name));
+  const pairs = heard.flatMap(([name, linked]) => {
+    const known = new Set([name, ...linked]);
+    return (crowded ? answering.filter((other) => !known.has(other)) : linked).map((other) => [name, other]);
+  });
   const links = new Map(pairs.filter((pair) => pair.every((name) => places.has(name))).map((pair) => [JSON.stringify(pair.sort()), pair]));
   const lines = [...links.values()].map((pair) => {
     const [[x1, y1], [x2, y2]] = pair.map((name) => places.get(name));
-    return el("line", { class: "link", x1, y1, x2, y2 });
+    return el("line", { class: crowded ? "gap" : "link", x1, y1, x2, y2 });
   });
   const dots = members.map(({ name, connected, down_for_s, me }) => {
     const [x, y] = places.get(name);
@@ -47,7 +54,7 @@ function peerMap({ status, edges }) {
     const labels = [label(name.length > 20 ? `${name.slice(0, 19)}…` : name, 0, "name"), label(state, 1, false)];
     return el("g", { class: tone }, el("title", {}, `${name}: ${state}`), el("circle", { cx: x, cy: y, r: crowded ? 5 : 9 }), (!crowded || tone !== "good") && labels);
   });
-  return card("Peers", el("svg", { viewBox: "0 0 380 252", role: "img", "aria-label": "Map of peers" }, lines, dots));
+  return card("Peers", el("svg", { viewBox: "0 0 380 252", role: "img", "aria-label": "Map of peers" }, lines, dots), crowded && edges.length > 0 && note(lines.length ? "Each line is a link that is missing." : "The edges that answer are all linked."));
 }
 
 function flow({ history }) {
@@ -76,11 +83,18 @@ function copyHealth(summary) {
   return el("span", { class: "good" }, "all in place");
 }
 
-function storage({ status, edges, copies_target, free_bytes }) {
-  const disk = (label, { used_bytes, quota_bytes, free_bytes, full }) => {
-    const room = Math.min(quota_bytes ?? Infinity, used_bytes + free_bytes);
-    return { label, share: used_bytes / room, text: `${bytes(used_bytes)} of ${bytes(room)}`, tone: full ? "bad" : "accent" };
-  };
+const room = ({ used_bytes, quota_bytes, free_bytes }) => Math.min(quota_bytes ?? Infinity, used_bytes + free_bytes);
+
+/** Of many edges, those in trouble and then the fullest. */
+function worst(edges) {
+  if (edges.length <= EDGES_LISTED_MAX) return edges;
+  const worry = ({ summary }) => (summary ? 2 * Boolean(summary.damaged || summary.full) + Boolean(summary.unsettled) + summary.used_bytes / room(summary) : 5);
+  return edges.toSorted((a, b) => worry(b) - worry(a)).slice(0, EDGES_LISTED_MAX);
+}
+
+function storage({ status, edges: all, copies_target, free_bytes }) {
+  const edges = worst(all);
+  const disk = (label, use) => ({ label, share: use.used_bytes / room(use), text: `${bytes(use.used_bytes)} of ${bytes(room(use))}`, tone: use.full ? "bad" : "accent" });
   const disks = edges.filter(({ summary }) => summary).map(({ name, summary }) => disk(name, summary));
   if (status.role !== "edge") disks.push(disk("here", { used_bytes: status.vault?.used_bytes ?? status.device.spool_bytes, free_bytes }));
   const rows = edges.map(({ name, summary }) => [name, summary ? count(summary.shards) : "", copyHealth(summary)]);
@@ -89,6 +103,7 @@ function storage({ status, edges, copies_target, free_bytes }) {
     rows.length > 0 && [table(["edge", "shards", `copies (target ${copies_target})`], rows)],
     !copies_target && note("The network has no edge yet."),
     bars(disks),
+    all.length > edges.length && note(`The other ${count(all.length - edges.length)} edges are no worse off.`),
   );
 }
 
