@@ -58,7 +58,8 @@ def publish(
     `example` holds a batch of each input, and `outputs` names what the module returns. `state` maps an input to the
     output that feeds it on the next call. `samples` are held-out inputs: with a few thousand, the diff is small and
     nodes can notice drift; without, the diff is lossless. `everyone` skips the stages, `at` sets the time of
-    activation, and `force` skips the offline gate. A version that fails the gate is not an error: see the result.
+    activation, and `force` skips the offline gate and allows a new name like a known one. A version that fails the
+    gate is not an error: see the result.
     """
     from peerloom.trainer.export import Exporter
 

@@ -57,9 +57,7 @@ class Port(wire.Message):
 class Signature(wire.Message):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    state: dict[str, str] = msgspec.field(
-        default_factory=dict
-    )  # An input, and the output of the last call that feeds it.
+    state: dict[str, str] = msgspec.field(default_factory=dict)  # An input, and the last call's output that feeds it.
     batched: bool = True  # False where the graph's first axis is fixed at one sample.
 
     @property

@@ -21,7 +21,7 @@ from peerloom.trainer.rollout.times import seconds_of
 @all_option
 @click.option("--at", metavar="TIME", help=f"Have nodes fetch it now, and run it from then. {TIME_HELP}")
 @click.option("--register-only", is_flag=True, help="Keep it for a later promote or schedule.")
-@click.option("--force", is_flag=True, help="Skip the offline gate, and allow a version that was rolled back.")
+@click.option("--force", is_flag=True, help="Skip the offline gate. Allow a rolled-back version or a look-alike name.")
 @home_option
 @json_option
 def publish(

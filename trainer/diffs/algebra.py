@@ -5,6 +5,7 @@ they wait: with one core busy, their factorizations were measured to take twenty
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,23 +19,25 @@ DIRECTIONS_MAX = 512  # A longer axis gets only its strongest directions.
 
 
 Map = Callable[..., Iterator[Any]]  # As `map`.
+_ONE_AT_A_TIME = threading.Lock()  # The number of threads is the whole process's, and must be put back as it was.
 
 
 @contextlib.contextmanager
 def side_by_side() -> Iterator[Map]:
     """A `map` over as many threads as torch was allowed. No result depends on how many that is."""
-    threads = torch.get_num_threads()
 
     def prepare() -> None:
         torch.set_num_threads(1)
         np.seterr(all="ignore")
 
-    try:
+    with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+        threads = torch.get_num_threads()
         torch.set_num_threads(1)
-        with np.errstate(all="ignore"), ThreadPoolExecutor(threads, initializer=prepare) as pool:
-            yield pool.map if threads > 1 else map
-    finally:
-        torch.set_num_threads(threads)
+        try:
+            with ThreadPoolExecutor(threads, initializer=prepare) as pool:
+                yield pool.map if threads > 1 else map
+        finally:
+            torch.set_num_threads(threads)
 
 
 def dot(left: Array, right: Array) -> Array:

@@ -89,9 +89,8 @@ class Judge:
             losses = self._losses(name, outputs[name])
             power = 2 if kind == "values" else 1
             errors[name] = float(losses.mean()) ** (1 / power)
-            load = max(
-                load, (float(losses.mean()) + errors_added * _standard_error(losses)) / self.gate.limit(kind) ** power
-            )
+            upper = float(losses.mean()) + errors_added * _standard_error(losses)
+            load = max(load, upper / self.gate.limit(kind) ** power)
         return Verdict(errors, load)
 
     def _losses(self, name: str, found: Array) -> Array:
@@ -101,10 +100,9 @@ class Judge:
             if kind == "flags":
                 expected, found = np.stack([expected, 1 - expected], -1), np.stack([found, 1 - found], -1)
             if kind in ("classes", "flags"):
-                # The last two terms sum to nothing, but for rounding, which they cancel.
-                losses = (expected * np.log((expected + _TINY) / (found + np.float64(_TINY))) - expected + found).sum(
-                    -1
-                )
+                # The last two terms of the loss sum to nothing, but for rounding, which they cancel.
+                ratios = (expected + _TINY) / (found + np.float64(_TINY))
+                losses = (expected * np.log(ratios) - expected + found).sum(-1)
             elif kind == "values":
                 same = (found == expected) | np.isnan(expected)
                 losses = np.where(same, 0, ((found - expected) / self.spreads[name]) ** 2)

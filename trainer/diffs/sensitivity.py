@@ -61,11 +61,8 @@ def measure(target: Version, changes: Arrays, judge: Judge, each: Map = map) -> 
         evidence = {}
     sound = {name: seen for name, seen in evidence.items() if name not in graph.blocked and seen.is_sound}
     layers = [name for name, seen in sound.items() if seen.inputs]
-    sides = each(
-        _metric,
-        [side for name in layers for side in (sound[name].gradients, sound[name].inputs)],
-        itertools.cycle((True, False)),
-    )
+    rows = [side for name in layers for side in (sound[name].gradients, sound[name].inputs)]
+    sides = each(_metric, rows, itertools.cycle((True, False)))
     found = {}
     for name in layers:
         outputs, inputs = next(sides), next(sides)

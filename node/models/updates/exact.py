@@ -23,9 +23,8 @@ def encode_exact(pairs: Sequence[tuple[Array | None, Array]]) -> bytes:
         bits = _bits(new)
         if old is not None:
             change = (bits - _bits(old)).view(f"i{new.itemsize}")
-            bits = (change << 1) ^ (
-                change >> 8 * new.itemsize - 1
-            )  # Small changes of either sign become small numbers.
+            # Small changes of either sign become small numbers.
+            bits = (change << 1) ^ (change >> 8 * new.itemsize - 1)
         for plane in bits.view(np.uint8).reshape(-1, new.itemsize).T:
             parts.append(stream.compress(plane.tobytes()))
             if len(plane) >= _OWN_BLOCK_BYTES:
