@@ -2,7 +2,7 @@
 
 Each generator is trained by the trainer's own learner on one thread, with its project file as shipped, and then run as
 a game runs it: from text prompts, through ONNX Runtime. Every sample counts; none is filtered or repaired. The first
-run trains for about half an hour, and later ones reuse the result (see `support/levels.py`).
+run trains for about 40 minutes, and later ones reuse the result (see `support/levels.py`).
 
 Dungeon: no example has any of 9 of the 27 combinations of enemies, walls and path, so no prompt in training does. An
 unplayable level has no path, and counts as wrong on it. A level is novel if it differs in five cells from every
@@ -12,13 +12,16 @@ Boxoban: samples have no prompt. A solution's length is the least number of push
 solver gives up counts as unsolvable. Novelty is against all 50,000 levels.
 
 Reward loop: the peer is the same network and sampler, trained on the examples alone for as much CPU time.
+Variety is the entropy of the descriptions of levels with no prompt, which is greatest when all kinds are as common.
 
 Taste: see `support/level_network.py`.
 """
 
 import gzip
 import itertools
+import math
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -92,13 +95,22 @@ def dungeon(trained: Trained, examples: np.ndarray) -> list[Row]:
     return [*rows, _speed("dungeon", trained, "many enemies")]
 
 
+def _variety(trained: Trained) -> float:
+    kinds = Counter(tuple(judge(list(level.rows))[1]) for level in _generate(trained, [[]], LEVELS))
+    return -sum(count / LEVELS * math.log2(count / LEVELS) for count in kinds.values())
+
+
 def reward_loop(trained: Trained, examples: np.ndarray) -> list[Row]:
     alone = train(PROJECT_FILE, examples, without_practice_s=trained.cpu_s)
     ours, theirs = (
         100 * float(np.mean([not judge(list(level.rows))[0] for level in _generate(each, COMBINATIONS, LOOP_LEVELS)]))
         for each in (trained, alone)
     )
-    return [Row("reward loop: unplayable dungeons", "%", ours, "examples alone, equal CPU time", theirs, 2)]
+    peer = "examples alone, equal CPU time"
+    return [
+        Row("reward loop: unplayable dungeons", "%", ours, peer, theirs, 2),
+        Row("reward loop: variety", "bits", _variety(trained), peer, _variety(alone), 0.95, higher_is_better=True),
+    ]
 
 
 def boxoban(examples: np.ndarray) -> list[Row]:

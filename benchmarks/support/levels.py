@@ -25,7 +25,7 @@ from peerloom.node.model_spec import models_of
 from peerloom.node.models import Session, apply_update, encode_snapshot
 from peerloom.trainer.candidate import Candidate
 
-_MODULES = ("coach", "diffusion", "network", "optimizer", "packaging", "policy", "taste")
+_MODULES = ("coach", "diffusion", "judging", "network", "optimizer", "packaging", "policy", "taste")
 _TRAINING_CODE = [ROOT / "trainer" / "levels" / f"{name}.py" for name in _MODULES]
 _TRAINING_CODE.append(ROOT / "node" / "levels" / "sampling.py")
 

@@ -3,7 +3,8 @@
 A level's reward is zero unless the judge finds it playable and true to its prompt, and otherwise its appeal to players.
 The replay buffer holds each result apart and gives as many of each, so rare failures are still studied.
 The network learns which actions lead to which, and imitates the successes by their reward. Half of every batch is
-examples, which ties the generator to their variety.
+examples, which ties the generator to their variety. So does practising on an example's whole description: whatever a
+prompt left free would follow the generator's own leanings, and imitating those makes them grow.
 """
 
 from pathlib import Path
@@ -15,7 +16,7 @@ from peerloom.node.levels.sampling import HIDDEN, Array, unmask
 from peerloom.node.levels.spec import GeneratorSpec
 from peerloom.trainer.buffers import Buffers
 from peerloom.trainer.levels import diffusion
-from peerloom.trainer.levels.judging import Referee, posed, succeeds
+from peerloom.trainer.levels.judging import NO_SOURCE, Referee, agrees, posed, some_of, succeeds
 from peerloom.trainer.levels.network import TRIALS, LevelNetwork
 from peerloom.trainer.levels.optimizer import Optimizer
 from peerloom.trainer.levels.policy import Policy
@@ -46,11 +47,11 @@ class Coach:
         self.replay.add(rows, rows["playable"].astype(np.int64) + succeeds(rows), rows["source"])
 
     def practise(self, examples: Array) -> None:
-        """Generate for prompts that some example answers, and keep the levels with their verdicts."""
+        """Generate for the descriptions of some examples, and keep the levels with their verdicts."""
         rows = self._pick(examples, PRACTICE_LEVELS)
         legend = self._referee.legend
         policy = Policy(self.optimizer.average, legend, PRACTICE_GUIDANCE).study(examples)
-        prompts, contexts = rows["prompt"].astype(np.int64), rows["context"].copy()
+        prompts, contexts = rows["description"].astype(np.int64), rows["context"].copy()
 
         def predict(chosen: Array, grids: Array) -> tuple[Array, Array]:
             cells, upcoming = policy(*map(torch.from_numpy, (grids, prompts[chosen], contexts[chosen])))
@@ -70,13 +71,15 @@ class Coach:
         count = BATCH_SIZE - len(replayed)
         shortlist = self._pick(examples, _SHORTLIST * count)
         appeal = taste.appeal(shortlist)
-        rows = np.concatenate([self._rng.choice(shortlist, count, p=appeal / appeal.sum()), replayed])
         success = succeeds(replayed)
         rewards = success * taste.appeal(replayed)
         weights = np.concatenate([np.ones(count), rewards * success.sum() / (rewards.sum() or 1)])
+        is_practice = replayed["source"] == NO_SOURCE
+        replayed["prompt"][is_practice] = some_of(replayed["prompt"][is_practice], self._rng)
+        rows = np.concatenate([self._rng.choice(shortlist, count, p=appeal / appeal.sum()), replayed])
         grids = diffusion.turn(rows["grid"], self._settings.symmetry, self._rng)
         masked = diffusion.mask(grids, self._pieces, self._rng)
-        trials = np.stack([replayed["playable"], np.where(replayed["playable"], success, np.nan)], axis=1)
+        trials = np.stack([replayed["playable"], np.where(replayed["playable"], agrees(replayed), np.nan)], axis=1)
         lesson = diffusion.Lesson(masked, grids, weights, np.concatenate([np.full((count, TRIALS), np.nan), trials]))
         inputs = masked, rows["prompt"].astype(np.int64), rows["context"].copy()
         loss = diffusion.loss(self.optimizer.network(*map(torch.from_numpy, inputs)), lesson, self._pieces)

@@ -64,6 +64,8 @@ def loss(heads: Heads, lesson: Lesson, pieces: Sequence[int]) -> Tensor:
     placed = np.eye(tiles, dtype=np.float32)[grids] * ((masked == OPEN) & is_piece[grids] & late)[..., None]
     left = placed.sum(axis=1)
     left[:, GROUND] = late[:, 0] & ~left.any(axis=1)
+    # A level with more pieces has more moments, and is caught less often at each. Unweighted, placing would stop early.
+    moments = is_piece[grids].sum(axis=1) + 1
 
     def shares(actions: Array, power: float, weights: Array) -> Tensor:
         totals = np.maximum(actions.reshape(len(actions), -1).sum(axis=1), 1) ** power
@@ -75,7 +77,7 @@ def loss(heads: Heads, lesson: Lesson, pieces: Sequence[int]) -> Tensor:
     imitation = (
         (terrain * shares(laid, 0.5, lesson.weights)).sum()
         + (where * shares(placed, 0.5, lesson.weights)).sum()
-        + (heads.upcoming.log_softmax(1) * shares(left, 1, lesson.weights)).sum()
+        + (heads.upcoming.log_softmax(1) * shares(left, 1, lesson.weights * moments / moments.mean())).sum()
     )
     taken = shares(laid + placed, 1, np.isfinite(lesson.successes[:, 0]))
     at = taken.nonzero(as_tuple=True)

@@ -96,11 +96,15 @@ def _is_phrase(text: object) -> bool:
     return isinstance(text, str) and 0 < len(text) <= PHRASE_LENGTH_MAX
 
 
+def some_of(phrases: Array, rng: np.random.Generator) -> Array:
+    """A random part of each row of phrase numbers, as a prompt."""
+    return np.sort(phrases * (rng.random(phrases.shape) < PHRASE_SHARE), axis=1)[:, ::-1]
+
+
 def posed(examples: Array, rng: np.random.Generator) -> Array:
     """Examples as if each had been asked for: by a part of its description, and by a player of any context."""
     rows = examples.copy()
-    named = rows["description"] * (rng.random(rows["description"].shape) < PHRASE_SHARE)
-    rows["prompt"] = np.sort(named, axis=1)[:, ::-1]
+    rows["prompt"] = some_of(rows["description"], rng)
     rows["context"][:, 1:] = rng.uniform(-1, 1, rows["context"][:, 1:].shape)
     return rows
 

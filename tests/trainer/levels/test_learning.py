@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.support.lessons import Classroom
 from benchmarks.support.levels import open_learner
@@ -13,6 +14,7 @@ from peerloom.node.models.checks import with_probes
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.levels import diffusion
 from peerloom.trainer.levels.exam import judge_for
+from peerloom.trainer.levels.network import TRIALS, Heads
 from tests.node.models.examples import scaled_sum
 from tests.trainer.levels.conftest import PROJECT, columns, is_rich, rated, sketches
 
@@ -99,6 +101,17 @@ def test_a_checkpoint_owes_no_more_steps_where_the_same_examples_have_other_numb
 def test_levels_are_turned_only_as_the_rules_allow(symmetry, shape, count):
     grids = np.tile(np.arange(np.prod(shape)).reshape(shape), (200, 1, 1))
     assert len(np.unique(diffusion.turn(grids, symmetry, np.random.default_rng(0)), axis=0)) == count
+
+
+def test_the_loss_is_least_when_pieces_stop_as_often_as_in_the_examples():
+    grids = np.repeat(np.uint8([[[1, 0, 0, 0, 0, 0]], [[1, 1, 1, 1, 1, 0]]]), 10_000, axis=0)
+    masked = diffusion.mask(grids, [1], np.random.default_rng(0))
+    has_one = (masked == 1).sum(axis=(1, 2)) == 1
+    count, upcoming = has_one.sum(), torch.zeros(2, requires_grad=True)
+    heads = Heads(torch.zeros(count, 6, 2), upcoming.expand(count, 2), torch.zeros(count, 6, 2, TRIALS))
+    lesson = diffusion.Lesson(masked[has_one], grids[has_one], np.ones(count), np.full((count, TRIALS), np.nan))
+    diffusion.loss(heads, lesson, [1]).backward()
+    assert upcoming.grad.abs().max() < 0.1  # Half stop at one piece, as the logits say. Edits account for a little.
 
 
 def test_masking_hides_but_never_misleads():
