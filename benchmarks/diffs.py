@@ -5,7 +5,7 @@ checkpoint, on test samples that our codec never sees. For every release NNC is 
 coarsest step that is as faithful as ours was, and its size is interpolated down to exactly our divergence. Its other
 settings are searched for each model, on the middle release, and each release uses its temporal contexts where they
 help. Its tensors get names of one or two characters, and it carries no hash or known answers, which our payloads
-include. Times are CPU times.
+include. Encoding is in CPU time. Applying is in wall time: NumPy's idle threads spin here, and not in a sidecar.
 
 The first run trains the checkpoints, which takes a few minutes.
 """
@@ -39,10 +39,10 @@ def our_releases(checkpoints: Series, judges: list[Callable]) -> list[tuple[int,
         started = time.process_time()
         diff = make_diff(held, target, checkpoints.samples, hint=hint)
         payload, hint = diff.payload, diff.hint
-        encoded = time.process_time()
+        encode_s, started = time.process_time() - started, time.perf_counter()
         held = apply_update(held, payload)
-        applied = time.process_time()
-        releases.append((len(payload), kl_of(held.tensors), encoded - started, applied - encoded))
+        apply_s = time.perf_counter() - started
+        releases.append((len(payload), kl_of(held.tensors), encode_s, apply_s))
     return releases
 
 
