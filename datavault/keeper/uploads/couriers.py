@@ -1,6 +1,7 @@
 """Carrying blobs to an edge, this one included.
 
 Whatever queues up for an edge while one delivery is under way shares the next: one message, one sync, one signature.
+So does whatever has reached this machine by the time that a delivery starts. No timer holds a delivery back.
 """
 
 import logging
@@ -22,6 +23,7 @@ from peerloom.netflow.peer import Peer
 QUEUE_BYTES_MAX = 128 * 2**20  # For each edge. Queues share their blobs.
 _QUEUED_BLOB_BYTES = 1024  # Besides its size.
 _LOCAL_BATCH_BYTES = 32 * 2**20
+_GATHER_TURNS = 10  # Of the event loop. A request takes a few to get from its socket to a queue.
 _CARRIERS_MAX = 3  # To another edge, so that its disk and the link work at once.
 
 logger = logging.getLogger(__name__)
@@ -91,6 +93,10 @@ class Couriers:
         queue, local = self._queues[edge], edge == self._peer.key
         try:
             while queue:
+                for _ in range(_GATHER_TURNS):
+                    await trio.lowlevel.checkpoint()
+                if not queue:
+                    break  # Another carrier took it.
                 parcels = _next_parcels(queue, _LOCAL_BATCH_BYTES if local else BATCH_BYTES)
                 blobs = [blob for parcel in parcels for blob in parcel.blobs]
                 delivery = Delivery(edge)
