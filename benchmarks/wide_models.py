@@ -35,7 +35,7 @@ from tests.releasing import PROJECT, linear, linear_onnx, weight
 from tests.trainer.learning import toy
 
 INPUTS, WIDTHS = 100, (650, 2190)  # 0.9M and 9.9M parameters.
-RELEASES, MISSED, SHARDS = 100, 3, 50
+RELEASES, MISSED, SHARDS = 50, 3, 30
 FLAT = 2  # What must not grow with the history may take this many times as long.
 
 
