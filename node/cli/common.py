@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -23,6 +24,15 @@ home_option = click.option(
     "--home", required=True, envvar="PEERLOOM_HOME", show_envvar=True, type=FOLDER, help="The node's folder."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+class Number(click.FloatRange):
+    """A range that also refuses nan, which passes every bound."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if math.isnan(number := float(super().convert(value, param, ctx))):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return number
 
 
 class LazyGroup(click.Group):

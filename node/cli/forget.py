@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError, UsageError
-from peerloom.node.cli.common import home_option, json_option, report, with_studio
+from peerloom.node.cli.common import Number, home_option, json_option, report, with_studio
 from peerloom.node.home import Home
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def _forget_import(home: Path, player: str | None, timeout_s: float) -> tuple[bo
 @home_option
 @click.option("--player", help="Erase this player alone, by the name that the server or the import gave.")
 @click.option("--everyone", is_flag=True, help="On an edge's home: erase all that its games have recorded.")
-@click.option("--timeout", type=click.FloatRange(min=0), default=60.0, show_default=True, help="Seconds to wait.")
+@click.option("--timeout", type=Number(min=0), default=60.0, show_default=True, help="Seconds to wait.")
 @json_option
 def forget(home: Path, player: str | None, everyone: bool, timeout: float, as_json: bool) -> None:
     """Erase what a device, or one player, has contributed: here and on the whole network. It cannot be undone.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 from peerloom.netflow.errors import UnreachableError, UsageError
-from peerloom.node.cli.common import home_option, json_option, printable, report
+from peerloom.node.cli.common import Number, home_option, json_option, printable, report
 
 if TYPE_CHECKING:
     from peerloom.node.levels.generator import Generator
@@ -26,7 +26,7 @@ _KEEP_LENGTH_MAX = 2**16
 @click.option("--keep", type=click.File(encoding="utf-8-sig"), help="A level to edit, with ? in the cells to fill.")
 @click.option("--input", "inputs", type=(str, float), multiple=True, metavar="NAME VALUE", help="Such as: skill 0.8")
 @click.option("--png", type=click.Path(dir_okay=False, path_type=Path), help="Draw it to this file instead.")
-@click.option("--timeout", default=30.0, type=click.FloatRange(0, 3600), help="Seconds to wait for a version.")
+@click.option("--timeout", default=30.0, type=Number(0, 3600), help="Seconds to wait for a version.")
 @json_option
 def generate(
     prompt: str,

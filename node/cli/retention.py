@@ -1,29 +1,20 @@
 """`peerloom data archive`, `restore` and `retire`."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from peerloom.netflow.errors import UsageError
-from peerloom.node.cli.common import home_option, json_option, report
+from peerloom.node.cli.common import Number, home_option, json_option, report
 from peerloom.node.cli.data.shared import offline_option, open_studio, try_edges
 
 if TYPE_CHECKING:
     from peerloom.datavault.studio.retention import Moved
     from peerloom.node.studio import Studio
 
-
-class _Amount(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        if math.isnan(amount := float(super().convert(value, param, ctx))):  # It passes any range, and keeps no shard.
-            self.fail(f"{value!r} is not a number.", param, ctx)
-        return amount
-
-
-_AMOUNT = _Amount(min=0)
+_AMOUNT = Number(min=0)
 older_than_option = click.option(
     "--older-than", type=_AMOUNT, metavar="DAYS", help="Shards that the studio first saw this long ago."
 )

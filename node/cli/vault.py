@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from peerloom.netflow.errors import UsageError
-from peerloom.node.cli.common import FILE, home_option, json_option, report, with_studio
+from peerloom.node.cli.common import FILE, Number, home_option, json_option, report, with_studio
 from peerloom.node.home import Home
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ def ticket_key(file: Path, as_json: bool) -> None:
 
 
 @vault.command()
-@click.option("--hours", type=click.FloatRange(0, 24 * 366, min_open=True), default=24.0, show_default=True)
+@click.option("--hours", type=Number(0, 24 * 366, min_open=True), default=24.0, show_default=True)
 @click.option("--key", type=FILE, help="A key from `ticket-key`. The home then needs only network.json.")
 @home_option
 @json_option

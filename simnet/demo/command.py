@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from peerloom.node.cli.common import FOLDER, json_option, report, require_trainer_extra
+from peerloom.node.cli.common import FOLDER, Number, json_option, report, require_trainer_extra
 
 _NEXT = """\
 Try next (in a checkout, type ./run for peerloom):
@@ -19,7 +19,7 @@ Try next (in a checkout, type ./run for peerloom):
 
 @click.command()
 @click.option("--home", type=FOLDER, help="A new folder in which to keep the homes. By default they are deleted.")
-@click.option("--seconds", type=click.FloatRange(5, 3600), default=100, show_default=True, help="The longest to play.")
+@click.option("--seconds", type=Number(5, 3600), default=100, show_default=True, help="The longest to play.")
 @json_option
 def demo(home: Path | None, seconds: float, as_json: bool) -> None:
     """Run three edges, a trainer and four games on this machine, and watch a bot learn from the players.

@@ -1,5 +1,8 @@
 import re
 
+import click
+import pytest
+
 from tests.manual import REFERENCE, ROOT, contexts, reference
 
 
@@ -18,3 +21,12 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
     listed = {link for page, link in links if page == ROOT / "README.md"}
     assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= listed
+
+
+def test_no_ranged_option_takes_nan():
+    ranges = [param.type for each in contexts() for param in each.command.params]
+    ranges = [kind for kind in ranges if isinstance(kind, click.FloatRange)]
+    assert ranges
+    for kind in ranges:
+        with pytest.raises(click.BadParameter, match="not a number"):
+            kind.convert("nan", None, None)
