@@ -17,7 +17,7 @@ from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.trust_store import TrustStore, read_network_file
 from peerloom.node.capture import Capture, DeviceOptions, Episode
-from peerloom.node.capture.records import secrets_lost
+from peerloom.node.capture.spool.records import secrets_lost
 from peerloom.node.capture.supervisor import Supervisor, sidecar_command
 from peerloom.node.capture.tenancy import tenancy
 from peerloom.node.home import Home

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.trust_store import TrustStore, read_network_file
-from peerloom.node.edge import Edge
+from peerloom.node.daemon.edge import Edge
 from peerloom.node.invite import accept_invite
 from peerloom.node.models import read_assignments
 from peerloom.node.models.checks import with_probes

@@ -9,7 +9,7 @@ import trio
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
-from peerloom.node.settings import Settings
+from peerloom.node.daemon.settings import Settings
 from peerloom.node.studio import Studio
 from peerloom.trainer.registry import Registry
 from peerloom.trainer.school import School

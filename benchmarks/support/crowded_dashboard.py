@@ -16,7 +16,7 @@ import trio
 from benchmarks.support.growth import SCALE, growth, seconds
 from peerloom.netflow.seams import Seams
 from peerloom.node import MicroNode
-from peerloom.node.edge import Edge
+from peerloom.node.daemon.edge import Edge
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.export import from_onnx
 from peerloom.trainer.publishing import with_registry

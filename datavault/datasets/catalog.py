@@ -122,7 +122,7 @@ class Catalog:
     def episodes(self, stream: str, version: Version = None) -> Iterator[Episode]:
         return episodes_of(self.ordered(stream, version), self.stream(stream))
 
-    def pieces(self, stream: str, episode: bytes, version: Version = None) -> list[tuple[int, int, int, End | None]]:
+    def segments(self, stream: str, episode: bytes, version: Version = None) -> list[tuple[int, int, int, End | None]]:
         """The seq, offset, rows and end of each segment of an episode, in order."""
         where = f"episode = ? AND +stream = ? AND {self._held(version)}"
         query = f"SELECT seq, start, stop - start, end FROM {_PIECES} WHERE {where} ORDER BY stop, start"

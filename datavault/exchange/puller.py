@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from peerloom.datavault.chores import gather_all
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.chores import gather_all
 from peerloom.datavault.exchange.methods import (
     ANNOUNCEMENTS,
     GET,

@@ -5,7 +5,7 @@ from typing import Any
 
 import trio
 
-from peerloom.datavault.exchange.chores import repeat
+from peerloom.datavault.chores import repeat
 from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, Cursor, Page
 from peerloom.datavault.exchange.puller import Puller
 from peerloom.datavault.keeper.check import EdgeCheckReport, check_edge

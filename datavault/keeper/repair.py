@@ -8,8 +8,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from peerloom.datavault.chores import gather
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.chores import gather
 from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, Offer, Reply
 from peerloom.datavault.keeper.inventory import Copies, Inventory, State
 from peerloom.datavault.keeper.neighbours import Neighbours

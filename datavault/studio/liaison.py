@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from peerloom.datavault.chores import gather, gather_all
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.chores import gather, gather_all
 from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, Offer, Reply
 from peerloom.datavault.exchange.puller import Puller
 from peerloom.datavault.policy import quorum_of

@@ -14,10 +14,10 @@ from typing import IO, TYPE_CHECKING, Any
 import trio
 
 from peerloom.datavault.artifacts import CHUNK_BYTES, CHUNKS_MAX, SALT_BYTES, Artifact, cut_chunks
+from peerloom.datavault.chores import gather_all, repeat
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.admission import admit, shard_blob
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.chores import gather_all, repeat
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.shard import read_header
 from peerloom.datavault.store import scrub

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from peerloom.netflow.disk import Disk
-from peerloom.node.capture.records import SESSION, Position, spool_folder
-from peerloom.node.device.reader import SpoolReader
+from peerloom.node.capture.spool.reader import SpoolReader
+from peerloom.node.capture.spool.records import SESSION, Position, spool_folder
 
 _FILE_NAME = "requests-1"  # The number is the format's.
 _ENTRY = struct.Struct("<Q16s32sQ")  # Serial, digest, then the segment and offset of a request that is being written.

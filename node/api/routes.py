@@ -22,7 +22,7 @@ from peerloom.node.api.guard import problem
 from peerloom.node.api.inference import Models, UnknownModelError
 from peerloom.node.api.openapi import JSON, MSGPACK, Operation, document
 from peerloom.node.api.recording import TooLargeError, pack
-from peerloom.node.capture.records import secrets_lost
+from peerloom.node.capture.spool.records import secrets_lost
 from peerloom.node.models import BadModelError, NoModelError
 
 _INLINE_BYTES_MAX = 2**15  # A larger request is parsed and packed in a thread.

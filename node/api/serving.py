@@ -16,11 +16,11 @@ from peerloom.node.api.openapi import API_VERSION
 from peerloom.node.api.routes import application
 from peerloom.node.api.server import LocalServer
 from peerloom.node.capture import DeviceOptions
-from peerloom.node.capture.records import spool_folder
-from peerloom.node.daemon import Node, full_status
-from peerloom.node.edge import Edge
+from peerloom.node.capture.spool.records import spool_folder
+from peerloom.node.daemon.edge import Edge
+from peerloom.node.daemon.process import Node, full_status
+from peerloom.node.daemon.settings import Settings
 from peerloom.node.home import Home
-from peerloom.node.settings import Settings
 
 API_FILE = "api.json"
 _LAST_TRY_S = 3.0

@@ -14,8 +14,8 @@ from peerloom.netflow.errors import UsageError
 from peerloom.node.capture.episode import Episode, Layout
 from peerloom.node.capture.journal import Journal, Track
 from peerloom.node.capture.options import DeviceOptions
-from peerloom.node.capture.records import Position, segment_names, spool_folder
-from peerloom.node.capture.spool import SpoolWriter
+from peerloom.node.capture.spool.records import Position, segment_names, spool_folder
+from peerloom.node.capture.spool.writer import SpoolWriter
 from peerloom.node.capture.wishes import Erasure, Wishes
 from peerloom.node.sealing.players import player_id
 

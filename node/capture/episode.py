@@ -10,7 +10,7 @@ from peerloom.datavault.settings import suggest
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import encode
 from peerloom.node.capture.journal import Journal, Track
-from peerloom.node.capture.records import ROW_END, End
+from peerloom.node.capture.spool.records import ROW_END, End
 
 _CHUNK_BYTES = 2**15  # Of a batch, in one record. It fits the smallest segment, and bounds what damage can take.
 _WARNINGS_MAX = 100

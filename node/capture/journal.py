@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 from peerloom.datavault.batch import Context
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import encode
-from peerloom.node.capture.records import BEGIN, CONTEXT, END, ROWS, SESSION, Begin, End, Position, slot_of
-from peerloom.node.capture.spool import SpoolWriter
+from peerloom.node.capture.spool.records import BEGIN, CONTEXT, END, ROWS, SESSION, Begin, End, Position, slot_of
+from peerloom.node.capture.spool.writer import SpoolWriter
 from peerloom.node.sealing.repeats import RepeatFilter
 
 if TYPE_CHECKING:

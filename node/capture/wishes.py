@@ -8,7 +8,7 @@ from pathlib import Path
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import Message, check_format, decode, encode
-from peerloom.node.capture.records import Position, spool_folder
+from peerloom.node.capture.spool.records import Position, spool_folder
 
 log = logging.getLogger(__name__)
 

@@ -58,7 +58,7 @@ def forget(home: Path, player: str | None, everyone: bool, timeout: float, as_js
       peerloom forget --home saves/peerloom
       peerloom forget --home server --player alice
     """
-    from peerloom.node.capture.records import secrets_lost
+    from peerloom.node.capture.spool.records import secrets_lost
     from peerloom.node.device.erasing import forget_in, knows_player
 
     layout = Home(home)

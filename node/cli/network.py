@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 from peerloom.netflow.errors import UnreachableError, UsageError
-from peerloom.node.addresses import dialable
 from peerloom.node.cli.common import FILE, home_option, json_option, report, with_studio
+from peerloom.node.daemon.addresses import dialable
 from peerloom.node.home import Home
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import click
 from peerloom.netflow.errors import UsageError
 from peerloom.node.cli.common import home_option, json_option, printable, report
 from peerloom.node.cli.settings import settings_options
+from peerloom.node.daemon.settings import Settings, load_settings
 from peerloom.node.home import Home
-from peerloom.node.settings import Settings, load_settings
 
 
 @click.command()
@@ -54,7 +54,7 @@ def service(home: Path, user: str | None, overrides: dict[str, Any]) -> None:
     """
     from peerloom.netflow.links.address import parse_address
     from peerloom.netflow.trust_store import read_network_file
-    from peerloom.node.addresses import edge_addresses
+    from peerloom.node.daemon.addresses import edge_addresses
     from peerloom.node.invite import identity
     from peerloom.node.operating.unit import unit
 
@@ -73,7 +73,7 @@ async def _drain_stopped_edge(home: Path, settings: Settings) -> int:
     import trio
 
     from peerloom.netflow.seams import Seams
-    from peerloom.node.edge import Edge
+    from peerloom.node.daemon.edge import Edge
 
     with contextlib.closing(Edge(home, Seams(), settings)) as edge:
         async with trio.open_nursery() as nursery:

@@ -9,8 +9,8 @@ from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import UsageError
 from peerloom.node.cli.common import FILE, home_option
 from peerloom.node.cli.settings import settings_options
+from peerloom.node.daemon.settings import load_settings
 from peerloom.node.home import Home
-from peerloom.node.settings import load_settings
 
 
 @click.command()
@@ -41,7 +41,7 @@ def run(
       peerloom run --home edge --invite frankfurt.invite
     """
     from peerloom.netflow.trust_store import TrustStore, read_network_file
-    from peerloom.node.daemon import run_daemon
+    from peerloom.node.daemon.process import run_daemon
     from peerloom.node.invite import accept_invite, read_invite
     from peerloom.node.operating.logs import start_logging
 

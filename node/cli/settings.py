@@ -8,7 +8,7 @@ from typing import Any
 import click
 import msgspec
 
-from peerloom.node.settings import Settings
+from peerloom.node.daemon.settings import Settings
 
 
 def _option(name: str, kind: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -33,8 +33,8 @@ async def _check_edge(home: Home) -> "CheckReport":
     from peerloom.netflow.peer import Peer
     from peerloom.netflow.seams import Seams
     from peerloom.netflow.trust_store import TrustStore
+    from peerloom.node.daemon.settings import load_settings
     from peerloom.node.invite import identity
-    from peerloom.node.settings import load_settings
 
     key, seams, settings = identity(home), Seams(), load_settings(home)
     trust = TrustStore(home.network_file, seams.disk)

@@ -20,15 +20,15 @@ from peerloom.netflow.links.address import parse_address
 from peerloom.node.api.guard import Guard, problem
 from peerloom.node.api.server import LocalServer
 from peerloom.node.api.serving import WithApi
-from peerloom.node.daemon import Node, full_status
+from peerloom.node.daemon.edge import Edge
+from peerloom.node.daemon.process import Node, full_status
+from peerloom.node.daemon.settings import Settings
 from peerloom.node.dashboard.access import write_access
 from peerloom.node.dashboard.overview import Overview
 from peerloom.node.dashboard.web import api_route, file_route
-from peerloom.node.edge import Edge
 from peerloom.node.home import Home
 from peerloom.node.operating.health import problems
 from peerloom.node.operating.metrics import metrics_registry
-from peerloom.node.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from peerloom.netflow.peer import Peer
 from peerloom.netflow.rationing import Backoff
 from peerloom.netflow.waking import Signal
 from peerloom.node.capture.options import DeviceOptions
-from peerloom.node.capture.records import secrets_lost
+from peerloom.node.capture.spool.records import secrets_lost
 from peerloom.node.capture.wishes import Wishes
 from peerloom.node.device.outbox import Outbox
 from peerloom.node.device.salvage import is_damage

@@ -12,13 +12,13 @@ from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.netflow.wire import decode
-from peerloom.node.capture.records import BEGIN, Position, spool_folder
+from peerloom.node.capture.spool.reader import START, SpoolReader
+from peerloom.node.capture.spool.records import BEGIN, Position, spool_folder
 from peerloom.node.capture.wishes import Erasure, Wishes
 from peerloom.node.device.device import Device
 from peerloom.node.device.forgetting import player_of
 from peerloom.node.device.gathering import OpenEpisode
 from peerloom.node.device.outbox import DATABASE_NAME
-from peerloom.node.device.reader import START, SpoolReader
 from peerloom.node.home import Home
 from peerloom.node.sealing.players import player_id
 

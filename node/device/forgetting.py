@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import decode
-from peerloom.node.capture.records import BEGIN, BLANK, CONTEXT, END, ROW_END, SESSION, Begin
+from peerloom.node.capture.spool.reader import DAMAGED, Record, Span
+from peerloom.node.capture.spool.records import BEGIN, BLANK, CONTEXT, END, ROW_END, SESSION, Begin
 from peerloom.node.capture.wishes import Erasure
 from peerloom.node.device.gathering import Changes, OpenEpisode
-from peerloom.node.device.reader import DAMAGED, Record, Span
 
 _SPAN_BYTES_MAX = 2**22  # A span becomes one record, which the reader must accept.
 

@@ -18,8 +18,20 @@ from peerloom.datavault.batch import Batch, Context, Segment
 from peerloom.datavault.schema import RowCodec, Stream
 from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import Count, Message, decode
-from peerloom.node.capture.records import BEGIN, BLANK, CONTEXT, END, HEAD, ROW_END, ROWS, SESSION, Begin, End, Position
-from peerloom.node.device.reader import DAMAGED, Record
+from peerloom.node.capture.spool.reader import DAMAGED, Record
+from peerloom.node.capture.spool.records import (
+    BEGIN,
+    BLANK,
+    CONTEXT,
+    END,
+    HEAD,
+    ROW_END,
+    ROWS,
+    SESSION,
+    Begin,
+    End,
+    Position,
+)
 
 
 class OpenEpisode(Message):

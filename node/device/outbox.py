@@ -17,11 +17,11 @@ from peerloom.netflow.charter import Trust
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import MalformedError, PeerloomError
 from peerloom.netflow.wire import check_format, decode, encode
-from peerloom.node.capture.records import Position, spool_folder
+from peerloom.node.capture.spool.reader import SpoolReader
+from peerloom.node.capture.spool.records import Position, spool_folder
 from peerloom.node.capture.wishes import Erasure
 from peerloom.node.device.forgetting import plan_erasure
 from peerloom.node.device.gathering import Changes, Gathering, OpenEpisode
-from peerloom.node.device.reader import SpoolReader
 from peerloom.node.device.salvage import is_damage, salvage
 from peerloom.node.sealing.sealer import Sealer
 

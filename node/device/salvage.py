@@ -10,7 +10,7 @@ from pathlib import Path
 import sqlite_utils
 
 from peerloom.netflow.disk import Disk
-from peerloom.node.capture.records import SET_ASIDE_SUFFIX
+from peerloom.node.capture.spool.records import SET_ASIDE_SUFFIX
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.netflow.waking import Signal
 from peerloom.node.capture.link import Done, Wanted, line
-from peerloom.node.daemon import full_status, until_process_ends
+from peerloom.node.daemon.process import full_status, until_process_ends
 from peerloom.node.device.device import Device
 from peerloom.node.home import Home
 

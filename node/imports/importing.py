@@ -82,7 +82,7 @@ def import_file(
         schema_of(trust).version,
         roles,
         episode_id=lambda number: derive(studio, b"episode", b"%s%d" % (source, number))[:16],
-        held=lambda id: [(start, start + rows) for _, start, rows, _ in catalog.pieces(stream, id)],
+        held=lambda id: [(start, start + rows) for _, start, rows, _ in catalog.segments(stream, id)],
         player=player and player.strip(),
         refuse_unfit=not quarantine_unfit,
     )

@@ -12,12 +12,12 @@ from peerloom.netflow.methods import Empty
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.addresses import edge_addresses
+from peerloom.node.daemon.addresses import edge_addresses
+from peerloom.node.daemon.settings import Settings
 from peerloom.node.home import Home
 from peerloom.node.invite import identity
 from peerloom.node.operating.health import problems
 from peerloom.node.operating.probes import CLOCK, DIAL_BACK, Clock, ask_each, dial_afresh
-from peerloom.node.settings import Settings
 
 _ANSWER_S = 8.0
 _SKEW_MAX_S = 60.0  # Well above what the wait for the slowest edge adds.

@@ -8,7 +8,7 @@ import trio
 
 from peerloom.datavault.store import packs
 from peerloom.datavault.store.blob import Kind
-from peerloom.node.edge import Edge
+from peerloom.node.daemon.edge import Edge
 from peerloom.node.home import Home
 from peerloom.node.invite import identity
 from peerloom.simnet.world.host import Host

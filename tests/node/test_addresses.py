@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peerloom.netflow.errors import UsageError
-from peerloom.node.addresses import dialable, listening_for
+from peerloom.node.daemon.addresses import dialable, listening_for
 
 
 @pytest.mark.parametrize(

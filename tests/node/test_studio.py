@@ -7,7 +7,7 @@ from peerloom.datavault.schema import schema_of
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore, read_network_file
-from peerloom.node.edge import Edge
+from peerloom.node.daemon.edge import Edge
 from peerloom.node.home import Home
 from peerloom.node.invite import accept_invite, identity, read_invite, write_invite
 from peerloom.node.project import read_project

@@ -18,8 +18,9 @@ from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import decode, encode
 from peerloom.node.model_spec import ModelSpec
 from peerloom.node.models import Version
-from peerloom.trainer.buffers import Phase
+from peerloom.trainer.buffers import Buffers, Phase
 from peerloom.trainer.candidate import Candidate, Score
+from peerloom.trainer.learning.base import STEP_S, BaseLearner
 from peerloom.trainer.learning.changes import change_between, settings_of
 from peerloom.trainer.learning.checkpoint import Checkpoints, Header
 from peerloom.trainer.learning.curves import Curves
@@ -33,11 +34,10 @@ from peerloom.trainer.tasks.held_out import examples_of
 
 log = logging.getLogger(__name__)
 
-STEP_S = 0.3
 UNJUDGED_ROWS = 1024
 
 
-class Learner:
+class Learner(BaseLearner):
     def __init__(
         self,
         name: str,
@@ -69,7 +69,6 @@ class Learner:
         self.idle = self._replaying = False
 
     def step(self) -> Candidate | None:
-        """Work for a moment. Afterwards `idle` says whether there is nothing to do until time passes or data comes."""
         deadline = self._clock() + STEP_S
         if erased := bool(self._team.gather([self.feed.follow()]).any()):
             self._progress.unoffered |= self._progress.unsettled  # A candidate that waits carries held-out samples.
@@ -88,10 +87,6 @@ class Learner:
     def judge(self, version: Version) -> Score | None:
         return self.feed.held_out.judge(version)
 
-    def settle(self) -> None:
-        """The last candidate has been released or refused. Until this is called, a restart offers it again."""
-        self._progress.unsettled = False
-
     def status(self) -> dict[str, Any]:
         progress = self._progress
         state = "passes" if self.feed.is_replaying else "training"
@@ -108,10 +103,7 @@ class Learner:
             "held_out_samples": len(self.feed.held_out),
             "passes": round(float(progress.passes), 1),
             "suspect_share": round(self.student.live.suspicion.share, 3),
-            "candidates": progress.candidates,
-            "candidate_waits": progress.owes_candidate,
-            "scores": dict(progress.scores),
-            "curve": [dict(zip(("steps", "loss", "score"), point, strict=True)) for point in progress.curve],
+            **progress.status(),
             "buffers": self.feed.status(),
         }
 
@@ -122,13 +114,8 @@ class Learner:
         self.feed.buffers.rotate()
         self._saved_at, self._saved = self._clock(), self._mark()
 
-    def close(self, *, checkpoint: bool = True) -> None:
-        try:
-            if checkpoint:
-                self.checkpoint()
-        finally:
-            self._curves.close()
-            self.feed.buffers.close()
+    def _buffers(self) -> Buffers:
+        return self.feed.buffers
 
     def _mark(self) -> tuple[bool, int, int]:
         return self._progress.owes_candidate, self.student.steps, self.feed.samples
@@ -231,7 +218,7 @@ class Learner:
             return None
         version, samples = self._packager.pack(self._judging_rows())
         dataset = self._catalog.commit(f"Training of {self.name}, at step {progress.improved_at}")
-        progress.unoffered, progress.unsettled, progress.candidates = False, True, progress.candidates + 1
+        progress.note_candidate()
         self._offered_at = self._clock()
         described = {key: msgspec.json.decode(value) for key, value in self._settings.items() if key != "fields"}
         return Candidate(version, samples, dict(progress.scores), described, dataset.name)

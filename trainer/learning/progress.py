@@ -29,6 +29,17 @@ class Progress(msgspec.Struct):
     def owes_candidate(self) -> bool:
         return self.unoffered or self.unsettled
 
+    def note_candidate(self) -> None:
+        self.unoffered, self.unsettled, self.candidates = False, True, self.candidates + 1
+
+    def status(self) -> dict[str, object]:
+        return {
+            "candidates": self.candidates,
+            "candidate_waits": self.owes_candidate,
+            "scores": dict(self.scores),
+            "curve": [dict(zip(("steps", "loss", "score"), point, strict=True)) for point in self.curve],
+        }
+
     def notice(self, samples: int, steps: int) -> None:
         """Allow passes again if the dataset has grown enough."""
         if not self.passing and samples > GROWTH_MIN * self.samples_passed:

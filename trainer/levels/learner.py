@@ -16,10 +16,11 @@ from peerloom.datavault.datasets import Catalog
 from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import decode, encode
 from peerloom.node.model_spec import ModelSpec
+from peerloom.trainer.buffers import Buffers
 from peerloom.trainer.candidate import Candidate
+from peerloom.trainer.learning.base import STEP_S, BaseLearner
 from peerloom.trainer.learning.checkpoint import Checkpoints, Header
 from peerloom.trainer.learning.curves import Curves
-from peerloom.trainer.learning.learner import STEP_S
 from peerloom.trainer.learning.progress import Progress
 from peerloom.trainer.learning.team import Team
 from peerloom.trainer.levels.coach import PRACTICE_EVERY_STEPS, RESULTS, Coach
@@ -46,7 +47,7 @@ class Plan(msgspec.Struct):
     phrases: tuple[str, ...] = ()
 
 
-class LevelLearner:
+class LevelLearner(BaseLearner):
     def __init__(
         self, name: str, spec: ModelSpec, catalog: Catalog, folder: Path, *, project_folder: Path, seed: int = 0
     ) -> None:
@@ -93,10 +94,6 @@ class LevelLearner:
         self._state, self.idle = "idle", True
         return None
 
-    def settle(self) -> None:
-        """The last candidate has been released or refused. Until this is called, a restart offers it again."""
-        self._progress.unsettled = False
-
     def status(self) -> dict[str, Any]:
         library, progress, phrases = self.library, self._progress, self._referee.legend.phrases
         return {
@@ -113,9 +110,7 @@ class LevelLearner:
             "replay": dict(zip(RESULTS, self._coach.replay.levels.tolist(), strict=True)),
             "liking": {phrases[number - 1]: round(gain, 3) for number, gain in library.taste.by_phrase().items()},
             "judge_error": self._referee.error,
-            "candidates": progress.candidates,
-            "scores": dict(progress.scores),
-            "curve": [dict(zip(("steps", "loss", "score"), point, strict=True)) for point in progress.curve],
+            **progress.status(),
         }
 
     def checkpoint(self) -> None:
@@ -125,13 +120,8 @@ class LevelLearner:
         arrays = {**self._coach.optimizer.weights(), "plan": np.frombuffer(encode(self._plan), np.uint8)}
         self._checkpoints.write(Header(self._generation, self._terms, self._progress), arrays, {})
 
-    def close(self, *, checkpoint: bool = True) -> None:
-        try:
-            if checkpoint:
-                self.checkpoint()
-        finally:
-            self._curves.close()
-            self._coach.replay.close()
+    def _buffers(self) -> Buffers:
+        return self._coach.replay
 
     def _take_news(self) -> None:
         library, plan, steps = self.library, self._plan, self._settings.steps
@@ -171,7 +161,7 @@ class LevelLearner:
             self._curves.add(progress, plan.steps, float(np.mean(self._losses)), progress.scores)
             self._losses.clear()
         dataset = self._catalog.commit(f"Training of {self.name}, at step {plan.steps}")
-        progress.unoffered, progress.unsettled, progress.candidates = False, True, progress.candidates + 1
+        progress.note_candidate()
         plan.offered_at = plan.steps
         self.checkpoint()
         settings = {"task": self.spec.task, "steps": plan.steps, "width": self._settings.width}

@@ -13,10 +13,10 @@ from peerloom.netflow.methods import Caller, Empty
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.wire import check_format, decode, encode
 from peerloom.node.cli.common import require_trainer_extra
-from peerloom.node.edge import listening_peer
+from peerloom.node.daemon.edge import listening_peer
+from peerloom.node.daemon.settings import Settings
 from peerloom.node.home import Home
 from peerloom.node.model_spec import models_of
-from peerloom.node.settings import Settings
 from peerloom.trainer.refinement import protocol
 from peerloom.trainer.refinement.protocol import Answer, Job, News, Part, Start
 from peerloom.trainer.tasks.examples import Examples

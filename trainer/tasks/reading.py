@@ -89,12 +89,12 @@ class Reader:
     def _episode(self, own: list[_Part]) -> Iterator[Array]:
         """The examples that one shard's parts of an episode complete."""
         seq, episode, last = own[0].seq, own[0].segment.episode, own[-1].segment
-        pieces = [(seq, part.segment.offset, part.segment.rows, part.segment.end) for part in own]
+        segments = [(seq, part.segment.offset, part.segment.rows, part.segment.end) for part in own]
         from_the_start = sum(part.segment.rows for part in own) == last.offset + last.rows
         if not from_the_start or (self._needs_ending and not last.end):
-            known = self._catalog.pieces(self._spec.stream, episode, self._version)
-            pieces = [piece for piece in known if piece[0] <= seq]
-        ends_at = {offset + rows: (at, offset, rows) for at, offset, rows, _ in pieces if rows}
+            known = self._catalog.segments(self._spec.stream, episode, self._version)
+            segments = [segment for segment in known if segment[0] <= seq]
+        ends_at = {offset + rows: (at, offset, rows) for at, offset, rows, _ in segments if rows}
 
         def find(at: int, offset: int, rows: int) -> _Part | None:
             parts = own if at == seq else self._parts(at).get(episode, ())
@@ -102,7 +102,7 @@ class Reader:
 
         ending, outcome = None, {}
         if self._needs_ending:
-            ending = next((find(*piece[:3]) for piece in pieces if piece[3]), None)
+            ending = next((find(*segment[:3]) for segment in segments if segment[3]), None)
             outcome = self._outcome(ending.segment) if ending else {}
             if ending is None or len(outcome) < len(self._outcomes):
                 return

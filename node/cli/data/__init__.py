@@ -9,7 +9,7 @@ _COMMANDS = {
     "export": "peerloom.node.cli.data.files:export",
     "stats": "peerloom.node.cli.data.stats:stats",
     **{name: f"peerloom.node.cli.data.versions:{name}" for name in ("commit", "log", "diff", "rollback", "exclude")},
-    **{name: f"peerloom.node.cli.retention:{name}" for name in ("archive", "restore", "retire")},
+    **{name: f"peerloom.node.cli.data.retention:{name}" for name in ("archive", "restore", "retire")},
 }
 
 

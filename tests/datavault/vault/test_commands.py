@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from peerloom.node import MicroNode
-from peerloom.node.cli import retention
+from peerloom.node.cli.data import retention
 from peerloom.node.local_network import LocalNetwork
 from tests.processes import cli_json, export, run_cli, wait_for
 from tests.whole.projects import STREAMS, play, write_project

@@ -9,13 +9,13 @@ from peerloom.datavault.schema import times
 from peerloom.datavault.tables import Dialect, read_rows
 from peerloom.datavault.tables.formats import write_batches
 from peerloom.netflow.errors import UsageError
+from peerloom.node.daemon.settings import load_settings
 from peerloom.node.home import Home
 from peerloom.node.imports.columns import Roles
 from peerloom.node.imports.gathering import Gatherer
 from peerloom.node.project import read_project
 from peerloom.node.scaffold.draft import project_text
 from peerloom.node.scaffold.from_file import file_draft
-from peerloom.node.settings import load_settings
 from peerloom.simnet.dungeon import PROJECT_FILE
 from peerloom.trainer.rollout import times as schedule
 from tests.fuzz.target import Target, target, text, written

@@ -15,7 +15,7 @@ from peerloom.netflow.seams import Seams
 from peerloom.netflow.signing import SigningKey, verify
 from peerloom.netflow.trust_store import TrustStore, network_file_bytes, read_network_file
 from peerloom.netflow.wire import decode, encode
-from peerloom.node.addresses import listening_for
+from peerloom.node.daemon.addresses import listening_for
 from peerloom.node.invite import Invite, read_invite, write_invite
 from peerloom.node.key_file import key_file_bytes, read_key_file
 from peerloom.node.model_spec import models_of

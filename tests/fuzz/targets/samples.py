@@ -22,10 +22,10 @@ from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import MalformedError, UsageError
 from peerloom.netflow.wire import decode, encode
 from peerloom.node.api import messages, recording, routes
-from peerloom.node.capture import records
 from peerloom.node.capture.episode import Layout
+from peerloom.node.capture.spool import records
+from peerloom.node.capture.spool.reader import START, SpoolReader
 from peerloom.node.device.gathering import Gathering
-from peerloom.node.device.reader import START, SpoolReader
 from peerloom.node.sealing.sealer import Sealer
 from tests.fuzz.target import Target, target
 from tests.fuzz.targets.network import KEYS, TRUST

@@ -2,7 +2,7 @@
 
 import pytest
 
-from peerloom.node.capture.records import secrets_lost
+from peerloom.node.capture.spool.records import secrets_lost
 from tests.node.device.rig import Rig, damage, steps
 
 

@@ -12,7 +12,7 @@ from peerloom.datavault.shard import read_header
 from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import MalformedError
-from peerloom.node.capture.records import HEAD, MAGIC
+from peerloom.node.capture.spool.records import HEAD, MAGIC
 from peerloom.node.capture.wishes import Wishes
 from tests.node.device.rig import Rig, steps
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from peerloom.netflow.errors import UsageError
 from peerloom.node.cli.settings import settings_options
+from peerloom.node.daemon.settings import load_settings
 from peerloom.node.home import Home
 from peerloom.node.operating.doctor import check_clock
 from peerloom.node.operating.logs import Formatter, without_addresses
-from peerloom.node.settings import load_settings
 from peerloom.trainer.drift import shift
 
 

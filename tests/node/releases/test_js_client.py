@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from peerloom.netflow.seams import Seams
-from peerloom.node.edge import Edge
+from peerloom.node.daemon.edge import Edge
 from peerloom.node.invite import accept_invite
 from peerloom.node.local_network import _free_address
 from peerloom.node.releases import protocol

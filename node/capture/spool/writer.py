@@ -21,7 +21,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from peerloom.netflow.disk import Disk
-from peerloom.node.capture.records import HEAD, MAGIC, Position, segment_name, segment_names
+from peerloom.node.capture.spool.records import HEAD, MAGIC, Position, segment_name, segment_names
 
 _SEGMENT_BYTES_MIN = 2**17
 _SEGMENT_BYTES_MAX = 2**25

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.wire import check_format
-from peerloom.node.capture.records import BLANK, HEAD, MAGIC, SPOOL_FORMAT, Position, segment_names
+from peerloom.node.capture.spool.records import BLANK, HEAD, MAGIC, SPOOL_FORMAT, Position, segment_names
 
 START: Position = ("", 0)
 DAMAGED = 255  # The kind given to bytes that are not what the game wrote.

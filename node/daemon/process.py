@@ -16,8 +16,8 @@ import trio
 
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
+from peerloom.node.daemon.settings import Settings
 from peerloom.node.home import Home
-from peerloom.node.settings import Settings
 
 log = logging.getLogger(__name__)
 

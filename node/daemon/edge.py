@@ -12,12 +12,12 @@ from peerloom.netflow.errors import UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.addresses import edge_addresses
+from peerloom.node.daemon.addresses import edge_addresses
+from peerloom.node.daemon.settings import Settings
 from peerloom.node.home import Home
 from peerloom.node.invite import identity
 from peerloom.node.operating.probes import EdgeSummary, serve_probes
 from peerloom.node.releases.board import Board
-from peerloom.node.settings import Settings
 
 log = logging.getLogger(__name__)
 

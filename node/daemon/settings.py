@@ -14,8 +14,8 @@ from peerloom.netflow.errors import UsageError
 from peerloom.netflow.limits import Limits
 from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.wire import Message
-from peerloom.node.addresses import dialable
 from peerloom.node.capture.options import DeviceOptions
+from peerloom.node.daemon.addresses import dialable
 from peerloom.node.home import Home
 
 _DEVICE = DeviceOptions()

@@ -1,0 +1,1 @@
+"""The files through which a game hands its samples to the sidecar."""
