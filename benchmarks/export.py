@@ -2,13 +2,11 @@
 
 A studio is filled with 10 GB of samples: Atari-sized frames with moving noise, from four games at once, so that
 every shard holds parts of four episodes and the export has to put them back in order. The command runs in a process
-of its own, and its peak resident memory is the system's figure for that process. The whole 10 GB go to a Minari
-dataset on disk, which is checked and deleted. The other formats are slower by the byte and take a version with the
-first 300 MB; PEERLOOM_BENCH_FULL=1 gives them all 10 GB too, which takes much longer.
+of its own, and its peak resident memory is the system's figure for that process. Each format's file is written to
+disk and then deleted.
 """
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -23,7 +21,7 @@ from peerloom.datavault.shard import SHARD_RAW_BYTES
 from peerloom.node.sealing.sealer import Sealer
 from peerloom.node.studio import Studio, create_network
 
-WHOLE_BYTES, PART_BYTES = 10 * 10**9, 3 * 10**8
+RAW_BYTES = 10 * 10**9
 MEMORY_MAX_MB = 500
 
 _PROJECT = """
@@ -64,8 +62,8 @@ def _fill(studio: Studio, raw_bytes: int) -> int:
     return samples
 
 
-def _export(studio: Studio, output: Path, version: str, samples: int) -> Row:
-    arguments = ["data", "export", "play", "--output", output, "--version", version, "--home", studio.home, "--json"]
+def _export(studio: Studio, output: Path, samples: int) -> Row:
+    arguments = ["data", "export", "play", "--output", output, "--home", studio.home, "--json"]
     command = [sys.executable, "-c", _MEASURE, sys.executable, "-P", "-m", "peerloom.node.cli", *arguments]
     *document, peak = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     report, raw_bytes = json.loads("".join(document)), samples * studio.catalog.stream("play").row_bytes
@@ -79,17 +77,12 @@ def _export(studio: Studio, output: Path, version: str, samples: int) -> Row:
 
 
 def run() -> list[Row]:
-    is_full = bool(os.environ.get("PEERLOOM_BENCH_FULL"))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if shutil.disk_usage(folder).free < (needed := WHOLE_BYTES * (4 if is_full else 1.5)):
+        if shutil.disk_usage(folder).free < (needed := 4 * RAW_BYTES):
             raise SkippedError(f"it needs {needed / 1e9:.0f} GB of free disk in {folder}")
         (folder / "peerloom.toml").write_text(_PROJECT)
         with create_network(folder / "peerloom.toml", folder / "studio") as studio:
-            sizes = {"part": _fill(studio, PART_BYTES - 10**7)}
-            studio.catalog.commit("", "part")
-            sizes["whole"] = sizes["part"] + _fill(studio, WHOLE_BYTES - PART_BYTES + 10**7)
-            studio.catalog.commit("", "whole")
-            others = "whole" if is_full else "part"
-            jobs = {"play-v0": "whole", "play.parquet": others, "play.jsonl": others, "play.csv": others}
-            return [_export(studio, folder / output, version, sizes[version]) for output, version in jobs.items()]
+            samples = _fill(studio, RAW_BYTES)
+            outputs = ("play-v0", "play.parquet", "play.jsonl", "play.csv")
+            return [_export(studio, folder / output, samples) for output in outputs]

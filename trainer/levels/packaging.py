@@ -15,7 +15,7 @@ from peerloom.trainer.levels.judging import posed
 from peerloom.trainer.levels.network import LevelNetwork
 from peerloom.trainer.levels.policy import Policy
 
-GUIDANCE = (8.0, 12.0)  # Measured on the dungeon and on Boxoban.
+GUIDANCE = (48.0, 12.0)  # Measured: Boxoban gains from hard guidance of terrain; the dungeon loses by it on pieces.
 SAMPLES = 128  # On which a diff's fidelity is measured. Each has hundreds of outputs.
 
 
