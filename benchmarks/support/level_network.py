@@ -1,13 +1,15 @@
 """Players' taste on a real network: a trainer, an edge and a micro node as processes on loopback.
 
 The trainer resumes from the trained dungeon generator. Simulated players of all skills ask for levels with no prompt,
-play them, and rate those with many walls two stars higher. Each round waits for the release that their ratings cause.
+play them, and rate those with many walls two stars higher. Each round waits until the trainer has learned
+from all ratings so far, and plays the version that is then live. The gate may have kept the last one.
 """
 
 import random
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from peerloom.node.local_network import LocalNetwork
 from peerloom.simnet.levels import MODEL, PROJECT_FILE, STREAM
 from peerloom.simnet.levels.judge import judge
 from peerloom.simnet.levels.players import play_and_rate
+from tests.processes import wait_for
 
 LIKES = "many walls"
 ROUNDS = 3
@@ -43,15 +46,19 @@ def rated_releases(trained: Trained, examples: np.ndarray) -> list[Round]:
             LocalNetwork(folder / "peerloom.toml", folder, edges=1) as network,
             MicroNode(network.network_file, folder / "game", consent=True, seal_after_s=3600) as node,
         ):
-            generator, version = node.generator(MODEL), None
-            for _ in range(ROUNDS):
-                if not generator.wait(_RELEASE_TIMEOUT_S, newer_than=version):
-                    raise TimeoutError(f"no release came: {network.studio.read_status().get('training')}")
-                version = generator.version
+            for number in range(ROUNDS):
+                version = wait_for(partial(_settled_version, network, node, number * LEVELS), _RELEASE_TIMEOUT_S)
                 rounds.append(_play(node, rng))
-                print(f"release {version[:12]}: {rounds[-1]}", file=sys.stderr)
+                print(f"version {version[:12]}: {rounds[-1]}", file=sys.stderr)
                 node.flush(_RELEASE_TIMEOUT_S)
     return rounds
+
+
+def _settled_version(network: LocalNetwork, node: MicroNode, played: int) -> str | None:
+    status, version = network.studio.read_status(), node.generator(MODEL).version
+    training = status.get("training", {}).get(MODEL, {})
+    rests = (training.get("played"), training.get("state"), training.get("candidate_waits")) == (played, "idle", False)
+    return version if rests and version == status["models"].get(MODEL, {}).get("stable") else None
 
 
 def _play(node: MicroNode, rng: random.Random) -> Round:

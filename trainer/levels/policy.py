@@ -18,6 +18,7 @@ from peerloom.trainer.levels.network import LevelNetwork
 PIECE_TEMPERATURE = 0.6  # Terrain has none: cooled cell after cell, a sparse tile dies out.
 _BANDS = 256  # Of a tile's count. They widen as it grows, and hold one count each on grids of up to 127 cells.
 _UNSEEN = 1e-3  # Examples, credited to a phrase in a band where it was never true.
+_SCALINGS = 5  # Taking off the mean is not enough: uneven guidance makes a sparse tile more common.
 _STEERING_MAX = 4.0  # Logits. A cell that the network is sure of, such as a border's, stays as it is.
 
 
@@ -63,15 +64,22 @@ class Policy(nn.Module):
         heads, cells = self.network(grid, prompt, context), grid.flatten(1)[..., None]
         # ONNX Runtime's sigmoid is only exact to about 1e-7, which a smaller floor would magnify.
         promise = self.guidance * torch.log(torch.sigmoid(heads.success) + 1e-3).sum(3)
-        doubt = self._chances(heads.cells, cells)[1]
-        lean = ((promise - promise[..., :1]) * doubt).sum(1) / (doubt.sum(1) + 1e-6)
-        scores = heads.cells + promise - lean[:, None]
+        scores = self._guided(heads.cells, promise, cells)
         return (scores + self._steering(scores, cells, prompt)[:, None]) * self.sharpness, heads.upcoming
 
     def _chances(self, scores: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """For each hidden cell and tile, the mean and the variance of its being laid there."""
         chances = (scores + self.barred).softmax(2) * (cells == HIDDEN)
         return chances, chances * (1 - chances)
+
+    def _guided(self, plain: Tensor, promise: Tensor, cells: Tensor) -> Tensor:
+        """The sum of both, shifted by tile so that each is expected as often as under `plain` alone."""
+        chances, doubt = self._chances(plain, cells)
+        lean = ((promise - promise[..., :1]) * doubt).sum(1) / (doubt.sum(1) + 1e-6)
+        scores, wanted = plain + promise - lean[:, None], chances.sum(1, keepdim=True) + 1e-3
+        for _ in range(_SCALINGS):
+            scores = scores + torch.log(wanted / (self._chances(scores, cells)[0].sum(1, keepdim=True) + 1e-3))
+        return scores
 
     def _steering(self, scores: Tensor, cells: Tensor, prompt: Tensor) -> Tensor:
         """For each tile, the logit that takes its expected total to where the prompt would have it."""

@@ -26,6 +26,7 @@ def policy_for(side, shares, success=(0, 0, 0, 0)):
     grids = [rng.choice(3, (side, side), p=[1 - sum(each), *each]) for each in rng.uniform(0.05, 0.45, (600, 2))]
     examples = referee.judge(referee.rows(np.array(grids)), learn_phrases=True)
     both = prompt_numbers(referee.legend, ["more walls", "more water"])
+    torch.manual_seed(0)
     network = LevelNetwork(referee.legend, 8).requires_grad_(False)
     network.actions.zero_()
     network.overall[-1].bias[:] = torch.tensor([*np.log([*shares, 1]), *np.repeat(success, TRIALS)])
@@ -60,6 +61,14 @@ def test_amounts_follow_the_prompt_even_in_a_combination_that_no_example_has(sid
 def test_with_no_prompt_sparse_terrain_keeps_its_share_whatever_promises_success():
     grids = terrain(*policy_for(8, (0.9, 0.09, 0.01), success=(3, -1, 0, 0)), count=100)
     assert np.bincount(grids.ravel()) / grids.size == pytest.approx([0.9, 0.09, 0.01], rel=0.3)
+
+
+def test_uneven_guidance_moves_sparse_terrain_and_adds_none():
+    policy, legend = policy_for(8, (0.9, 0.09, 0.01))
+    policy.network.actions[len(TILES) + TRIALS].normal_(0, 0.1, generator=torch.Generator().manual_seed(0))
+    walls = terrain(policy, legend, count=100) == 1
+    assert walls.mean() == pytest.approx(0.09, rel=0.25)
+    assert walls.mean(axis=0).max() > 0.3
 
 
 def test_scores_do_not_magnify_the_error_of_a_runtimes_sigmoid():
