@@ -8,6 +8,7 @@ import shutil
 import statistics
 import tempfile
 import threading
+import time
 import urllib.request
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from tests.processes import wait_for
 from tests.releasing import linear_onnx, weight
 
 USUAL = 3
+POLL_S = 2.0  # The overview asks the edges again only after a pause, and otherwise answers from memory.
 SHARDS_PER_STREAM = 8
 
 
@@ -88,7 +90,12 @@ def measure(count):
                 figures["first drawn in Chromium"] = seconds(lambda: (page.goto(link), last.wait_for()))
         for path in ("api/overview", "api/models", "metrics"):
             times = [seconds(lambda: opener.open(url + path).read()) for _ in range(20)]  # noqa: B023
-            figures[f"/{path}"] = statistics.mean(times)
+            figures[f"/{path}"] = statistics.median(times)
+        surveys = []
+        for _ in range(5):
+            time.sleep(POLL_S)
+            surveys.append(seconds(lambda: opener.open(f"{url}api/overview").read()))
+        figures["/api/overview, asking every edge"] = statistics.median(surveys)
         return figures
 
 
