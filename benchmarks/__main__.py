@@ -1,15 +1,15 @@
-import contextlib
-import importlib
 import json
+import multiprocessing
 import pkgutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import click
 from rich.console import Console
 from rich.table import Table
 
 import benchmarks
-from benchmarks.harness import SkippedError
+from benchmarks.harness import SkippedError, rows_of
 
 NAMES = sorted(
     module.name
@@ -31,8 +31,9 @@ def main(names: tuple[str, ...], everything: bool, as_json: bool) -> None:
     for name in names or [name for name in NAMES if everything or name not in LONG]:
         click.echo(f"running {name}", err=True)
         try:
-            with contextlib.redirect_stdout(sys.stderr):
-                rows += importlib.import_module(f"benchmarks.{name}").run()
+            # A process of its own, as each peer has, so that none inherits another's heap and threads.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                rows += process.submit(rows_of, name).result()
         except SkippedError as reason:
             click.echo(f"skipped {name}: {reason}", err=True)
     if as_json:

@@ -1,6 +1,8 @@
 """What every benchmark shares: the result row, and peers' environments."""
 
+import contextlib
 import hashlib
+import importlib
 import json
 import subprocess
 import sys
@@ -39,6 +41,11 @@ class Row:
     @property
     def met(self) -> bool:
         return self.ratio >= self.target
+
+
+def rows_of(name: str) -> list[Row]:
+    with contextlib.redirect_stdout(sys.stderr):
+        return importlib.import_module(f"benchmarks.{name}").run()
 
 
 def shared_data(name: str) -> Path:
