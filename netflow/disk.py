@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     import sqlite_utils
 
 
+def is_damage(error: BaseException) -> bool:
+    """Whether a database's file is corrupt. SQLite raises a subclass for a full or busy disk, which leaves it sound."""
+    return type(error) is sqlite3.DatabaseError
+
+
 class Disk:
     def write(self, path: Path, data: bytes | Iterable[bytes | memoryview], *, durable: bool = True) -> None:
         """Replace a file whole: a reader sees the old bytes or the new. Only its owner can read it."""

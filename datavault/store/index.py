@@ -14,24 +14,19 @@ from typing import Any, ClassVar
 
 from filelock import FileLock
 
-from peerloom.netflow.disk import Disk
+from peerloom.netflow.disk import Disk, is_damage
 from peerloom.netflow.errors import PeerloomError
 from peerloom.netflow.wire import check_format
 
 INDEX_FORMAT = 1
 LIST_MAX = 1000  # Values in one statement's list.
 _CACHE_KIB = 16 * 2**10  # CIDs and tags are random, so each blob touches pages of its own.
-_CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 logger = logging.getLogger(__name__)
 
 
 class StorageError(PeerloomError):
     """This machine's disk is full or failing. Nothing of the failed change was kept."""
-
-
-def _is_corruption(error: BaseException) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _CORRUPT
 
 
 class Index:
@@ -70,7 +65,7 @@ class Index:
             except (OSError, sqlite3.DatabaseError) as error:
                 if isinstance(error, sqlite3.IntegrityError | sqlite3.ProgrammingError):
                     raise
-                if _is_corruption(error):
+                if is_damage(error):
                     self._discard()
                 raise StorageError(f"cannot use the vault in {self.folder}: {error}") from error
             finally:
@@ -149,7 +144,7 @@ class Index:
             try:
                 self._connect()
             except sqlite3.DatabaseError as error:
-                if not _is_corruption(error):
+                if not is_damage(error):
                     raise
                 self._discard()
                 self._connect()

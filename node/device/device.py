@@ -17,6 +17,7 @@ import trio
 
 from peerloom.datavault.client import erase, upload_many
 from peerloom.datavault.shard import read_header
+from peerloom.netflow.disk import is_damage
 from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.rationing import Backoff
@@ -25,7 +26,6 @@ from peerloom.node.capture.options import DeviceOptions
 from peerloom.node.capture.spool.records import secrets_lost
 from peerloom.node.capture.wishes import Wishes
 from peerloom.node.device.outbox import Outbox
-from peerloom.node.device.salvage import is_damage
 from peerloom.node.releases.follower import Follower
 
 log = logging.getLogger(__name__)

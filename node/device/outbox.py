@@ -14,7 +14,7 @@ from pathlib import Path
 import sqlite_utils
 
 from peerloom.netflow.charter import Trust
-from peerloom.netflow.disk import Disk
+from peerloom.netflow.disk import Disk, is_damage
 from peerloom.netflow.errors import MalformedError, PeerloomError
 from peerloom.netflow.wire import check_format, decode, encode
 from peerloom.node.capture.spool.reader import SpoolReader
@@ -22,7 +22,7 @@ from peerloom.node.capture.spool.records import Position, spool_folder
 from peerloom.node.capture.wishes import Erasure
 from peerloom.node.device.forgetting import plan_erasure
 from peerloom.node.device.gathering import Changes, Gathering, OpenEpisode
-from peerloom.node.device.salvage import is_damage, salvage
+from peerloom.node.device.salvage import salvage
 from peerloom.node.sealing.sealer import Sealer
 
 log = logging.getLogger(__name__)

@@ -18,11 +18,6 @@ _SECRETS = {"sealing_players", "tokens"}
 _PASSING = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR)
 
 
-def is_damage(error: BaseException) -> bool:
-    """SQLite raises a subclass for a disk that is full or busy, which leaves the file sound."""
-    return type(error) is sqlite3.DatabaseError
-
-
 def salvage(path: Path, create: Callable[[Path], sqlite_utils.Database], disk: Disk, rng: random.Random) -> None:
     """`create` makes an empty outbox. The damaged one is set aside if erasure secrets could not be read."""
     fresh = path.with_suffix(".new")
