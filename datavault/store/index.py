@@ -16,9 +16,8 @@ from filelock import FileLock
 
 from peerloom.netflow.disk import Disk, is_damage
 from peerloom.netflow.errors import PeerloomError
-from peerloom.netflow.wire import check_format
+from peerloom.netflow.migrations import Migration, migrate
 
-INDEX_FORMAT = 1
 LIST_MAX = 1000  # Values in one statement's list.
 _CACHE_KIB = 16 * 2**10  # CIDs and tags are random, so each blob touches pages of its own.
 
@@ -31,6 +30,7 @@ class StorageError(PeerloomError):
 
 class Index:
     SCHEMA: ClassVar[Sequence[str]] = ("CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID",)
+    MIGRATIONS: ClassVar[Sequence[Migration]] = ()  # Those after SCHEMA, which is format 1.
 
     def __init__(self, folder: Path, disk: Disk) -> None:
         self.folder = folder
@@ -153,20 +153,15 @@ class Index:
         if not self._path.exists():
             for suffix in ("-wal", "-shm"):
                 self._path.with_name(self._path.name + suffix).unlink(missing_ok=True)
-        self.sql: sqlite3.Connection = self.disk.database(self._path).conn
+        database = self.disk.database(self._path)
+        self.sql: sqlite3.Connection = database.conn
         self._inode = self._path.stat().st_ino
         try:
             self.sql.execute("PRAGMA temp_store = MEMORY")  # Or each long statement keeps its undo log in a file.
             self.sql.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             with self.writing():
-                version = self.value("PRAGMA user_version")
-                if version:
-                    check_format(str(self._path), version, INDEX_FORMAT)
-                else:
-                    for statement in self.SCHEMA:
-                        self.sql.execute(statement)
-                    self.sql.execute(f"PRAGMA user_version = {INDEX_FORMAT}")
-                self._opened(fresh=not version)
+                found = migrate(database, str(self._path), [";\n".join(self.SCHEMA), *self.MIGRATIONS])
+                self._opened(fresh=not found)
         except BaseException:
             self._disconnect()
             raise
