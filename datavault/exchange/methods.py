@@ -17,6 +17,7 @@ TICKET_BYTES_MAX = 512
 _BATCH_BYTES_MAX = BLOB_BYTES_MAX + 2**14
 
 _Data = Annotated[bytes, Meta(min_length=1, max_length=BLOB_BYTES_MAX)]
+_Nonce = Annotated[bytes, Meta(max_length=16)]
 _Batch = Meta(max_length=BATCH_BLOBS_MAX)
 _Page = Meta(max_length=PAGE_ITEMS_MAX)
 
@@ -37,10 +38,15 @@ class Copy(Message):
 
 
 class Cursor(Message):
-    """A place in one edge's journal. The epoch is new whenever that edge's index is."""
+    """A place in one edge's journal. The epoch is new whenever that edge's index is.
+
+    An edge that is restored from a backup gives the same numbers to other items. The nonce, which is drawn for each
+    batch of items, tells the two histories apart.
+    """
 
     epoch: Bytes16 = bytes(16)
     seq: Count = 0
+    nonce: _Nonce = b""
 
 
 class Entry(Message, array_like=True):
@@ -52,6 +58,7 @@ class Entry(Message, array_like=True):
 class ReadJournal(Message):
     after: Cursor
     flush: bool = False  # Announce what is still gathering. Only the studio may ask.
+    process: _Nonce = b""  # Drawn by the reader when it starts, so that two daemons with one key are noticed.
 
 
 class Page(Message):
@@ -66,6 +73,8 @@ class Page(Message):
     claims: Annotated[tuple[Bytes32, ...], _Page] = ()  # Erasure tokens that matched nothing there.
     full: bool = False
     leaving: bool = False
+    after_nonce: _Nonce = b""  # That of the cursor at `after`.
+    reader_cloned: bool = False  # Another daemon reads this journal under the reader's key.
 
 
 class Cids(Message):
@@ -86,7 +95,7 @@ class Offer(Message):
 class Reply(IntEnum):
     HELD = 1
     WANTED = 2
-    LATER = 3  # Another edge is sending it, or it is retired here.
+    LATER = 3  # Another edge is sending it, it is here and not yet in the journal, or it is retired here.
     FULL = 4
 
 

@@ -48,6 +48,7 @@ class Puller:
     ) -> None:
         self.on_page: Callable[[bytes, Page], None] = lambda edge, page: None
         self._peer = peer
+        self._process = peer.seams.rng.randbytes(8)
         self._holdings = holdings
         self._kinds = kinds
         self._replaced_keys = replaced_keys
@@ -87,7 +88,7 @@ class Puller:
     async def ask(self, edge: bytes, flush: bool = False) -> Page:
         """The next page of an edge's journal."""
         cursor = await self._offload(self._holdings.cursor, edge)
-        return await self._peer.call(edge, JOURNAL, ReadJournal(cursor, flush))
+        return await self._peer.call(edge, JOURNAL, ReadJournal(cursor, flush, self._process))
 
     async def read(self, edge: bytes, page: Page | None = None, flush: bool = False) -> None:
         """Read an edge's journal to its end, starting with `page` if that fits the cursor."""
@@ -96,7 +97,7 @@ class Puller:
             while True:
                 cursor = await self._offload(self._holdings.cursor, edge)
                 if page is None or not _continues(cursor, page):
-                    page = await self._peer.call(edge, JOURNAL, ReadJournal(cursor, flush))
+                    page = await self._peer.call(edge, JOURNAL, ReadJournal(cursor, flush, self._process))
                     if page.after not in (0, cursor.seq) or (page.more and page.cursor.seq <= page.after):
                         self._peer.penalize(edge, "bad_journal")
                         raise MalformedError("an edge's journal does not follow on from the cursor")
@@ -197,4 +198,5 @@ class Puller:
 
 
 def _continues(cursor: Cursor, page: Page) -> bool:
-    return page.cursor.epoch == cursor.epoch and page.after <= cursor.seq <= page.cursor.seq
+    """Whether a page starts or ends at the cursor. One that only overlaps it may come from another history."""
+    return cursor in (Cursor(page.cursor.epoch, page.after, page.after_nonce), page.cursor)

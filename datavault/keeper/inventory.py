@@ -2,9 +2,12 @@
 
 The journal is the held blobs, the losses and the claims, numbered from one counter. New ones get their numbers in a
 shuffled batch. No row keeps who sent a blob, or when. All calls block.
+
+The counter goes back when the home is restored, so each batch also has a random nonce. A reader whose cursor has
+another nonce is sent the journal from its start, and forgets what it knew of this edge's copies.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -15,12 +18,14 @@ from peerloom.datavault.store.blob import Blob, Kind, token_blob
 from peerloom.datavault.store.blobs import Stored
 from peerloom.datavault.store.holdings import Holdings
 from peerloom.datavault.store.packs import HEADER_BYTES
+from peerloom.netflow.migrations import Migration
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
 
 CLAIMS_MAX = 100_000  # About 16 MB.
 _CLAIM_KEPT_S = 600.0  # At least, so that it beats an upload that is still under way.
 _CLAIM_EXPIRES_S = 30 * 86400.0  # When the pool is full, even if an edge has not read it.
+_BATCHES_KEPT = 100_000  # At least, and up to twice that: over a day's. A reader that is further behind starts over.
 _INDEX_BYTES = 400  # For each blob.
 _DISK_RESERVE_BYTES = 64 * 2**20  # Left free for the index, erasures, orders and compaction.
 
@@ -28,7 +33,7 @@ _DISK_RESERVE_BYTES = 64 * 2**20  # Left free for the index, erasures, orders an
 class State(IntEnum):
     DUE = 0  # Repair should look at it.
     SETTLED = 1
-    WAITING = 2  # For an edge that is down or full.
+    WAITING = 2  # For an edge that is down or full, or for enough edges to make up its copies.
 
 
 class Copies(NamedTuple):
@@ -54,6 +59,10 @@ class Inventory(Holdings):
         "CREATE INDEX losses_by_tag ON losses (tag)",
         "CREATE TABLE claims (tag BLOB UNIQUE, token BLOB, seq INT, since REAL)",
         "CREATE INDEX claims_by_seq ON claims (seq)",
+    )
+    MIGRATIONS: ClassVar[Sequence[Migration]] = (
+        *Holdings.MIGRATIONS,
+        "CREATE TABLE batches (id INTEGER PRIMARY KEY, last_seq INT UNIQUE, nonce BLOB)",
     )
     TAGGED = (*Holdings.TAGGED, "losses")
 
@@ -130,28 +139,46 @@ class Inventory(Holdings):
                 head += len(keys)
             if head != first:
                 self.set_setting("head", head)
+                batch = (head, self.seams.rng.randbytes(8))
+                number = self.sql.execute("INSERT INTO batches VALUES (NULL, ?, ?)", batch).lastrowid or 0
+                if (
+                    number % _BATCHES_KEPT == 0
+                ):  # Seldom, since it sends a reader of the oldest items back to the start.
+                    self.change("DELETE FROM batches WHERE id <= ?", number - _BATCHES_KEPT)
         return head
 
     def head(self) -> Cursor:
         with self.reading():
-            return Cursor(self.setting("epoch"), self.setting("head"))
+            return self._cursor_at(self.setting("head"))
+
+    def _cursor_at(self, seq: int) -> Cursor:
+        nonce = seq and self.value("SELECT nonce FROM batches WHERE last_seq >= ? ORDER BY last_seq LIMIT 1", seq)
+        return Cursor(self.setting("epoch"), seq, nonce or b"")
+
+    def unpublished(self, cids: Sequence[bytes]) -> set[bytes]:
+        """Those of `cids` that are here, and not yet in the journal."""
+        query = "SELECT cid FROM blobs CROSS JOIN copies ON id = blob WHERE +seq IS NULL AND cid IN (%s)"
+        return {cid for (cid,) in self.rows_among(query, cids)}
 
     def page(self, after: Cursor) -> Page:
-        """What follows the cursor. One from another epoch reads from the start."""
+        """What follows the cursor. One from another epoch or another history reads from the start."""
         with self.reading():
             head = self.head()
-            start = after.seq if after.epoch == head.epoch and after.seq <= head.seq else 0
+            start = self._cursor_at(min(after.seq, head.seq))
+            if (after.epoch, after.seq, after.nonce or start.nonce) != (start.epoch, start.seq, start.nonce):
+                start = self._cursor_at(0)
             rows = self.rows(
                 """SELECT seq, kind, cid, size FROM copies CROSS JOIN blobs ON id = blob WHERE seq > ?1 AND seq <= ?2
                 UNION ALL SELECT seq, 'lost', cid, 0 FROM losses WHERE seq > ?1 AND seq <= ?2
                 UNION ALL SELECT seq, 'claim', token, 0 FROM claims WHERE seq > ?1 AND seq <= ?2
                 ORDER BY seq LIMIT ?3""",
-                *(start, head.seq, PAGE_ITEMS_MAX),
+                *(start.seq, head.seq, PAGE_ITEMS_MAX),
             )
-        more = len(rows) == PAGE_ITEMS_MAX
+            more = len(rows) == PAGE_ITEMS_MAX
+            end = self._cursor_at(rows[-1][0]) if more else head
         return Page(
-            start,
-            Cursor(head.epoch, rows[-1][0]) if more else head,
+            start.seq,
+            end,
             more,
             self.trust.trust.release_epoch,
             held=tuple(Entry(Kind(kind), cid, size) for _, kind, cid, size in rows if isinstance(kind, int)),
@@ -159,15 +186,23 @@ class Inventory(Holdings):
             claims=tuple(token for _, kind, token, _ in rows if kind == "claim"),
             full=self.full,
             leaving=self.leaving,
+            after_nonce=start.nonce,
         )
 
     def copies(self, where: str, *values: object) -> list[Copies]:
-        edges = {holder_mark(edge.key)[:-1]: edge.key for edge in self.trust.trust.edges}
+        holders = self._holders_reader()
         query = f"SELECT id, cid, size, holders FROM copies CROSS JOIN blobs ON id = blob WHERE +kind = 1 AND {where}"
-        return [
-            Copies(number, cid, size, [edges[mark] for mark in marks.split() if mark in edges])
-            for number, cid, size, marks in self.rows(query, *values)
-        ]
+        return [Copies(number, cid, size, holders(marks)) for number, cid, size, marks in self.rows(query, *values)]
+
+    def unsettled(self, up_to: int) -> list[tuple[list[bytes], int]]:
+        """The unsettled shards up to this place in the journal, counted by the other edges that hold them."""
+        holders = self._holders_reader()
+        query = "SELECT holders, count(*) FROM copies WHERE state != 1 AND +seq <= ? GROUP BY holders"
+        return [(holders(marks), count) for marks, count in self.rows(query, up_to)]
+
+    def _holders_reader(self) -> Callable[[str], list[bytes]]:
+        edges = {holder_mark(edge.key)[:-1]: edge.key for edge in self.trust.trust.edges}
+        return lambda marks: [edges[mark] for mark in marks.split() if mark in edges]
 
     def copies_by_id(self, ids: list[int]) -> list[Copies]:
         return self.copies("blob IN (SELECT value FROM json_each(?))", str(ids))

@@ -1,5 +1,6 @@
 """The Keeper joins an edge's store to the network, and runs its chores."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from peerloom.datavault.chores import repeat
 from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, Cursor, Page
 from peerloom.datavault.exchange.puller import Puller
 from peerloom.datavault.keeper.check import EdgeCheckReport, check_edge
+from peerloom.datavault.keeper.clones import CloneDetector
 from peerloom.datavault.keeper.drain import Drain
 from peerloom.datavault.keeper.inventory import Inventory
 from peerloom.datavault.keeper.lending import Lending
@@ -25,6 +27,7 @@ from peerloom.netflow.waking import Signal
 EVERYWHERE = (Kind.CHUNK, Kind.RECORD, Kind.ORDER, Kind.TOKEN)
 _TICK_S = 5.0  # Time alone can end a grace period, and another process can find damage.
 _SPOT_CHECK_S = 15.0
+_COUNTED_PER_S = 50_000  # Counting copies reads every unsettled shard, so it is done less often when there are many.
 _EDGES_PER_INTERVAL = 4  # Larger networks announce less often, since every edge reads every announcement.
 
 
@@ -35,15 +38,17 @@ class Keeper:
         self._offload = peer.seams.offload
         self._news = Signal()
         self._announced: tuple[Cursor, bool, bool] = (self.inventory.head(), False, False)
-        self._unsettled = 0
+        self._copies: Counter[int] = Counter()  # The shards that are not settled, by their number of copies.
+        self._next_count_at = 0.0
+        self._clones = CloneDetector()
         self._neighbours = Neighbours(peer, self.inventory)
         self._couriers = Couriers(peer, self.inventory, self._neighbours, self._news.fire)
-        self.repair = Repair(peer, self.inventory, self._neighbours, self._couriers)
         self.puller = Puller(peer, self.inventory, EVERYWHERE)
         self.puller.on_page = self._heard
+        self.repair = Repair(peer, self.inventory, self._neighbours, self._couriers, self.puller)
         self._drain = Drain(peer, self.inventory, self._neighbours, self._couriers, self.repair)
         Intake(peer, self._couriers, self._neighbours)
-        Lending(peer, self.inventory, self._news.fire)
+        Lending(peer, self.inventory, self._clones, self._news.fire)
 
     async def run(self, task_status: Any = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
@@ -55,6 +60,8 @@ class Keeper:
 
     def status(self) -> dict[str, Any]:
         inventory, totals = self.inventory, self.inventory.totals
+        trust = self._peer.trust.trust
+        target = self._neighbours.view().target
         return {
             "shards": totals.counts.get(Kind.SHARD, 0),
             "shard_bytes": totals.sizes.get(Kind.SHARD, 0),
@@ -65,8 +72,11 @@ class Keeper:
             "quota_bytes": inventory.quota_bytes,
             "full": inventory.full,
             "leaving": inventory.leaving,
-            "copies_target": min(policy_of(self._peer.trust.trust).copies, len(self._peer.trust.trust.edges)),
-            "unsettled": self._unsettled,
+            "copies_target": target,
+            "copies_fewest": min([target, *self._copies]),
+            "short": sum(count for copies, count in self._copies.items() if copies < target),
+            "unsettled": self._copies.total(),
+            "cloned": [edge.name for edge in trust.edges if self._clones.is_cloned(edge.key)],
             "damaged": totals.damaged,
             "damage_found": inventory.damage_found,
             "queued_bytes": sum(self._couriers.queued_bytes.values()),
@@ -87,6 +97,8 @@ class Keeper:
 
     def _heard(self, edge: bytes, page: Page) -> None:
         self._neighbours.heard(edge, full=page.full, leaving=page.leaving)
+        if page.reader_cloned:
+            self._clones.report(self._peer.key)
 
     def _announce_s(self) -> float:
         trust = self._peer.trust.trust
@@ -112,9 +124,12 @@ class Keeper:
         announced = self._announced[0].seq
         await trio.sleep(2 * self._announce_s())
         await self.repair.notice_changes()
-        due = await self.repair.round(announced)
-        query = "SELECT count(*) FROM copies WHERE state != 1 AND state = 2"
-        self._unsettled = due + await self._offload(self.inventory.value, query)
+        await self.repair.round(announced)
+        if trio.current_time() >= self._next_count_at:
+            view, copies = self._neighbours.view(), Counter[int]()
+            for holders, count in await self._offload(self.inventory.unsettled, announced):
+                copies[view.counted(holders)] += count
+            self._copies, self._next_count_at = copies, trio.current_time() + copies.total() / _COUNTED_PER_S
 
     async def _spot_check(self) -> None:
         await trio.sleep(_SPOT_CHECK_S)

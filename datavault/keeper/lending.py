@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import trio
+from msgspec.structs import replace
 
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.methods import (
@@ -20,6 +21,7 @@ from peerloom.datavault.exchange.methods import (
     Replies,
     Reply,
 )
+from peerloom.datavault.keeper.clones import CloneDetector
 from peerloom.datavault.keeper.inventory import Inventory
 from peerloom.datavault.keeper.proofs import prove
 from peerloom.datavault.store.blob import Kind
@@ -34,7 +36,8 @@ _PROMISES_MAX = 50_000
 
 
 class Lending:
-    def __init__(self, peer: Peer, inventory: Inventory, on_flush: Callable[[], None]) -> None:
+    def __init__(self, peer: Peer, inventory: Inventory, clones: CloneDetector, on_flush: Callable[[], None]) -> None:
+        self._clones = clones
         self._peer = peer
         self._inventory = inventory
         self._on_flush = on_flush
@@ -62,6 +65,8 @@ class Lending:
         page = await self._offload(self._inventory.page, request.after)
         if caller.member and caller.member.role == "edge" and caller.member.key != self._peer.key:
             self._inventory.read_up_to[caller.member.key] = page.after
+            if caller.key == caller.member.key:  # Not a command that runs beside that edge's daemon.
+                page = replace(page, reader_cloned=self._clones.heard_from(caller.key, request.process))
         return page
 
     async def _get(self, caller: Caller, request: Cids) -> Blobs:
@@ -74,10 +79,11 @@ class Lending:
     async def _offer(self, caller: Caller, offer: Offer) -> Replies:
         def look(cids: Sequence[bytes]) -> tuple[set[bytes], set[bytes]]:
             self._inventory.room_bytes()
-            return self._inventory.among(cids), self._inventory.ordered_out(cids)
+            unpublished = self._inventory.unpublished(cids) if offer.sending else set()
+            return self._inventory.among(cids) - unpublished, self._inventory.ordered_out(cids) | unpublished
 
         self._refuse_if_leaving()
-        held, retired = await self._offload(look, offer.cids)
+        held, later = await self._offload(look, offer.cids)
         if trio.current_time() > self._promised_until or len(self._promised) > _PROMISES_MAX:
             self._promised.clear()
             self._promised_until = trio.current_time() + _PROMISE_S
@@ -85,9 +91,9 @@ class Lending:
         for cid in offer.cids:
             if cid in held:
                 replies.append(Reply.HELD)
-            elif self._inventory.full:
+            elif self._inventory.full and cid not in later:
                 replies.append(Reply.FULL)
-            elif cid in retired or (offer.sending and cid in self._promised):
+            elif cid in later or (offer.sending and cid in self._promised):
                 replies.append(Reply.LATER)
             else:
                 replies.append(Reply.WANTED)

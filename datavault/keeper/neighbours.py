@@ -50,4 +50,5 @@ class Neighbours:
             frozenset(edge for edge in standing if down_s[edge] or self._shunned.get(edge, now) > now),
             frozenset(self._full),
             frozenset(edge for edge, until in self._doubted.items() if until > now),
+            min(policy.copies, len(trust.edges)),
         )

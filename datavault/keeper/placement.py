@@ -24,6 +24,11 @@ class View:
     down: frozenset[bytes] = frozenset()  # Their copies still count, and they get no new ones.
     full: frozenset[bytes] = frozenset()  # The same.
     doubted: frozenset[bytes] = frozenset()  # They failed spot checks. They get copies, which do not count.
+    target: int = 0  # The copies that a shard should have: `copies`, or all the admitted edges if those are fewer.
+
+    def counted(self, holders: Iterable[bytes]) -> int:
+        """How many copies a shard has that this edge holds, along with these others."""
+        return len({self.me, *holders}.intersection(self.standing) - self.doubted)
 
 
 class Plan(NamedTuple):

@@ -2,6 +2,9 @@
 
 Every holder looks after its own shards, and looks only at those that are due: new, or with changed holders. An edge
 lets go of a copy only when a full set of better-ranked edges has just proved theirs.
+
+Another edge is recorded as a holder only when its journal has been read past the shard. If that edge is later restored
+to a time before it had the shard, the cursor no longer fits its journal, and the record is dropped.
 """
 
 import hashlib
@@ -11,6 +14,7 @@ from collections.abc import Callable, Sequence
 from peerloom.datavault.chores import gather
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, Offer, Reply
+from peerloom.datavault.exchange.puller import Puller
 from peerloom.datavault.keeper.inventory import Copies, Inventory, State
 from peerloom.datavault.keeper.neighbours import Neighbours
 from peerloom.datavault.keeper.placement import Plan, View, is_surplus, plan
@@ -24,7 +28,10 @@ _EDGES_AT_ONCE = 8
 
 
 class Repair:
-    def __init__(self, peer: Peer, inventory: Inventory, neighbours: Neighbours, couriers: Couriers) -> None:
+    def __init__(
+        self, peer: Peer, inventory: Inventory, neighbours: Neighbours, couriers: Couriers, puller: Puller
+    ) -> None:
+        self._puller = puller
         self.examiner = Examiner(peer, inventory, neighbours)
         self._peer = peer
         self._inventory = inventory
@@ -38,7 +45,7 @@ class Repair:
         view = self._neighbours.view()
         if view == self._view:
             return
-        standing = hashlib.sha256(encode([view.copies, sorted(view.standing), sorted(view.doubted)])).digest()
+        standing = hashlib.sha256(encode([view.target, sorted(view.standing), sorted(view.doubted)])).digest()
 
         def reconsider() -> None:
             with self._inventory.writing():
@@ -48,16 +55,15 @@ class Repair:
         await self._offload(reconsider)
         self._view = view
 
-    async def round(self, announced_by: int) -> int:
-        """Look at the due shards up to this place in the journal. Returns how many of them are due still."""
+    async def round(self, announced_by: int) -> None:
+        """Look at the due shards up to this place in the journal."""
         where = f"state != 1 AND state = 0 AND blob > ? AND +seq <= ? ORDER BY blob LIMIT {PAGE_ITEMS_MAX}"
-        last = left = 0
+        last = 0
         while shards := await self._offload(self._inventory.copies, where, last, announced_by):
             last = shards[-1].id
             await self.notice_changes()
             await self.place(shards)
-            left += await self._conclude(shards)
-        return left
+            await self._conclude(shards)
 
     async def place(self, shards: Sequence[Copies]) -> None:
         """Copy shards to where they are lacking. Their `holders` are updated in place."""
@@ -85,24 +91,25 @@ class Repair:
         replies = list(zip(shards, answer.replies, strict=False))
         if Reply.FULL in answer.replies:
             self._neighbours.refused(edge, "full")
-        await self._note(edge, [shard for shard, reply in replies if reply == Reply.HELD])
+        if held := [shard for shard, reply in replies if reply == Reply.HELD]:
+            await self._puller.read(edge)
+            await self._offload(self._inventory.note_holder, edge, [shard.cid for shard in held], True)
+        for shard in held:
+            shard.holders.append(edge)
         wanted = [shard for shard, reply in replies if reply == Reply.WANTED and sending]
         for batch in batches(wanted, lambda shard: shard.size):
             blobs = await self._offload(self._inventory.get_many, [shard.cid for shard in batch])
             delivery = await self._couriers.deliver(edge, blobs)
             copied = [shard for shard in batch if shard.cid in delivery.cids]
             self._peer.counters["shards_copied"] += len(copied)
-            await self._note(edge, copied)
+            for shard in copied:
+                shard.holders.append(
+                    edge
+                )  # The store learns it from that edge's journal, and the shard is due till then.
             if len(copied) < len(blobs):
                 return
 
-    async def _note(self, edge: bytes, shards: Sequence[Copies]) -> None:
-        if shards:
-            await self._offload(self._inventory.note_holder, edge, [shard.cid for shard in shards], True)
-        for shard in shards:
-            shard.holders.append(edge)
-
-    async def _conclude(self, shards: Sequence[Copies]) -> int:
+    async def _conclude(self, shards: Sequence[Copies]) -> None:
         await self.notice_changes()
         view = self._view
         assert view is not None
@@ -115,13 +122,13 @@ class Repair:
                 else:
                     states[shard.id] = State.WAITING
             elif not found.send:
-                states[shard.id] = State.SETTLED if found.ideal else State.WAITING
+                in_place = found.ideal and len(found.keepers) >= view.target
+                states[shard.id] = State.SETTLED if in_place else State.WAITING
         await self._offload(self._inventory.set_states, states, {shard.id: shard.holders for shard in shards})
         spare = [cid for cid, count in (await self.proven(surplus, view)).items() if count >= view.copies]
         if spare:
             await self._offload(self._inventory.hand_over, spare)
             self._peer.counters["shards_handed_over"] += len(spare)
-        return len(shards) - len(states) - len(spare)
 
 
 def _by_edge(

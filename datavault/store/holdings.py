@@ -15,6 +15,7 @@ from peerloom.datavault.store.blob import Blob, Kind, token_blob
 from peerloom.datavault.store.blobs import BlobStore
 from peerloom.datavault.store.index import LIST_MAX
 from peerloom.datavault.store.packs import PACK_BYTES
+from peerloom.netflow.migrations import Migration
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.netflow.wire import decode
@@ -29,6 +30,7 @@ class Holdings(BlobStore):
         "CREATE INDEX orders_by_tag ON orders (tag)",
         "CREATE TABLE cursors (edge BLOB PRIMARY KEY, epoch BLOB, seq INT) WITHOUT ROWID",
     )
+    MIGRATIONS: ClassVar[Sequence[Migration]] = ("ALTER TABLE cursors ADD COLUMN nonce BLOB DEFAULT x''",)
     TAGGED: ClassVar[Sequence[str]] = ("blobs", "orders", "missing")  # The tables that can prove a token.
 
     def __init__(self, folder: Path, trust: TrustStore, seams: Seams) -> None:
@@ -72,7 +74,7 @@ class Holdings(BlobStore):
 
     def cursor(self, edge: bytes) -> Cursor:
         """How far this store has read that edge's journal."""
-        rows = self.rows("SELECT epoch, seq FROM cursors WHERE edge = ?", edge)
+        rows = self.rows("SELECT epoch, seq, nonce FROM cursors WHERE edge = ?", edge)
         return Cursor(*rows[0]) if rows else Cursor()
 
     def hear(self, edge: bytes, page: Page) -> None:
@@ -81,8 +83,9 @@ class Holdings(BlobStore):
             claims = list(map(token_blob, page.claims))
             known = self.known_tags([claim.tag for claim in claims])
             self.take([claim for claim in claims if claim.tag in known])
-            self._heard(edge, page, anew=page.cursor.epoch != self.cursor(edge).epoch)
-            self.change("REPLACE INTO cursors VALUES (?, ?, ?)", edge, page.cursor.epoch, page.cursor.seq)
+            cursor = page.cursor
+            self._heard(edge, page, anew=page.after == 0 and self.cursor(edge) != Cursor(cursor.epoch))
+            self.change("REPLACE INTO cursors VALUES (?, ?, ?, ?)", edge, cursor.epoch, cursor.seq, cursor.nonce)
 
     def _heard(self, edge: bytes, page: Page, anew: bool) -> None:
         """`anew` says that this is the start of a journal, so all that was known of that edge is void."""

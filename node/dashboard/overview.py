@@ -11,13 +11,14 @@ import trio
 
 from peerloom.datavault.policy import policy_of
 from peerloom.netflow.peer import Peer
-from peerloom.node.operating.health import problems
+from peerloom.node.operating.health import edge_problems, problems
 from peerloom.node.operating.probes import SUMMARY, EdgeSummary, ask_each
 
 _SAMPLE_EVERY_S = 2.0
 _SAMPLES_KEPT = 150
 _SURVEY_EVERY_S = 1.5  # The edges are asked only while a page is open, and no more often however many are.
 _SURVEY_WAIT_S = 2.0
+_BANNERS_MAX = 3  # For other edges. The table of edges lists the worst off.
 
 
 class Overview:
@@ -48,9 +49,10 @@ class Overview:
                 }
                 self._surveyed_at = trio.current_time()
         status, trust = self._status(), peer.trust.trust
+        others = {name: summary for name, summary in self._edges.items() if summary and name != status.get("name")}
         return {
             "status": status,
-            "problems": [problem._asdict() for problem in problems(status)],
+            "problems": [problem._asdict() for problem in [*problems(status), *edge_problems(others)[:_BANNERS_MAX]]],
             "history": list(self._history),
             "edges": [{"name": name, "summary": summary} for name, summary in self._edges.items()],
             "copies_target": min(policy_of(trust).copies, len(trust.edges)),

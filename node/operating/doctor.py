@@ -1,12 +1,15 @@
 """Checks of a node's machine and surroundings. Each finding that is not good says what to do."""
 
+import contextlib
 import os
 import socket
 import statistics
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError
+from msgspec.structs import asdict
+
+from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError, UsageError
 from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.methods import Empty
 from peerloom.netflow.peer import Peer
@@ -16,8 +19,9 @@ from peerloom.node.daemon.addresses import edge_addresses
 from peerloom.node.daemon.settings import Settings
 from peerloom.node.home import Home
 from peerloom.node.invite import identity
-from peerloom.node.operating.health import problems
-from peerloom.node.operating.probes import CLOCK, DIAL_BACK, Clock, ask_each, dial_afresh
+from peerloom.node.operating.health import edge_problems, problems
+from peerloom.node.operating.probes import CLOCK, DIAL_BACK, SUMMARY, Clock, EdgeSummary, ask_each, dial_afresh
+from peerloom.node.studio.keyring import Keyring
 
 _ANSWER_S = 8.0
 _SKEW_MAX_S = 60.0  # Well above what the wait for the slowest edge adds.
@@ -39,12 +43,18 @@ async def examine(home: Home, settings: Settings, seams: Seams) -> list[Finding]
     if running and (status := home.read_status()):
         findings += [Finding("daemon", "failed" if serious else "warning", text) for text, serious in problems(status)]
     key = identity(home) if is_edge else None
-    async with Peer(trust, seams, vouch=key).running() as peer:
+    voucher = key
+    if home.role == "trainer":
+        with contextlib.suppress(UsageError):  # Without the current keys, the edges tell it only the time.
+            voucher = Keyring(home.keys, seams).online_keys(trust.trust).member
+    async with Peer(trust, seams, vouch=voucher).running() as peer:
         clocks = await ask_each(peer, CLOCK, _ANSWER_S)
         me = key and trust.trust.member(key.public)
         if me:
             del clocks[me.name]
         findings += check_edges(clocks, alone_is_fine=is_edge)
+        if voucher:
+            findings += check_copies(await ask_each(peer, SUMMARY, _ANSWER_S), me.name if me else None)
         answers = [clock.now for clock in clocks.values() if isinstance(clock, Clock)]
         findings.append(check_clock(seams.now(), answers))
         if key and not me:
@@ -93,6 +103,16 @@ def check_edges(answers: dict[str, Clock | PeerloomError], *, alone_is_fine: boo
         yield Finding("peers", "ok", f"{len(answers) - len(silent)} of {len(answers)} other edges answered")
     for name, error in silent.items():
         yield Finding("peers", "warning", f"{name}: {error}", "Ask its operator to run `peerloom doctor`.")
+
+
+def check_copies(answers: dict[str, EdgeSummary | PeerloomError], me: str | None) -> list[Finding]:
+    """The edges' own account of their shards. One that gives no answer is reported by `check_edges`."""
+    summaries = {name: asdict(answer) for name, answer in answers.items() if isinstance(answer, EdgeSummary)}
+    if edge_problems(summaries):
+        summaries.pop(me or "", None)  # This edge's own problems are listed with its daemon's.
+        return [Finding("copies", "warning", problem.text) for problem in edge_problems(summaries)]
+    target = max((summary["copies_target"] for summary in summaries.values()), default=0)
+    return [Finding("copies", "ok", f"no edge that answered has a shard with fewer than {target}")] if target else []
 
 
 def check_clock(now: float, others: list[float]) -> Finding:

@@ -1,5 +1,6 @@
 """What is wrong with a node, read from its status. The health check, the dashboard and `doctor` all ask here."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,18 @@ class Problem(NamedTuple):
 
 
 def problems(status: Mapping[str, Any]) -> list[Problem]:
-    return [*_of_peers(status), *_of_vault(status.get("vault", {})), *_of_models(status)]
+    if status.get("superseded"):
+        return [Problem(status["superseded"], serious=True)]  # It has stopped, so nothing else is worth saying.
+    return [*_of_peers(status), *_of_vault(status.get("name"), status.get("vault", {})), *_of_models(status)]
+
+
+def edge_problems(summaries: Mapping[str, Mapping[str, Any]]) -> list[Problem]:
+    """What is wrong at other edges, by their own summaries. Edges that say the same are named together."""
+    edges = defaultdict(list)
+    for name, summary in summaries.items():
+        for problem in _of_vault(name, summary):
+            edges[problem.text].append(name)
+    return [Problem(f"At {', '.join(names)}: {text}") for text, names in edges.items()]
 
 
 def _of_peers(status: Mapping[str, Any]) -> Iterator[Problem]:
@@ -26,7 +38,16 @@ def _of_peers(status: Mapping[str, Any]) -> Iterator[Problem]:
         yield Problem(f"These edges cannot be reached: {', '.join(down)}.")
 
 
-def _of_vault(vault: Mapping[str, Any]) -> Iterator[Problem]:
+def _of_vault(name: str | None, vault: Mapping[str, Any]) -> Iterator[Problem]:
+    """`vault` is that part of the status of the node `name`, or the summary that an edge gives of it."""
+    for edge in vault.get("cloned", ()):
+        text = f"Two daemons run as the edge {edge}. Stop the copy, and give its machine an invite of its own."
+        yield Problem(text, serious=edge == name)
+    if short := vault.get("short"):
+        yield Problem(
+            f"{short:,} shards have fewer than {vault['copies_target']} copies, some only {vault['copies_fewest']}. "
+            "Start the edges that are down, replace those that are gone, or give full ones more room."
+        )
     if vault.get("full"):
         yield Problem("The vault is full and refuses new shards. Raise quota_gb, free disk or archive.", serious=True)
     if vault.get("leaving"):
@@ -39,6 +60,8 @@ def _of_models(status: Mapping[str, Any]) -> Iterator[Problem]:
     for name, training in status.get("training", {}).items():
         if training.get("error"):
             yield Problem(f"Model {name} is not learning: {training['error']}")
+    for model in status.get("models", {}).values():
+        yield from map(Problem, model.get("problems", ()))
     if status.get("project_file", "").startswith("not adopted"):
         yield Problem(f"The project file was {status['project_file']}")
     for releases in (status.get("releases", {}), status.get("device", {}).get("releases", {})):

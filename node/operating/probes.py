@@ -10,7 +10,7 @@ from peerloom.netflow.charter import Member
 from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.methods import AnswerT, Caller, Empty, Method
 from peerloom.netflow.peer import Peer
-from peerloom.netflow.wire import Count, Message
+from peerloom.netflow.wire import Count, Label, Message
 
 _DIAL_BACK_S = 10.0
 
@@ -28,7 +28,11 @@ class EdgeSummary(Message):
     free_bytes: Count
     full: bool
     followers: Count
-    linked: Annotated[tuple[Annotated[str, Meta(max_length=128)], ...], Meta(max_length=1024)]  # Members, by name.
+    linked: Annotated[tuple[Label, ...], Meta(max_length=1024)]  # Members, by name.
+    short: Count = 0  # Shards with fewer copies than the target.
+    copies_fewest: Count = 0
+    copies_target: Count = 0
+    cloned: Annotated[tuple[Label, ...], Meta(max_length=1024)] = ()  # Edges whose key two daemons use.
 
 
 CLOCK = Method("edge/clock/1", Empty, Clock)

@@ -79,7 +79,8 @@ function copyHealth(summary) {
   if (!summary) return el("span", { class: "bad" }, "no answer");
   if (summary.damaged) return el("span", { class: "bad" }, `${count(summary.damaged)} damaged`);
   if (summary.full) return el("span", { class: "bad" }, "full");
-  if (summary.unsettled) return el("span", { class: "warn" }, `${count(summary.unsettled)} short of copies`);
+  if (summary.short) return el("span", { class: "bad" }, `${count(summary.short)} short, some with ${summary.copies_fewest}`);
+  if (summary.unsettled) return el("span", { class: "warn" }, `${count(summary.unsettled)} to be moved`);
   return el("span", { class: "good" }, "all in place");
 }
 
@@ -88,7 +89,7 @@ const room = ({ used_bytes, quota_bytes, free_bytes }) => Math.min(quota_bytes ?
 /** Of many edges, those in trouble and then the fullest. */
 function worst(edges) {
   if (edges.length <= EDGES_LISTED_MAX) return edges;
-  const worry = ({ summary }) => (summary ? 2 * Boolean(summary.damaged || summary.full) + Boolean(summary.unsettled) + summary.used_bytes / room(summary) : 5);
+  const worry = ({ summary }) => (summary ? 2 * Boolean(summary.damaged || summary.full || summary.short) + Boolean(summary.unsettled) + summary.used_bytes / room(summary) : 5);
   return edges.toSorted((a, b) => worry(b) - worry(a)).slice(0, EDGES_LISTED_MAX);
 }
 
