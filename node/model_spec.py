@@ -1,6 +1,9 @@
 """The `[models.NAME]` tables of a project file: what each model reads, predicts and learns from.
 
 A model with no `task` is not trained by Peerloom. Its table only sets how published versions are released.
+
+A charter holds them twice. Devices read the section `models`, which has little more than the names and must stay as
+version 0.2.0 can read it. Only the studio and its workers read `models/full`, so a new task or key breaks no game.
 """
 
 import math
@@ -15,11 +18,11 @@ from peerloom.datavault.schema import Field, Stream
 from peerloom.datavault.settings import convert, suggest
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import Label, Message, decode
+from peerloom.netflow.wire import Label, Message, decode, encode
 from peerloom.node.levels.spec import GeneratorSpec
 from peerloom.node.releases.spec import RolloutSpec
 
-SECTION = "models"
+NAMES_SECTION, FULL_SECTION = "models", "models/full"
 MODELS_MAX = 64
 BUFFERS_MAX = 4096  # Each step visits every buffer.
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")  # It also names a folder.
@@ -74,6 +77,7 @@ class ModelSpec(Message):
     network: Reference | None = None
     loss: Reference | None = None
     benchmark: Label | None = None  # A dataset version that judges candidates, and is never trained on.
+    split_by: Label | None = None  # A field or outcome. Episodes with an equal value of it are held out together.
     generator: GeneratorSpec | None = None  # For `levels`.
     buffers: BufferSpec = field(default_factory=BufferSpec)
     training: TrainingSpec = field(default_factory=TrainingSpec)
@@ -116,8 +120,30 @@ def parse_models(tables: Any, streams: Mapping[str, Stream]) -> dict[str, ModelS
     return models
 
 
+class _Listing(Message):
+    generator: object = None
+
+
+def model_sections(models: Mapping[str, ModelSpec]) -> dict[str, bytes]:
+    """The charter's sections that hold `models`. A generator is marked as one by the keys that 0.2.0 requires of it."""
+    names = {
+        name: {"generator": {"judge": spec.generator.judge, "tiles": spec.generator.tiles}} if spec.generator else {}
+        for name, spec in models.items()
+    }
+    return {NAMES_SECTION: encode(names), FULL_SECTION: encode(models)}
+
+
+def model_names(trust: Trust, *, generators_only: bool = False) -> list[str]:
+    """The declared models, for a device. It works whatever version of Peerloom wrote the charter."""
+    section = trust.charter.sections.get(NAMES_SECTION)
+    listed = {} if section is None else decode(section, dict[str, _Listing])
+    return [name for name, listing in listed.items() if listing.generator is not None or not generators_only]
+
+
 def models_of(trust: Trust) -> dict[str, ModelSpec]:
-    section = trust.charter.sections.get(SECTION)
+    """Every model's settings, for the studio and its workers. It raises on a task that only a later version knows."""
+    sections = trust.charter.sections
+    section = sections.get(FULL_SECTION, sections.get(NAMES_SECTION))
     return {} if section is None else decode(section, dict[str, ModelSpec])
 
 
@@ -222,6 +248,11 @@ def _check_task(spec: ModelSpec, stream: Stream) -> None:
     for name in spec.differences:
         if class_count(_find("difference", name, tuple(inputs))):
             raise UsageError(f"{name!r} holds classes, which have no difference; use history instead")
+    splits = [each.name for each in (*stream.fields, *stream.outcome)]
+    if spec.split_by is not None and spec.split_by not in splits:
+        raise UsageError(
+            f"split_by = {spec.split_by!r} is not a field or an outcome of the stream; {suggest(spec.split_by, splits)}"
+        )
 
 
 def _check_buffers(spec: ModelSpec, stream: Stream) -> None:

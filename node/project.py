@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import msgspec
 
 from peerloom.datavault.policy import Policy
-from peerloom.datavault.schema import Schema, Stream, evolve, parse_streams
+from peerloom.datavault.schema import Schema, Stream, evolve, parse_streams, schema_sections
 from peerloom.datavault.settings import convert, read_toml
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import Message, encode
-from peerloom.node.model_spec import ModelSpec, parse_models
+from peerloom.node.model_spec import ModelSpec, model_sections, parse_models
 
 
 class _Tables(Message):
@@ -31,8 +31,8 @@ class Project:
     def sections(self, live: Schema | None) -> dict[str, bytes]:
         """The charter's sections, if the streams can follow the `live` schema."""
         return {
-            "schema": encode(evolve(live, self.streams)),
-            "models": encode(self.models),
+            **schema_sections(evolve(live, self.streams)),
+            **model_sections(self.models),
             "vault": encode(self.vault),
         }
 

@@ -3,15 +3,13 @@
 A change is allowed when every shard of an older schema still reads under the new one, with the same values.
 """
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
 
 from peerloom.datavault.schema.fields import (
-    SCHEMA_FORMAT,
     STREAMS_MAX,
     Dtype,
     Field,
@@ -23,10 +21,7 @@ from peerloom.datavault.schema.fields import (
 from peerloom.datavault.schema.values import default_of, unfit_rows
 from peerloom.datavault.settings import convert
 from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import Message, check_format, decode
-
-if TYPE_CHECKING:
-    from peerloom.netflow.charter import Trust
+from peerloom.netflow.wire import Message
 
 _Integer = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
@@ -125,15 +120,3 @@ def evolve(old: Schema | None, streams: Mapping[str, Stream]) -> Schema:
         raise UsageError("the schema cannot change this way:\n  " + "\n  ".join(problems))
     same = msgspec.msgpack.encode(dict(streams), order="sorted") == msgspec.msgpack.encode(old.streams, order="sorted")
     return old if same else Schema(old.version + 1, dict(streams))
-
-
-@functools.lru_cache(maxsize=16)
-def _decode_schema(section: bytes) -> Schema:
-    schema = decode(section, Schema)
-    check_format("the schema", schema.format, SCHEMA_FORMAT)
-    return schema
-
-
-def schema_of(trust: "Trust") -> Schema:
-    section = trust.charter.sections.get("schema")
-    return Schema(0, {}) if section is None else _decode_schema(section)

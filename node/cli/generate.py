@@ -75,11 +75,11 @@ def _open_generator(folder: Path, name: str | None, timeout_s: float) -> Iterato
     from peerloom.node import MicroNode
     from peerloom.node.home import Home
     from peerloom.node.levels.generator import Generator
-    from peerloom.node.model_spec import models_of
+    from peerloom.node.model_spec import model_names
     from peerloom.node.models import Shelf
 
     network = Home(folder).network_file
-    names = [each for each, spec in models_of(read_network_file(network)).items() if spec.generator]
+    names = model_names(read_network_file(network), generators_only=True)
     if not names:
         raise UsageError('this network has no model with task = "levels"')
     if name is None and len(names) > 1:
