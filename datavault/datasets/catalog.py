@@ -7,14 +7,14 @@ threads and processes may use one catalog: writers take turns, and readers do no
 import contextlib
 import sqlite3
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import filelock
 import numpy as np
 
-from peerloom.datavault.batch import Batch, Context, End
+from peerloom.datavault.batch import Batch, Context, End, Segment
 from peerloom.datavault.datasets import history
 from peerloom.datavault.datasets.cleaning import Cleaning, cleaned, upgraded, widened
 from peerloom.datavault.datasets.episodes import PLAN, Episode, episodes_of, in_order, readable_values
@@ -58,14 +58,15 @@ class Catalog:
         self, folder: Path, vault: "StudioVault", trust: TrustStore, data_keys: Sequence[bytes], seams: Seams
     ) -> None:
         """`data_keys` may grow in place, as it does when the data key is rotated."""
+        self.benchmarks: Callable[[], Collection[str]] = tuple  # Names the versions that models are judged on.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder, self._vault, self._trust, self._data_keys = folder, vault, trust, data_keys
         self._read_lock, self._write_lock = threading.Lock(), threading.Lock()
         self._file_lock = filelock.FileLock(folder / "catalog.lock", thread_local=False)
         with self._file_lock, self._explained():
-            self._writer = Index(seams.disk.database(folder / "catalog.db").conn)
-            self._writer.create(seams.now())
-            self._reader = Index(seams.disk.database(folder / "catalog.db").conn)
+            self._writer = Index(seams.disk.database(folder / "catalog.db"))
+            self._writer.migrate(seams.now())
+            self._reader = Index(seams.disk.database(folder / "catalog.db"))
         self._history = History(self._writer, vault, seams.now)
         self._refresher = Refresher(self._writer, self._history, vault, trust, data_keys, seams.now)
         vault.named = self.named
@@ -99,6 +100,13 @@ class Catalog:
                 return Entry(seq, cid, batch)
         return None
 
+    def recorded(self, seq: int, version: Version = None) -> Sequence[Segment]:
+        """A shard's segments as they were recorded, before cleaning dropped any sample."""
+        for (cid,) in self._rows(f"SELECT cid FROM shards WHERE seq = ? AND {self._held(version)}", seq):
+            with contextlib.suppress(RefusedError):  # It has just been erased or retired.
+                return open_shard(self._vault.read(cid), self._trust.trust.network, self._data_keys).segments
+        return ()
+
     def batches(self, stream: str, *, after: int = 0, version: Version = None) -> Iterator[Entry]:
         """Shard by shard, in the order that they joined the dataset."""
         where = f"stream = ? AND seq > ? AND {self._held(version)}"
@@ -111,6 +119,13 @@ class Catalog:
     def removed(self, after: int = 0) -> list[tuple[int, bytes]]:
         """The shards that left the dataset, each with the seq of its leaving. One that comes back gets a new seq."""
         return self._rows("SELECT seq, cid FROM removals WHERE seq > ? ORDER BY seq", after)
+
+    def last_erasure(self, stream: str) -> int:
+        """The position in the log of the newest erasure that may have touched a stream, or 0. A rebuild keeps it."""
+        query = """SELECT logged FROM shards INDEXED BY shards_by_log
+            WHERE state IN ('erased', 'retired') AND +state = 'erased' AND logged IS NOT NULL
+            AND coalesce(stream, ?1) = ?1 ORDER BY logged DESC LIMIT 1"""
+        return next((int(logged) for (logged,) in self._rows(query, stream)), 0)
 
     def ordered(self, stream: str, version: Version = None) -> Iterator[Batch]:
         """Every sample, each episode's together and in order, in bounded memory."""
@@ -143,14 +158,17 @@ class Catalog:
 
     # Versions
 
-    def commit(self, message: str, name: str = "") -> DatasetVersion:
-        """Make the current dataset a version. If nothing has changed and there is no name, that is the newest one."""
-        with self._writing():
-            return self._commit(message, name)
+    def commit(self, message: str, name: str = "", *, keep: bool = False) -> DatasetVersion:
+        """Make the current dataset a version, or return the newest one if that would be the same.
+
+        A version that has a name, or is made with `keep`, is kept: retention deletes none of its shards.
+        """
+        with self._committing():
+            return self._commit(message, name, keep)
 
     def rollback(self, version: str | DatasetVersion, message: str = "") -> DatasetVersion:
         """Make a new version with the shards of an older one. Whatever it leaves out stays in the versions between."""
-        with self._writing() as index:
+        with self._committing() as index:
             target = self.version(version)
             current = self._commit(f"Before the rollback to {target.name}")
             added, removed = history.difference(index, current.number, target.number)
@@ -158,7 +176,7 @@ class Catalog:
 
     def exclude(self, cids: Collection[bytes], message: str) -> DatasetVersion:
         """Make a new version without these shards."""
-        with self._writing() as index:
+        with self._committing() as index:
             self._commit("Before leaving shards out")
             shards = [index.value("SELECT id FROM shards WHERE cid = ? AND committed", cid) for cid in sorted({*cids})]
             if not any(shards):
@@ -198,9 +216,13 @@ class Catalog:
     # Accounts
 
     def named(self) -> set[bytes]:
-        """The shards that some version holds."""
-        self.refresh()
-        return {cid for (cid,) in self._rows("SELECT cid FROM shards WHERE named")}
+        """The shards that retention must leave: those of kept versions and of benchmarks."""
+        with self._writing() as index:
+            numbers = []
+            for name in self.benchmarks():
+                with contextlib.suppress(UsageError):  # It has not been made yet.
+                    numbers.append(history.resolve(index, name).number)
+            return history.kept_shards(index, numbers)
 
     def quarantined(self) -> list[tuple[bytes, str, str]]:
         """The CID, reason and detail of each shard that is quarantined whole."""
@@ -208,7 +230,7 @@ class Catalog:
 
     def unread(self, version: Version = None) -> int:
         """How many shards of a version have not been opened, because their bytes could not be had."""
-        held = "(committed OR NOT named)" if version is None else held_by(self.version(version).number)
+        held = "NOT left_out" if version is None else held_by(self.version(version).number)
         return int(self._rows(f"SELECT count(*) FROM shards WHERE state IN ('absent', 'waiting') AND {held}")[0][0])
 
     def status(self, stream: str | None = None) -> dict[str, Any]:
@@ -246,6 +268,14 @@ class Catalog:
             yield self._writer
 
     @contextlib.contextmanager
+    def _committing(self) -> Iterator[Index]:
+        """Every retirement is known before a version is made, and none begins until it has been."""
+        with self._vault.retention.paused(), self._writing() as index:
+            self._refresher.follow_events()
+            self._history.log_removals()
+            yield index
+
+    @contextlib.contextmanager
     def _reading(self) -> Iterator[Index]:
         with self._read_lock, self._explained():
             yield self._reader
@@ -257,12 +287,13 @@ class Catalog:
     def _held(self, version: Version) -> str:
         return held_by(None) if version is None else f"+state = 'indexed' AND {held_by(self.version(version).number)}"
 
-    def _commit(self, message: str, name: str = "") -> DatasetVersion:
+    def _commit(self, message: str, name: str = "", keep: bool = False) -> DatasetVersion:
         added, removed = history.uncommitted(self._writer)
         newest = history.newest(self._writer)
-        if newest and not (added or removed or name):
+        is_same = newest and not (added or removed or name)
+        if newest and is_same and (not keep or self._writer.value("SELECT kept FROM log WHERE id = ?", newest.id)):
             return newest
-        return self._history.commit(added, removed, message, name)
+        return self._history.commit(added, removed, message, name, keep)
 
     def _read(self, shard: int) -> Batch | None:
         for cid, verdict in self._rows("SELECT cid, cleaning FROM shards WHERE id = ? AND state = 'indexed'", shard):

@@ -1,12 +1,15 @@
 """Dataset versions and the log of changes. History is one line: a rollback is a new version.
 
+Two copies of a studio's home may each build on the same version. Both results then join the line, each with exactly
+the shards that it was made with, and the current dataset has what either added, less what either left out.
+
 Every change is first stored as a record in the vault, and reaches the index only by being read back. So a crash,
 a second process and a new machine all catch up the same way.
 """
 
 import datetime
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from peerloom.datavault.datasets.cleaning import Cleaning
@@ -21,6 +24,7 @@ from peerloom.datavault.datasets.records import (
     Record,
     Removal,
     Training,
+    is_kept,
 )
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.cid import cid_of, cid_text
@@ -50,7 +54,8 @@ class DatasetVersion(Message, tag="version", tag_field="kind"):
         return sum(counts.samples for counts in self.counts.values())
 
 
-def _digest(payload: bytes) -> int:
+def digest(payload: bytes) -> int:
+    """A hash that fits a mark of the index."""
     return int.from_bytes(cid_of(payload)[-7:], "big")
 
 
@@ -93,10 +98,22 @@ def difference(index: Index, old: int | None, new: int | None) -> tuple[list[int
 
 
 def uncommitted(index: Index) -> tuple[list[int], list[int]]:
-    """The shards that have joined the current dataset since the newest version, and those that have left the vault."""
+    """The shards that have joined the current dataset since the newest version, and those that have left it."""
     added = index.rows("SELECT id FROM shards INDEXED BY shards_new WHERE working AND NOT committed ORDER BY id")
-    removed = index.rows(f"SELECT id FROM shards INDEXED BY shards_lost WHERE committed AND {_GONE} ORDER BY id")
+    removed = index.rows(
+        f"SELECT id FROM shards INDEXED BY shards_lost WHERE committed AND {_GONE} "
+        "UNION SELECT id FROM shards INDEXED BY shards_left_out WHERE committed AND left_out ORDER BY id"
+    )
     return [shard for (shard,) in added], [shard for (shard,) in removed]
+
+
+def kept_shards(index: Index, also: Collection[int]) -> set[bytes]:
+    """The shards of the kept versions, and of the versions with these numbers."""
+    within = "{0} >= since AND {0} < coalesce(until, 1 << 62)"
+    holders = [f"EXISTS (SELECT 1 FROM log WHERE kept AND {within.format('version')})"]
+    holders += [f"({within.format(int(number))})" for number in also]
+    query = f"SELECT cid FROM spans CROSS JOIN shards ON id = shard WHERE ({' OR '.join(holders)}) AND NOT {_GONE}"
+    return {cid for (cid,) in index.execute(query)}
 
 
 def member(index: Index, shard: int) -> Member:
@@ -107,9 +124,8 @@ def member(index: Index, shard: int) -> Member:
 def entries(index: Index, limit: int | None) -> list[dict[str, Any]]:
     """The log, newest first. A version lists the models trained on it; an erasure, those that used its shards."""
     log = []
-    for position, number, summary in index.rows(
-        "SELECT position, version, summary FROM log ORDER BY position DESC LIMIT ?", -1 if limit is None else limit
-    ):
+    query = "SELECT position, version, summary, kept FROM log ORDER BY position DESC LIMIT ?"
+    for position, number, summary, kept in index.rows(query, -1 if limit is None else limit):
         if number is not None:
             trained = index.rows("SELECT model, hash FROM trainings WHERE version = ?", number)
         else:
@@ -120,7 +136,7 @@ def entries(index: Index, limit: int | None) -> list[dict[str, Any]]:
                 position,
             )
         models = [{"model": model, "version": version} for model, version in trained]
-        log.append({**decode(summary, dict), "models": models})
+        log.append({**decode(summary, dict), "models": models} | ({"kept": bool(kept)} if number else {}))
     return log
 
 
@@ -136,7 +152,7 @@ class History:
         position = self._index.mark("records")
         payloads = self._vault.records(LOG, after=max(position - 1, 0))
         # While a new machine fills, records come in any order. An earlier one moves the last that was applied.
-        moved = position and (not payloads or _digest(payloads.pop(0)) != self._index.mark("last_record"))
+        moved = position and (not payloads or digest(payloads.pop(0)) != self._index.mark("last_record"))
         if not payloads and not moved:
             return
         with self._index.transaction():
@@ -144,7 +160,7 @@ class History:
                 position, payloads = 0, self._vault.records(LOG)
                 for table in ("log", "spans", "trainings"):
                     self._index.execute(f"DELETE FROM {table}")
-                self._index.execute("UPDATE shards SET committed = 0 WHERE committed")
+                self._index.execute("UPDATE shards SET committed = 0, left_out = 0 WHERE committed OR left_out")
             for payload in payloads:
                 position += 1
                 record = cast(Record, decode(payload, cast(Any, Record)))
@@ -158,10 +174,12 @@ class History:
                         "INSERT OR IGNORE INTO trainings SELECT version, ?, ? FROM log WHERE id = ?",
                         (record.model, record.hash, record.dataset),
                     )
-                self._index.set_mark("last_record", _digest(payload))
+                self._index.set_mark("last_record", digest(payload))
             self._index.set_mark("records", position)
 
-    def commit(self, added: Sequence[int], removed: Sequence[int], message: str, name: str = "") -> DatasetVersion:
+    def commit(
+        self, added: Sequence[int], removed: Sequence[int], message: str, name: str = "", keep: bool = False
+    ) -> DatasetVersion:
         """Make a version that differs from the newest by these shards."""
         self._check_words(message, name)
         parts = list(self._parts(added, removed))
@@ -171,9 +189,11 @@ class History:
             for sign, members in ((1, joining), (-1, leaving)):
                 for each in members:
                     counts[each.stream] = counts.get(each.stream, Counts()).plus(each.samples, each.episodes, sign)
-            words = (name, message) if number == len(parts) else ("", f"{message} (part {number} of {len(parts)})")
+            is_last = number == len(parts)
+            words = (name, message) if is_last else ("", f"{message} (part {number} of {len(parts)})")
             cids = [each.cid for each in leaving]
-            self._write(Commit(RECORD_FORMAT, self._now(), parent.id if parent else "", *words, counts, joining, cids))
+            base = parent.id if parent else ""
+            self._write(Commit(RECORD_FORMAT, self._now(), base, *words, counts, joining, cids, keep and is_last))
         return cast(DatasetVersion, newest(self._index))
 
     def log_removals(self) -> None:
@@ -225,32 +245,57 @@ class History:
     def _apply_commit(self, position: int, id: str, commit: Commit) -> None:
         index, parent = self._index, newest(self._index)
         number = parent.number + 1 if parent else 1
+        base = index.value("SELECT version FROM log WHERE id = ?", commit.parent) if commit.parent else 0
+        if is_fork := base not in (None, number - 1):  # None is a parent whose record has yet to arrive.
+            parent = resolve(index, str(base)) if base else None
+            self._return_to(base, number)
         for cid in commit.removed:
             shard, _ = index.shard(cid)
-            index.execute("UPDATE spans SET until = ? WHERE shard = ? AND until IS NULL", (number, shard))
-            index.execute("UPDATE shards SET committed = 0 WHERE id = ?", (shard,))
+            self._set_held(shard, number, False)
+            index.execute("UPDATE shards SET left_out = 1 WHERE id = ?", (shard,))
             index.leave(shard)
         for each in commit.added:
             shard, state = index.shard(each.cid)
             if state == "quarantined" or (state == "indexed" and member(index, shard) != each):
                 index.unindex(shard, "waiting")  # On a new machine, the shard came before the verdict on it.
             index.execute(
-                "UPDATE shards SET named = 1, committed = 1, stream = ?, samples = ?, episodes = ?, cleaning = ? "
-                "WHERE id = ?",
-                (each.stream, each.samples, each.episodes, encode(each.cleaning), shard),
+                "UPDATE shards SET named = 1, left_out = left_out AND ?, stream = ?, samples = ?, episodes = ?, "
+                "cleaning = ? WHERE id = ?",
+                (is_fork, each.stream, each.samples, each.episodes, encode(each.cleaning), shard),
             )
-            index.execute("INSERT OR IGNORE INTO spans VALUES (?, ?, NULL)", (shard, number))
+            self._set_held(shard, number, True)
             index.enter(shard)
         name = commit.name or f"v{number}"
+        if index.rows("SELECT 1 FROM log WHERE name = ?", name):  # Two copies of the home chose one name.
+            name += f"+{number}"
         version = DatasetVersion(
             name, number, id, parent.name if parent else None, commit.message, _time_text(commit.at),
             commit.counts, len(commit.added), len(commit.removed),
         )  # fmt: skip
-        index.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?)", (position, number, id, name, encode(version)))
+        kept = is_kept(commit.kept, bool(commit.name), commit.message)
+        index.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?, ?)", (position, number, id, name, encode(version), kept))
+
+    def _return_to(self, base: int, number: int) -> None:
+        """Start version `number` from the shards of version `base`. The current dataset stays as it is."""
+        added, removed = difference(self._index, number - 1, base)
+        for held, shards in ((True, added), (False, removed)):
+            for shard in shards:
+                self._set_held(shard, number, held)
+
+    def _set_held(self, shard: int, number: int, held: bool) -> None:
+        """Say whether the versions from `number` on hold a shard."""
+        index = self._index
+        if index.execute("UPDATE shards SET committed = ?1 WHERE id = ?2 AND committed != ?1", (held, shard)).rowcount:
+            if held:
+                index.execute("REPLACE INTO spans VALUES (?, ?, NULL)", (shard, number))
+            else:
+                index.execute("UPDATE spans SET until = ? WHERE shard = ? AND until IS NULL", (number, shard))
 
     def _apply_removal(self, position: int, removal: Removal) -> None:
         for cid in removal.shards:
-            shard, _ = self._index.shard(cid)
+            shard, state = self._index.shard(cid)
+            if (state, removal.state) == ("erased", "retired"):
+                continue  # An erasure says more: models that learned from the shard must be trained again.
             self._index.unindex(shard, removal.state)
             self._index.execute("UPDATE shards SET logged = ? WHERE id = ?", (position, shard))
         kind = "erasure" if removal.state == "erased" else "retirement"

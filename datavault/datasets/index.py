@@ -12,11 +12,14 @@ Each entry into the current dataset and each exit from it takes the next `seq`, 
 import contextlib
 import sqlite3
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from peerloom.netflow.wire import check_format
+from peerloom.datavault.datasets.records import is_kept
+from peerloom.netflow.migrations import migrate
+from peerloom.netflow.wire import decode
 
-INDEX_FORMAT = 1
+if TYPE_CHECKING:
+    from sqlite_utils import Database
 
 _TABLES = """
 CREATE TABLE marks (name TEXT PRIMARY KEY, value INTEGER) WITHOUT ROWID;
@@ -62,6 +65,17 @@ CREATE TABLE trainings (
 """
 
 
+def _add_kept_and_left_out(database: "Database") -> None:
+    database.execute("ALTER TABLE log ADD COLUMN kept INTEGER DEFAULT 0")  # Retention leaves this version's shards.
+    database.execute("CREATE INDEX log_kept ON log (version) WHERE kept")
+    for number, name, summary in database.execute("SELECT version, name, summary FROM log WHERE version").fetchall():
+        kept = is_kept(None, name != f"v{number}", decode(summary, dict)["message"])
+        database.execute("UPDATE log SET kept = ? WHERE version = ?", (kept, number))
+    database.execute("ALTER TABLE shards ADD COLUMN left_out INTEGER DEFAULT 0")  # By a rollback or an exclusion.
+    database.execute("UPDATE shards SET left_out = 1 WHERE named AND NOT committed")
+    database.execute("CREATE INDEX shards_left_out ON shards (id) WHERE committed AND left_out")
+
+
 def held_by(version: int | None) -> str:
     """The condition under which the version with this number, or else the current dataset, holds a row of `shards`."""
     if version is None:
@@ -75,17 +89,15 @@ def held_by(version: int | None) -> str:
 class Index:
     """One connection. Its owner lets one thread use it at a time."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self.connection = connection
-        self.execute = connection.execute
+    def __init__(self, database: "Database") -> None:
+        self._database = database
+        self.connection: sqlite3.Connection = database.conn
+        self.execute = self.connection.execute
 
-    def create(self, now: float) -> None:
-        found = self.value("PRAGMA user_version")
-        if not found:
-            # Readers keep their place, so a rebuilt index must number its shards above all those of the old one.
-            start = f"INSERT INTO marks VALUES ('seq', {int(now) * 100_000}); PRAGMA user_version = {INDEX_FORMAT};"
-            self.connection.executescript(f"BEGIN; {_TABLES} {start} COMMIT;")
-        check_format("the dataset index", found or INDEX_FORMAT, INDEX_FORMAT)
+    def migrate(self, now: float) -> None:
+        # Readers keep their place, so a rebuilt index must number its shards above all those of the old one.
+        start = f"INSERT INTO marks VALUES ('seq', {int(now) * 100_000});"
+        migrate(self._database, "the dataset index", [_TABLES + start, _add_kept_and_left_out])
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -119,8 +131,8 @@ class Index:
         return seq
 
     def enter(self, shard: int) -> None:
-        """Put a shard into the current dataset, if it is indexed and not there."""
-        if self.value("SELECT state = 'indexed' AND NOT working FROM shards WHERE id = ?", shard):
+        """Put a shard into the current dataset, if it is indexed, not left out and not there."""
+        if self.value("SELECT state = 'indexed' AND NOT working AND NOT left_out FROM shards WHERE id = ?", shard):
             self.execute("UPDATE shards SET working = 1, seq = ? WHERE id = ?", (self.next_seq(), shard))
             self._count(shard, 1)
 

@@ -54,7 +54,7 @@ class _Known:
 def take_in(index: Index, shard: int, opened: Batch, stream: Stream) -> None:
     """Index a shard that reads as `stream`. It joins the current dataset, unless a version has left it out."""
     batch = upgraded(opened, stream)
-    named, committed, verdict = index.rows("SELECT named, committed, cleaning FROM shards WHERE id = ?", shard)[0]
+    named, verdict = index.rows("SELECT named, cleaning FROM shards WHERE id = ?", shard)[0]
     if named:
         cleaning = decode(verdict, Cleaning)
         _replays(index, batch)
@@ -76,8 +76,7 @@ def take_in(index: Index, shard: int, opened: Batch, stream: Stream) -> None:
         "INSERT INTO drops VALUES (?, ?, ?)", [(shard, *drop) for drop in cleaning.dropped.items()]
     )
     index.execute("UPDATE shards SET state = 'indexed', seq = ? WHERE id = ?", (index.next_seq(), shard))
-    if committed or not named:
-        index.enter(shard)
+    index.enter(shard)
 
 
 def _current(index: Index, stream: Stream, episodes: Collection[bytes]) -> set[bytes]:

@@ -3,6 +3,8 @@
 A version lists only how it differs from its parent, and its id is the CID of its record.
 """
 
+import re
+
 from peerloom.datavault.datasets.cleaning import Cleaning
 from peerloom.netflow.cid import Cid
 from peerloom.netflow.wire import Message
@@ -10,6 +12,8 @@ from peerloom.netflow.wire import Message
 LOG = "datasets"
 RECORD_FORMAT = 1
 RECORD_BYTES = 2**20  # A change that is larger takes several records.
+
+_TRAINER_MESSAGE = r"(Training of \S+, at step \d+|Refinement of \S+)( \(part \d+ of \d+\))?"
 
 
 class Counts(Message):
@@ -41,6 +45,12 @@ class Commit(Message, tag="commit"):
     counts: dict[str, Counts]  # By stream, after the change.
     added: list[Member]
     removed: list[Cid]
+    kept: bool | None = None  # Whether retention must leave its shards. None in a record of version 0.2.0 or earlier.
+
+
+def is_kept(kept: bool | None, named: bool, message: str) -> bool:
+    """An older record does not say, and only its message tells the trainer's commit from a person's."""
+    return named or (not re.fullmatch(_TRAINER_MESSAGE, message) if kept is None else kept)
 
 
 class Removal(Message, tag="removal"):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from peerloom.datavault.datasets.cleaning import schema_breach
-from peerloom.datavault.datasets.history import History
+from peerloom.datavault.datasets.history import History, digest
 from peerloom.datavault.datasets.index import Index
 from peerloom.datavault.datasets.intake import FragmentedError, take_in
 from peerloom.datavault.schema import schema_of
@@ -41,7 +41,7 @@ class Refresher:
 
     def step(self, passed: int) -> int | None:
         """Handle waiting shards whose ids are above `passed`. Returns the last id, or None when there were none."""
-        self._follow_events()
+        self.follow_events()
         self._history.log_removals()
         # Both numbers only grow, and a shard that was refused may pass with a new key or schema.
         knowledge = len(self._data_keys) + schema_of(self._trust.trust).version
@@ -65,9 +65,14 @@ class Refresher:
                     break
         return passed
 
-    def _follow_events(self) -> None:
+    def follow_events(self) -> None:
+        """Note the shards that have arrived in the vault or left it, and open none."""
         index = self._index
-        if not (events := self._vault.events(index.mark("events"))):
+        position, last = index.mark("events"), index.mark("last_event")
+        events = self._vault.events(max(position - 1, 0))
+        if position and (not events or events[0].seq != position or last != digest(events.pop(0).cid)):
+            events = self._vault.events()  # The vault was rebuilt, or is from an earlier moment than this index.
+        if not events:
             return
         with index.transaction():
             for event in events:
@@ -79,6 +84,7 @@ class Refresher:
                     index.unindex(shard, event.kind)
                     index.execute("UPDATE shards SET logged = NULL WHERE id = ?", (shard,))
             index.set_mark("events", events[-1].seq)
+            index.set_mark("last_event", digest(events[-1].cid))
         if any(event.kind == "erased" for event in events):
             index.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # The journal still holds the erased outcomes.
 

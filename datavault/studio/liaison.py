@@ -74,7 +74,7 @@ class Liaison:
         edges = self._peer.edges()
         while edges and (stored := await self._offload(mirror.select, where, last_id)):
             last_id = stored[-1].id
-            cids = tuple(blob.cid for blob in stored if blob.kind != Kind.TOKEN)
+            cids = tuple(blob.cid for blob in stored)
             held, edges = await self._holders(edges, cids)
             if not edges:
                 raise UnreachableError("no edge answers")

@@ -211,7 +211,11 @@ class Mirror(Holdings):
     def _erase(self, tags: Sequence[bytes]) -> None:
         super()._erase(tags)
         self.rows_among("UPDATE archived SET erased = 1 WHERE tag IN (%s)", tags)
-        self._erased += self._unlist("tag", tags, "erased")
+        # A model may have learned from a shard that has been retired since, so its erasure is an event too.
+        query = "SELECT cid FROM orders WHERE action = 'retire' AND cid NOT IN (SELECT cid FROM listed) AND tag IN (%s)"
+        retired = self.rows_among(query, tags)
+        self.sql.executemany("INSERT INTO events VALUES (NULL, ?, 'erased')", retired)
+        self._erased += [cid for (cid,) in retired] + self._unlist("tag", tags, "erased")
 
     def _obey(self, cids: Sequence[bytes]) -> None:
         self._list_if_archived(cids)

@@ -5,6 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from filelock import FileLock
+
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store.blob import NO_TAG, Kind
@@ -59,6 +61,10 @@ class Retention:
         url: str | None = self._mirror.setting("archive") or self._mirror.value(query)
         return url
 
+    def paused(self) -> FileLock:
+        """While this is held, no other thread or process retires a shard."""
+        return FileLock(self._mirror.folder / "retire.lock")
+
     def choose(self, keep_days: float | None, keep_gb: float | None) -> list[Listed]:
         """The shards in the mirror that these limits do not keep."""
         mirror = self._mirror
@@ -100,8 +106,8 @@ class Retention:
     def retire(self, cids: Sequence[bytes]) -> Moved:
         """Delete shards for good. A CID that is not listed is junk that only the edges have."""
         mirror, moved = self._mirror, Moved()
-        named = self._named()
-        with mirror.writing():
+        with self.paused():
+            named = self._named()
             rows = mirror.rows_among("SELECT cid, tag, size FROM listed WHERE cid IN (%s)", cids)
             if kept := [cid for cid, _, _ in rows if named is None or cid in named]:
                 raise UsageError(

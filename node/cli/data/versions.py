@@ -40,11 +40,13 @@ def _change(home: Path, offline: bool, as_json: bool, change: "Callable[[Catalog
 def commit(name: str, message: str, offline: bool, home: Path, as_json: bool) -> None:
     """Make the current dataset a version, which never changes. Without a name, it is v1, v2 and so on.
 
+    The version is kept: unlike the trainer's own, it loses no shard to keep_days or keep_gb.
+
     \b
     Example:
       peerloom data commit launch-week -m "The first week of play" --home studio
     """
-    _change(home, offline, as_json, lambda catalog: catalog.commit(message, name))
+    _change(home, offline, as_json, lambda catalog: catalog.commit(message, name, keep=True))
 
 
 @click.command()
@@ -93,7 +95,8 @@ def _log_lines(entry: dict[str, Any]) -> list[str]:
     if entry["kind"] == "version":
         samples = sum(counts["samples"] for counts in entry["counts"].values())
         change = f"+{entry['shards_added']:,} -{entry['shards_removed']:,} shards"
-        line, verb = f"{entry['name']}  {samples:,} samples ({change})  {entry['message']}", "trained"
+        name = entry["name"] + " (kept)" * entry["kept"]
+        line, verb = f"{name}  {samples:,} samples ({change})  {entry['message']}", "trained"
     else:
         line, verb = (
             f"{entry['kind']} of {entry['samples']:,} samples in {entry['shards']:,} shards",
