@@ -43,7 +43,9 @@ def run(
     verbose: bool,
     as_json: bool,
 ) -> None:
-    """Run a scenario file, or one of steady, churn, partition, hostile, chaos and scale. Exits with 1 on a violation.
+    """Run a scenario file, or one of steady, churn, partition, hostile, restores, chaos and scale.
+
+    Exits with 1 on a violation.
 
     \b
     Example:

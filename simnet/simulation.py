@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 import trio
 
-from peerloom.datavault.schema import schema_of
 from peerloom.datavault.settings import convert
 from peerloom.netflow.errors import PeerloomError, first_cause
 from peerloom.simnet.faults import follow_schedule, strike
@@ -24,7 +23,7 @@ from peerloom.simnet.world.game import SimGame
 from peerloom.simnet.world.host import Site
 from peerloom.simnet.world.network import Network
 from peerloom.simnet.world.trace import Trace
-from peerloom.simnet.world.workload import made_up_version, play_episode
+from peerloom.simnet.world.workload import keep_playing, made_up_version
 
 MADE_UP_MODEL = "made-up"
 _WATCH_EVERY_S = 5.0
@@ -126,14 +125,6 @@ async def _run(
 async def _made_up_story(net: SimNet) -> None:
     scenario = net.scenario
 
-    async def play(game: SimGame) -> None:
-        while scenario.episode_every_s:
-            await trio.sleep(game.rng.expovariate(1 / scenario.episode_every_s))
-            if game.up and (streams := list(schema_of(game.peer.trust.trust).streams.values())):
-                play_episode(game, game.rng.choice(streams), scenario.episode_samples)
-                if game.rng.random() < 0.3:  # The rest wait to be sealed by age.
-                    game.start_soon(game.flush)
-
     async def release() -> None:
         async def commit() -> None:
             net.studio.node.catalog.commit("by the scenario")
@@ -145,10 +136,10 @@ async def _made_up_story(net: SimNet) -> None:
             await trio.sleep(scenario.release_every_s or 0)
 
     async with trio.open_nursery() as nursery:
-        net.on_game.append(lambda game: nursery.start_soon(play, game))
+        net.on_game.append(lambda game: nursery.start_soon(keep_playing, game, scenario))
         try:
             for game in net.games:
-                nursery.start_soon(play, game)
+                nursery.start_soon(keep_playing, game, scenario)
             await release()
             await trio.sleep_forever()
         finally:

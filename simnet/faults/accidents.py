@@ -4,11 +4,14 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from typing import TypeVar
 
+import trio
+
 from peerloom.netflow.errors import UsageError
 from peerloom.simnet.world.edge import SimEdge
 from peerloom.simnet.world.game import SimGame
 from peerloom.simnet.world.host import Ending, Host
 from peerloom.simnet.world.network import Network
+from peerloom.simnet.world.workload import keep_playing
 
 H = TypeVar("H", bound=Host)
 
@@ -75,6 +78,20 @@ async def wipe(net: Network, host: Host, amount: float | None) -> AsyncIterator[
     async with edge.down("power_cut"):
         edge.wipe()
         yield
+
+
+def restore(net: Network, host: Host, amount: float | None) -> contextlib.AbstractAsyncContextManager[None]:
+    return host.undone()
+
+
+@contextlib.asynccontextmanager
+async def clone(net: Network, host: Host, amount: float | None) -> AsyncIterator[None]:
+    """A game's copy plays as the scenario's games do."""
+    async with net.clone(host) as copy, trio.open_nursery() as nursery:
+        if isinstance(copy, SimGame):
+            nursery.start_soon(keep_playing, copy, net.scenario)
+        yield
+        nursery.cancel_scope.cancel()
 
 
 @contextlib.asynccontextmanager

@@ -21,6 +21,8 @@ FAULTS: dict[FaultKind, Callable[[Network, Host, float | None], contextlib.Abstr
     "kill": partial(accidents.outage, "kill"),
     "power_cut": partial(accidents.outage, "power_cut"),
     "wipe": accidents.wipe,
+    "restore": accidents.restore,
+    "clone": accidents.clone,
     "full_disk": accidents.full_disk,
     "bit_rot": accidents.bit_rot,
     "clock": accidents.clock,

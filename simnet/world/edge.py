@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import trio
@@ -11,6 +12,7 @@ from peerloom.datavault.store.blob import Kind
 from peerloom.node.daemon.edge import Edge
 from peerloom.node.home import Home
 from peerloom.node.invite import identity
+from peerloom.simnet.transport import Machine
 from peerloom.simnet.world.host import Host
 
 
@@ -41,6 +43,13 @@ class SimEdge(Host):
                 file.seek(place)
                 file.write(bytes([byte ^ 1 << self.rng.randrange(8)]))
             self.note("rot", shard=found.blob.cid[4:10].hex())
+
+    @contextlib.asynccontextmanager
+    async def cloned(self, machine: Machine) -> AsyncIterator["SimEdge"]:
+        clone = SimEdge(self.site, machine)
+        await self.copy_home(clone.home)
+        async with clone.running():
+            yield clone
 
     def _stored_shards(self) -> list[tuple[Path, packs.Found]]:
         files = sorted((self.home / "vault").rglob("*.pack"))

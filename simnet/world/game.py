@@ -1,8 +1,9 @@
 """A simulated game with its micro node: the Capture, Device and Shelf of a real one, in one process."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 import trio
@@ -33,6 +34,12 @@ class SimGame(Host):
         self.assignments: dict[str, Assignment] = {}
         self.on_assigned: Callable[[SimGame, str, Assignment | None], None] = lambda game, model, before: None
         self._shipped = shipped
+        self._build = build_of(self.name)
+        self._original = True  # As against a clone.
+        self._erasures_asked = self._erasures_accepted = 0
+        self._inherited_erasure = False  # A request came with a backup, and will also erase what was recorded since.
+        self._copied = False  # Another copy of the save has run, so this one may learn of an erasure from the network.
+        self._clones = 0
 
     def episode(self, stream: str, player: str | None = None, bot: bool = False) -> Episode:
         """As `MicroNode.episode`. What `record` takes is remembered, and looked for in the dataset at the end."""
@@ -43,7 +50,7 @@ class SimGame(Host):
 
         def record(**values: Any) -> bool:
             if kept := record_row(**values):
-                self.ledger.add(sample_of(layout.stream, values))
+                self.ledger.add(self.name, sample_of(layout.stream, values), original=self._original)
             return kept
 
         def record_rows(rows: bytes) -> bool:
@@ -51,7 +58,7 @@ class SimGame(Host):
             samples = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
             kept = [record_packed(rows[at : at + layout.codec.size]) for at in range(0, len(rows), layout.codec.size)]
             for values in itertools.compress(samples, kept):
-                self.ledger.add(sample_of(layout.stream, values))
+                self.ledger.add(self.name, sample_of(layout.stream, values), original=self._original)
             return all(kept)
 
         vars(episode).update(record=record, record_packed=record_rows)
@@ -69,16 +76,47 @@ class SimGame(Host):
         """True once the network has accepted the erasure of all that this game has recorded."""
         return bool(await self.call(self._forget))
 
+    @contextlib.asynccontextmanager
+    async def cloned(self, machine: Machine) -> AsyncIterator["SimGame"]:
+        clone = SimGame(self.site, machine, self._shipped, self.options)
+        clone.ledger, clone._build, clone._original = self.ledger, self._build, False
+        await self.copy_home(clone.home)
+        self.ledger.strays |= self.ledger.unsent
+        clone._erasures_asked = clone._inherited_erasure = self._erasing
+        self._copied = clone._copied = True
+        self._clones += 1
+        try:
+            async with clone.running():
+                yield clone
+        finally:
+            self._clones -= 1
+            if clone._erasing:
+                self.ledger.waive()
+
+    @property
+    def _erasing(self) -> bool:
+        return self._erasures_accepted < self._erasures_asked
+
+    def _backed_up(self) -> Callable[[], None]:
+        return functools.partial(self._went_back, self._erasing)
+
+    def _went_back(self, erasing: bool) -> None:
+        self.ledger.restore(self.name)
+        self._copied = True
+        if self._erasing:
+            self.ledger.waive()  # Some of its tokens may be on their way.
+        self._erasures_accepted, self._inherited_erasure = self._erasures_asked - erasing, erasing
+        self.assignments = read_assignments(self.home / "models")
+
     async def _flush(self) -> bool:
-        waiting = self.ledger.waiting
-        samples = list(waiting)
+        waiting = self.ledger.waiting[self.name]
+        count = len(waiting)
         self.capture.catch_up()
         if not await self.device.flush() or not self.up:
             return False
-        if self.ledger.waiting is waiting:  # Else an erasure, or another flush, has dealt with them.
-            self.ledger.acknowledged.update(samples)
-            self.ledger.waiting = waiting[len(samples) :]
-        self.note("flushed", samples=len(samples))
+        if self.ledger.waiting[self.name] is waiting:  # Else an erasure, or another flush, has dealt with them.
+            self.ledger.acknowledge(self.name, count, original=self._original)
+        self.note("flushed", samples=count)
         return True
 
     async def _forget(self) -> bool:
@@ -88,14 +126,25 @@ class SimGame(Host):
             self.capture.ask_erasure()
         except OSError:
             return False
+        self._erasures_asked += 1
+        self.ledger.erasure_asked = True
         if not self.up:  # It died while it wrote the request, which may or may not stand.
-            self.ledger.acknowledged.clear()
-            self.ledger.waiting = []
+            self.ledger.waive()
             return False
         self.ledger.forget()
         self.note("forget")
-        await self.device.forgotten()
+        await self._await_erasures()
         return True
+
+    async def _await_erasures(self) -> None:
+        asked = self._erasures_asked
+        await self.device.forgotten()
+        if self._inherited_erasure or self._clones:
+            self.ledger.waive()  # It has erased what any copy had sent by the time that it ended.
+        if asked == self._erasures_asked:
+            self._erasures_accepted, self._inherited_erasure = asked, False
+            if self._original:
+                self.ledger.confirm_erasures()
 
     def _open(self, resources: contextlib.ExitStack) -> None:
         self.home.mkdir(exist_ok=True)
@@ -107,7 +156,7 @@ class SimGame(Host):
             self.home,
             schema_of(self.peer.trust.trust),
             consent=True,
-            build=build_of(self.name),
+            build=self._build,
             shelf=self.shelf,
             options=self.options,
             seams=self.seams,
@@ -119,9 +168,13 @@ class SimGame(Host):
         await nursery.start(self.peer.run)
         nursery.start_soon(self.device.run)
         self._read_assignments()
+        if self._erasing:
+            nursery.start_soon(self._await_erasures)
+        if self._copied and self.ledger.erasure_asked:
+            self.ledger.waiting[self.name] = []  # It drops an earlier run's samples if it hears of another's erasure.
 
     def _lost_power(self) -> None:
-        self.ledger.waiting = []
+        self.ledger.waiting[self.name] = []
 
     def _assigned(self) -> None:
         if self.up:

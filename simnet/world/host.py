@@ -5,6 +5,7 @@ import contextlib
 import random
 import shutil
 import sqlite3
+import tempfile
 import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -60,6 +61,14 @@ class Host(abc.ABC):
 
     @abc.abstractmethod
     async def _launch(self, nursery: trio.Nursery) -> None: ...
+
+    @abc.abstractmethod
+    def cloned(self, machine: Machine) -> contextlib.AbstractAsyncContextManager["Host"]:
+        """For the length of the block, a copy of the home also runs on another machine."""
+
+    def _backed_up(self) -> Callable[[], None]:
+        """Called when a backup is made. What it returns is called when the home has gone back to that backup."""
+        return lambda: None
 
     def _lost_power(self) -> None:  # noqa: B027
         """Give up whatever was promised only while the machine stayed on."""
@@ -163,6 +172,37 @@ class Host(abc.ABC):
                 if not self.site.nursery.cancel_scope.cancel_called:
                     with trio.CancelScope(shield=True):
                         await self.start()
+
+    async def copy_home(self, target: Path) -> None:
+        """Copy the home as it is at one instant, as a snapshot of its file system would."""
+        async with self._outage:  # A crash replaces the home.
+            self.disk.photograph(self.home, target, None)
+
+    @contextlib.asynccontextmanager
+    async def undone(self) -> AsyncIterator[None]:
+        """Make a backup, and restore it when the block ends: the node forgets all that it did meanwhile."""
+        with tempfile.TemporaryDirectory(dir=self.site.folder) as folder:
+            await self.copy_home(backup := Path(folder, "backup"))
+            went_back = self._backed_up()
+            yield
+            async with self.down():
+                shutil.rmtree(self.home)
+                backup.rename(self.home)
+                self.disk.settle(self.home)
+                self.note("restored")
+                went_back()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Run on a home that is already there, for the length of the block. The machine then goes for good."""
+        self.disk.settle(self.home)
+        with trio.CancelScope(shield=True):
+            await self.start()
+        try:
+            yield
+        finally:
+            if not self.site.nursery.cancel_scope.cancel_called:
+                await self.stop()
 
     async def restart(self) -> None:
         async with self.down():

@@ -4,7 +4,7 @@ A sample is known by its stream and its numbers. Text, identifiers and timestamp
 """
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -40,16 +40,48 @@ def samples_in(batch: Batch) -> Iterator[tuple[str, Sample]]:
 
 
 class Ledger:
+    """The account of one player's save. Copies of the save share it, and are told apart by their hosts' names."""
+
     def __init__(self) -> None:
         self.recorded: Counter[Sample] = Counter()  # The dataset may hold these, and no more.
         self.acknowledged: Counter[Sample] = Counter()  # It must hold these.
-        self.forgotten: set[Sample] = set()
-        self.waiting: list[Sample] = []  # Recorded since the last flush and the last power cut.
+        self.forgotten: set[Sample] = set()  # It must not hold these.
+        self.waiting: dict[str, list[Sample]] = defaultdict(list)  # What each copy's next flush will acknowledge.
+        self.unsent: set[Sample] = set()  # Recorded by the original, and not covered by a flush or an erasure yet.
+        self.strays: set[Sample] = set()  # Unacknowledged where the original cannot see it: no erasure is promised.
+        self.erasure_asked = False
+        self._unconfirmed: Counter[Sample] = Counter()  # Forgotten, by requests that the network has yet to accept.
 
-    def add(self, sample: Sample) -> None:
+    def add(self, copy: str, sample: Sample, *, original: bool) -> None:
         self.recorded[sample] += 1
-        self.waiting.append(sample)
+        self.waiting[copy].append(sample)
+        (self.unsent if original else self.strays).add(sample)
+
+    def acknowledge(self, copy: str, count: int, *, original: bool) -> None:
+        samples, self.waiting[copy] = self.waiting[copy][:count], self.waiting[copy][count:]
+        self.acknowledged.update(samples)
+        (self.unsent if original else self.strays).difference_update(samples)
+
+    def waive(self) -> None:
+        """Nothing that has been recorded so far must be in the dataset."""
+        self.acknowledged.clear()
+        self.waiting.clear()
 
     def forget(self) -> None:
-        self.forgotten.update(self.recorded)
-        self.recorded, self.acknowledged, self.waiting = Counter(), Counter(), []
+        doomed = Counter({sample: count for sample, count in self.recorded.items() if sample not in self.strays})
+        self.forgotten.update(doomed)
+        self._unconfirmed += doomed
+        self.recorded -= doomed
+        self.waive()
+
+    def confirm_erasures(self) -> None:
+        self.unsent.difference_update(self._unconfirmed)
+        self._unconfirmed.clear()
+
+    def restore(self, copy: str) -> None:
+        """The original has gone back to a backup, and has lost its newer samples and requests."""
+        self.waiting[copy] = []
+        self.strays |= self.unsent
+        self.recorded += self._unconfirmed
+        self.forgotten.difference_update(self._unconfirmed)
+        self._unconfirmed.clear()

@@ -1,8 +1,10 @@
 """The network as a story sees it: its hosts, and the ways to make it larger."""
 
 import contextlib
+import itertools
 import random
 from collections.abc import Callable, Iterable
+from typing import TypeVar, cast
 
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.errors import UsageError
@@ -19,6 +21,8 @@ from peerloom.simnet.world.studio import SimStudio
 
 _SEAL_AFTER_S = 10.0
 
+H = TypeVar("H", bound=Host)
+
 
 class Network:
     def __init__(self, site: Site, scenario: Scenario) -> None:
@@ -26,6 +30,7 @@ class Network:
         self.rng = random.Random(f"{site.seed}/network")
         self.internet = Internet(site.seed)
         self.internet.taps.append(site.trace.tap)
+        self._copies = itertools.count(1)
         self.edges: list[SimEdge] = []
         self.games: list[SimGame] = []
         self.on_game: list[Callable[[SimGame], None]] = []  # Called for each new game, before it starts.
@@ -76,6 +81,12 @@ class Network:
             listener(game)
         await game.start()
         return game
+
+    def clone(self, host: H) -> contextlib.AbstractAsyncContextManager[H]:
+        """`async with net.clone(net.games[0]) as copy:` runs a copy of a host's home on a new machine."""
+        name = f"{host.name}-copy-{next(self._copies)}"
+        machine = self.machine(name, host.machine.bytes_per_s * 8e-6, behind_nat=host.machine.behind_nat)
+        return cast(contextlib.AbstractAsyncContextManager[H], host.cloned(machine))
 
     def _invite(self, studio: Studio) -> SimEdge:
         name = f"edge-{len(self.edges) + 1}"

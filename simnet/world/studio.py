@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+from collections.abc import AsyncIterator
 from typing import Any
 
 import trio
@@ -24,6 +25,7 @@ class SimStudio(Host):
         super().__init__(site, machine)
         self._train = train
         self._signed: set[tuple[str, str]] = set()
+        self._clones: list[SimStudio] = []
 
     async def publish(self, model: str, version: Version, *, everyone: bool = False) -> Decision | None:
         """Release a version, through its rollout unless for `everyone`. None if the studio goes down first."""
@@ -37,9 +39,22 @@ class SimStudio(Host):
         decision: Decision | None = await self.call(submit)
         return decision
 
+    @contextlib.asynccontextmanager
+    async def cloned(self, machine: Machine) -> AsyncIterator["SimStudio"]:
+        clone = SimStudio(self.site, machine, self._train)
+        await self.copy_home(clone.home)
+        clone._signed = self._signed
+        self._clones.append(clone)
+        try:
+            async with clone.running():
+                yield clone
+        finally:
+            self._clones.remove(clone)
+
     def has_signed(self, model: str, version: str) -> bool:
-        if (model, version) not in self._signed and self.up:
-            self._read_log()
+        for studio in (self, *self._clones):
+            if (model, version) not in self._signed and studio.up:
+                studio._read_log()
         return (model, version) in self._signed
 
     def newest(self) -> dict[str, dict[str, Any]]:

@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+import trio
 
-from peerloom.datavault.schema import Field, Stream
+from peerloom.datavault.schema import Field, Stream, schema_of
 from peerloom.node.models import Version
 from peerloom.node.models.checks import with_probes
 from peerloom.node.models.graph import nested
 from peerloom.node.models.version import Port, Signature
+from peerloom.simnet.scenario import Scenario
 from peerloom.simnet.world.game import SimGame
 
 _WIDTH = 32
@@ -41,6 +43,15 @@ def play_episode(game: SimGame, stream: Stream, samples: int) -> None:
         for _ in range(samples):
             episode.record(**{field.name: _value(field, rng) for field in stream.fields})
         episode.outcome(**{field.name: _value(field, rng) for field in stream.outcome})
+
+
+async def keep_playing(game: SimGame, scenario: Scenario) -> None:
+    while scenario.episode_every_s:
+        await trio.sleep(game.rng.expovariate(1 / scenario.episode_every_s))
+        if game.up and (streams := list(schema_of(game.peer.trust.trust).streams.values())):
+            play_episode(game, game.rng.choice(streams), scenario.episode_samples)
+            if game.rng.random() < 0.3:  # The rest wait to be sealed by age.
+                game.start_soon(game.flush)
 
 
 def _graph() -> bytes:
