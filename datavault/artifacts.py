@@ -3,7 +3,7 @@
 Each chunk is salted, so two artifacts never share one. Dropping an artifact is then final and harms no other.
 """
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
@@ -37,15 +37,24 @@ def artifact_of(data: bytes, salt: bytes) -> Artifact:
     return Artifact(tuple(map(cid_of, cut_chunks(data, salt))), len(data), salt)
 
 
-async def fetch_artifact(peer: "Peer", artifact: Artifact) -> bytes:
-    """The artifact's bytes, each chunk verified against its CID."""
+async def fetch_chunk(peer: "Peer", cid: bytes) -> bytes:
+    """One chunk from any edge, verified against its CID."""
     # Releases name artifacts, and reading a release must not load libp2p.
     from peerloom.datavault.client import edges_for
     from peerloom.netflow.blobs import fetch_blob
 
+    return await fetch_blob(peer, cid, edges_for(peer))
+
+
+async def fetch_artifact(peer: "Peer", artifact: Artifact) -> bytes:
+    """The artifact's bytes, each chunk verified against its CID."""
+    return await join_chunks(artifact, lambda cid: fetch_chunk(peer, cid))
+
+
+async def join_chunks(artifact: Artifact, verified_chunk: Callable[[bytes], Awaitable[bytes]]) -> bytes:
     parts = []
     for cid in artifact.chunks:
-        chunk = await fetch_blob(peer, cid, edges_for(peer))
+        chunk = await verified_chunk(cid)
         if not chunk.startswith(CHUNK_MARK):
             raise MalformedError("the artifact names a blob that is not a chunk")
         parts.append(memoryview(chunk)[len(CHUNK_MARK) + SALT_BYTES :])

@@ -15,6 +15,13 @@ STATUS_FORMAT = 1
 _LOCK_WAIT_S = 2.0  # `running` holds the lock for an instant, and a killed daemon takes a moment to let go.
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Delete what `Disk.write` left when its process was killed. Call it before this process writes the folder."""
+    with contextlib.suppress(OSError):
+        for path in sorted(folder.glob(".*.part")):
+            path.unlink(missing_ok=True)
+
+
 class Home:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)

@@ -6,6 +6,7 @@ import errno
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from numbers import Real
 from pathlib import Path
@@ -18,8 +19,10 @@ from peerloom.netflow.errors import UsageError
 from peerloom.netflow.trust_store import TrustStore, read_network_file
 from peerloom.node.capture import Capture, DeviceOptions, Episode
 from peerloom.node.capture.spool.records import secrets_lost
+from peerloom.node.capture.spool.writer import READ_ONLY
+from peerloom.node.capture.stand_in import is_read_only, stand_in_for
 from peerloom.node.capture.supervisor import Supervisor, sidecar_command
-from peerloom.node.capture.tenancy import tenancy
+from peerloom.node.capture.tenancy import HomeInUseError, tenancy
 from peerloom.node.home import Home
 from peerloom.node.model_spec import models_of
 from peerloom.node.models import Model, Shelf
@@ -31,6 +34,11 @@ log = logging.getLogger(__name__)
 
 _DEFAULTS = DeviceOptions()
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BLOCKED_BECAUSE = {
+    "read_only": "it is read-only",
+    "home_in_use": "another instance of the game is using it",
+    "disk_full": "the disk is full",
+}
 
 
 def default_home(network: bytes) -> Path:
@@ -63,15 +71,26 @@ class MicroNode:
         self._generators: dict[str, Generator] = {}
         self._pid = os.getpid()
         self._closing = threading.Lock()
-        self._closed = self._moved_in = False
+        self._closed = self._locked = self._moved_in = False
         self._named: set[str] = set()
         self._lease = contextlib.ExitStack()
-        command = sidecar_command(self._home.path, sidecar)
         try:
-            self._move_in()
-            self._shelf = Shelf(self._home.path / "models")
+            read_only = is_read_only(self._home)
+            self._check_role()
+            # Where the sidecar runs and the models are.
+            self._sidecar_home = (read_only and stand_in_for(self._home, self._shipped.network)) or self._home
+            command = sidecar_command(self._sidecar_home.path, sidecar)
+            obstacle = self._move_in(wait=True)
+            blocked = "read_only" if read_only else obstacle
+            self._shelf = Shelf(self._sidecar_home.path / "models")
             self._capture = Capture(
-                self.home, self.schema, consent=consent or False, build=build, shelf=self._shelf, options=options
+                self.home,
+                self.schema,
+                consent=consent or False,
+                build=build,
+                shelf=self._shelf,
+                options=options,
+                blocked=blocked,
             )
         except OSError as error:
             self._lease.close()
@@ -79,12 +98,16 @@ class MicroNode:
         except BaseException:
             self._lease.close()
             raise
+        if blocked:
+            log.warning("nothing is recorded in %s while %s", self.home, _BLOCKED_BECAUSE[blocked])
         self._flushed = self._capture.position
         self._supervisor = Supervisor(
-            command, self._home.path, options, chores=self._chores, on_models=self._shelf.refresh
+            command, self._sidecar_home.path, options, chores=self._chores, on_models=self._shelf.refresh
         )
         self._capture.on_turn, self._capture.on_backlog = self._supervisor.nudge, self._supervisor.wake
         self.set_ticket(ticket)
+        if not obstacle:
+            self._supervisor.launch()
         self._supervisor.start()
         atexit.register(self.close)
 
@@ -135,10 +158,16 @@ class MicroNode:
     def flush(self, timeout: float | None = 30.0) -> bool:
         """True once all that was recorded, in open episodes too, is acknowledged. Sending goes on after a timeout."""
         self._check_open()
-        written, ended = self._capture.position, self._capture.catch_up()
-        flushed = self._supervisor.flush(timeout)
-        if flushed and not ended:  # The flush has made room for endings that had none.
-            return self.flush(timeout) if self._capture.catch_up() else False
+        if self._capture.blocked:
+            return False
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            written, ended = self._capture.position, self._capture.catch_up()
+            flushed = self._supervisor.flush(None if deadline is None else max(0.0, deadline - time.monotonic()))
+            if ended or not flushed:
+                break
+            if not self._capture.catch_up():  # The flush should have made room for the endings that had none.
+                return False
         if flushed:
             self._flushed = written
         return flushed
@@ -157,6 +186,9 @@ class MicroNode:
         except OSError as error:
             log.warning("the request to be forgotten could not be stored, and must be made again: %s", error)
             return False
+        if self._capture.blocked:
+            log.warning("the request to be forgotten is stored, and the instance that uses the home carries it out")
+            return False
         accepted = self._supervisor.erase(timeout)
         if lost := secrets_lost(self.home):
             log.warning("%s", lost)
@@ -166,7 +198,7 @@ class MicroNode:
 
     def status(self) -> dict[str, Any]:
         """The sidecar's last report, with this process's own figures up to date."""
-        return {**self._home.read_status(), **self._own_status()}
+        return {**self._sidecar_home.read_status(), **self._own_status()}
 
     def close(self, timeout: float = 5.0) -> None:
         """Give what was recorded up to `timeout` seconds to go out. The rest is sent the next time the game runs."""
@@ -191,29 +223,48 @@ class MicroNode:
         if os.getpid() != self._pid:
             raise UsageError("this node belongs to the parent process; open one with a home of its own after the fork")
 
-    def _move_in(self) -> None:
-        """A full disk does not keep the game from starting. The chores try again."""
+    def _check_role(self) -> None:
         home = self._home
-        if home.network_file.exists() and home.role != "micro":
-            raise UsageError(f"{home.path} is the home of a {home.role}; give the game a folder of its own")
+        with contextlib.suppress(PermissionError):
+            if home.network_file.exists() and home.role != "micro":
+                raise UsageError(f"{home.path} is the home of a {home.role}; give the game a folder of its own")
+
+    def _move_in(self, *, wait: bool = False) -> str:
+        """Lock the sidecar's home and give it the network file. Returns what stands in the way of the lock, if any.
+
+        No such obstacle keeps the game from starting. The chores try again.
+        """
+        home = self._sidecar_home
         try:
-            home.create()
-            self._lease.close()
-            self._lease.enter_context(tenancy(home))
+            if not self._locked:
+                home.create()
+                if is_read_only(home):
+                    return "read_only"
+                self._lease.enter_context(tenancy(home, wait=wait))
+                self._locked = True
             try:
                 read_network_file(home.network_file)
             except UsageError:  # It is only a copy of what the edges have, and must not keep the game from starting.
                 home.network_file.unlink(missing_ok=True)
             TrustStore(home.network_file, Disk(), self._shipped)
             self._moved_in = True
+        except HomeInUseError:
+            return "home_in_use"
         except OSError as error:
-            if error.errno not in _DISK_FULL:
+            if error.errno not in (*_DISK_FULL, *READ_ONLY):
                 raise
+            if not self._locked:
+                return "disk_full" if error.errno in _DISK_FULL else "read_only"
+        return ""
 
     def _chores(self) -> dict[str, Any]:
         if not self._closed:
-            if not self._moved_in:
-                self._move_in()
+            if not self._moved_in and self._move_in():
+                self._shelf.refresh()  # Another instance's sidecar may have stored a new version.
+            elif self._supervisor.pid is None:
+                if self._capture.blocked and self._sidecar_home is self._home:
+                    self._capture.unblock()
+                self._supervisor.launch()
             self._capture.maintain()
         return self._own_status()
 

@@ -5,6 +5,9 @@ leaves every other value, and every error message, to `as_value`.
 """
 
 import datetime
+import difflib
+import functools
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -36,6 +39,8 @@ _FLOAT_TYPES = _INTEGER_TYPES | {float, np.float16, np.float32, np.float64}
 _TIME_TYPES = frozenset({int, float, str, datetime.datetime})
 _STRUCT_LENGTH_MAX = 128  # Past this many values, NumPy converts faster than struct.
 _COPY_BYTES_MAX = 4096  # Past this size, lending an array's memory is faster than copying it once more.
+_SIMILARITY_MIN = 0.75  # One wrong letter in four.
+_NAME_LENGTH_MAX = 200
 
 
 def _general_packer(field: Field) -> Packer:
@@ -119,6 +124,18 @@ def _packer(field: Field) -> Packer:
     return _float_packer(field) if field.storage.kind == "f" else _integer_packer(field)
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_misspelling(typed: str, name: str) -> bool:
+    """Whether they differ by no more than a slip. `pos_z` is no misspelling of `pos_x`, nor `slot2` of `slot1`."""
+    stems = [re.sub(r"(\d+|(?<=[_.])[a-z]|(?<=[a-z])[A-Z])$", "#", word) for word in (typed, name)]
+    typed, name = (re.sub(r"[\W_]", "", word).casefold() for word in (typed, name))
+    if typed == name:
+        return True
+    if stems[0] == stems[1] or abs(len(typed) - len(name)) > 2 or len(name) < 3:
+        return False
+    return sorted(typed) == sorted(name) or difflib.SequenceMatcher(None, typed, name).ratio() >= _SIMILARITY_MIN
+
+
 class RowCodec:
     """Packs and unpacks the values of some fields. Whatever does not fit raises a FieldError."""
 
@@ -129,7 +146,7 @@ class RowCodec:
         self.packers = [(field.name, _packer(field)) for field in fields]
 
     def pack(self, values: Mapping[str, Any]) -> bytes:
-        """One row. Undeclared keys are ignored, and a field with a default may be left out."""
+        """One row. A field with a default may be left out. Undeclared keys are ignored, unless one misspells it."""
         parts = []
         for name, pack in self.packers:
             parts.append(pack(values[name]) if name in values else self._default(name, values).tobytes())
@@ -162,6 +179,10 @@ class RowCodec:
 
     def pack_some(self, values: Mapping[str, Any]) -> dict[str, bytes]:
         """Whichever declared fields are given, each by itself: the form of a segment's `final` and `outcome`."""
+        if not values.keys() <= self.fields.keys():
+            for name in self.fields:
+                if name not in values:
+                    self._refuse_misspelling(name, values)
         return {name: b"".join([pack(values[name])]) for name, pack in self.packers if name in values}
 
     def unpack_some(self, packed: Mapping[str, bytes]) -> dict[str, Array]:
@@ -179,4 +200,12 @@ class RowCodec:
             undeclared = [str(key) for key in given if key not in self.fields]
             if (hint := suggest(name, undeclared)).startswith("did you mean"):
                 raise FieldError(name, f"is missing (is {hint.removeprefix('did you mean ')[:-1]} a misspelling?)")
+        else:
+            self._refuse_misspelling(name, given)
         return default_of(self.fields[name])
+
+    def _refuse_misspelling(self, name: str, given: Mapping[str, Any]) -> None:
+        """`name` is not given, and may be left out. That must not hide a value that was meant for it."""
+        for key in given:
+            if key not in self.fields and _is_misspelling(str(key)[:_NAME_LENGTH_MAX], name):
+                raise FieldError(name, f"is missing (is {key!r:.80} a misspelling?)")

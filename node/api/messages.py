@@ -42,7 +42,7 @@ class Record(Body):
         Name | None, Meta(description="Any name that no other open episode has. Without it, this is a whole episode.")
     ] = None
     sequence: Annotated[
-        int | None, Meta(description="Counts the episode's requests. One that was seen before has no effect.")
+        int | None, Meta(description="Counts the episode's requests. One that is sent again has no effect.")
     ] = None
     player: Annotated[Name | None, Meta(description="For a server. The name stays on this machine.")] = None
     bot: Annotated[bool | None, Meta(description="Whether a bot plays, from these samples on.")] = None

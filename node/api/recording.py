@@ -3,13 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Sized
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from peerloom.datavault.schema import FieldError
 from peerloom.netflow.errors import UsageError
 from peerloom.node.api.arrays import field_shapes, shaped_columns, shaped_sample
+from peerloom.node.api.body_limits import TooLargeError
 from peerloom.node.api.messages import Record, Recorded
 from peerloom.node.api.retries import RetryLog
 from peerloom.node.capture import Capture, Episode
@@ -18,10 +19,7 @@ from peerloom.node.capture.journal import OPEN_EPISODES_MAX
 
 PACKED_BYTES_MAX = 2**26  # Defaults and padded text make samples larger than the body that held them.
 _IGNORED_MAX = 100
-
-
-class TooLargeError(UsageError):
-    """The samples must be sent in smaller batches."""
+_ANSWERS_MAX = 32  # For each episode. A client sends again only what has had no answer yet.
 
 
 @dataclass(slots=True)
@@ -29,6 +27,7 @@ class _Named:
     episode: Episode
     player: str | None
     sequence: int | None = None
+    answers: dict[bytes, bool] = field(default_factory=dict)  # Whether its latest requests were kept, by digest.
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,6 @@ def pack(request: Record, layout: Layout) -> Packed:
         raise UsageError("`final` needs an `end` of terminated or truncated")
     codec, outcome_codec = layout.codec, layout.outcome_codec
     shapes = field_shapes(layout.stream.fields)
-    arrays = {name: shape for name, shape in shapes.items() if shape[1]}
     columns = shaped_columns(request.columns, shapes)
     lengths = [len(column) for name, column in columns.items() if name in codec.fields and isinstance(column, Sized)]
     if max([len(request.samples), *lengths]) * codec.size > PACKED_BYTES_MAX:
@@ -58,20 +56,21 @@ def pack(request: Record, layout: Layout) -> Packed:
     for number, sample in enumerate(request.samples):
         given.update(sample)
         try:
-            rows.append(codec.pack(shaped_sample(sample, arrays)))
+            rows.append(codec.pack(shaped_sample(sample, shapes)))
         except FieldError as error:
             raise FieldError(error.field, error.problem, number) from None
     outcome = shaped_sample(request.outcome, field_shapes(layout.stream.outcome))
-    final = shaped_sample(request.final, arrays)
+    final = shaped_sample(request.final, shapes)
     ignored = (given - codec.fields.keys()) | (outcome.keys() - outcome_codec.fields.keys())
+    packed_outcome, packed_final = outcome_codec.pack_some(outcome), codec.pack_some(final)
     joined, digest = b"".join(rows), b""
     if request.episode and request.sequence is not None:
-        names = request.stream, request.episode, request.sequence, request.player, request.end
-        digest = xxh3_128_digest(joined, xxh3_64_intdigest(repr(names).encode()))
+        rest = request.stream, request.episode, request.sequence, request.player, request.end
+        digest = xxh3_128_digest(joined, xxh3_64_intdigest(repr((*rest, packed_outcome, packed_final)).encode()))
     return Packed(
         joined,
-        {name: outcome[name] for name in outcome_codec.pack_some(outcome)},
-        {name: final[name] for name in codec.pack_some(final)},
+        {name: outcome[name] for name in packed_outcome},
+        {name: final[name] for name in packed_final},
         sorted(ignored)[:_IGNORED_MAX],
         digest,
     )
@@ -90,7 +89,10 @@ def _play(episode: Episode, request: Record, packed: Packed) -> bool:
 
 
 class NamedEpisodes:
-    """Ended episodes are remembered too, so that a retry of the last request is known for one."""
+    """Ended episodes are remembered too, so that a retry of the last request is known for one.
+
+    A retry has the same name, sequence number and content. Anything else under an ended episode's name starts another.
+    """
 
     def __init__(self, capture: Capture, retries: RetryLog) -> None:
         self._capture, self._retries = capture, retries
@@ -106,9 +108,15 @@ class NamedEpisodes:
         key = (request.stream, request.episode or "")
         named = self._named.get(key)
         last, sequence = named.sequence if named else None, request.sequence
-        stored_earlier = named is None and packed.digest in self._retries.earlier
-        if stored_earlier or (last is not None and sequence is not None and sequence <= last):
+        if named is None and packed.digest in self._retries.earlier:
             return Recorded(count, True, packed.ignored, repeated=True)
+        if named is not None and packed.digest in named.answers:
+            return Recorded(count, named.answers[packed.digest], packed.ignored, repeated=True)
+        if named and not named.episode.ended and last is not None and sequence is not None and sequence <= last:
+            raise UsageError(
+                f"the open episode {request.episode!r} is at sequence {last}, and this is no retry of a recent "
+                "request: give it a higher sequence, or give a new episode a new name"
+            )
         if layout is not self.layout(request):
             raise UsageError("the schema changed while the request was read; send it again")
         if named is None or named.episode.ended:
@@ -119,6 +127,10 @@ class NamedEpisodes:
         noted = self._retries.writing(packed.digest, self._capture.position) if packed.digest else nullcontext()
         with noted:
             kept = _play(named.episode, request, packed)
+        if packed.digest:
+            named.answers[packed.digest] = kept
+            if len(named.answers) > _ANSWERS_MAX:
+                del named.answers[next(iter(named.answers))]
         if request.episode:
             self._remember(key, named)
         return Recorded(count, kept, packed.ignored)

@@ -1,7 +1,8 @@
 """The API's operations, as one table from which both the router and the OpenAPI document are made."""
 
+import contextlib
 import sqlite3
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +16,19 @@ from starlette.routing import Route
 
 from peerloom.datavault.schema import FieldError
 from peerloom.netflow import wire
-from peerloom.netflow.errors import MalformedError, UsageError
+from peerloom.netflow.errors import MalformedError, UsageError, first_cause
 from peerloom.node.api import messages
+from peerloom.node.api.body_limits import TooLargeError, check_value_count
 from peerloom.node.api.game_host import GameHost
 from peerloom.node.api.guard import problem
 from peerloom.node.api.inference import Models, UnknownModelError
 from peerloom.node.api.openapi import JSON, MSGPACK, Operation, document
-from peerloom.node.api.recording import TooLargeError, pack
+from peerloom.node.api.recording import pack
 from peerloom.node.capture.spool.records import secrets_lost
 from peerloom.node.models import BadModelError, NoModelError
 
 _INLINE_BYTES_MAX = 2**15  # A larger request is parsed and packed in a thread.
+_CONCURRENT_BYTES_MAX = 2**20  # Larger requests take turns, so that their memory does not add up.
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,24 @@ class Call:
     host: GameHost
     models: Models
     status: Callable[[], dict[str, Any]]
+
+
+@contextlib.asynccontextmanager
+async def _while_connected(call: Call) -> AsyncIterator[None]:
+    """Leave the block if the client goes, so that a long wait does not keep its connection's slot."""
+
+    async def watch() -> None:
+        while (await call.request.receive())["type"] != "http.disconnect":
+            pass
+        nursery.cancel_scope.cancel()
+
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            yield
+            nursery.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        raise first_cause(group) from None
 
 
 async def status(call: Call) -> dict[str, Any]:
@@ -49,6 +70,7 @@ async def streams(call: Call) -> dict[str, Any]:
 
 async def get_consent(call: Call) -> messages.Consent:
     """The player's last choice. It is off until given, and outlasts a restart of the daemon."""
+    call.host.capture.notice_withdrawal()
     return messages.Consent(call.host.capture.consent)
 
 
@@ -70,25 +92,32 @@ async def record(call: Call) -> messages.Recorded:
     """Record samples. The first request that names an episode opens it, and `end` ends it."""
     layout = call.host.episodes.layout(call.body)
     packed = await _run(call.host, await call.request.body(), pack, call.body, layout)
+    call.host.capture.notice_withdrawal()
     return call.host.episodes.write(call.body, layout, packed)
 
 
 async def flush(call: Call) -> messages.Finished:
     """Wait until all that was recorded is acknowledged."""
-    with trio.move_on_after(call.body.timeout):
-        return messages.Finished(await call.host.flush())
-    return messages.Finished(False)
+    done = False
+    async with _while_connected(call):
+        with trio.move_on_after(call.body.timeout):
+            done = await call.host.flush()
+    return messages.Finished(done)
 
 
 async def forget(call: Call) -> messages.Forgotten:
     """Erase what was contributed, here and on the network. The request stands until the network accepts it."""
     request, device = call.host.capture.ask_erasure(call.body.player or None), call.host.device
-    with trio.move_on_after(call.body.timeout):
-        await device.forgotten()
-        if lost := secrets_lost(call.host.home):
-            raise MalformedError(lost)
-        return messages.Forgotten(True, request not in device.unmatched)
-    return messages.Forgotten(False)
+    done = False
+    async with _while_connected(call):
+        with trio.move_on_after(call.body.timeout):
+            await device.forgotten()
+            done = True
+    if not done:
+        return messages.Forgotten(False)
+    if lost := secrets_lost(call.host.home):
+        raise MalformedError(lost)
+    return messages.Forgotten(True, request not in device.unmatched)
 
 
 async def model(call: Call) -> messages.ModelState:
@@ -98,7 +127,10 @@ async def model(call: Call) -> messages.ModelState:
         timeout_s = msgspec.convert(query.get("timeout", 0), messages.Timeout, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"timeout: {error}") from None
-    return await call.models.state(call.request.path_params["name"], query.get("newer_than"), timeout_s)
+    state = messages.ModelState(None, [], [], {})
+    async with _while_connected(call):
+        state = await call.models.state(call.request.path_params["name"], query.get("newer_than"), timeout_s)
+    return state
 
 
 async def infer(call: Call) -> messages.Inferred:
@@ -144,8 +176,10 @@ async def _run(host: GameHost, body: bytes, work: Callable[..., Any], *arguments
 
 
 def _parse(data: bytes, content_type: str, kind: type) -> Any:
+    msgpack = "msgpack" in content_type
+    check_value_count(data, msgpack=msgpack)
     try:
-        if data and "msgpack" in content_type:
+        if data and msgpack:
             return wire.decode(data, kind)
         return msgspec.json.decode(data.decode("utf-8-sig") or "{}", type=kind)
     except (msgspec.DecodeError, MalformedError, UnicodeDecodeError, RecursionError) as error:
@@ -169,16 +203,19 @@ def _failure(error: Exception) -> Response:
 def application(open_host: Callable[[], GameHost], daemon_status: Callable[[], dict[str, Any]]) -> Starlette:
     """`open_host` returns the same host each time, and is not called before a request needs it."""
     models: list[Models] = []
+    large_turn = trio.Lock()
 
     def endpoint(operation: Operation) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request) -> Response:
             try:
                 host, body = open_host(), None
                 models[:] = models or [Models(host)]
-                if operation.request is not None:
-                    data, content_type = await request.body(), request.headers.get("content-type", "").lower()
-                    body = await _run(host, data, _parse, data, content_type, operation.request)
-                answer = await operation.handler(Call(request, body, host, models[0], daemon_status))
+                data = b"" if operation.request is None else await request.body()
+                async with large_turn if len(data) > _CONCURRENT_BYTES_MAX else contextlib.nullcontext():
+                    if operation.request is not None:
+                        content_type = request.headers.get("content-type", "").lower()
+                        body = await _run(host, data, _parse, data, content_type, operation.request)
+                    answer = await operation.handler(Call(request, body, host, models[0], daemon_status))
             except (UsageError, NoModelError, MalformedError, OSError, sqlite3.OperationalError) as error:
                 return _failure(error)
             if isinstance(answer, Response):

@@ -2,10 +2,12 @@
 
 Hypercorn's own `serve` lets an error in one connection escape, and waits at shutdown for a client that does not
 read. Here each connection's errors end with it, and its socket is closed when the server is cancelled.
+Hypercorn also keeps a connection that its client has closed until the idle timeout. Here it ends at once.
 """
 
 import logging
 import socket
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 import trio
@@ -22,6 +24,26 @@ log = logging.getLogger(__name__)
 
 CONNECTIONS_MAX = 256
 _IDLE_S = 60.0
+
+
+class _WatchedStream:
+    """A connection's stream, which says when its client has gone."""
+
+    def __init__(self, stream: trio.SocketStream, on_end: Callable[[], Awaitable[None]]) -> None:
+        self._stream, self._on_end = stream, on_end
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    async def receive_some(self, max_bytes: int) -> bytes | bytearray:
+        try:
+            data = await self._stream.receive_some(max_bytes)
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            await self._on_end()
+            raise
+        if not data:
+            await self._on_end()
+        return data
 
 
 class LocalServer:
@@ -62,7 +84,9 @@ class LocalServer:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(close_when_cancelled)
-                await TCPServer(self._app, self._config, WorkerContext(None), ConnectionState({}), cast(Any, stream))
+                context = WorkerContext(None)
+                watched = _WatchedStream(stream, context.terminated.set)  # Which ends the wait for a next request.
+                await TCPServer(self._app, self._config, context, ConnectionState({}), cast(Any, watched))
                 nursery.cancel_scope.cancel()
         except* Exception as errors:
             log.info("an HTTP connection failed: %s", type(first_cause(errors)).__name__)

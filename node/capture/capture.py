@@ -14,7 +14,7 @@ from peerloom.netflow.errors import UsageError
 from peerloom.node.capture.episode import Episode, Layout
 from peerloom.node.capture.journal import Journal, Track
 from peerloom.node.capture.options import DeviceOptions
-from peerloom.node.capture.spool.records import Position, segment_names, spool_folder
+from peerloom.node.capture.spool.records import Position, spool_folder
 from peerloom.node.capture.spool.writer import SpoolWriter
 from peerloom.node.capture.wishes import Erasure, Wishes
 from peerloom.node.sealing.players import player_id
@@ -39,8 +39,12 @@ class Capture:
         shelf: "Shelf | None" = None,
         options: DeviceOptions = DeviceOptions(),  # noqa: B008
         seams: "Seams | None" = None,
+        blocked: str = "",
     ) -> None:
-        """`consent=None` keeps what the player last chose."""
+        """`consent=None` keeps what the player last chose.
+
+        `blocked` is a reason why this process may not write the home. Until `unblock`, samples are dropped under it.
+        """
         if not isinstance(build, str) or len(build) > _BUILD_LENGTH_MAX:
             raise UsageError(f"build must be text of at most {_BUILD_LENGTH_MAX} characters")
         self.schema = schema  # Episodes that start after it is replaced follow the new one.
@@ -53,14 +57,37 @@ class Capture:
         self._layouts: dict[str, Layout] = {}
         self._backlog_bytes = 0
         self._wishes = Wishes(home, disk)
-        self._storing = threading.Lock()
+        self._storing = threading.RLock()
         row_bytes = max((stream.row_bytes for stream in schema.streams.values()), default=0)
         self._spool = SpoolWriter(spool_folder(home), disk, self._rng, now, options.spool_bytes, row_bytes)
-        self._spool.on_turn = self._turned
+        self._spool.on_turn, self._spool.blocked = self._turned, blocked
         self._journal = Journal(self._spool, self._rng, build, shelf)
-        self.consent = self._wishes.consent if consent is None else consent
-        if segment_names(spool_folder(home)):
-            self._journal.start_session()
+        self._follows_file = consent is None
+        self._consent = self._consent_stored = consent is None and self._wishes.consent
+        self._journal.allow(self._consent)
+        if consent is not None:
+            self.consent = consent
+        if not blocked:
+            self._journal.open()
+
+    @property
+    def blocked(self) -> str:
+        return self._spool.blocked
+
+    def unblock(self) -> None:
+        """The home is this process's from now on."""
+        with self._storing:
+            if not self._consent:
+                self._wishes.set_consent(False)  # First, so that a failure leaves it blocked, and nothing is sent.
+            self._journal.open()
+            self._store_consent()
+
+    def notice_withdrawal(self) -> None:
+        """An engine's client withdraws consent by deleting its file, which works while the daemon cannot answer."""
+        with self._storing:
+            if self._follows_file and self._consent and self._consent_stored and not self._wishes.consent:
+                self._consent = self._consent_stored = False
+                self._journal.allow(False)
 
     @property
     def consent(self) -> bool:
@@ -70,9 +97,10 @@ class Capture:
     def consent(self, given: bool) -> None:
         if given not in (True, False):  # The text "false", from a settings file, must not count as a yes.
             raise UsageError(f"consent must be True or False, not {given!r}")
-        self._consent = bool(given)
-        self._journal.allow(self._consent)
-        self._store_consent()
+        with self._storing:
+            self._consent = bool(given)
+            self._journal.allow(self._consent)
+            self._store_consent()
 
     @property
     def position(self) -> Position:
@@ -94,7 +122,8 @@ class Capture:
     def ask_erasure(self, player: str | None = None) -> str:
         """Leave the Device a lasting request to erase what `player`, or else everyone here, has recorded so far."""
         who = None if player is None else player_id(player)
-        return self._wishes.ask_erasure(Erasure(who, self._journal.forget(who)), self._rng)
+        until = None if self.blocked else self._journal.forget(who)
+        return self._wishes.ask_erasure(Erasure(who, until), self._rng)
 
     def catch_up(self) -> bool:
         """False while the spool has no room for the ending of an episode."""
@@ -102,9 +131,11 @@ class Capture:
 
     def maintain(self) -> None:
         """Slow work that a spare thread can take off `record`, and that a full disk has put off."""
+        self.notice_withdrawal()
         if self._consent:
             self._spool.prepare()
-            self._store_consent()
+            if not (self._follows_file and self._consent_stored):
+                self._store_consent()
         self._journal.catch_up()
 
     def status(self) -> dict[str, Any]:
@@ -122,9 +153,13 @@ class Capture:
 
     def _store_consent(self) -> None:
         with self._storing:
+            if self.blocked:
+                return
+            self._consent_stored = False
             if self._consent:
                 with contextlib.suppress(OSError):  # Nothing is sent until a later try succeeds.
                     self._wishes.set_consent(True)
+                    self._consent_stored = True
             else:
                 self._wishes.set_consent(False)
 

@@ -68,9 +68,11 @@ class Journal:
     def open_episodes(self) -> int:
         return len(self._open)
 
-    def start_session(self) -> None:
+    def open(self) -> None:
+        """Start to write the spool. What an earlier game left open in it was abandoned."""
         with self._lock:
-            self._owe(SESSION, b"", b"")
+            if self._spool.open():
+                self._owe(SESSION, b"", b"")
 
     def allow(self, consent: bool) -> None:
         with self._lock:

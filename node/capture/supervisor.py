@@ -78,6 +78,7 @@ class Supervisor:
         self._wanted, self._done = Wanted(options, os.getpid()), Done()
         self._process: subprocess.Popen[bytes] | None = None
         self._state = threading.Condition()
+        self._launched = False
         self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._leaving, self._gone = threading.Event(), threading.Event()
         self._threads = [
@@ -91,8 +92,14 @@ class Supervisor:
         return process.pid if process else None
 
     def start(self) -> None:
+        """Start the chores. The sidecar waits for `launch`."""
         for thread in self._threads:
             thread.start()
+
+    def launch(self) -> None:
+        with self._state:
+            self._launched = True
+            self._state.notify_all()
 
     def nudge(self) -> None:
         self._nudges.put(None)
@@ -120,7 +127,7 @@ class Supervisor:
 
     def stop(self, within_s: float) -> None:
         """Let the sidecar send for `within_s` at most. It loses nothing by being killed."""
-        if within_s > 0:
+        if within_s > 0 and self._launched:
             self._wanted.leave_within_s = within_s
             self._leaving.set()
             self.nudge()
@@ -168,8 +175,9 @@ class Supervisor:
                     self._nudges.get_nowait()
 
     def _supervise(self) -> None:
+        self._wait(lambda: self._launched, None)
         backoff = Backoff(0.2, 30.0)
-        while True:
+        while not self._gone.is_set():
             started = time.monotonic()
             try:
                 cause = f"it ended with code {self._run_once()}"

@@ -18,7 +18,7 @@ from peerloom.netflow.waking import Signal
 from peerloom.node.capture.link import Done, Wanted, line
 from peerloom.node.daemon.process import full_status, until_process_ends
 from peerloom.node.device.device import Device
-from peerloom.node.home import Home
+from peerloom.node.home import Home, remove_partial_files
 
 _REPORT_INTERVAL_S = 1.0
 _ORPHAN_S = 3.0  # How long it may go on sending after the game has died.
@@ -135,6 +135,7 @@ def main(home_path: str) -> NoReturn:
     try:
         if (wanted := hear()) is not None:
             with home.lock(_LOCK_WAIT_S):
+                remove_partial_files(home.path)
                 trio.run(serve, wanted)
     except (Exception, BaseExceptionGroup):
         logging.getLogger(__name__).exception("the sidecar stops")

@@ -1,15 +1,17 @@
 """Turns a release's steps into a checked version in a device's store. Nothing is stored until it has passed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import trio
 
-from peerloom.datavault.artifacts import fetch_artifact
+from peerloom.datavault.artifacts import join_chunks
 from peerloom.netflow.cid import check_cid
 from peerloom.netflow.errors import MalformedError, PeerloomError, UnreachableError
 from peerloom.netflow.peer import Peer
+from peerloom.node.home import remove_partial_files
 from peerloom.node.models import BadModelError, Version, VersionStore, apply_update, check_version
+from peerloom.node.releases.downloads import ChunkCache
 from peerloom.node.releases.format import Release, Step
 from peerloom.node.releases.intake import Intake
 from peerloom.node.releases.paths import cheapest_path
@@ -24,6 +26,10 @@ def applied(base: Version | None, step: Step, payload: bytes) -> Version:
     return version
 
 
+def _chunks_of(steps: Iterable[Step]) -> list[bytes]:
+    return [cid for step in steps if step.artifact for cid in step.artifact.chunks]
+
+
 class Builder:
     def __init__(self, folder: Path, peer: Peer, intake: Intake, sources: Callable[[], Sequence[bytes]]) -> None:
         self.store = VersionStore(folder, peer.seams.disk)
@@ -32,12 +38,16 @@ class Builder:
         self._peer = peer
         self._intake = intake
         self._sources = sources
+        self._chunks = ChunkCache(folder, peer)
+        remove_partial_files(folder)
 
     async def build(self, release: Release, target: str, *, checked: bool) -> None:
         """Have `target` in the store. `checked` says that a stored copy has passed on this device before.
 
         Raises MalformedError if what the studio signed is unusable. After any other error, trying again may work.
         """
+        listed = [step for each, _ in self._intake.ledger.releases.values() for step in each.steps]
+        await self._peer.seams.offload(self._chunks.prune, _chunks_of([*listed, *release.steps]))
         bases = (target, *(step.base for step in release.steps))
         held = {base for base in bases if base and self.store.has(base)}
         while (path := cheapest_path(release.steps, held, target)) is not None:
@@ -50,9 +60,15 @@ class Builder:
                     raise
                 self._peer.counters["release_path_failed"] += 1
                 held.remove(start)  # The stored copy may have rotted, so go round it.
+            except OSError:
+                # The payloads are still in memory, and the next try may need the room.
+                await self._peer.seams.offload(self._chunks.discard, _chunks_of(path))
+                raise
             else:
                 for step in path:
                     self.payloads.pop(step.cid, None)
+                arrived = [step for step in release.steps if step in path or step.target == target]
+                await self._peer.seams.offload(self._chunks.discard, _chunks_of(arrived))
                 return
         raise MalformedError("the release has no steps that lead to it")
 
@@ -95,7 +111,7 @@ class Builder:
         if step.artifact is None:
             return await self._intake.fetch_small(step.cid, self._sources())
         try:
-            payload = await fetch_artifact(self._peer, step.artifact)
+            payload = await join_chunks(step.artifact, self._chunks.get)
         except MalformedError as error:  # An edge's fault, and no reason to give the version up.
             raise UnreachableError(f"no edge gave a good copy: {error}") from error
         await self._peer.seams.offload(check_cid, step.cid, payload)

@@ -78,7 +78,7 @@ class SpoolReader:
         """Delete the segments before the cursor's. If a power cut took that one, those here may be newer, and stay."""
         names = segment_names(self._folder)
         for name in names[: names.index(cursor[0])] if cursor[0] in names else ():
-            with contextlib.suppress(OSError):  # Windows refuses while the game has it mapped. Next time, then.
+            with contextlib.suppress(OSError):  # Windows refuses while the game has it open. Next time, then.
                 (self._folder / name).unlink()
 
     def wipe(self, cursor: Position) -> None:

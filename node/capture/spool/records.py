@@ -1,7 +1,8 @@
 """The spool's format. The game appends records to segment files, and the sidecar reads them.
 
 A segment is made at its full size, as zeros. It is in use once it starts with MAGIC, and finished once a later
-one is in use. A record is a HEAD, then a payload. The head is written last, so zeros mean "nothing yet".
+one is in use. A record is a HEAD, then a payload. A head of zeros means "nothing yet", and a
+wrong checksum at the end of the newest segment may be a record that is still being written.
 """
 
 import os

@@ -46,8 +46,7 @@ def test_large_and_small_episodes_arrive_exactly(live, tmp_path):
         node.episode("frames").record(frame=frame)
         assert asyncio.run(asyncio.to_thread(node.flush, 120))
         assert np.array_equal(live.episodes("frames")[-1].columns["frame"], [frame]), "flush covers open episodes"
-        with pytest.raises(UsageError, match="in use by another game"):
-            MicroNode(live.network_file, tmp_path)
+
         status = cli_json("status", "--home", tmp_path)
         assert (status["running"], status["capture"]["samples"], status["device"]["outbox_shards"]) == (
             True,
