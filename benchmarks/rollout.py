@@ -1,14 +1,20 @@
 """Whether a bad model is rolled back by itself, and an equal one left alone.
 
-1,000 players have chances of winning from 20% to 95%, and each plays at most 20 episodes. The bad candidate passes
-the offline gate and takes 15 points from each player's chance. Settings are the defaults, and no time limit expires.
+A bad candidate passes the offline gate, and takes some points from each player's chance of winning. There are 1,000
+players, and settings are the defaults.
 
-The first rows drive the real cohort rule, test and state changes over 100 seeds. The last runs one seed end to end in
-simnet: real edges, devices, models and sealed shards, with the registry's own controller deciding.
+- 15 points: chances are from 20% to 95%, each player plays at most 20 episodes, and no time limit expires.
+- 5 points: the game is even, with chances from 25% to 75%. A player averages 10 episodes within `stage_seconds`, and
+  play goes on until the rollout ends.
+
+All rows but the last drive the real cohort rule, test and state changes over 100 seeds. The last runs one seed end to
+end in simnet: real edges, devices, models and sealed shards, with the registry's own controller deciding.
 """
 
+import itertools
 import random
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,11 +29,11 @@ from peerloom.node.releases.spec import RolloutSpec
 from peerloom.simnet import simulate
 from peerloom.trainer.candidate import Candidate, Score
 from peerloom.trainer.export.onnx_files import from_model
-from peerloom.trainer.rollout.comparison import Tally, Verdict
+from peerloom.trainer.rollout.comparison import Tally
 from peerloom.trainer.rollout.state import State, staged
 from tests.releasing import PROJECT, linear_onnx
 
-PLAYERS, EPISODES, LOSS = 1000, 20, 0.15
+PLAYERS, EPISODES, LOSS, SMALL_LOSS = 1000, 20, 0.15, 0.05
 EPISODE_S = 4.0
 STABLE, CANDIDATE = "0" * 64, "1" * 64
 
@@ -42,24 +48,37 @@ def skill(rng: random.Random) -> float:
     return rng.uniform(0.2, 0.95)
 
 
-def play_rules(seed: int, loss: float, players: int = PLAYERS) -> Ending:
+def even(rng: random.Random) -> float:
+    return rng.uniform(0.25, 0.75)
+
+
+def play_rules(
+    seed: int,
+    loss: float,
+    players: int = PLAYERS,
+    chance: Callable[[random.Random], float] = skill,
+    pace: float | None = None,
+) -> Ending:
+    """`pace` is a player's episodes within `stage_seconds`. With none, time stands still and `EPISODES` are played."""
     rng, spec = random.Random(seed), RolloutSpec(metric="won")
-    people = [(rng.randbytes(32), skill(rng)) for _ in range(players)]
-    turns = [*range(players)] * EPISODES
-    rng.shuffle(turns)  # So players are ahead of each other, and behind.
+    people = [(rng.randbytes(32), chance(rng)) for _ in range(players)]
     state, tally = State(Plan(STABLE)), None
-    for played, turn in enumerate(turns, start=1):
+    for played in itertools.count(1) if pace else range(1, players * EPISODES + 1):
+        now = played / players / pace * spec.stage_seconds if pace else 0.0
         if tally is None:
-            state, tally = staged(state, CANDIDATE, spec, lambda _: (), 0.0, rng), Tally(spec)
+            state, tally = staged(state, CANDIDATE, spec, lambda _: (), now, rng), Tally(spec)
             if state.plan.trial is None:
                 return Ending("everyone", played / players, 100)
             assigned = [choices(state.plan, secret, due=False)[0] for secret, _ in people]
+        turn = rng.randrange(players)  # So players are ahead of each other, and behind.
         version, unit = assigned[turn]
         tally.add(unit, version == CANDIDATE, rng.random() < people[turn][1] - loss * (version == CANDIDATE))
-        if played % 10 == 0:
-            verdict, _ = tally.verdict(state.plan.trial.percent, time_up=False, online=players)
-            if verdict is Verdict.WORSE:
-                return Ending("rolled back", played / players, state.plan.trial.percent)
+        if played % (players // 20 + 1) == 0:
+            percent = state.plan.trial.percent
+            time_up = now - state.stage_started >= tally.time_limit_s(percent)
+            verdict, _ = tally.verdict(percent, time_up=time_up, online=players)
+            if verdict and verdict.withdraws:
+                return Ending("rolled back", played / players, percent)
             tally = None if verdict else tally
     return Ending("undecided", EPISODES, state.plan.trial.percent)
 
@@ -108,6 +127,10 @@ def run() -> list[Row]:
     print(f"rolled back after a median of {np.median([ending.episodes for ending in caught]):.1f} episodes a player;")
     print(f"{sum(ending.percent == 5 for ending in caught)} never left the first stage;")
     print(f"{sum(ending.outcome == 'everyone' for ending in equal)} equal ones reached everyone")
+    slipped, passed = (
+        sum(play_rules(seed, loss, chance=even, pace=10).outcome == "everyone" for seed in range(100))
+        for loss in (SMALL_LOSS, 0.0)
+    )
     kept = sum(ending.outcome != "rolled back" for ending in equal)
     with tempfile.TemporaryDirectory() as folder:
         whole = play_end_to_end(Path(folder), PLAYERS, LOSS)
@@ -116,5 +139,7 @@ def run() -> list[Row]:
     return [
         Row("rollout: a model 15 points worse is rolled back", "of 100 seeds", len(caught), "limit", 95, 1, True),
         Row("rollout: an equal model is not rolled back", "of 100 seeds", kept, "limit", 95, 1, True),
+        Row("rollout: a model 5 points worse reaches everyone", "of 100 seeds", slipped, "limit", 5, 1),
+        Row("rollout: an equal model reaches everyone", "of 100 seeds", passed, "limit", 95, 1, True),
         Row("rollout: rollback end to end, 1,000 devices", "episodes a player", episodes, "limit", EPISODES, 1),
     ]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from peerloom.node.models.version import Version
 
 Z_95 = 1.96
-MATCH_TOLERANCE = 0.002  # In nats, accuracy or share of variance. A diff may cost this much, so it is still a match.
+MATCH_TOLERANCE = 0.002  # In nats, accuracy or share of variance. A score this much lower is still a match.
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Candidate:
     scores: dict[str, float] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     dataset_version: str = ""
+    is_final: bool = True  # False while the trainer may still do better on the data that it has.
 
 
 @dataclass(frozen=True)

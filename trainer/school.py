@@ -10,6 +10,7 @@ from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.peer import Peer
 from peerloom.node.studio import Studio
+from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import Registry
 from peerloom.trainer.timetable import Timetable
 
@@ -26,15 +27,19 @@ class School:
         self._studio = studio
         self._registry = registry
         self._timetable = Timetable(studio)
+        self._too_early: dict[str, Candidate] = {}  # Each waits for a better one, or to become final.
         self.datasets: dict[str, Any] = {}
 
     async def run(self, peer: Peer) -> None:
         while True:
             try:
                 busy = await self._studio.seams.offload(self._turn)
-                for name in [name for name in self._timetable.candidates if self._registry.accepts(name)]:
-                    await self._submit(peer, name)
+                for name, candidate in list(self._timetable.candidates.items()):
+                    if self._registry.accepts(name) and self._too_early.get(name) is not candidate:
+                        await self._submit(peer, name, candidate)
             except (StorageError, OSError, sqlite3.OperationalError) as error:  # Such as a full disk.
+                if self._timetable.is_out_of_step:
+                    raise
                 log.warning("training waits for the disk: %s", error)
                 busy = False
                 await trio.sleep(_DISK_RETRY_S)
@@ -52,10 +57,13 @@ class School:
         self.datasets = self._studio.catalog.status()
         return self._learns and self._timetable.turn()
 
-    async def _submit(self, peer: Peer, name: str) -> None:
+    async def _submit(self, peer: Peer, name: str, candidate: Candidate) -> None:
         learner = self._timetable.learners[name]
+        self._too_early.pop(name, None)
         try:
-            if (await self._registry.submit(peer, name, self._timetable.candidates[name], judge=learner.judge)).retry:
+            if (await self._registry.submit(peer, name, candidate, judge=learner.judge)).retry:
+                if not candidate.is_final:
+                    self._too_early[name] = candidate
                 return
         except (UnreachableError, RefusedError) as error:
             log.info("the release of %r waits for the edges: %s", name, error)

@@ -3,6 +3,7 @@
 One model's failure stops no other. Under torchrun it stops the process, since the other ranks would wait for ever.
 """
 
+import dataclasses
 import logging
 import os
 import shutil
@@ -20,6 +21,7 @@ from peerloom.trainer.candidate import Candidate
 
 if TYPE_CHECKING:
     from peerloom.trainer.learning import Learner
+    from peerloom.trainer.learning.retraining import Retraining
     from peerloom.trainer.learning.team import Team
     from peerloom.trainer.levels.learner import LevelLearner
 
@@ -45,9 +47,15 @@ class Timetable:
         self._team: Team | None = None
         self._in_turn = False
         self.learners: dict[str, Learner | LevelLearner] = {}
+        self.retrainings: dict[str, Retraining] = {}  # On the first rank, for each learner.
         self.candidates: dict[str, Candidate] = {}  # Each model's newest, until the caller removes it.
         self.reports: dict[str, dict[str, Any]] = {}
         self.is_over = False  # The first rank has stopped.
+
+    @property
+    def is_out_of_step(self) -> bool:
+        """Whether a turn failed under torchrun. The other ranks are then within it, and no collective call is safe."""
+        return self._team is not None and self._in_turn
 
     def join_team(self) -> None:
         """Under torchrun, wait for the other ranks."""
@@ -65,20 +73,24 @@ class Timetable:
         if courses is not None:
             self._enrol(courses)
             for name, (spec, _) in courses.items():
-                if not spec.generator or self._team is None or self._team.leads:  # A generator trains on one rank.
+                if not spec.generator or self._leads:  # A generator trains on one rank.
                     self._try_step(name, spec)
         self._in_turn = False
         return not all(learner.idle for learner in self.learners.values())
 
     def close(self) -> None:
-        if self._team is not None and self._in_turn:
-            return  # A collective call was cut short, so no other can be made. The last checkpoint stands.
+        if self.is_out_of_step:
+            return  # The last checkpoint stands.
         if self._team is not None and not self.is_over:
             self._agree(None)
         for name in list(self.learners):
             self._dismiss(name)
         if self._team is not None:
             self._team.leave()
+
+    @property
+    def _leads(self) -> bool:
+        return self._team is None or self._team.leads
 
     def _own_courses(self) -> Courses:
         trust = self._studio.trust.trust
@@ -126,20 +138,48 @@ class Timetable:
 
     def _step(self, name: str, spec: ModelSpec) -> None:
         if name not in self.learners:
-            self.reports.setdefault(name, {"state": "starting"})
-            from peerloom.trainer.learning import Learner
-            from peerloom.trainer.levels.learner import LevelLearner
+            self._start(name, spec)
+        retraining = self.retrainings.get(name)
+        if self._must_retrain(spec, retraining):
+            log.info("model %r has learned from erased samples, and is trained afresh", name)
+            self._dismiss(name, checkpoint=False)
+            self._start(name, spec, afresh=True)
+            retraining = self.retrainings.get(name)
+        learner = self.learners[name]
+        candidate, report = learner.step(), learner.status()
+        if retraining:
+            if candidate:
+                settings = candidate.settings | retraining.settings
+                self.candidates[name] = dataclasses.replace(candidate, settings=settings, is_final=False)
+            is_trained = report["state"] == "idle" or retraining.is_out_of_training_time
+            if is_trained and (waiting := self.candidates.get(name)) and not waiting.is_final:
+                self.candidates[name] = dataclasses.replace(waiting, is_final=True)
+            report |= retraining.status()
+        if learner.export_error:
+            report |= {"state": "failed", "error": f"it trains on, but cannot be exported: {learner.export_error}"}
+        self.reports[name] = report
 
-            studio, seed = self._studio, self._studio.seams.rng.randrange(2**31)
-            self.learners[name] = (LevelLearner if spec.generator else Learner)(
-                name, spec, studio.catalog, self._folder / name, project_folder=project_folder_of(studio), seed=seed
-            )
-        if candidate := self.learners[name].step():
-            self.candidates[name] = candidate
-        self.reports[name] = self.learners[name].status()
+    def _start(self, name: str, spec: ModelSpec, *, afresh: bool = False) -> None:
+        self.reports.setdefault(name, {"state": "starting"})
+        from peerloom.trainer.learning import Learner
+        from peerloom.trainer.learning.retraining import Retraining
+        from peerloom.trainer.levels.learner import LevelLearner
+
+        studio, folder, seed = self._studio, self._folder / name, self._studio.seams.rng.randrange(2**31)
+        if self._leads:  # The other ranks take its weights.
+            self.retrainings[name] = Retraining(spec, studio.catalog, folder, studio.seams, afresh=afresh)
+        self.learners[name] = (LevelLearner if spec.generator else Learner)(
+            name, spec, studio.catalog, folder, project_folder=project_folder_of(studio), seed=seed
+        )
+
+    def _must_retrain(self, spec: ModelSpec, retraining: "Retraining | None") -> bool:
+        """The first rank decides for all that train the model."""
+        is_due = retraining is not None and retraining.check()
+        return is_due if self._team is None or spec.generator else bool(self._team.gather([is_due])[0, 0])
 
     def _dismiss(self, name: str, *, checkpoint: bool = True) -> None:
         self.candidates.pop(name, None)
+        self.retrainings.pop(name, None)
         if learner := self.learners.pop(name, None):
             learner.close(checkpoint=checkpoint)
 

@@ -58,7 +58,7 @@ class Traceable(torch.nn.Module):
         return {name: tensor.numpy(force=True).copy() for name, tensor in named}
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
-        with self._evaluating(), torch.no_grad():
+        with self._evaluating(), torch.no_grad(), _full_precision(self._device):
             try:
                 results = [result.numpy(force=True) for result in self(self._tensors(inputs))]
             except (RuntimeError, TypeError, IndexError, ValueError, AttributeError) as error:
@@ -113,6 +113,28 @@ def _example(name: str, value: Any, floats: str) -> Array:
     rows: Array = array[np.arange(_EXAMPLE_SAMPLES) % len(array)]
     is_default = array.dtype == np.float64 and not isinstance(value, torch.Tensor)  # NumPy's, seldom the module's.
     return rows.astype(floats) if is_default else rows
+
+
+@contextlib.contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """Compute in float32 as ONNX Runtime does. By default a GPU rounds the inputs of a convolution to TF32's 10 bits.
+
+    The settings are the whole process's, so each is put back as it was.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    operations = cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.conv, mkldnn.rnn, mkldnn.matmul
+    reduced = [(each, each.fp32_precision) for each in operations if each.fp32_precision not in ("ieee", "none")]
+    try:
+        for operation, _ in reduced:
+            operation.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for operation, precision in reduced:
+            operation.fp32_precision = "none"  # It follows its backend's setting again, if that is what it did.
+            if operation.fp32_precision != precision:
+                operation.fp32_precision = precision
 
 
 @contextlib.contextmanager

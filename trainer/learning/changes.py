@@ -10,9 +10,9 @@ from peerloom.trainer.tasks.user_code import code_digest
 
 # The held-out share is among these because a model must not be judged on episodes that it has trained on.
 _NEW_MODEL = {"task", "stream", "inputs", "target", "history", "differences", "features", "network", "fields"}
-_NEW_MODEL |= {"benchmark", "training.held_out"}
+_NEW_MODEL |= {"benchmark", "training.held_out", "split_by"}
 _NEW_SAMPLES = {"reward", "discount", "bots", "buffers.by", "buffers.bins", "buffers.capacity", "buffers.memory_mb"}
-_NEW_SAMPLES |= {"buffer keys", "ranks"}
+_NEW_SAMPLES |= {"buffer keys", "ranks", "examples"}
 
 
 @dataclass(frozen=True)
@@ -42,4 +42,4 @@ def settings_of(examples: Examples, project_folder: Path, ranks: int) -> dict[st
 
 
 def change_between(old: dict[str, str], new: dict[str, str]) -> Change:
-    return Change(tuple(key for key in new if old.get(key) != new[key]))
+    return Change(tuple(key for key in new if old.get(key, "null") != new[key]))

@@ -4,6 +4,7 @@
     samples/RANK/GENERATION.npz  what one rank's buffers held then
     samples/RANK/rows/           their rows
     curves/                      TensorBoard files
+    run.msgpack                  when the weights were drawn afresh, and the last erasure before that
 
 Only `samples/` holds players' data. It can be deleted while no trainer runs, and is then read from the vault again.
 """
@@ -24,6 +25,7 @@ from peerloom.trainer.learning.team import Team
 from peerloom.trainer.tasks.examples import Array
 
 CHECKPOINT_FORMAT = 1
+CHECKPOINT_FILE = "checkpoint.npz"
 _HEADER = "_header"
 
 
@@ -37,7 +39,7 @@ class Header(Message):
 class Checkpoints:
     def __init__(self, folder: Path, team: Team) -> None:
         self._team, self._disk = team, Disk()
-        self._file, self._samples = folder / "checkpoint.npz", folder / "samples" / str(team.rank)
+        self._file, self._samples = folder / CHECKPOINT_FILE, folder / "samples" / str(team.rank)
         self.rows_folder = self._samples / "rows"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for other in (folder / "samples").glob("*"):

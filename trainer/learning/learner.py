@@ -216,9 +216,10 @@ class Learner(BaseLearner):
         resting = self.idle and self.feed.pace.phase is Phase.SHORT
         if not progress.unoffered or not (resting or (due and progress.looked_at >= settings.first_release_steps)):
             return None
-        version, samples = self._packager.pack(self._judging_rows())
+        if not (exported := self._try_export(lambda: self._packager.pack(self._judging_rows()), self._clock())):
+            return None
         dataset = self._catalog.commit(f"Training of {self.name}, at step {progress.improved_at}")
         progress.note_candidate()
         self._offered_at = self._clock()
         described = {key: msgspec.json.decode(value) for key, value in self._settings.items() if key != "fields"}
-        return Candidate(version, samples, dict(progress.scores), described, dataset.name)
+        return Candidate(*exported, dict(progress.scores), described, dataset.name)

@@ -3,6 +3,7 @@
 New data buys a number of training steps, and when they are spent the learner rests.
 """
 
+import functools
 import hashlib
 import logging
 import time
@@ -89,9 +90,10 @@ class LevelLearner(BaseLearner):
             self._train()
             if time.monotonic() > deadline:
                 return None
-        if plan.steps > plan.offered_at or self._progress.unoffered:
-            return self.offer()
-        self._state, self.idle = "idle", True
+        if (plan.steps > plan.offered_at or self._progress.unoffered) and (candidate := self.offer()):
+            return candidate
+        if plan.steps >= plan.due:
+            self._state, self.idle = "idle", True
         return None
 
     def status(self) -> dict[str, Any]:
@@ -130,6 +132,7 @@ class LevelLearner(BaseLearner):
         if library.erased:
             self._coach.replay.erase(np.array(library.erased))
             library.erased.clear()
+            self._progress.unoffered |= self._progress.unsettled  # A candidate that waits carries examples.
         if library.read != self._counted and len(library.examples):
             if self._counted is None:  # Seqs do not outlast a restart, since a rebuilt catalog numbers shards anew.
                 examples = max(len(library.examples) - plan.examples, 0)
@@ -150,10 +153,14 @@ class LevelLearner(BaseLearner):
         if plan.steps >= self._saved_at + CHECKPOINT_EVERY_STEPS:
             self.checkpoint()
 
-    def offer(self) -> Candidate:
-        """The averaged weights as they are now."""
+    def offer(self) -> Candidate | None:
+        """The averaged weights as they are now, unless they cannot be exported."""
         plan, progress = self._plan, self._progress
-        version, samples = self._packager.pack(self._referee.legend, self.library.examples)
+        pack = functools.partial(self._packager.pack, self._referee.legend, self.library.examples)
+        plan.offered_at, progress.unoffered = plan.steps, True
+        if not (exported := self._try_export(pack, time.monotonic())):
+            return None
+        version, samples = exported
         score = self.judge(version)
         assert score is not None
         progress.scores = score.means()
@@ -162,7 +169,6 @@ class LevelLearner(BaseLearner):
             self._losses.clear()
         dataset = self._catalog.commit(f"Training of {self.name}, at step {plan.steps}")
         progress.note_candidate()
-        plan.offered_at = plan.steps
         self.checkpoint()
         settings = {"task": self.spec.task, "steps": plan.steps, "width": self._settings.width}
         return Candidate(version, samples, dict(progress.scores), settings, dataset.name)

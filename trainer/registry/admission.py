@@ -1,24 +1,26 @@
-"""How a candidate becomes a version: the offline gate, the diff, and its first place in the plan. This blocks."""
+"""How a candidate becomes a version: through the gate, into the log, and to its first place in the plan. This blocks."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-from msgspec.structs import replace
 
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.seams import Seams
 from peerloom.node.model_spec import MODEL_NAME
-from peerloom.node.models import Version, check_version
+from peerloom.node.models import check_version
 from peerloom.node.releases.format import Scheduled
+from peerloom.node.releases.spec import RolloutSpec
 from peerloom.trainer.candidate import Candidate, Score
 from peerloom.trainer.registry.book import Book
+from peerloom.trainer.registry.erasures import erasure_note, honours_more
+from peerloom.trainer.registry.gate import Gate, Judge
 from peerloom.trainer.registry.history import Record
-from peerloom.trainer.rollout.state import State, made_stable, scheduled, staged
+from peerloom.trainer.rollout.state import State, chosen_by_hand, hold_reason, made_stable, scheduled, staged
 
-Judge = Callable[[Version], Score | None]
+if TYPE_CHECKING:
+    from peerloom.trainer.diffs import Diff
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Terms:
 class Decision:
     reason: str
     released: bool = False
-    retry: bool = False  # A rollout or a pin is in the way. Submit the newest candidate once the registry accepts.
+    retry: bool = False  # A rollout or a hold is in the way, or it is not final. Submit the newest candidate later.
     refused: bool = False  # It failed the offline gate, or was rolled back before.
     version: str | None = None  # What nodes hold, which a lossy diff makes differ from the candidate's hash.
     release: int | None = None
@@ -43,10 +45,11 @@ class Decision:
     state: dict[str, Any] = field(default_factory=dict)  # Which versions are live afterwards, and where.
 
 
-def obstacle(state: State) -> str:
-    """Why the trainer's candidates must wait, if they must."""
-    if state.hold:
-        return f"the model was {state.hold} by hand; `model pin --off` lets candidates through again"
+def obstacle(model: str, state: State, spec: RolloutSpec) -> str:
+    """Why the trainer's candidates must wait, if they must. They may challenge what a person released, in play."""
+    can_challenge = state.hold == "released" and spec.metric is not None and spec.stages[0] < 100
+    if not can_challenge and (reason := hold_reason(model, state)):
+        return reason
     return f"version {state.plan.trial.version[:12]} is still rolling out" if state.plan.trial else ""
 
 
@@ -74,18 +77,28 @@ def admit(
             return early
     if terms is None and (twin := _withdrawn_twin(book, model, candidate)):
         return Decision(f"version {twin[:12]}, from the same data and settings, was rolled back", refused=True)
-    live = book.weights.version(model, before.plan.stable) if before.plan.stable else None
-    passed, verdict, score = _gate(candidate.version, live, None if terms and terms.force else judge)
-    if not passed:
-        return Decision(verdict, refused=True)
-    record = record or _recorded(book, model, candidate, live, score)
+    stable = before.plan.stable
+    live = book.weights.version(model, stable) if stable else None
+    judge = None if terms and terms.force else judge
+    retrained = terms is None and honours_more(book.history, model, candidate.settings, stable)
+    gate = Gate(judge, live is not None, judge(live) if judge and live else None, retrained and candidate.is_final)
+    score = gate.score(book.weights.version(model, record.hash) if record else candidate.version)
+    if not gate.passes(score):
+        waits = retrained and not candidate.is_final
+        return Decision(gate.reason(score), retry=waits, refused=not waits)
+    if record is None:
+        base = None if retrained else live  # A diff would keep part of the old weights.
+        hint = book.history.record(model, stable).hint if stable else 1.0
+        diff, score = gate.compress(candidate, score, base, book.spec(model).diffs, hint)
+        record = _recorded(book, model, candidate, stable, diff, score)
+    verdict = gate.reason(score)
     with book.editing(model) as state:
         known = book.history.find(model, record.hash)
         if early := _settled(book, model, state, known, terms):
             return early
         if terms is None and state.plan.stable != before.plan.stable:
             return Decision("the stable version changed while this one was judged", retry=True)
-        terms = terms or Terms()
+        by_hand, terms = terms is not None, terms or Terms()
         new, inputs_of = (None if known else record), book.inputs_of(model, record)
         if terms.register_only:
             entry = book.append(model, "register", verdict, state, record=new)
@@ -94,11 +107,13 @@ def admit(
                 model, "schedule", verdict, scheduled(state, Scheduled(record.hash, terms.at)), record=new
             )
         else:
-            state = replace(state, hold=None)
+            state = chosen_by_hand(state, record.hash) if by_hand else state
             if terms.everyone:
                 state = made_stable(state, record.hash, inputs_of)
             else:
                 state = staged(state, record.hash, book.spec(model).rollout, inputs_of, seams.now(), seams.rng)
+            if retrained:
+                verdict += f"; {erasure_note(candidate.settings, everyone=state.plan.trial is None)}"
             entry = book.append(model, "publish", verdict, state, record=new)
     size = new.origin.size if new else 0
     return Decision(verdict, not terms.register_only, version=record.hash, release=entry.number, payload_bytes=size)
@@ -116,7 +131,7 @@ def _settled(book: Book, model: str, state: State, record: Record | None, terms:
         if record.hash in book.history.withdrawn(model) and not (terms and terms.force):
             return Decision(f"version {record.hash[:12]} was rolled back before", refused=True, version=record.hash)
     if terms is None:
-        return Decision(obstacle(state), retry=True) if obstacle(state) else None
+        return Decision(why, retry=True) if (why := obstacle(model, state, book.spec(model).rollout)) else None
     if not terms.register_only:
         check_unpinned(model, state)
     return None
@@ -131,36 +146,19 @@ def _withdrawn_twin(book: Book, model: str, candidate: Candidate) -> str | None:
     return None
 
 
-def _gate(version: Version, live: Version | None, judge: Judge | None) -> tuple[bool, str, Score | None]:
-    if live is None:
-        return True, "the first version", None
-    ours, theirs = (judge(version), judge(live)) if judge else (None, None)
-    if ours is None and theirs is not None:
-        return False, "it cannot be scored on held-out data, since its inputs or outputs are not the model's", None
-    if ours is None or theirs is None:
-        return True, "not compared on held-out data", ours
-    scores = f"held-out score {ours.value:.4g} against the stable version's {theirs.value:.4g}"
-    return ours.at_least(theirs), scores, ours
-
-
-def _recorded(book: Book, model: str, candidate: Candidate, live: Version | None, score: Score | None) -> Record:
-    from peerloom.trainer.diffs import Fidelity, make_diff  # Loads onnx, which the other orders do without.
-
-    spec = book.spec(model).diffs
-    samples = None if spec.lossless else candidate.samples
-    hint = book.history.record(model, live.hash).hint if live else 1.0
-    diff = make_diff(live, candidate.version, samples, Fidelity(spec.kl_max, spec.rms_max), int8=spec.int8, hint=hint)
+def _recorded(
+    book: Book, model: str, candidate: Candidate, parent: str | None, diff: "Diff", score: Score | None
+) -> Record:
+    """`score` is that of the diff's result. It replaces what the candidate says of itself in the same measures."""
     version = diff.version
     if known := book.history.find(model, version.hash):
         return known
     check_version(version)
     try:
-        scores = {
-            str(name): float(value) for name, value in (candidate.scores or (score.means() if score else {})).items()
-        }
+        stated = {str(name): float(value) for name, value in candidate.scores.items()}
     except (TypeError, ValueError) as error:
         raise UsageError(f"each score must be a number: {error}") from error
-    parent = live.hash if live else None
+    scores = stated | (score.means() if score else {})
     return Record(
         book.weights.add(None if diff.is_snapshot else parent, version, diff.payload),
         parent,

@@ -4,9 +4,10 @@ import logging
 
 from peerloom.node.studio import Studio
 from peerloom.trainer.registry.book import Book
+from peerloom.trainer.registry.erasures import erasure_note, honours_more
 from peerloom.trainer.registry.history import Action, Entry
-from peerloom.trainer.rollout.comparison import Comparison, Tally, Verdict
-from peerloom.trainer.rollout.state import staged, without_trial
+from peerloom.trainer.rollout.comparison import Comparison, Goal, Tally
+from peerloom.trainer.rollout.state import State, staged, without_trial
 from peerloom.trainer.rollout.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,8 @@ class Controller:
 
     def look(self, entry: Entry) -> Tally:
         watch = self._watches.setdefault(entry.model, Watch(entry.model))
-        tally = watch.tally(self._studio.catalog, self._book.spec(entry.model), entry.state.plan)
+        goal = self._goal(entry.model, entry.state)
+        tally = watch.tally(self._studio.catalog, self._book.spec(entry.model), entry.state.plan, goal)
         self.comparisons[entry.model] = tally.comparison
         return tally
 
@@ -32,20 +34,32 @@ class Controller:
         model, trial, seams = entry.model, entry.state.plan.trial, self._studio.seams
         assert trial is not None
         tally = self.look(entry)
-        limit_s = tally.spec.stage_seconds
+        limit_s = tally.time_limit_s(trial.percent)
         time_up = seams.now() - entry.state.stage_started >= limit_s and in_touch_s >= min(limit_s, CATCH_UP_S)
         verdict, comparison = tally.verdict(trial.percent, time_up=time_up, online=online)
         if verdict is None:
             return
         with self._book.editing(model) as state:
-            if state.plan.trial != trial:
+            if state.plan.trial != trial or self._goal(model, state) is not tally.goal:
                 return  # Someone has stepped in.
-            if verdict is Verdict.WORSE:
+            settings, reason = self._book.history.record(model, trial.version).settings, verdict.value
+            retrained = honours_more(self._book.history, model, settings, state.plan.stable)
+            if verdict.withdraws:
                 state, withdrawn = without_trial(state), trial.version
             else:
                 inputs_of = self._book.inputs_of(model)
                 state, withdrawn = staged(state, trial.version, tally.spec, inputs_of, seams.now(), seams.rng), None
+                if retrained and state.plan.trial is None:
+                    reason += f"; {erasure_note(settings, everyone=True)}"
             action: Action = "rollback" if withdrawn else "promote"
-            self._book.append(model, action, verdict.value, state, withdrawn=withdrawn, comparison=comparison)
+            self._book.append(model, action, reason, state, withdrawn=withdrawn, comparison=comparison)
         self.comparisons.pop(model)
-        log.info("%s of version %s of %r: %s", action, trial.version[:12], model, verdict.value)
+        log.info("%s of version %s of %r: %s", action, trial.version[:12], model, reason)
+
+    def _goal(self, model: str, state: State) -> Goal:
+        history, trial = self._book.history, state.plan.trial
+        assert trial is not None
+        if state.hold and trial.version != state.chosen:
+            return Goal.BEAT
+        retrained = honours_more(history, model, history.record(model, trial.version).settings, state.plan.stable)
+        return Goal.COME_NEAR if retrained else Goal.MATCH

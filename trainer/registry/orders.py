@@ -8,7 +8,7 @@ from peerloom.node.releases.format import Scheduled
 from peerloom.trainer.registry.admission import check_future, check_unpinned
 from peerloom.trainer.registry.book import Book
 from peerloom.trainer.registry.history import Entry
-from peerloom.trainer.rollout.state import FALLBACK, made_stable, rolled_back, scheduled, staged
+from peerloom.trainer.rollout.state import FALLBACK, chosen_by_hand, made_stable, rolled_back, scheduled, staged
 
 BY_HAND = "by hand"
 
@@ -27,7 +27,7 @@ def promote(book: Book, seams: Seams, model: str, version: str | None, everyone:
         if version is None or version == plan.stable:
             live = f"everyone already runs {plan.stable[:12]}" if plan.stable else "no version is live"
             raise UsageError(f"{model!r} has nothing to promote: {live}; name another version with --version")
-        state, inputs_of = replace(state, hold=None), book.inputs_of(model)
+        state, inputs_of = chosen_by_hand(state, version), book.inputs_of(model)
         if everyone:
             state = made_stable(state, version, inputs_of)
         else:
@@ -43,7 +43,7 @@ def roll_back(book: Book, model: str, to: str | None) -> Entry:
         state, withdrawn = rolled_back(state, book.inputs_of(model), to)
         if state.plan.scheduled and state.plan.scheduled.version == withdrawn:
             state = scheduled(state, None)
-        state = replace(state, hold=state.hold or "rolled back")
+        state = replace(state, hold="pinned" if state.hold == "pinned" else "rolled back")
         return book.append(model, "rollback", BY_HAND, state, withdrawn=withdrawn)
 
 
@@ -61,7 +61,8 @@ def pin(book: Book, model: str, version: str | None) -> Entry:
 def unpin(book: Book, model: str) -> Entry:
     last = book.known(model)
     with book.editing(model) as state:
-        return book.append(model, "unpin", BY_HAND, replace(state, hold=None)) if state.hold else last
+        free = replace(state, hold=None, chosen=None)
+        return last if free == state else book.append(model, "unpin", BY_HAND, free)
 
 
 def schedule(book: Book, seams: Seams, model: str, version: str | None, at: float | None) -> Entry:

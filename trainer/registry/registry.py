@@ -20,11 +20,12 @@ from peerloom.node.releases.protocol import HEARTBEAT_EVERY_S
 from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import orders
-from peerloom.trainer.registry.admission import Decision, Judge, Terms, admit, obstacle
+from peerloom.trainer.registry.admission import Decision, Terms, admit, obstacle
 from peerloom.trainer.registry.backup import Backup
 from peerloom.trainer.registry.book import Book
 from peerloom.trainer.registry.controller import Controller
 from peerloom.trainer.registry.courier import Courier
+from peerloom.trainer.registry.gate import Judge
 from peerloom.trainer.registry.history import Entry
 from peerloom.trainer.registry.reports import describe, describe_comparison, describe_record, describe_state
 
@@ -69,7 +70,7 @@ class Registry:
 
     def accepts(self, name: str) -> bool:
         """Whether nothing was in the way of the trainer's candidates a moment ago."""
-        return name not in self._last or not obstacle(self._last[name].state)
+        return name not in self._last or not obstacle(name, self._last[name].state, self._book.spec(name).rollout)
 
     async def promote(
         self, peer: Peer, name: str, version: str | None = None, *, everyone: bool = False

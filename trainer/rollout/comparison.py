@@ -4,6 +4,9 @@ The unit is the player: one player's episodes are alike, so they are averaged in
 out only at fixed looks, each when the count of episodes has grown by 40%, and every look of every stage gets an
 equal share of alpha. By the union bound all of them hold together, however often anyone asks and whenever the
 stage stops. Each is a t interval, so it is exact only for normal means; the variance floor guards small cohorts.
+
+Large groups may also end a stage by Wald's sequential test of "as good" against "worse by the tolerance", which needs
+about half the episodes. A model that is worse by the tolerance ever passes it with a chance of 1 / `odds` at most.
 """
 
 import enum
@@ -18,8 +21,22 @@ from peerloom.node.releases.spec import RolloutSpec
 LOOKS = tuple(round(20 * 1.4**look) for look in range(40))  # From 20 episodes to 10 million.
 PLAYERS_MIN = 3  # In each group.
 EPISODES_PER_PLAYER_MAX = 100  # One busy or hostile player cannot use up the looks.
-SATURATED_EPISODES = 8  # From here, differences in skill outweigh luck, and only more players narrow the interval.
-TOLERANCE_SPREADS = 0.2
+SEQUENTIAL_PLAYERS_MIN = 30  # In each group. From here their variance is known well enough for Wald's test.
+SATURATED_EPISODES = 4  # A player. From here, a wider stage narrows the interval sooner than more episodes would.
+TOLERANCE_DEVIATIONS = 0.1  # 5 points in an even game.
+RETRAINED_TOLERANCES = 2  # How much worse a model may be that was trained afresh after an erasure.
+# The last stage may outlast its time limit while the tolerance is less than `DECISIVE_ERRORS` standard errors.
+DECISIVE_ERRORS = 5
+EXTENSION_PLAYERS_MIN = 300  # With fewer, even many episodes seldom make up for differences in skill. A guess.
+EXTENSION_MAX = 8  # Times the limit.
+
+
+class Goal(enum.Enum):
+    """What a candidate must do to replace the stable version."""
+
+    MATCH = enum.auto()
+    BEAT = enum.auto()  # A person released the stable version.
+    COME_NEAR = enum.auto()  # The stable version has learned from erased samples.
 
 
 class Verdict(enum.Enum):
@@ -27,8 +44,14 @@ class Verdict(enum.Enum):
 
     WORSE = "it does worse than the stable version"
     NOT_WORSE = "a loss beyond the tolerance is ruled out"
+    BETTER = "it beats the version that was released by hand"
+    NOT_BETTER = "it has not beaten the version that was released by hand"
     NEEDS_PLAYERS = "the cohort is too small to decide"
     TIME_UP = "the stage's time ran out with no sign of harm"
+
+    @property
+    def withdraws(self) -> bool:
+        return self in (Verdict.WORSE, Verdict.NOT_BETTER)
 
 
 class Comparison(Message):
@@ -43,6 +66,7 @@ class Comparison(Message):
     candidate_players: int
     control_players: int
     episodes: int
+    standard_error: float = 0.0  # Of the difference.
 
 
 def t_quantile(tail: float, freedom: int) -> float:
@@ -54,8 +78,8 @@ def t_quantile(tail: float, freedom: int) -> float:
 class Tally:
     """One stage's outcomes. The same episodes in the same order give the same looks, so a restart changes nothing."""
 
-    def __init__(self, spec: RolloutSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: RolloutSpec, goal: Goal = Goal.MATCH) -> None:
+        self.spec, self.goal = spec, goal
         self.episodes = 0
         self.comparison: Comparison | None = None  # At the latest look, or at the first that showed harm.
         self._groups: tuple[dict[bytes, list[float]], ...] = ({}, {})  # Control, cohort: count, sum, sum of squares.
@@ -75,18 +99,30 @@ class Tally:
         if self.episodes in LOOKS and not self._harmful(self.comparison):
             self.comparison = self._compare(self.spec.alpha / 2 / len(LOOKS) / max(1, len(self.spec.stages) - 1))
 
+    def time_limit_s(self, percent: float) -> float:
+        """The stage before everyone goes on for longer where more episodes may still settle it."""
+        seen = self.comparison
+        can_grow = self.players >= EXTENSION_PLAYERS_MIN and self.episodes < EPISODES_PER_PLAYER_MAX / 2 * self.players
+        is_vague = seen is not None and 0 < seen.tolerance < DECISIVE_ERRORS * seen.standard_error
+        return self.spec.stage_seconds * (EXTENSION_MAX if self._is_last(percent) and can_grow and is_vague else 1)
+
     def verdict(self, percent: float, *, time_up: bool, online: int) -> tuple[Verdict | None, Comparison | None]:
         """None means wait. `online` is how many devices the edges count."""
-        seen = self.comparison
-        last = not any(percent < stage < 100 for stage in self.spec.stages)
+        seen, last = self.comparison, self._is_last(percent)
         if self._harmful(seen):
             return Verdict.WORSE, seen
-        if seen is not None and self._gains(seen)[0] > -seen.tolerance:
+        if last and self.goal is Goal.BEAT:
+            if seen is not None and self._gains(seen)[0] > 0:
+                return Verdict.BETTER, seen
+            return Verdict.NOT_BETTER if time_up else None, seen
+        if seen is not None and self._rules_out_loss(seen):
             return Verdict.NOT_WORSE, seen
         if time_up and last:
             # One more test, made once, spends the half of alpha that the looks keep for errors in the other direction.
+            # A loss that is nearer to none than to the tolerance does not count.
             final = self._compare(self.spec.alpha / 2)
-            return (Verdict.WORSE, final) if self._harmful(final) else (Verdict.TIME_UP, seen)
+            if final is not None and self._harmful(final) and sum(self._gains(final)) < -final.tolerance:
+                return Verdict.WORSE, final
         if time_up:
             return Verdict.TIME_UP, seen
         heard_from_most = self.players >= max(1, online / 2)
@@ -94,11 +130,26 @@ class Tally:
             return Verdict.NEEDS_PLAYERS, seen
         return None, seen
 
+    def _is_last(self, percent: float) -> bool:
+        return not any(percent < stage < 100 for stage in self.spec.stages)
+
     def _gains(self, seen: Comparison) -> tuple[float, float]:
-        return (seen.low, seen.high) if self.spec.direction == "higher" else (-seen.high, -seen.low)
+        """The interval, turned so that higher is better, and raised by the loss that the goal allows."""
+        low, high = (seen.low, seen.high) if self.spec.direction == "higher" else (-seen.high, -seen.low)
+        allowed = RETRAINED_TOLERANCES * seen.tolerance if self.goal is Goal.COME_NEAR else 0
+        return low + allowed, high + allowed
 
     def _harmful(self, seen: Comparison | None) -> bool:
         return seen is not None and self._gains(seen)[1] < 0
+
+    def _rules_out_loss(self, seen: Comparison) -> bool:
+        low, high = self._gains(seen)
+        if low > -seen.tolerance:
+            return True
+        if min(seen.candidate_players, seen.control_players) < SEQUENTIAL_PLAYERS_MIN:
+            return False
+        odds = 4 / self.spec.alpha  # The test when time is up needs the rest of alpha.
+        return seen.tolerance * ((low + high) / 2 + seen.tolerance / 2) > math.log(odds) * seen.standard_error**2
 
     def _compare(self, tail: float) -> Comparison | None:
         fewest = min(map(len, self._groups))
@@ -114,7 +165,8 @@ class Tally:
         tolerance = self.spec.tolerance
         if tolerance is None:
             count, total, squares = tables[0].sum(axis=0)
-            tolerance = TOLERANCE_SPREADS * math.sqrt(max(0.0, squares / count - (total / count) ** 2))
+            tolerance = TOLERANCE_DEVIATIONS * math.sqrt(max(0.0, squares / count - (total / count) ** 2))
         means = float(cohort.mean()), float(control.mean())
         bounds = float(difference - half), float(difference + half)
-        return Comparison(self.spec.metric or "", *means, *bounds, tolerance, len(cohort), len(control), self.episodes)
+        counts = len(cohort), len(control), self.episodes
+        return Comparison(self.spec.metric or "", *means, *bounds, tolerance, *counts, error)

@@ -17,15 +17,32 @@ FALLBACK = "fallback"  # In place of a version: let the game's own code answer.
 PREVIOUS_MAX = 16  # How far repeated rollbacks reach. An older version can still be named.
 
 InputsOf = Callable[[str], object]  # Equal for two versions that need the same inputs.
-Hold = Literal["pinned", "rolled back"]
+Hold = Literal["pinned", "rolled back", "released"]
 
 
 class State(Message):
     plan: Plan = field(default_factory=Plan)
     previous: tuple[Hash, ...] = ()  # Former stable versions, newest first.
     stage_started: float = 0.0
-    hold: Hold | None = None  # Why the trainer's candidates must wait.
+    hold: Hold | None = None  # What a person did that keeps the stable version from the trainer's candidates.
     snapshots: tuple[Step, ...] = ()  # Those that the release lists to shorten its chains.
+    chosen: Hash | None = None  # The version that a person last released. It is held once it is stable.
+
+
+def hold_reason(model: str, state: State) -> str | None:
+    """What the hold means, and how to end it."""
+    if state.hold is None:
+        return None
+    if state.hold == "released":
+        rule = "the stable version was released by hand, so it stays unless a candidate beats it on `rollout.metric`"
+    else:
+        rule = f"the model was {state.hold} by hand, so the trainer's candidates wait"
+    return f"{rule}; `peerloom model pin {model} --off` lets the trainer go on"
+
+
+def chosen_by_hand(state: State, version: str) -> State:
+    """Note that a person releases `version`. While it is on trial, a stable version that was held stays held."""
+    return replace(state, chosen=version, hold="released" if state.hold else None)
 
 
 def made_stable(state: State, version: str, inputs_of: InputsOf, *, discard: bool = False) -> State:
@@ -38,8 +55,10 @@ def made_stable(state: State, version: str, inputs_of: InputsOf, *, discard: boo
             earlier.append(old)
     scheduled = None if plan.scheduled and plan.scheduled.version == version else plan.scheduled
     previous = tuple(old for old in (*replaced, *state.previous) if old != version)
+    by_hand = version == state.chosen or scheduled != plan.scheduled  # Only people schedule.
+    hold: Hold | None = "pinned" if state.hold == "pinned" else "released" if by_hand else None
     plan = Plan(version, None, scheduled, tuple(earlier[:EARLIER_MAX]))
-    return replace(state, plan=plan, previous=previous[:PREVIOUS_MAX])
+    return replace(state, plan=plan, previous=previous[:PREVIOUS_MAX], hold=hold)
 
 
 def staged(state: State, version: str, spec: RolloutSpec, inputs_of: InputsOf, now: float, rng: random.Random) -> State:

@@ -4,7 +4,7 @@ from peerloom.datavault.datasets import Catalog
 from peerloom.node.model_spec import ModelSpec
 from peerloom.node.releases.cohorts import unit_prefix
 from peerloom.node.releases.format import Plan
-from peerloom.trainer.rollout.comparison import Tally
+from peerloom.trainer.rollout.comparison import Goal, Tally
 
 
 class Watch:
@@ -12,17 +12,17 @@ class Watch:
 
     def __init__(self, model: str) -> None:
         self._model = model
-        self._watching: tuple[bytes, ModelSpec] | None = None
+        self._watching: tuple[bytes, ModelSpec, Goal] | None = None
         self._tally: Tally | None = None
         self._seq = 0
 
-    def tally(self, catalog: Catalog, spec: ModelSpec, plan: Plan) -> Tally:
+    def tally(self, catalog: Catalog, spec: ModelSpec, plan: Plan, goal: Goal) -> Tally:
         trial, metric = plan.trial, spec.rollout.metric
         assert trial is not None
-        if self._tally is None or self._watching != (trial.stage_id, spec):
-            if self._watching is None or self._watching[1] != spec:
+        if self._tally is None or self._watching != (trial.stage_id, spec, goal):
+            if self._watching is None or self._watching[1:] != (spec, goal):
                 self._seq = 0  # Otherwise a new stage's episodes all lie ahead, and the past need not be read again.
-            self._watching, self._tally = (trial.stage_id, spec), Tally(spec.rollout)
+            self._watching, self._tally = (trial.stage_id, spec, goal), Tally(spec.rollout, goal)
         prefix = unit_prefix(trial)
         for seq, _, context, outcome in catalog.endings(spec.stream, after=self._seq) if metric else ():
             self._seq = seq
