@@ -1,4 +1,4 @@
-"""How a candidate becomes a version: through the gate, into the log, and to its first place in the plan. This blocks."""
+"""How a candidate becomes a version: through the gate, into the log, and to its place in the plan. This blocks."""
 
 import math
 from dataclasses import dataclass, field
