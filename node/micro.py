@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import errno
 import logging
+import math
 import os
 import threading
 import time
@@ -182,12 +183,11 @@ class MicroNode:
         if not isinstance(timeout, Real | None):  # `forget("ada")` must not erase everyone.
             raise UsageError(f"timeout must be a number of seconds; name a player as forget(player={timeout!r})")
         try:
+            if self._capture.blocked:
+                return self._forget_from_outside(timeout, player)
             request = self._capture.ask_erasure(player)
         except OSError as error:
             log.warning("the request to be forgotten could not be stored, and must be made again: %s", error)
-            return False
-        if self._capture.blocked:
-            log.warning("the request to be forgotten is stored, and the instance that uses the home carries it out")
             return False
         accepted = self._supervisor.erase(timeout)
         if lost := secrets_lost(self.home):
@@ -222,6 +222,16 @@ class MicroNode:
             raise UsageError("the node is closed")
         if os.getpid() != self._pid:
             raise UsageError("this node belongs to the parent process; open one with a home of its own after the fork")
+
+    def _forget_from_outside(self, timeout_s: float | None, player: str | None) -> bool:
+        """As `peerloom forget` does, for an instance that does not have the home."""
+        from peerloom.node.device.erasing import forget_in, knows_player
+
+        if self._capture.blocked == "read_only":
+            raise OSError(errno.EROFS, "the home is read-only")
+        found = player is None or knows_player(self._home, player)
+        accepted = forget_in(self._home, player, math.inf if timeout_s is None else timeout_s)
+        return found and accepted and not secrets_lost(self.home)
 
     def _check_role(self) -> None:
         home = self._home

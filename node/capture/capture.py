@@ -122,8 +122,7 @@ class Capture:
     def ask_erasure(self, player: str | None = None) -> str:
         """Leave the Device a lasting request to erase what `player`, or else everyone here, has recorded so far."""
         who = None if player is None else player_id(player)
-        until = None if self.blocked else self._journal.forget(who)
-        return self._wishes.ask_erasure(Erasure(who, until), self._rng)
+        return self._wishes.ask_erasure(Erasure(who, self._journal.forget(who)), self._rng)
 
     def catch_up(self) -> bool:
         """False while the spool has no room for the ending of an episode."""

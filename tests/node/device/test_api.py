@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import msgspec
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -155,8 +156,31 @@ def test_broken_requests_stop_nothing(api):
             assert status in connection.recv(4096)[:20]
     assert api.post("/record", content=b'{"stream": "steps", "columns": {"pair": ' + b"[" * 10**5).status_code == 400
     assert record(api, "frames", samples=[{}] * 10_000)["error"] == "too_large"
+    assert "values" in record(api, samples=[{}] * 10**6)["message"]
     assert api.get("/nothing").json()["error"] == "not_found"
     assert api.get("/status").json()["role"] == "micro"
+
+
+def test_closed_connections_and_abandoned_waits_free_their_slots(api):
+    head = f"HTTP/1.1\r\nHost: localhost\r\nAuthorization: {api.headers['authorization']}\r\n\r\n"
+    daemon = psutil.Process(api.process.pid)
+
+    def connections():
+        return sum(each.laddr.port == api.base_url.port for each in daemon.net_connections("tcp"))
+
+    before = connections()
+    for path in [
+        "",
+        "/v1/consent",
+        "/v1/models/echo?timeout=3600&newer_than=" + str(api.get("/models/echo").json()["version"]),
+    ] * 10:
+        with socket.create_connection((api.base_url.host, api.base_url.port), timeout=120) as connection:
+            if path:
+                connection.sendall(f"GET {path} {head}".encode())
+            if path == "/v1/consent":
+                assert b"200" in connection.recv(4096)[:20]
+    assert api.get("/consent").status_code == 200
+    wait_for(lambda: connections() <= before + 1, timeout=45)  # Less than the server's own idle timeout.
 
 
 JSON = st.recursive(
