@@ -56,7 +56,7 @@ def with_probes(version: Version) -> tuple[Version, Session]:
     return dataclasses.replace(version, probes=probes), session
 
 
-def run_probes(session: Session, ranges: Ranges) -> dict[str, Array]:
+def run_probes(session: Session, ranges: Ranges, count: int = PROBES) -> dict[str, Array]:
     """Every output on the probes. Each node narrows them in the same steps, until the model takes them.
 
     One range for a whole input can be too wide for a part of it, such as a column that indexes a short table.
@@ -64,16 +64,16 @@ def run_probes(session: Session, ranges: Ranges) -> dict[str, Array]:
     ports = session.signature.inputs
     for bounds in (ranges, {}):
         with contextlib.suppress(BadModelError):
-            outputs = session.run_feed(probe_inputs(ports, bounds))
+            outputs = session.run_feed(probe_inputs(ports, bounds, count))
             if not any(np.isnan(values).all() for values in outputs.values() if np.size(values)):
                 return outputs
-    return session.run_feed(probe_inputs(ports, {port.name: (0, 0) for port in ports}))
+    return session.run_feed(probe_inputs(ports, {port.name: (0, 0) for port in ports}, count))
 
 
-def probe_inputs(ports: Sequence[Port], ranges: Ranges) -> dict[str, Array]:
+def probe_inputs(ports: Sequence[Port], ranges: Ranges, count: int = PROBES) -> dict[str, Array]:
     inputs = {}
     for port in ports:
-        shape = (PROBES, *(_FREE_LENGTH if length < 0 else length for length in port.shape))
+        shape = (count, *(_FREE_LENGTH if length < 0 else length for length in port.shape))
         if math.prod(shape) > 2**27:
             raise BadModelError(f"input {port.name!r} has too many axes of any length")
         shares = np.frombuffer(hashlib.shake_128(port.name.encode()).digest(math.prod(shape)), np.uint8) / 256

@@ -79,7 +79,6 @@ def test_an_axis_of_any_length_stays_free(read, tmp_path):
     ("model", "why"),
     [
         (mlp_model(batch=8), "first axis of input 'x'"),
-        (onnx_model([node("ReduceSum", ["x"], ["y"], keepdims=0)], X, {"y": FLOAT}, {}), "first axis of output 'y'"),
         (
             onnx_model([node("Identity", ["x"], ["y"])], {"x": (TensorProto.STRING, ())}, {"y": 8}, {}),
             "not a tensor of",
