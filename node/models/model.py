@@ -1,10 +1,12 @@
 """The model as a game sees it: a function from named inputs to named outputs, which is never in the middle of a swap.
 
-The fallback answers when there is no version, when no version takes these inputs, when the inputs have drifted, and
-when inference fails or gives NaN. With no fallback, drift is only reported, and the other cases raise.
+The fallback answers when there is no version, when no version takes these inputs or gives this build's outputs,
+when the inputs have drifted, and when inference fails or gives NaN. With no fallback, drift is only reported, and
+the other cases raise.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from math import isfinite
 from typing import Any
@@ -41,12 +43,13 @@ class Model:
 
     @property
     def loaded(self) -> Loaded | None:
-        """The assigned version's session, for a caller that must make several calls on one version."""
+        """The session of the newest version that fits, for a caller that must make several calls on one version."""
         return next(iter(self._slot.current.choices), None)
 
     def __call__(self, /, **inputs: Any) -> Any:
         """Answer one sample, given with no batch axis. Inputs that the model does not take are ignored."""
         slot = self._slot
+        slot.calls += 1
         offer = slot.current
         misfit: UsageError | None = None
         for loaded in offer.choices:
@@ -67,7 +70,7 @@ class Model:
             except UsageError as error:
                 misfit = misfit or error
         else:
-            return self._give_way(offer, misfit or NoModelError(NOT_ARRIVED))(**inputs)
+            return self._give_way(offer, misfit or NoModelError(offer.misfit or NOT_ARRIVED))(**inputs)
 
         reason = None
         self._unwatched -= 1
@@ -94,7 +97,7 @@ class Model:
 
         if loaded.state:
             self._state = {port.name: np.array([outputs[source]], port.dtype) for port, source, _ in loaded.state}
-        if misfit or reason or slot.reason or loaded is not slot.answering:
+        if misfit or reason or slot.reason or loaded is not slot.noted:
             slot.note(offer, loaded, reason or _behind(misfit))
         return outputs
 
@@ -103,6 +106,7 @@ class Model:
 
         State is not carried: pass it as an input, or it starts at zero. The fallback is called once for each sample.
         """
+        self._slot.calls += 1
         offer = self._slot.current
         misfit: UsageError | None = None
         for loaded in offer.choices:
@@ -112,7 +116,7 @@ class Model:
             except UsageError as error:
                 misfit = misfit or error
         else:
-            return _call_rows(self._give_way(offer, misfit or NoModelError(NOT_ARRIVED)), columns)
+            return _call_rows(self._give_way(offer, misfit or NoModelError(offer.misfit or NOT_ARRIVED)), columns)
         far = loaded.bounds.why_most_far(feed)
         reason = self._watch(far, weight=len(next(iter(feed.values()))))
         if reason and self.fallback:
@@ -172,10 +176,19 @@ class Model:
     def _give_way(self, offer: Offer, error: PeerloomError) -> Fallback:
         self._slot.note(offer, None, str(error))
         if self.fallback is None:
-            cause = error if offer.choices else self._slot.load_error or f"{error}: give a fallback, or wait() for one"
+            cause = (
+                error
+                if offer.choices
+                else self._slot.load_error or offer.misfit or f"{error}: give a fallback, or wait() for one"
+            )
             raise type(error)(f"model {self.name!r} cannot answer: {cause}") from None
         self._slot.fallback_calls += 1
-        return self.fallback
+        return functools.partial(self._watched_fallback, offer, self.fallback) if offer.withheld else self.fallback
+
+    def _watched_fallback(self, offer: Offer, fallback: Fallback, /, **inputs: Any) -> Any:
+        answer = fallback(**inputs)
+        self._slot.fallback_answered(offer, answer)
+        return answer
 
 
 def _behind(misfit: UsageError | None) -> str | None:

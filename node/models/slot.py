@@ -3,9 +3,10 @@
 A swap replaces one attribute, so a call runs wholly on the old version or wholly on the new.
 """
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from peerloom.node.models.drift import Bounds
 from peerloom.node.models.inputs import sample_converter
+from peerloom.node.models.outputs import ExpectedOutputs
 from peerloom.node.models.session import Session
 from peerloom.node.models.store import Assignment
 from peerloom.node.models.version import Version
@@ -55,20 +57,33 @@ class Loaded:
 class Offer:
     assignment: Assignment | None = None
     choices: tuple[Loaded, ...] = ()  # A call takes the first whose inputs it has.
+    misfit: str | None = None  # Why the assigned version's outputs would break this build, so that it is no choice.
+    withheld: tuple[Loaded, ...] = ()  # Where no version fits what the build has had: all of them.
 
 
 class Slot:
-    def __init__(self, name: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, name: str, expected: ExpectedOutputs, on_change: Callable[[], None]) -> None:
         self.name = name
+        self.expected = expected
+        self.has_fallback = False
+        self.stated: tuple[str | None] | None = None  # What an engine that runs the model itself says that it runs.
         self.current = self.newest = Offer()  # They differ while the game holds its version.
         self.answering: Loaded | None = None  # None while the fallback answers.
+        self.noted: Loaded | None = None  # As `answering`, but None from a swap until the first call after it.
         self.reason: str | None = NOT_ARRIVED  # Why the assigned version is not answering, or is in doubt.
         self.load_error: str | None = None
+        self.calls = 0  # Answered by a version or by the fallback.
         self.fallback_calls = 0
         self.changed = threading.Condition()
         self._holds = 0
         self._warned = False
         self._on_change = on_change
+
+    @property
+    def running(self) -> str | None:
+        """The hash of the version that the game plays with, or None while its fallback answers."""
+        answering = self.answering
+        return self.stated[0] if self.stated else answering.hash if answering else None
 
     def offer(self, offer: Offer) -> None:
         with self.changed:
@@ -93,23 +108,35 @@ class Slot:
                 self._warned = True
                 log.warning("model %r: %s", self.name, reason)
             self.reason = reason
+            if answering and answering is not self.noted:
+                self.expected.answered(answering.session.signature)
+            self.noted = answering
             if answering is not self.answering:
                 self.answering = answering
                 self._on_change()
                 self.changed.notify_all()
 
+    def fallback_answered(self, offer: Offer, answer: object) -> None:
+        """A game that makes do with its fallback's answer can take a withheld version that gives all of that answer."""
+        if offer is self.newest and isinstance(answer, Mapping) and answer:
+            signature = offer.withheld[0].session.signature
+            with contextlib.suppress(TypeError, ValueError):  # It holds something that is no array.
+                if not any(signature.lacks_output(name, np.shape(value)) for name, value in answer.items()):
+                    self.expected.start_over([each.session.signature for each in offer.withheld])
+                    self.offer(Offer(offer.assignment, offer.withheld))
+
     def status(self) -> dict[str, Any]:
         with self.changed:
             assignment, waiting = self.current.assignment, self.newest.assignment
             return {
-                "version": self.answering.hash if self.answering else None,
+                "version": self.running,
                 "assigned": assignment.version if assignment else None,
                 "release": assignment.release if assignment else None,
                 "waiting": waiting.version if waiting and waiting != assignment else None,
                 "held": self._holds > 0,
-                "fallback": self.answering is None,
+                "fallback": self.running is None,
                 "fallback_calls": self.fallback_calls,
-                "reason": self.load_error or self.reason,
+                "reason": self.load_error or self.current.misfit or self.reason,
             }
 
     def _swap(self) -> None:
@@ -121,6 +148,6 @@ class Slot:
         same = [choice for choice in choices[1:] if behind and choice.required == behind.required]
         self.answering = next(iter(same or choices), None)
         self.reason = self.reason if same else None if choices else NOT_ARRIVED
-        self.current = self.newest
+        self.current, self.noted = self.newest, None
         self._on_change()
         self.changed.notify_all()

@@ -5,7 +5,7 @@ Its probes and input ranges travel with it but are outside the hash, so the same
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -25,6 +25,7 @@ WEIGHT_BYTES_MAX = 2**30  # 268M float32 parameters, far more than a game runs o
 GRAPH_BYTES_MAX = 16 * 2**20
 TENSORS_MAX = 16384
 SAMPLE_VALUES_MAX = 2**24  # In the inputs of one sample. A 1080p colour frame has 6M.
+_LEGEND = ("legend", "uint8")  # A level generator's vocabulary. It grows with training, and only Peerloom reads it.
 
 Dtype = Literal[
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
@@ -64,6 +65,29 @@ class Signature(wire.Message):
     def required(self) -> tuple[Port, ...]:
         """The inputs that a game must give: all but carried state."""
         return tuple(port for port in self.inputs if port.name not in self.state)
+
+    @property
+    def game_outputs(self) -> tuple[Port, ...]:
+        """The outputs that a game may rely on: all but those that Peerloom reads for it, such as carried state."""
+        return tuple(p for p in self.outputs if p.name not in self.state.values() and (p.name, p.dtype) != _LEGEND)
+
+    def lacks_output(self, name: str, shape: tuple[int, ...] | None = None, dtype: str | None = None) -> str | None:
+        """Why code that reads such an output would fail with this signature, if it would."""
+        port = next((port for port in self.outputs if port.name == name), None)
+        if port is None:
+            return f"there is no output {name!r}"
+        if shape is not None and not Port(name, port.dtype, shape).fits(port.shape):
+            return f"output {name!r} has shape {list(port.shape)}, not {list(shape)}"
+        if dtype is not None and ("float" in dtype) != ("float" in port.dtype):
+            return f"output {name!r} is {port.dtype}, not {dtype}"
+        return None
+
+    def lacks_outputs(self, ports: Iterable[Port]) -> str | None:
+        return next(filter(None, (self.lacks_output(port.name, port.shape, port.dtype) for port in ports)), None)
+
+    def replaces(self, old: "Signature") -> bool:
+        """Whether it takes the same inputs as `old` and gives all its outputs, so that no build needs `old`."""
+        return self.required == old.required and not self.lacks_outputs(old.game_outputs)
 
     def zero_state(self, count: int) -> dict[str, Array]:
         return {p.name: np.zeros((count, *p.shape), p.dtype) for p in self.inputs if p.name in self.state}

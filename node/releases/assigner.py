@@ -132,11 +132,11 @@ class Assigner:
         before = self.assignments.get(release.model)
         for version, unit in self._choices(release):
             if self._is_ready(release, version):
-                by_inputs = {release.signatures[version].required: version}
+                kept, signatures = [version], release.signatures
                 for other in (release.plan.stable, *release.plan.earlier):
                     if other and (self._is_ready(release, other) or (before and other in before.earlier)):
-                        by_inputs.setdefault(release.signatures[other].required, other)
-                return Assignment(version, release.number, unit, tuple(by_inputs.values())[1 : 1 + EARLIER_MAX])
+                        kept += [] if any(signatures[each].replaces(signatures[other]) for each in kept) else [other]
+                return Assignment(version, release.number, unit, tuple(kept[1 : 1 + EARLIER_MAX]))
         return replace(before, unit=b"") if before and before.release != release.number else before
 
     async def _assign(self) -> bool:

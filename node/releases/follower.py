@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,12 @@ _SAVE_HEARTBEAT_EVERY_S = 240.0
 class Follower:
     def __init__(self, folder: Path, peer: Peer, on_change: Callable[[], None]) -> None:
         self._peer = peer
-        self._on_change = on_change
         self._intake = Intake(folder / "releases.bin", peer)
         self._ledger = self._intake.ledger
         self._builder = Builder(folder, peer, self._intake, self._sources)
-        self._assigner = Assigner(folder, peer, self._intake, self._builder, self._changed)
-        self._assigned = Signal()
+        self._assigner = Assigner(folder, peer, self._intake, self._builder, on_change)
+        self._in_game: dict[str, str] = {}  # The version that the game runs, by model.
+        self._changed = Signal()
         self._edge: bytes | None = None  # Set once it has answered.
         self._patience_s = PATIENCE_S
         self._saved_at = -math.inf
@@ -56,6 +56,13 @@ class Follower:
                     backoff.reset()
                 tried.append(edge)
 
+    def report_running(self, models: Mapping[str, Mapping[str, Any]]) -> None:
+        """Have edges count what the game runs, which need not be what it was assigned. `models` is a Shelf's status."""
+        running = {name: status["version"] for name, status in models.items() if status["version"]}
+        if running != self._in_game:
+            self._in_game = running
+            self._changed.fire()
+
     def status(self) -> dict[str, Any]:
         member = self._peer.trust.trust.member(self._edge) if self._edge else None
         return {
@@ -71,13 +78,8 @@ class Follower:
         own = [edge.key for edge in trust.edges if edge.key in (self._peer.key, self._edge)]
         return list(dict.fromkeys([*own, *self._peer.edges()]))
 
-    def _changed(self) -> None:
-        self._assigned.fire()
-        self._on_change()
-
     def _running(self) -> dict[str, str]:
-        assignments = self._assigner.assignments
-        return {name: assignments[name].version for name in self._ledger.releases if name in assignments}
+        return {name: self._in_game[name] for name in self._ledger.releases if name in self._in_game}
 
     async def _follow(self, edge: bytes) -> bool:
         """Follow until the feed breaks or the edge is given up. Returns whether it answered."""
@@ -120,6 +122,8 @@ class Follower:
                 self._saved_at = now
                 await self._intake.save()
         self._assigner.update(admitted.release, payloads)
+        if admitted.release:  # Only models with a release are reported.
+            self._changed.fire()
         if admitted.older:  # The request said what is held here, so an honest edge sends only what is newer.
             self._intake.blame(edge, "release_replayed")
         return not admitted.older and self._peer.trust.trust.member(edge) is not None
@@ -129,9 +133,9 @@ class Follower:
         assert request.session is not None
         reported = request.running
         while True:
-            assigned = self._assigned.next
+            changed = self._changed.next
             if self._running() == reported:
-                await assigned.wait()
+                await changed.wait()
             await trio.sleep(self._peer.seams.rng.uniform(1.0, 2.0))
             if (running := self._running()) != reported:
                 with contextlib.suppress(PeerloomError):

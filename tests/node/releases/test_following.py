@@ -25,6 +25,10 @@ async def test_a_diff_arrives_with_its_release_and_the_game_runs_it(tmp_path, au
         assert not devices[0].part.status()["stale"]
         answer = Shelf(devices[0].home / "models").model("bot")(x=np.eye(16, dtype=np.float32)[0])
         assert np.array_equal(answer["y"], weight(2)[0])
+        for device in devices:
+            shelf = Shelf(device.home / "models")
+            shelf.model("bot")
+            device.part.report_running(shelf.status())
         await until(lambda: world.registry.status()["bot"]["adoption"] == {version: 3})
         await devices[0].stop()
         await until(lambda: world.registry.status()["bot"]["adoption"] == {version: 2})
