@@ -122,6 +122,8 @@ async def test_a_network_too_small_to_judge_does_not_wait_for_ever(tmp_path, aut
         version = (await world.submit(linear(1), "judged")).version
         await trio.sleep(35)
         assert world.registry.status()["judged"]["trial"]["percent"] == 25
+        await trio.sleep(20)
+        assert world.registry.status()["judged"]["trial"]["percent"] == 50
         await until(lambda: world.registry.status()["judged"]["live"] == {version: 100}, 10)
         assert "time ran out" in world.registry.log("judged")[0]["reason"]
 

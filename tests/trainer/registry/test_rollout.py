@@ -49,7 +49,7 @@ def test_an_equal_model_survives_any_number_of_looks_in_a_small_uneven_network(d
         levels, activity = [rng.random() for _ in range(40)], [rng.lognormvariate(0, 1) for _ in range(40)]
         for player in rng.choices(range(40), activity, k=400):
             tally.add(bytes([player]), player < 10, draw(rng, levels[player]))
-        condemned += tally.verdict(25, time_up=True, online=40)[0] is Verdict.WORSE
+        condemned += tally.verdict(50, time_up=True, online=40)[0] is Verdict.WORSE
     assert condemned <= 5
 
 
@@ -78,7 +78,7 @@ def test_one_busy_player_does_not_widen_a_stage_in_a_large_network():
         tally.add(b"first", False, 1.0)
     assert tally.verdict(5, time_up=False, online=500)[0] is None
     assert tally.verdict(5, time_up=False, online=1)[0] is Verdict.NEEDS_PLAYERS
-    assert tally.verdict(25, time_up=False, online=1)[0] is None
+    assert tally.verdict(50, time_up=False, online=1)[0] is None
 
 
 @pytest.mark.parametrize(("tail", "freedom", "exact"), [(0.025, 2, 4.303), (0.025, 10, 2.228), (0.0005, 40, 3.551)])
