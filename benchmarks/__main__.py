@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 import benchmarks
-from benchmarks.harness import SkippedError, rows_of
+from benchmarks.harness import Row, SkippedError, rows_of
 
 NAMES = sorted(
     module.name
@@ -26,7 +26,7 @@ KEYS = ("name", "unit", "ours", "peer_name", "peer", "ratio", "target", "met")
 @click.option("--json", "as_json", is_flag=True, help="Print the rows as one JSON list.")
 @click.option("--all", "everything", is_flag=True, help=f"Also run the long ones: {', '.join(LONG)}.")
 def main(names: tuple[str, ...], everything: bool, as_json: bool) -> None:
-    """Run the named benchmarks, or all but the long ones, each beside its peer."""
+    """Run the named benchmarks, or all but the long ones, each beside its peer. Exits with 1 if a target is missed."""
     rows = []
     for name in names or [name for name in NAMES if everything or name not in LONG]:
         click.echo(f"running {name}", err=True)
@@ -38,7 +38,12 @@ def main(names: tuple[str, ...], everything: bool, as_json: bool) -> None:
             click.echo(f"skipped {name}: {reason}", err=True)
     if as_json:
         click.echo(json.dumps([{key: getattr(row, key) for key in KEYS} for row in rows], indent=2))
-        return
+    else:
+        print_table(rows)
+    sys.exit(not all(row.met for row in rows))
+
+
+def print_table(rows: list[Row]) -> None:
     table = Table(*KEYS)
     for row in rows:
         ours, peer, ratio, target = (f"{figure:.4g}" for figure in (row.ours, row.peer, row.ratio, row.target))

@@ -1,16 +1,20 @@
-"""Time added to a game step by recording it, beside Minari's DataCollector.
+"""Time added to a game step by recording it, beside Minari's DataCollector and MCAP's Python writer.
 
-Both wrap the same environment, play the same random actions with no pause, and are timed by the same code: the
+All wrap the same environment, play the same random actions with no pause, and are timed by the same code: the
 wrapped step less the game's own. Ours is the Gymnasium wrapper on a MicroNode with default settings, whose sidecar
 seals and uploads to a real edge meanwhile; a run that drops a sample fails. Minari gets the better of its HDF5 and
 Arrow formats for each figure. "Worst" is the slowest step of a run, with the reset after it, as the
 median of five runs. An episode's end is the median of the steps that end one, their own sample included.
+
+MCAP gets the step's raw bytes as one message, and the best of no compression, LZ4 and zstd for each figure. It checks
+no value, and a crash of the game loses the chunk that it holds in memory. We check each value against the schema, and
+hand each sample to the system before the step returns. Our compression and encryption run in the sidecar.
 """
 
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import Row, run_script
+from benchmarks.harness import Row, peer_python, run_script
 from benchmarks.peers.minari_capture import RUNS, make, measure
 from benchmarks.support.minari_peer import MINARI, minari_python
 from peerloom.node import MicroNode
@@ -24,6 +28,8 @@ GAMES = {
     "Atari": ("ale_py:ALE/MsPacman-v5", 1000),
 }
 END_US_MAX = 50
+MCAP = "MCAP 1.7"
+MCAP_PACKAGES = ["mcap==1.7.*", "gymnasium==1.4.0", "ale-py==0.12.1", "minigrid"]
 
 
 def ours(name: str, steps: int) -> dict[str, float]:
@@ -45,7 +51,9 @@ def run() -> list[Row]:
     rows = []
     for game, (name, steps) in GAMES.items():
         peer, our = run_script(minari_python(), "minari_capture.py", name, steps), ours(name, steps)
+        mcap = run_script(peer_python(MCAP_PACKAGES), "mcap_capture.py", name, steps)
         rows += [
+            Row(f"capture: mean step, {game}", "µs", our["mean"], MCAP, mcap["mean"], 2),
             Row(f"capture: median step, {game}", "µs", our["median"], MINARI, peer["median"], 4),
             Row(f"capture: worst step, {game}", "µs", our["worst"], MINARI, peer["worst"], 20),
             Row(f"capture: episode's end, {game}", "µs", our["end"], "limit", END_US_MAX, 1),

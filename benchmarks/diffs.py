@@ -1,4 +1,6 @@
-"""Coded bytes of ten successive releases of four models, beside NNC at equal fidelity.
+"""Coded bytes of ten successive releases of each model, beside NNC at equal fidelity.
+
+The models that the codec was tuned on have one mean, and the others another.
 
 Both codecs take each difference against what their own nodes hold. Fidelity is the mean KL divergence from the
 checkpoint, on test samples that our codec never sees. For every release NNC is given the test samples to find its
@@ -18,7 +20,7 @@ from collections.abc import Callable
 
 from benchmarks.harness import Row
 from benchmarks.support import nnc
-from benchmarks.support.checkpoints import RECIPES, RELEASES, Series, series
+from benchmarks.support.checkpoints import OTHERS, RECIPES, RELEASES, TUNED_ON, Series, series
 from peerloom.node.models import Version, apply_update
 from peerloom.node.models.version import Arrays
 from peerloom.trainer.diffs import Fidelity, make_diff
@@ -62,7 +64,7 @@ def nnc_sizes(peer: nnc.Nnc, checkpoints: Series, judges: list[Callable], kls: t
 
 
 def run() -> list[Row]:
-    rows, means = [], []
+    rows, means = [], {}
     with nnc.started() as peer:
         for name in RECIPES:
             checkpoints = series(name)
@@ -71,7 +73,7 @@ def run() -> list[Row]:
             judges = [divergence_from(target, checkpoints.test) for target in checkpoints.versions[1:]]
             sizes, kls, encode_s, apply_s = zip(*our_releases(checkpoints, judges), strict=True)
             ours, theirs = statistics.mean(sizes), statistics.mean(nnc_sizes(peer, checkpoints, judges, kls))
-            means.append((ours, theirs))
+            means[name] = ours, theirs
             apply_ms = statistics.median(apply_s) * 1e9 / first.parameters
             rows += [
                 Row(f"diffs: {name}", "bytes", ours, nnc.NAME, theirs, 1),
@@ -82,5 +84,7 @@ def run() -> list[Row]:
                 Row(f"diffs: {name}, encode", "s", statistics.median(encode_s), "default release period", 20, 1),
                 Row(f"diffs: {name}, apply", "ms per million parameters", apply_ms, "limit", APPLY_MS_MAX, 1),
             ]
-    ours, theirs = map(statistics.geometric_mean, zip(*means, strict=True))
-    return [Row("diffs: geometric mean of four models", "bytes", ours, nnc.NAME, theirs, 2), *rows]
+    for label, group in (("models that the codec was tuned on", TUNED_ON), ("other models", OTHERS)):
+        ours, theirs = map(statistics.geometric_mean, zip(*(means[name] for name in group), strict=True))
+        rows.append(Row(f"diffs: geometric mean of {label}", "bytes", ours, nnc.NAME, theirs, 2))
+    return rows

@@ -2,8 +2,9 @@
 
 The models are published to a real network, with input ranges, so every check of a call is on. We are given samples as
 a game has them: arrays with no batch axis, and Python numbers. Both peers are given inputs that are already batched and
-of the right type, and their outputs are not unpacked. torch runs in inference mode on one thread, which is its fastest
-for one sample. The three take turns, and each figure is the median of the turns' mean times.
+of the right type, and their outputs are not unpacked. ONNX Runtime gets the faster of a plain `run` and what we use:
+inputs and outputs that are bound once, with each sample copied in. torch runs in inference mode on one thread, which
+is its fastest for one sample. They take turns, and each figure is the median of the turns' mean times.
 """
 
 import statistics
@@ -57,16 +58,30 @@ def compare(model: Model, module: nn.Module, version: Version, inputs: dict[str,
     played = [{name: c[row] if c.ndim > 1 else c[row].item() for name, c in inputs.items()} for row in range(CALLS)]
     batched = [{name: column[row : row + 1] for name, column in inputs.items()} for row in range(CALLS)]
     tensors = [{name: torch.tensor(value) for name, value in sample.items()} for sample in batched]
+    bound, binding = {name: array.copy() for name, array in batched[0].items()}, session.io_binding()
+    results = session.run(names, bound)
+    for bind, arrays in ((binding.bind_input, bound), (binding.bind_output, dict(zip(names, results, strict=True)))):
+        for name, array in arrays.items():
+            bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+
+    def run_bound(sample: dict) -> None:
+        for name, array in bound.items():
+            array[...] = sample[name]
+        session.run_with_iobinding(binding)
+
     contenders = [
         (lambda sample: model(**sample), played),
         (lambda sample: session.run(names, sample), batched),
+        (run_bound, batched),
         (lambda sample: module(**sample), tensors),
     ]
     with torch.inference_mode():
         turns = [[mean_us(*contender) for contender in contenders] for _ in range(TURNS)]
     assert model.version == version.hash
     assert model.status()["fallback_calls"] == 0
-    ours, bare, eager = map(statistics.median, zip(*turns, strict=True))
+    assert np.allclose(results[1][0], model(**played[-1])["probabilities"], atol=1e-5)
+    ours, unbound, bound_us, eager = map(statistics.median, zip(*turns, strict=True))
+    bare = min(unbound, bound_us)
     allowed = bare + max(ALLOWED_US, ALLOWED_SHARE * bare)
     name = f"inference: {model.name}"
     return [

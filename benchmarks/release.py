@@ -6,7 +6,10 @@ That covers export, the check against torch, the diff, signing, the log, transfe
 Each figure is the median of five releases, 20 AdamW steps apart. One row gives no samples, so the diff is lossless
 like Flower's transfer. The other gives held-out samples, and spends time on making the diff small. Its
 first release has no earlier search to start from.
-Flower's round sends the same number of float32 weights to four clients, which reply with nothing.
+
+Flower's push server (`start_server`) sends the same number of float32 weights straight to four clients, which reply
+with nothing. It exports, signs and checks nothing, and has no TLS. Flower has deprecated it for the SuperLink, but a
+round there is mostly two polling sleeps, so this is Flower at its fastest.
 """
 
 import contextlib
@@ -66,16 +69,8 @@ def on_loopback(folder: Path) -> tuple[float, float]:
 
 
 def run() -> list[Row]:
-    python = flower_python()
-    link_s, server_s = (
-        statistics.median(run_script(python, "flower_round.py", kind, 997_088, rounds))
-        for kind, rounds in (("superlink", 3), ("server", RELEASES))
-    )
+    peer_s = statistics.median(run_script(flower_python(), "flower_round.py", 997_088, RELEASES))
     with tempfile.TemporaryDirectory() as folder:
         lossless_s, small_s = on_loopback(Path(folder))
-    name = "release: publish to active on 4 clients"
-    return [
-        Row(name, "s", lossless_s, f"{FLOWER} SuperLink round", link_s, 10),
-        Row(f"{name}, small diff", "s", small_s, f"{FLOWER} SuperLink round", link_s, 10),
-        Row(name, "s", lossless_s, f"{FLOWER} deprecated server", server_s, 1),
-    ]
+    name, peer = "release: publish to active on 4 clients", f"{FLOWER} push server"
+    return [Row(name, "s", lossless_s, peer, peer_s, 1), Row(f"{name}, small diff", "s", small_s, peer, peer_s, 1)]

@@ -4,6 +4,9 @@ Each side serves random bytes from memory, and the clock starts once the two are
 another with `fetch_blob`, which checks each against its CID. Bitswap fetches the same sizes as files of its default
 256 KiB blocks. The stream is one long stock stream with no requests and no checks, its best case.
 Every figure is the best of three runs.
+
+The ciphers differ. Two Peerloom nodes run Noise with AES-GCM, which this processor has in hardware, and py-libp2p
+offers only ChaCha20-Poly1305. Part of the lead is the cipher's, and is lost with another libp2p implementation.
 """
 
 import json

@@ -1,6 +1,6 @@
-"""Times Flower's rounds on loopback: weights go to four clients, which load them and reply with nothing.
+"""Times rounds of Flower's push server on loopback: weights go to four clients, which load them and reply with nothing.
 
-Usage: flower_round.py superlink|server PARAMETERS ROUNDS. Prints each round's seconds, after one for warming up.
+Usage: flower_round.py PARAMETERS ROUNDS. Prints each round's seconds, after one for warming up.
 """
 
 import contextlib
@@ -16,48 +16,6 @@ from pathlib import Path
 
 CLIENTS = 4
 BIN = Path(sys.executable).parent
-
-PROJECT = """
-[project]
-name = "rounds"
-version = "1.0.0"
-dependencies = []
-[tool.flwr.app]
-publisher = "benchmark"
-[tool.flwr.app.components]
-serverapp = "rounds:server"
-clientapp = "rounds:client"
-"""
-
-APP = """
-import json, pathlib, time
-import numpy as np
-from flwr.app import ArrayRecord, Message, RecordDict
-from flwr.clientapp import ClientApp
-from flwr.serverapp import ServerApp
-
-server = ServerApp()
-client = ClientApp()
-
-@client.evaluate()
-def load(message, context):
-    message.content["weights"].to_numpy_ndarrays()
-    return Message(RecordDict(), reply_to=message)
-
-@server.main()
-def main(grid, context):
-    while len(nodes := list(grid.get_node_ids())) < {clients}:
-        time.sleep(0.2)
-    seconds = []
-    for _ in range({rounds} + 1):
-        weights = [np.random.default_rng().standard_normal({parameters}, np.float32)]
-        began = time.perf_counter()
-        content = RecordDict({{"weights": ArrayRecord(weights)}})
-        replies = list(grid.send_and_receive([Message(content, node, "evaluate") for node in nodes]))
-        assert len(replies) == {clients} and not any(reply.has_error() for reply in replies)
-        seconds.append(time.perf_counter() - began)
-    pathlib.Path({result!r}).write_text(json.dumps(seconds[1:]))
-"""
 
 
 def free_port():
@@ -87,27 +45,7 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def superlink(folder, parameters, rounds):
-    port, app, result = free_port(), folder / "app", folder / "result.json"
-    app.mkdir()
-    (app / "pyproject.toml").write_text(PROJECT)
-    (app / "rounds.py").write_text(
-        APP.format(clients=CLIENTS, rounds=rounds, parameters=parameters, result=str(result))
-    )
-    link = f'[superlink]\ndefault = "here"\n[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
-    (folder / "config.toml").write_text(link)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(started(BIN / "flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", port))
-        wait_for(lambda: listens(port))
-        for _ in range(CLIENTS):
-            node = BIN / "flower-supernode", "--insecure", "--superlink", f"127.0.0.1:{port}", "--port", free_port()
-            stack.enter_context(started(*node))
-        subprocess.run([BIN / "flwr", "run", app, "here"], check=True, stdout=sys.stderr)
-        wait_for(lambda: result.exists() and result.read_text())
-    return json.loads(result.read_text())
-
-
-def server(folder, size, rounds):
+def server(size, rounds):
     import flwr
     import numpy as np
 
@@ -162,5 +100,4 @@ if __name__ == "__main__":
         if sys.argv[1] == "client":
             client(sys.argv[2])
         else:
-            measure = superlink if sys.argv[1] == "superlink" else server
-            print(json.dumps(measure(Path(home), int(sys.argv[2]), int(sys.argv[3]))))
+            print(json.dumps(server(int(sys.argv[1]), int(sys.argv[2]))))

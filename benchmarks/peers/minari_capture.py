@@ -58,7 +58,12 @@ def measure(name, steps, wrap):
             added.append((perf_counter_ns() - start - game.spent_ns) / 1000)
         worst.append(max(added[-steps:]))
     env.close()
-    return {"median": statistics.median(added), "worst": statistics.median(worst), "end": statistics.median(ends)}
+    medians = {"median": added, "worst": worst, "end": ends}
+    return {"mean": statistics.fmean(added)} | {name: statistics.median(times) for name, times in medians.items()}
+
+
+def best_of(figures):
+    return {key: min(each[key] for each in figures) for key in figures[0]}
 
 
 if __name__ == "__main__":
@@ -70,4 +75,4 @@ if __name__ == "__main__":
             measure(sys.argv[1], int(sys.argv[2]), lambda env, name=name: DataCollector(env, data_format=name))
             for name in ("hdf5", "arrow")
         ]
-    print(json.dumps({key: min(figures[key] for figures in by_format) for key in by_format[0]}))
+    print(json.dumps(best_of(by_format)))

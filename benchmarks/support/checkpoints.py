@@ -1,4 +1,4 @@
-"""Successive checkpoints of four models, trained once and then kept in the user's cache folder.
+"""Successive checkpoints of several models, trained once and then kept in the user's cache folder.
 
 Each model trains with AdamW, and is exported after its first steps and then every 100. The trainer's samples and the
 test samples come from games that were not trained on, and from different ones.
@@ -171,12 +171,51 @@ def demo() -> Recipe:
     return Recipe(Network(), train, held_out, "move", 300, spec.training.batch_size, spec.training.learning_rate)
 
 
-RECIPES: dict[str, Callable[[], Recipe]] = {
-    "demo": demo,
-    "hanabi": hanabi,
-    "pixels": pixels,
-    "transformer": transformer,
-}
+def overcooked_moves(part: str, window: int) -> Columns:
+    """Each move, with the one-hot states of the `window` steps up to it."""
+    with gzip.open(shared_data("overcooked") / f"{part}.jsonl.gz") as lines:
+        rows = sorted(map(json.loads, lines), key=lambda row: row["player"])
+    classes = {"me_cell": 6, "me_dir": 4, "me_held": 4, "mate_cell": 6, "mate_dir": 4, "mate_held": 4, "pot_onions": 4}
+    columns = [np.eye(count)[[row[name] for row in rows]] for name, count in classes.items()]
+    states = np.column_stack([*columns, [row["pot_time"] / 20 for row in rows]]).astype(np.float32)
+    earlier = np.maximum(np.arange(len(rows))[:, None] + np.arange(1 - window, 1), 0)
+    return {"states": states[earlier], "action": np.array([row["action"] for row in rows])}
+
+
+def overcooked_recipe(network: nn.Module, window: int) -> Recipe:
+    held_out = {name: column[: 2 * SAMPLES] for name, column in overcooked_moves("test", window).items()}
+    return Recipe(network, overcooked_moves("train", window), held_out, "action", first_steps=300, batch=128)
+
+
+def overcooked() -> Recipe:
+    """An MLP of 256 by 256 that imitates people in Overcooked."""
+
+    class Network(nn.Sequential):
+        def forward(self, states: torch.Tensor) -> torch.Tensor:
+            return super().forward(states[:, 0])
+
+    layers = nn.Linear(33, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 6)
+    return overcooked_recipe(Network(*layers), window=1)
+
+
+def gru() -> Recipe:
+    """A GRU of 128 over the last eight steps of Overcooked."""
+
+    class Network(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.recurrent, self.head = nn.GRU(33, 128, batch_first=True), nn.Linear(128, 6)
+
+        def forward(self, states: torch.Tensor) -> torch.Tensor:
+            return self.head(self.recurrent(states)[0][:, -1])
+
+    return overcooked_recipe(Network(), window=8)
+
+
+# The diff codec's constants were chosen on the first group, and never on the second.
+TUNED_ON = {"demo": demo, "hanabi": hanabi, "pixels": pixels, "transformer": transformer}
+OTHERS = {"overcooked": overcooked, "gru": gru}
+RECIPES: dict[str, Callable[[], Recipe]] = TUNED_ON | OTHERS
 
 
 def series(name: str) -> Series:
