@@ -25,8 +25,9 @@ from peerloom.node.capture.stand_in import is_read_only, stand_in_for
 from peerloom.node.capture.supervisor import Supervisor, sidecar_command
 from peerloom.node.capture.tenancy import HomeInUseError, tenancy
 from peerloom.node.home import Home
-from peerloom.node.model_spec import models_of
+from peerloom.node.model_spec import model_names, models_of
 from peerloom.node.models import Model, Shelf
+from peerloom.node.models.outputs import NamedOutputs
 
 if TYPE_CHECKING:
     from peerloom.node.levels.generator import Generator
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULTS = DeviceOptions()
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOT_POLICIES = ("prediction", "anomaly", "levels")  # Tasks whose models choose no action.
 _BLOCKED_BECAUSE = {
     "read_only": "it is read-only",
     "home_in_use": "another instance of the game is using it",
@@ -74,6 +76,7 @@ class MicroNode:
         self._closing = threading.Lock()
         self._closed = self._locked = self._moved_in = False
         self._named: set[str] = set()
+        self._not_policies = {name for name, spec in models_of(self._shipped).items() if spec.task in _NOT_POLICIES}
         self._lease = contextlib.ExitStack()
         try:
             read_only = is_read_only(self._home)
@@ -83,7 +86,7 @@ class MicroNode:
             command = sidecar_command(self._sidecar_home.path, sidecar)
             obstacle = self._move_in(wait=True)
             blocked = "read_only" if read_only else obstacle
-            self._shelf = Shelf(self._sidecar_home.path / "models")
+            self._shelf = Shelf(self._sidecar_home.path / "models", build)
             self._capture = Capture(
                 self.home,
                 self.schema,
@@ -132,6 +135,11 @@ class MicroNode:
         self._capture.consent = given
         self._supervisor.wake()
 
+    @property
+    def policy_calls(self) -> int:
+        """How often the game has asked a model that may choose an action."""
+        return self._shelf.calls(but=self._not_policies)
+
     def set_ticket(self, ticket: str | bytes | None) -> None:
         """Upload under this ticket from the studio's login, from now on."""
         self._supervisor.set_ticket(ticket.encode() if isinstance(ticket, str) else ticket)
@@ -141,12 +149,17 @@ class MicroNode:
         self._check_open()
         return self._capture.episode(stream, player, bot)
 
-    def model(self, name: str, fallback: Callable[..., Any] | None = None) -> Model:
-        """The newest verified version. `fallback` takes the same arguments, and answers while there is none."""
-        model = self._shelf.model(name, fallback)
+    def model(
+        self, name: str, fallback: Callable[..., Any] | None = None, *, outputs: NamedOutputs | None = None
+    ) -> Model:
+        """The newest verified version. `fallback` takes the same arguments, and answers while there is none.
+
+        With `outputs`, names or shapes by name, only a version that gives them is used.
+        """
+        model = self._shelf.model(name, fallback, outputs)
         if model.version is None and name not in self._named:
             self._named.add(name)
-            if name not in (declared := models_of(self._shipped)):
+            if name not in (declared := model_names(self._shipped)):
                 log.warning("network.json declares no model %r; %s", name, suggest(name, declared))
         return model
 

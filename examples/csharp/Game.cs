@@ -40,7 +40,8 @@ static class Game
             Console.WriteLine("version " + await peerloom.WaitForVersion("chaser", known, 180));
             var outputs = await peerloom.Infer("chaser", new { target = new[] { 0.9f, 0f } });
             Console.WriteLine("move " + (outputs == null ? "by the fallback" : outputs["move"].ToString()));
-            Console.WriteLine("onnx " + (await peerloom.FetchOnnx("chaser")).Length);
+            var onnx = await peerloom.FetchOnnxFile("chaser");
+            Console.WriteLine("onnx " + onnx.Bytes.Length + " " + onnx.Version);
         }
     }
 

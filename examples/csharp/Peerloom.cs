@@ -4,6 +4,7 @@ using System;
 using System.Collections.Generic;
 using System.Diagnostics;
 using System.IO;
+using System.Linq;
 using System.Net.Http;
 using System.Net.Http.Headers;
 using System.Text;
@@ -24,8 +25,26 @@ namespace Peerloom
     public sealed class Episode
     {
         internal JObject Head;
-        internal JObject Unsent;
+        internal Queued Last;
         internal int Sequence;
+    }
+
+    /// <summary>A request that is sent again until the daemon answers it.</summary>
+    sealed class Queued
+    {
+        public HttpMethod Method;
+        public string Path;
+        public JObject Body;
+        public bool Sent;
+        public int Epoch;
+
+        public int Samples { get { return Body["samples"] == null ? 0 : ((JArray)Body["samples"]).Count; } }
+    }
+
+    public sealed class OnnxFile
+    {
+        public string Version;
+        public byte[] Bytes;
     }
 
     public sealed class Client : IDisposable
@@ -39,11 +58,14 @@ namespace Peerloom
 
         readonly string home;
         readonly HttpClient http = new HttpClient(new HttpClientHandler { UseProxy = false });
-        readonly Queue<KeyValuePair<Episode, JObject>> queue = new Queue<KeyValuePair<Episode, JObject>>();
+        readonly List<Queued> queue = new List<Queued>();  // Oldest first. The first may be on its way.
+        readonly JObject versions = new JObject();  // Of the models that the engine runs itself.
         readonly SemaphoreSlim sending = new SemaphoreSlim(1);
         readonly Timer timer;
         JObject api;
         long dropped;
+        bool refused;  // Whether the game has withdrawn consent.
+        int epoch;  // Counts changes of consent and of version, which a sample must not overtake.
 
         /// <param name="home">The daemon's home, which holds api.json.</param>
         public Client(string home)
@@ -90,10 +112,36 @@ namespace Peerloom
             }
         }
 
-        public async Task<JObject> SetConsent(bool consent)
+        /// <summary>
+        /// A refusal holds at once, whether the daemon is running or not. Either choice is sent again until the daemon
+        /// has it, even after this task has failed.
+        /// </summary>
+        public Task<JObject> SetConsent(bool consent)
         {
-            if (consent) await Drain().ConfigureAwait(false);  // What was recorded without consent must not arrive after it.
-            return await Call(HttpMethod.Put, "consent", new { consent }).ConfigureAwait(false);
+            lock (queue)
+            {
+                refused = !consent;
+                if (refused)
+                {
+                    Interlocked.Add(ref dropped, queue.Sum(request => request.Samples));
+                    queue.RemoveAll(request => request.Body.Property("version") == null);
+                    try { File.Delete(Path.Combine(home, "spool", "consent")); }  // The last run's "yes".
+                    catch (Exception error) when (error is IOException || error is UnauthorizedAccessException) { }
+                }
+                if (queue.Count == 0 || (bool?)queue[queue.Count - 1].Body["consent"] != consent) Change("consent", new { consent });
+            }
+            return AfterQueue(HttpMethod.Get, "consent", null, 0);
+        }
+
+        /// <summary>For an engine that runs the file from FetchOnnx itself: the version that it uses from now on, or null for none.</summary>
+        public void UseVersion(string model, string version)
+        {
+            lock (queue)
+            {
+                if (versions.Property(model) != null && (string)versions[model] == version) return;
+                versions[model] = new JValue((object)version);
+                Change(Model(model) + "/running", new { version });
+            }
         }
 
         public Task<JObject> Status() { return Call(HttpMethod.Get, "status"); }
@@ -117,17 +165,31 @@ namespace Peerloom
         }
 
         /// <summary>The verified model as one ONNX file.</summary>
-        public Task<byte[]> FetchOnnx(string model) { return Request(HttpMethod.Get, Model(model) + "/onnx", null, 0); }
+        public async Task<byte[]> FetchOnnx(string model) { return (await FetchOnnxFile(model).ConfigureAwait(false)).Bytes; }
+
+        /// <summary>The same, with the version to pass to UseVersion.</summary>
+        public async Task<OnnxFile> FetchOnnxFile(string model)
+        {
+            var file = new OnnxFile();
+            Action<HttpResponseHeaders> read = headers => file.Version = headers.GetValues("Peerloom-Version").First();
+            file.Bytes = await Request(HttpMethod.Get, Model(model) + "/onnx", null, 0, read).ConfigureAwait(false);
+            return file;
+        }
 
         /// <summary>True once all that was recorded is acknowledged by the network.</summary>
-        public Task<bool> Flush(int timeout = 30) { return AfterQueue("flush", new { timeout }, timeout); }
+        public Task<bool> Flush(int timeout = 30) { return Done("flush", new { timeout }, timeout); }
 
-        /// <summary>Erase everyone who played on this machine. True once the network has accepted it.</summary>
-        public Task<bool> Forget(int timeout = 30) { return AfterQueue("forget", new { timeout }, timeout); }
+        /// <summary>Erase the player of this machine, where players have no names. True once the network has accepted it.</summary>
+        public Task<bool> Forget(int timeout = 30) { return Done("forget", new { timeout }, timeout); }
 
-        public Task<bool> ForgetPlayer(string player, int timeout = 30)
+        public Task<bool> ForgetPlayer(string player, int timeout = 30) { return Done("forget", new { player, timeout }, timeout); }
+
+        public Task<bool> ForgetEveryone(int timeout = 30) { return Done("forget", new { everyone = true, timeout }, timeout); }
+
+        /// <summary>For the player to keep. With it, the studio can erase their play after this home is gone.</summary>
+        public async Task<string> ErasureCode(string player = null)
         {
-            return AfterQueue("forget", new { player, timeout }, timeout);
+            return (string)(await Call(HttpMethod.Post, "erasure-code", new { player }).ConfigureAwait(false))["code"];
         }
 
         public void Dispose()
@@ -139,19 +201,27 @@ namespace Peerloom
 
         static string Model(string name) { return "models/" + Uri.EscapeDataString(name); }
 
+        void Change(string path, object body)
+        {
+            queue.Add(new Queued { Method = HttpMethod.Put, Path = path, Body = JObject.FromObject(body), Epoch = ++epoch });
+        }
+
         JObject OpenRequest(Episode episode)
         {
-            if (episode.Unsent != null && ((JArray)episode.Unsent["samples"]).Count < SamplesPerRequest) return episode.Unsent;
-            episode.Unsent = null;
+            if (refused) return null;
+            var last = episode.Last;
+            if (last != null && !last.Sent && last.Epoch == epoch && last.Samples < SamplesPerRequest) return last.Body;
+            episode.Last = null;
             if (queue.Count >= RequestsMax)
             {
                 episode.Head["episode"] = Guid.NewGuid().ToString("N");  // So that no episode has a gap.
                 return null;
             }
-            var body = episode.Unsent = (JObject)episode.Head.DeepClone();
+            var body = (JObject)episode.Head.DeepClone();
             body["sequence"] = ++episode.Sequence;  // A request that is sent twice counts once.
             body["samples"] = new JArray();
-            queue.Enqueue(new KeyValuePair<Episode, JObject>(episode, body));
+            body["versions"] = versions.DeepClone();
+            queue.Add(episode.Last = new Queued { Method = HttpMethod.Post, Path = "record", Body = body, Epoch = epoch });
             return body;
         }
 
@@ -165,35 +235,37 @@ namespace Peerloom
                 lock (queue) count = queue.Count;
                 for (; count > 0; count--)
                 {
-                    KeyValuePair<Episode, JObject> next;
+                    Queued next;
                     lock (queue)
                     {
-                        next = queue.Peek();
-                        if (next.Key.Unsent == next.Value) next.Key.Unsent = null;
+                        if (queue.Count == 0) break;
+                        next = queue[0];
+                        next.Sent = true;
                     }
-                    try { await Call(HttpMethod.Post, "record", next.Value).ConfigureAwait(false); }
-                    catch (PeerloomException error)
+                    PeerloomException refusal = null;
+                    try { await Call(next.Method, next.Path, next.Body).ConfigureAwait(false); }
+                    catch (PeerloomException error) { refusal = error; }
+                    if (refusal != null && refusal.Error == "unreachable") return false;
+                    lock (queue)
                     {
-                        if (error.Error == "unreachable") return false;
-                        Interlocked.Add(ref dropped, ((JArray)next.Value["samples"]).Count);
-                        Refused?.Invoke(error);
+                        if (queue.Remove(next) && refusal != null) Interlocked.Add(ref dropped, next.Samples);
                     }
-                    lock (queue) queue.Dequeue();
+                    if (refusal != null) Refused?.Invoke(refusal);
                 }
                 return true;
             }
             finally { sending.Release(); }
         }
 
-        async Task Drain()
+        async Task<JObject> AfterQueue(HttpMethod method, string path, object body, int timeout)
         {
             if (!await Send().ConfigureAwait(false)) throw new PeerloomException("unreachable", "the daemon does not answer");
+            return await Call(method, path, body, timeout).ConfigureAwait(false);
         }
 
-        async Task<bool> AfterQueue(string path, object body, int timeout)
+        async Task<bool> Done(string path, object body, int timeout)
         {
-            await Drain().ConfigureAwait(false);
-            return (bool)(await Call(HttpMethod.Post, path, body, timeout).ConfigureAwait(false))["done"];
+            return (bool)(await AfterQueue(HttpMethod.Post, path, body, timeout).ConfigureAwait(false))["done"];
         }
 
         async Task<JObject> Call(HttpMethod method, string path, object body = null, int wait = 0)
@@ -201,7 +273,7 @@ namespace Peerloom
             return JObject.Parse(Encoding.UTF8.GetString(await Request(method, path, body, wait).ConfigureAwait(false)));
         }
 
-        async Task<byte[]> Request(HttpMethod method, string path, object body, int wait)
+        async Task<byte[]> Request(HttpMethod method, string path, object body, int wait, Action<HttpResponseHeaders> read = null)
         {
             var json = body == null ? null : JObject.FromObject(body).ToString(Newtonsoft.Json.Formatting.None);
             try
@@ -216,7 +288,11 @@ namespace Peerloom
                     using (var response = await http.SendAsync(request, deadline.Token).ConfigureAwait(false))
                     {
                         var bytes = await response.Content.ReadAsByteArrayAsync().ConfigureAwait(false);
-                        if (response.IsSuccessStatusCode) return bytes;
+                        if (response.IsSuccessStatusCode)
+                        {
+                            read?.Invoke(response.Headers);
+                            return bytes;
+                        }
                         if ((int)response.StatusCode == 401) throw new IOException("the token has changed");
                         var problem = JObject.Parse(Encoding.UTF8.GetString(bytes));
                         throw new PeerloomException((string)problem["error"], (string)problem["message"]);

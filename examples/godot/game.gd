@@ -30,5 +30,6 @@ func _ready():
 	print("version ", model.get("version"))
 	var answer = yield(peerloom.infer("chaser", {"target": Vector2(0.9, 0)}), "completed")
 	print("move ", answer["outputs"]["move"] if answer.get("outputs") else "by the fallback")
-	print("onnx ", yield(peerloom.fetch_onnx("chaser"), "completed").get("bytes", []).size())
+	var onnx = yield(peerloom.fetch_onnx("chaser"), "completed")
+	print("onnx ", onnx.get("bytes", []).size(), " ", onnx.get("version"))
 	get_tree().quit()

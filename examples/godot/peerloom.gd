@@ -9,10 +9,12 @@ const SAMPLES_PER_REQUEST = 256
 const REQUESTS_MAX = 4096  # While the daemon is away. Past it, episodes are dropped and counted.
 
 var home = ""  # The daemon's home, which holds api.json.
-var dropped = 0  # Samples that the daemon refused, or that found no room here.
+var dropped = 0  # Samples that the daemon refused, or that found no room or no consent here.
 
 var _api = {}
-var _queue = []  # Bodies of /v1/record, oldest first. The first may be on its way.
+var _queue = []  # Samples and changes of consent, oldest first. The first may be on its way.
+var _refused = false  # Whether the game has withdrawn consent.
+var _versions = {}  # Of the models that the engine runs itself.
 var _sending = false
 var _clock = 0.0
 
@@ -48,11 +50,30 @@ func end(episode, outcome = {}, how = "terminated"):
 		body["end"] = how
 
 
-# It waits its turn, so that what was recorded without consent does not arrive after it.
+# A refusal holds at once, whether the daemon is running or not. Either choice is sent again until the daemon has it,
+# even after this call has answered with an error.
 func set_consent(given):
-	if not given:
-		_queue.clear()
-	return _after_queue(HTTPClient.METHOD_PUT, "/v1/consent", {"consent": given}, 30)
+	_refused = not given
+	if _refused:
+		for entry in _queue:
+			dropped += entry["body"].get("samples", []).size()
+		for index in range(_queue.size() - 1, -1, -1):
+			if not _queue[index]["body"].has("version"):
+				_queue.remove(index)
+		var folder = Directory.new()
+		if folder.file_exists(home.plus_file("spool/consent")):
+			folder.remove(home.plus_file("spool/consent"))  # The last run's "yes".
+	if _queue.empty() or _queue.back()["body"].get("consent") != bool(given):
+		_enqueue(HTTPClient.METHOD_PUT, "/v1/consent", {"consent": bool(given)})
+	_clock = SEND_EVERY_S
+	return _after_queue(HTTPClient.METHOD_GET, "/v1/consent", null, 30)
+
+
+# For an engine that runs the file from `fetch_onnx` itself: the version that it uses from now on, or null for none.
+func use_version(model, version):
+	if not _versions.has(model) or _versions[model] != version:
+		_versions[model] = version
+		_enqueue(HTTPClient.METHOD_PUT, "/v1/models/%s/running" % model.http_escape(), {"version": version})
 
 
 # "outputs" is null or absent when the game's own fallback should answer.
@@ -67,7 +88,7 @@ func wait_for_version(model, newer_than = "", timeout = 60):
 	return request(HTTPClient.METHOD_GET, path, null, timeout)
 
 
-# The ONNX file is in "bytes".
+# The ONNX file is in "bytes", and its hash in "version".
 func fetch_onnx(model):
 	return request(HTTPClient.METHOD_GET, "/v1/models/%s/onnx" % model.http_escape())
 
@@ -76,12 +97,16 @@ func flush(timeout = 30):
 	return _after_queue(HTTPClient.METHOD_POST, "/v1/flush", {"timeout": timeout}, timeout)
 
 
-# With no argument, it erases everyone who played on this machine.
+# With no argument, it erases the player of this machine. Where players have names, give one, or true for everyone.
 func forget(player = false, timeout = 30):
 	var body = {"timeout": timeout}
-	if typeof(player) != TYPE_BOOL:
-		body["player"] = player
+	body["everyone" if typeof(player) == TYPE_BOOL else "player"] = player
 	return _after_queue(HTTPClient.METHOD_POST, "/v1/forget", body, timeout)
+
+
+# "code" is for the player to keep. With it, the studio can erase their play after this home is gone.
+func erasure_code(player = null):
+	return request(HTTPClient.METHOD_POST, "/v1/erasure-code", {"player": player})
 
 
 func status():
@@ -110,7 +135,11 @@ func request(method, path, body = null, wait = 0):
 		_api = {}  # A daemon that restarts has a new port and token.
 		return {"error": "unreachable", "message": "the daemon does not answer"}
 	if reply[1] == 200 and path.ends_with("/onnx"):
-		return {"bytes": reply[3]}
+		var download = {"bytes": reply[3]}
+		for header in reply[2]:
+			if header.to_lower().begins_with("peerloom-version:"):
+				download["version"] = header.split(":")[1].strip_edges()
+		return download
 	var answer = parse_json(reply[3].get_string_from_utf8())
 	return answer if answer is Dictionary else {"error": "failed", "message": "HTTP status %d" % reply[1]}
 
@@ -130,19 +159,27 @@ func _send():
 			break
 		var entry = _queue[0]
 		entry["sent"] = true
-		var answer = yield(request(HTTPClient.METHOD_POST, "/v1/record", entry["body"]), "completed")
+		var answer = yield(request(entry["method"], entry["path"], entry["body"]), "completed")
 		if answer.get("error") == "unreachable":
 			break
-		if answer.has("error"):
-			dropped += entry["body"]["samples"].size()
+		if answer.has("error") and _queue.has(entry):
+			dropped += entry["body"].get("samples", []).size()
 			push_error("Peerloom: " + answer["message"])
 		_queue.erase(entry)
 	_sending = false
 
 
+func _enqueue(method, path, body):
+	_queue.append({"method": method, "path": path, "body": body, "sent": false})
+
+
 func _open_request(episode):
+	if _refused:
+		return null
 	for index in range(_queue.size() - 1, -1, -1):
 		var entry = _queue[index]
+		if not entry["body"].has("episode"):
+			break  # A sample must not overtake a change of consent or of version.
 		if entry["body"]["episode"] == episode["episode"]:
 			if not entry["sent"] and entry["body"]["samples"].size() < SAMPLES_PER_REQUEST:
 				return entry["body"]
@@ -153,7 +190,8 @@ func _open_request(episode):
 	episode["sequence"] += 1
 	var body = episode.duplicate()
 	body["samples"] = []
-	_queue.append({"body": body, "sent": false})
+	body["versions"] = _versions.duplicate()
+	_enqueue(HTTPClient.METHOD_POST, "/v1/record", body)
 	return body
 
 

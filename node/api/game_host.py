@@ -24,7 +24,7 @@ class GameHost:
     def __init__(self, home: Path, peer: Peer, options: DeviceOptions, build: str) -> None:
         self.home, self.peer = home, peer
         self.models_folder = home / "models"
-        self.shelf = Shelf(self.models_folder)
+        self.shelf = Shelf(self.models_folder, build, peer.seams.disk)
         self.swapped = Signal()  # After each look at new assignments.
         self._chores, self._assigned = Signal(), Signal()
         with contextlib.ExitStack() as stack:
@@ -52,6 +52,7 @@ class GameHost:
                 with contextlib.suppress(OSError):  # Whatever cannot be recorded meanwhile is counted.
                     await self.peer.seams.offload(self.capture.maintain)
                     self.device.notice_erasures()
+                self.device.follower.report_running(self.shelf.status())
                 await self._chores.wait(_CHORE_INTERVAL_S)
 
     async def flush(self) -> bool:

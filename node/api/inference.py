@@ -16,7 +16,7 @@ from peerloom.node.api.arrays import port_shapes, shaped_columns, shaped_sample
 from peerloom.node.api.game_host import GameHost
 from peerloom.node.api.messages import Generate, Generated, Infer, Inferred, ModelState
 from peerloom.node.levels.generator import Generator
-from peerloom.node.model_spec import models_of
+from peerloom.node.model_spec import model_names
 from peerloom.node.models import Model, NoModelError, Signature, VersionStore, read_assignments, to_onnx
 
 PLAYERS_MAX = 4096  # For each model. Past it, the carried state that was used longest ago is dropped.
@@ -79,9 +79,15 @@ class Models:
         store = VersionStore(self._host.models_folder)
         return version, await self._offload(lambda: to_onnx(store.get(version)))
 
+    async def set_running(self, versions: dict[str, str | None]) -> None:
+        for name in versions:
+            await self._model(name)
+        for name, version in versions.items():
+            self._host.shelf.set_engine_version(name, version)
+
     async def _model(self, name: str, fallback: bool = False) -> Model:
         if (name, fallback) not in self._handles:
-            known = [*models_of(self._host.peer.trust.trust), *read_assignments(self._host.models_folder)]
+            known = [*model_names(self._host.peer.trust.trust), *read_assignments(self._host.models_folder)]
             if name not in known:
                 raise UnknownModelError(f"there is no model {name[:80]!r}; {suggest(name, known)}")
             model = await self._offload(self._host.shelf.model, name, _give_way if fallback else None)
@@ -120,4 +126,4 @@ class Models:
 
 def _in_force(model: Model) -> str | None:
     """Unlike `model.version`, it does not turn to None because one call had to be left to the fallback."""
-    return model.version or model.status()["assigned"]
+    return model.version or (model.loaded.hash if model.loaded else None)

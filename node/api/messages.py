@@ -10,6 +10,7 @@ from peerloom.datavault.batch import End
 WAIT_MAX_S = 3600
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
+VersionHash = Annotated[str, Meta(pattern="^[0-9a-f]{64}$", max_length=64)]
 Timeout = Annotated[float, Meta(ge=0, le=WAIT_MAX_S, description="Seconds to wait at most.")]
 Values = Annotated[
     dict[str, Any],
@@ -46,6 +47,9 @@ class Record(Body):
     ] = None
     player: Annotated[Name | None, Meta(description="For a server. The name stays on this machine.")] = None
     bot: Annotated[bool | None, Meta(description="Whether a bot plays, from these samples on.")] = None
+    versions: Annotated[
+        dict[Name, VersionHash | None], Meta(description="By model: what the engine ran itself for these samples.")
+    ] = msgspec.field(default_factory=dict)
     samples: list[Values] = msgspec.field(default_factory=list)
     columns: Columns = msgspec.field(default_factory=dict)
     outcome: Values = msgspec.field(default_factory=dict)
@@ -109,6 +113,12 @@ class ModelState(msgspec.Struct):
     state: Annotated[dict[str, str], Meta(description="Inputs that take an output of the previous call.")]
 
 
+class Running(Body):
+    """The version of a model that the engine runs itself, or null while its own logic plays."""
+
+    version: VersionHash | None
+
+
 class Flush(Body):
     """Wait until all that was recorded, in open episodes too, is acknowledged."""
 
@@ -116,9 +126,10 @@ class Flush(Body):
 
 
 class Forget(Body):
-    """Erase one named player or, with no `player`, everyone who played on this machine."""
+    """Erase one named `player`, or `everyone` who played here. Where players have no names, give neither."""
 
     player: Name | UnsetType = UNSET  # Not None: a game's unset variable must not erase everyone.
+    everyone: bool = False
     timeout: Timeout = 30.0
 
 

@@ -1,6 +1,7 @@
 """The API's operations, as one table from which both the router and the OpenAPI document are made."""
 
 import contextlib
+import gc
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -92,6 +93,7 @@ async def record(call: Call) -> messages.Recorded:
     """Record samples. The first request that names an episode opens it, and `end` ends it."""
     layout = call.host.episodes.layout(call.body)
     packed = await _run(call.host, await call.request.body(), pack, call.body, layout)
+    await call.models.set_running(call.body.versions)  # Last, so that no other request's come in between.
     call.host.capture.notice_withdrawal()
     return call.host.episodes.write(call.body, layout, packed)
 
@@ -133,6 +135,12 @@ async def model(call: Call) -> messages.ModelState:
     return state
 
 
+async def set_running(call: Call) -> messages.Running:
+    """Say which version the engine runs itself. Later samples are credited to it, and adoption counts it."""
+    await call.models.set_running({call.request.path_params["name"]: call.body.version})
+    return messages.Running(call.body.version)
+
+
 async def infer(call: Call) -> messages.Inferred:
     """Run the model."""
     return await call.models.infer(call.request.path_params["name"], call.body)
@@ -167,6 +175,7 @@ OPERATIONS = (
     Operation("POST", "/v1/models/{name}/infer", infer, messages.Infer),
     Operation("POST", "/v1/models/{name}/generate", generate, messages.Generate),
     Operation("GET", "/v1/models/{name}/onnx", onnx),
+    Operation("PUT", "/v1/models/{name}/running", set_running, messages.Running),
     Operation("GET", "/v1/openapi.json", openapi),
 )
 
@@ -207,15 +216,23 @@ def application(open_host: Callable[[], GameHost], daemon_status: Callable[[], d
 
     def endpoint(operation: Operation) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request) -> Response:
+            data = b"" if operation.request is None else await request.body()
+            if len(data) <= _CONCURRENT_BYTES_MAX:
+                return await carry_out(request, data)
+            async with large_turn:
+                response = await carry_out(request, data)
+                if response.status_code != 200:
+                    gc.collect()  # The error's traceback holds the parsed body, in a cycle.
+                return response
+
+        async def carry_out(request: Request, data: bytes) -> Response:
             try:
                 host, body = open_host(), None
                 models[:] = models or [Models(host)]
-                data = b"" if operation.request is None else await request.body()
-                async with large_turn if len(data) > _CONCURRENT_BYTES_MAX else contextlib.nullcontext():
-                    if operation.request is not None:
-                        content_type = request.headers.get("content-type", "").lower()
-                        body = await _run(host, data, _parse, data, content_type, operation.request)
-                    answer = await operation.handler(Call(request, body, host, models[0], daemon_status))
+                if operation.request is not None:
+                    content_type = request.headers.get("content-type", "").lower()
+                    body = await _run(host, data, _parse, data, content_type, operation.request)
+                answer = await operation.handler(Call(request, body, host, models[0], daemon_status))
             except (UsageError, NoModelError, MalformedError, OSError, sqlite3.OperationalError) as error:
                 return _failure(error)
             if isinstance(answer, Response):

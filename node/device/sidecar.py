@@ -32,6 +32,7 @@ class Sidecar:
         self.peer = Peer(TrustStore(home.network_file, seams.disk), seams)
         self._device = Device(home.path, self.peer, wanted.options, self._models_changed)
         self._device.ticket = wanted.ticket
+        self._device.follower.report_running(wanted.status.get("models", {}))
         self._home, self._hear, self._output = home, hear, output
         self._wanted, self._done = wanted, Done()
         self._heard, self._game_left = Signal(), trio.Event()
@@ -67,6 +68,7 @@ class Sidecar:
             before, self._wanted, self._device.ticket = self._wanted, wanted, wanted.ticket
             if (wanted.wakes, wanted.flushes, wanted.erasures) != (before.wakes, before.flushes, before.erasures):
                 self._device.wake()
+            self._device.follower.report_running(wanted.status.get("models", {}))
             self._heard.fire()
         self._game_left.set()
 

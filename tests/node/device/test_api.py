@@ -120,6 +120,23 @@ def test_waiting_for_a_version_then_running_it_here_and_in_the_engine(live, api)
     assert file.headers["peerloom-version"] == version
 
 
+def test_an_engine_states_the_version_that_it_runs_itself(live, api):
+    serials, own = live.serials(), live.publish("served", [4, 5])
+    newest = live.publish("served", [6, 7])
+    wait_for(lambda: api.get("/models/served").json()["version"] == newest)
+    assert api.put("/models/served/running", json={"version": own}).status_code == 200
+    record(api, samples=samples(serials[:1]))
+    record(api, samples=samples(serials[1:2]), versions={"served": None})
+    record(api, samples=samples(serials[2:3]), versions={"served": newest})
+    assert record(api, samples=samples(serials[3:4]), versions={"serve": own})["error"] == "not_found"
+    assert record(api, samples=samples(serials[3:4]), versions={"served": own[:12]})["error"] == "invalid"
+    assert flush(api)
+    contexts = {int(each.columns["serial"][0]): each.context for each in live.episodes("steps") if len(each)}
+    assert [contexts[serial].versions.get("served") for serial in serials[:3]] == [own, None, newest]
+    assert "served" in contexts[serials[1]].fallback
+    assert serials[3] not in contexts
+
+
 @pytest.mark.parametrize(
     ("headers", "error"),
     [
