@@ -42,6 +42,7 @@ class Plan:
         if name is None and len(node.schema.streams) != 1:
             raise UsageError(f"name the stream to record into, one of: {', '.join(node.schema.streams)}")
         self.node = node
+        self._inputs_made = 0
         self.stream = node.schema.stream(name or next(iter(node.schema.streams)))
         self.codec = RowCodec(self.stream.fields)
         declared = self.codec.fields
@@ -69,7 +70,12 @@ class Plan:
         """`index` picks one environment's values out of a vector's."""
         return [(*self.places[leaf.name], leaf.path if index is None else (*leaf.path, index)) for leaf in parts]
 
+    def asks(self) -> int:
+        """A count that grows whenever the game turns to a model for an action."""
+        return self._inputs_made + getattr(self.node, "policy_calls", 0)
+
     def model_inputs(self, observation: Any) -> dict[str, Any]:
+        self._inputs_made += 1
         return {leaf.name: leaf.pick(observation) for leaf in self.observations}
 
 
@@ -78,6 +84,7 @@ class Run:
 
     def __init__(self, plan: Plan, index: int | None = None) -> None:
         self.episode: Episode | None = None
+        self.is_lost = False  # After an error, until an observation is seen again.
         self.observations = plan.places_of(plan.observations, index)
         self.actions = plan.places_of(plan.actions, index)
         self._plan = plan
@@ -88,11 +95,12 @@ class Run:
         self._row = memoryview(self._buffer)[: plan.codec.size]
         self._steps = 0
         self._total = 0.0
+        self._bot = False
 
-    def start(self, observation: Any, player: str | None, bot: bool) -> None:
+    def start(self, observation: Any, player: str | None) -> None:
         self.stop()
         self.put(self.observations, observation)
-        self.episode = self._plan.node.episode(self._plan.stream.name, player, bot)
+        self.episode = self._plan.node.episode(self._plan.stream.name, player)
         self._steps, self._total = 0, 0.0
 
     def put(self, places: Places, whole: Any) -> None:
@@ -103,31 +111,50 @@ class Run:
                 value = value[key]
             row[span] = pack(value)
 
-    def step(self, episode: Episode, reward: SupportsFloat, info: Mapping[str, Any]) -> None:
-        """Record the observation and the action that were put last."""
+    def act(self, actions: Any, bot: bool | None, asked: bool) -> None:
+        """With `bot=None`, an action is a bot's if a model was asked, or if it repeats a bot's (frame skipping)."""
+        held = self._action() if bot is None and self._bot and not asked else None
+        self.put(self.actions, actions)
+        self._bot = (asked or (held is not None and held == self._action())) if bot is None else bool(bot)
+
+    def _action(self) -> list[bytes]:
+        return [self._buffer[span] for span, _, _ in self.actions]
+
+    def step(self, episode: Episode, reward: SupportsFloat, info: Mapping[str, Any] | None) -> None:
+        """Record the observation and the action that were put last. With no `info`, that of the step before stands."""
+        if episode.bot != self._bot:
+            episode.bot = self._bot
         row, plan = self._buffer, self._plan
         if self._reward is not None:
             span, pack = self._reward
             row[span] = pack(reward)
-        for name in plan.from_info:
+        for name in plan.from_info if info is not None or not self._steps else ():
             span, pack = plan.places[name]
-            row[span] = pack(info[name] if name in info else default_of(plan.codec.fields[name]))
+            row[span] = pack(info[name] if info and name in info else default_of(plan.codec.fields[name]))
         episode.record_row(self._row)
         self._steps += 1
         self._total += float(reward)
 
     def end(self, episode: Episode, terminated: bool, info: Mapping[str, Any]) -> None:
         """The observation that was put last is the final one."""
-        self.episode, buffer = None, self._buffer
+        buffer = self._buffer
         for name, span, pack, flag in self._plan.outcomes:
             value = self._total if name == TOTAL_REWARD else self._steps if name == STEPS else info.get(name)
             buffer[span] = bytes(span.stop - span.start) if value is None else pack(value)
             buffer[flag] = value is not None
         buffer[-1] = bool(terminated)
         episode.end_row(buffer)
+        self.episode = None
+
+    def abandon(self) -> None:
+        """A step was lost, so the row no longer holds what the environment shows."""
+        episode, self.episode, self.is_lost = self.episode, None, True
+        if episode is not None and self._steps:
+            episode.abandon()
 
     def stop(self) -> None:
         """The environment was reset or closed in mid-episode. If no step was taken, nothing is stored."""
+        self.is_lost = False
         if self.episode is not None and self._steps:
             self.end(self.episode, False, {})
         self.episode = None

@@ -1,5 +1,6 @@
 """Environments recorded through the wrapper, against the same play with no wrapper."""
 
+import contextlib
 import copy
 from types import SimpleNamespace
 
@@ -148,6 +149,96 @@ def test_idle_repeats_are_told_apart_and_an_outcome_may_be_missing(tmp_path):
     env.close()
     [episode] = read_back(rig)
     assert (episode.columns["action.0"].tolist(), episode.end, episode.outcome) == ([1, 2], "truncated", {})
+
+
+class Counting(gymnasium.Env):
+    """Shows how many steps it has taken. In its third, it raises or forgets its info."""
+
+    observation_space = action_space = spaces.Discrete(99)
+
+    def __init__(self, fault=None):
+        self.fault = fault
+
+    def reset(self, *, seed=None, options=None):
+        self.now = 0
+        return 0, {"lives": 3}
+
+    def step(self, action):
+        self.now += 1
+        if self.now == 3 and self.fault == "raise":
+            raise RuntimeError
+        return self.now, 0.0, self.now == 6, False, {} if self.now == 3 and self.fault else {"lives": 3}
+
+
+def counting_rig(tmp_path):
+    fields = tuple(Field(name, "uint8") for name in ("observation", "action", "lives"))
+    return Rig(tmp_path, evolve(None, {"play": Stream("play", fields)}))
+
+
+@pytest.mark.parametrize("fault", ["raise", "info"])
+@pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_after_an_error_only_true_pairs_are_stored(tmp_path, fault, mode):
+    rig = counting_rig(tmp_path)
+    env = record(
+        SyncVectorEnv([lambda: Counting(fault)], autoreset_mode=mode) if mode else Counting(fault), rig.capture()
+    )
+    env.reset()
+    for seen in range(6):
+        with pytest.raises((RuntimeError, UsageError)) if seen == 2 else contextlib.nullcontext():
+            env.step([seen] if mode else seen)
+    env.close()
+    stored = sorted(
+        (each.columns["observation"].tolist(), each.columns["action"].tolist(), each.end) for each in read_back(rig)
+    )
+    assert stored == [([0, 1], [0, 1], "abandoned"), ([4, 5], [4, 5], "terminated")]
+
+
+@pytest.mark.parametrize(("bot", "expected"), [(None, [0, 1, 1, 0, 1, 0]), (False, [0] * 6), (True, [1] * 6)])
+def test_a_models_actions_are_marked_as_a_bots(tmp_path, bot, expected):
+    rig = counting_rig(tmp_path)
+    capture = rig.capture()
+    node = SimpleNamespace(schema=capture.schema, episode=capture.episode, policy_calls=0)
+    env = record(Counting(), node, bot=bot)
+    env.reset()
+    env.step(1)
+    env.model_inputs(1)
+    env.step(2)
+    env.step(2)  # The model's action is held for a frame.
+    env.step(3)
+    node.policy_calls += 1
+    env.step(4)
+    env.step(5)
+    [episode] = read_back(rig)
+    assert [segment.context.bot for segment in episode.segments for _ in range(segment.rows)] == expected
+
+
+def test_the_autoreset_mode_is_not_taken_from_shared_metadata(tmp_path):
+    envs = SyncVectorEnv([Counting], autoreset_mode=AutoresetMode.SAME_STEP)
+    envs.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # As a second vector leaves it in Gymnasium 1.1.
+    rig = counting_rig(tmp_path)
+    envs = record(envs, rig.capture())
+    observations, _ = envs.reset()
+    for _ in range(12):
+        observations, *_ = envs.step(observations)
+    stored = [(each.columns["observation"].tolist(), each.final["observation"]) for each in read_back(rig)]
+    assert stored == [([0, 1, 2, 3, 4, 5], 6)] * 2
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+def test_ales_own_vector_is_recorded(tmp_path, mode):
+    make = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
+    envs = make("breakout", 2, autoreset_mode=mode, max_num_frames_per_episode=80, num_threads=1)
+    stream = stream_of(envs)
+    rig = Rig(tmp_path, evolve(None, {"play": Stream("play", (*stream.fields, Field("lives", "uint8")))}))
+    envs = record(envs, rig.capture())
+    first, _ = envs.reset(seed=0)
+    steps = 1
+    while not (result := envs.step(np.array([1, 1])))[3].all():
+        steps += 1
+    episodes = read_back(rig)
+    assert [(len(each), each.end) for each in episodes] == [(steps, "truncated")] * 2
+    assert np.array_equal([each.columns["observation"][0] for each in episodes], first)
+    assert np.array_equal([each.final["observation"] for each in episodes], result[4].get("final_obs", result[0]))
 
 
 def test_mistakes_are_named(tmp_path):
