@@ -1,4 +1,4 @@
-"""Samples in other people's file formats: JSON Lines, CSV, Parquet and Minari."""
+"""Samples in other people's file formats: JSON Lines, CSV, Parquet, Minari and D4RL."""
 
 from peerloom.datavault.tables.formats import read_rows, write_batches
 from peerloom.datavault.tables.rows import Block, Dialect, Row, RowError

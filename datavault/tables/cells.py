@@ -1,5 +1,6 @@
 """The text of a CSV cell, as the value that its field expects. What could mean two things is refused."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ _SPELLING = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "’": "'"}
 _PLAIN_NUMBERS = msgspec.json.Decoder(list[int | float | bool])
 
 
-class TooLargeError(FieldError):
+class _TooLargeError(FieldError):
     """A cell reads as a number that no float holds, as some hexadecimal ids do."""
 
 
@@ -57,6 +58,23 @@ class Cells:
             return str
         read = self._timestamp if field.dtype == "timestamp" and not self.is_export else self._number
         return lambda cell: read(field, cell)
+
+    def guesser(self, column: str) -> Callable[[str], Any]:
+        """For a column that has no field yet. A cell is JSON, a number or a truth value if it can be, and else text."""
+        number = Field("cell", "float64")
+
+        def guess(cell: str) -> Any:
+            if cell.lstrip().startswith(("[", "{")):
+                with contextlib.suppress(ValueError):
+                    return parse_json(cell)
+            try:
+                return self._number(number, cell)
+            except _TooLargeError:
+                return cell
+            except FieldError as error:
+                raise FieldError(column, error.problem) from None
+
+        return guess
 
     def plain_numbers(self, field: Field, cells: Sequence[str]) -> list[Any] | None:
         """A whole column of single values, if each is spelled as in JSON and none has a mark that is unsettled."""
@@ -106,7 +124,7 @@ class Cells:
         if digits.lstrip("+-").isdecimal():
             return int(digits)
         if math.isinf(number := float(digits)):
-            raise TooLargeError(field.name, f"cannot hold {cell}: it is too large for {field.dtype}")
+            raise _TooLargeError(field.name, f"cannot hold {cell}: it is too large for {field.dtype}")
         return number
 
     def _array(self, field: Field, cell: str) -> Any:

@@ -15,14 +15,17 @@ from peerloom.datavault.schema import Stream
 from peerloom.datavault.tables.delimited.reading import read_csv
 from peerloom.datavault.tables.delimited.writing import write_csv
 from peerloom.datavault.tables.jsonl import read_jsonl, write_jsonl
+from peerloom.datavault.tables.nesting import flattened
 from peerloom.datavault.tables.rows import Block, Dialect, Progress, Row
 from peerloom.datavault.tables.text_files import read_lines
+from peerloom.netflow.disk import sync_descriptor
 from peerloom.netflow.errors import UsageError
 
 _SUFFIXES = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet",
-    ".minari": "minari", ".hdf5": "minari",
+    ".minari": "minari", ".hdf5": "d4rl", ".h5": "d4rl",
 }  # fmt: skip
+PLACES = {"jsonl": "line", "csv": "line", "parquet": "row", "minari": "step", "d4rl": "step"}  # What a RowError counts.
 
 
 def _suffix(path: Path) -> str:
@@ -30,7 +33,7 @@ def _suffix(path: Path) -> str:
 
 
 def format_of(path: Path) -> str:
-    if path.is_dir() or re.search(r"-v\d+$", path.name):
+    if path.is_dir() or re.search(r"-v\d+$", path.name) or path.name == "main_data.hdf5":
         return "minari"
     if _suffix(path) not in _SUFFIXES:
         raise UsageError(
@@ -40,18 +43,29 @@ def format_of(path: Path) -> str:
     return _SUFFIXES[_suffix(path)]
 
 
-def read_rows(path: Path, format: str, stream: Stream, dialect: Dialect, progress: Progress) -> Iterator[Row | Block]:
-    """Raises RowError for a fault that has a place, and UsageError for others."""
+def read_rows(
+    path: Path, format: str, stream: Stream | None, dialect: Dialect, progress: Progress
+) -> Iterator[Row | Block]:
+    """Raises RowError for a fault that has a place, and UsageError for others.
+
+    With no stream, as for a sample to draft one from, a CSV cell is whatever it looks like.
+    """
     if format == "minari":
         from peerloom.datavault.tables.minari.reading import read_minari  # These libraries are slow to load.
 
+        if stream is None:
+            raise UsageError("for a Minari dataset, give the id of its environment with --gym")
         return read_minari(path, stream, progress)
+    if format == "d4rl":
+        from peerloom.datavault.tables.d4rl import read_d4rl
+
+        return flattened(read_d4rl(path, progress), stream)
     if format == "parquet":
         from peerloom.datavault.tables.parquet import read_parquet
 
-        return read_parquet(path, stream, progress)
+        return flattened(read_parquet(path, stream, progress), stream)
     lines = read_lines(path, dialect.encoding, progress)
-    return read_jsonl(lines) if format == "jsonl" else read_csv(lines, stream, dialect.decimal)
+    return flattened(read_jsonl(lines) if format == "jsonl" else read_csv(lines, stream, dialect.decimal), stream)
 
 
 def is_outlet(path: Path) -> bool:
@@ -76,7 +90,7 @@ def _staged(path: Path) -> Iterator[Path]:
         yield staged
         if replaces:
             with staged.open("ab") as file:
-                os.fsync(file.fileno())  # Or a power cut could leave neither file.
+                sync_descriptor(file.fileno())  # Or a power cut could leave neither file.
         elif path.is_dir():
             path.rmdir()
         staged.replace(path)

@@ -91,24 +91,36 @@ def values_of(array: Any) -> Any:
     return array.to_pylist(maps_as_pydicts="lossy" if pa.types.is_nested(array.type) else None)  # It is slow.
 
 
-def _block_rows(metadata: Any, stream: Stream) -> int:
+def _leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+    """A struct is a column for each of its members."""
+    if pa.types.is_struct(array.type) and not name.startswith("_"):
+        for key, inner in zip(array.type.names, array.flatten(), strict=True):
+            yield from _leaves(f"{name}.{key}", inner)
+    else:
+        yield name, array
+
+
+def _block_rows(metadata: Any, stream: Stream | None) -> int:
     """The file's rows may be far wider than the stream's."""
-    width = stream.row_bytes
+    width = stream.row_bytes if stream else 1
     if metadata.num_row_groups and (group := metadata.row_group(0)).num_rows:
         values = sum(group.column(number).num_values for number in range(group.num_columns))
         width = max(width, values // group.num_rows)
     return max(1, min(BLOCK_ROWS_MAX, _GROUP_BYTES // width))
 
 
-def read_parquet(path: Path, stream: Stream, progress: Progress) -> Iterator[Block]:
+def read_parquet(path: Path, stream: Stream | None, progress: Progress) -> Iterator[Block]:
     count = 0
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            for name, times in Counter(file.schema_arrow.names).most_common(1):
-                if times > 1:
-                    raise UsageError(f"{path} has two columns named {name!r}")
             for batch in file.iter_batches(_block_rows(file.metadata, stream), use_threads=False):
-                columns = dict(zip(batch.schema.names, map(values_of, batch.columns), strict=True))
+                leaves = [
+                    leaf for pair in zip(batch.schema.names, batch.columns, strict=True) for leaf in _leaves(*pair)
+                ]
+                for name, times in Counter(name for name, _ in leaves).most_common(1):
+                    if times > 1:
+                        raise UsageError(f"{path} has two columns named {name!r}")
+                columns = {name: values_of(array) for name, array in leaves}
                 yield Block(range(count + 1, count + 1 + len(batch)), columns)
                 count += len(batch)
                 progress(count / file.metadata.num_rows)

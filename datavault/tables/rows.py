@@ -3,6 +3,7 @@
 The latter start with "_", as no field does.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,12 +20,20 @@ JSON_KEYS = ("_versions", "_assigned", "_fallback", "_units", "_outcome", "_fina
 
 BLOCK_ROWS_MAX = 4096
 
+# What D4RL, LeRobot, Minari and RLlib call the three parts of a step.
+_SYNONYMS = {"observations": "observation", "obs": "observation", "actions": "action", "rewards": "reward",
+             "next.reward": "reward"}  # fmt: skip
+_SYNONYM = re.compile(rf"^({'|'.join(map(re.escape, _SYNONYMS))})(?=$|[./\[]|_?\d+$)")
+
 
 class Block(NamedTuple):
     """Consecutive rows that have the same keys. A column is a list or an array."""
 
     numbers: Sequence[int]
     columns: dict[str, Any]
+
+    def slice(self, start: int, stop: int) -> "Block":
+        return Block(self.numbers[start:stop], {key: column[start:stop] for key, column in self.columns.items()})
 
     def rows(self) -> Iterator[Row]:
         columns = [as_list(column) if getattr(column, "ndim", 1) == 1 else column for column in self.columns.values()]
@@ -59,4 +68,10 @@ class RowError(UsageError):
 
 def plain_name(name: str) -> str:
     """A column's name, without the differences that people do not mean: case, spaces and punctuation."""
-    return re.sub(r"[\s._-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s._/()-]+", "_", name.strip().casefold().removesuffix(")"))
+
+
+@functools.lru_cache(maxsize=4096)
+def standard_name(name: str) -> str:
+    """The plain name, with other tools' words made ours: `obs.hp` is `observation_hp`, and `rewards` is `reward`."""
+    return plain_name(_SYNONYM.sub(lambda found: _SYNONYMS[found[1]], name.strip().casefold()))

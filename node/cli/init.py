@@ -12,7 +12,7 @@ from peerloom.node.cli.common import FILE, json_option, printable, report
 @click.command()
 @click.argument("source", required=False)
 @click.option("--gym", "env_id", metavar="ID", help="Take the fields from this Gymnasium environment.")
-@click.option("--sample", type=FILE, help="Take the fields from this JSON Lines, CSV or Parquet file.")
+@click.option("--sample", type=FILE, help="Take the fields from this JSON Lines, CSV, Parquet or D4RL file.")
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), default="peerloom.toml", show_default=True)
 @click.option("--name", help="The project's name. By default, that of the output's folder.")
 @click.option("--stream", default="play", show_default=True, help="The stream's name.")
@@ -69,6 +69,8 @@ def init(
     output.write_text(text, encoding="utf-8")
     fields = [field.name for field in draft.stream.fields]
     lines = [f"Wrote {output}, with the fields {', '.join(fields)}."]
+    if draft.inputs and draft.targets:
+        lines.append(f"The model learns {', '.join(draft.targets)} from {', '.join(draft.inputs)}.")
     lines += [f"Left out {column}: {why}" for column, why in draft.left_out.items()]
     lines.append(f"Check it, then run: peerloom up {output} --home dev")
     summary = {"output": str(output), "stream": stream, "fields": fields, "left_out": draft.left_out}

@@ -5,7 +5,9 @@ data key, that import's random salt and the name. The salts are records in the v
 recovered from its key backup can still erase.
 """
 
+import functools
 import hmac
+from collections.abc import Callable
 
 from peerloom.datavault.tokens import erasure_tag, erasure_token
 from peerloom.netflow.wire import Bytes16, Count, Message, check_format, decode, encode
@@ -35,6 +37,33 @@ def record_import(studio: Studio, salt: bytes, shards_max: int) -> None:
     studio.vault.add_record(_LOG, encode(_Import(IMPORT_FORMAT, salt, shards_max)))
 
 
+def _imports(studio: Studio) -> list[_Import]:
+    records = [decode(payload, _Import) for payload in studio.vault.records(_LOG)]
+    for record in records:
+        check_format("an import record", record.format, IMPORT_FORMAT)
+    return records
+
+
+def import_salts(studio: Studio) -> list[bytes]:
+    return [record.salt for record in _imports(studio)]
+
+
+def first_tag(studio: Studio, salt: bytes, player: str | None) -> bytes:
+    """The tag of a player's first shard in one import."""
+    return erasure_tag(erasure_token(player_secret(studio, salt, player), 0))
+
+
+def erased_players(studio: Studio) -> Callable[[str], bool]:
+    """Gives a function that says whether a player has been erased from some import."""
+    salts = import_salts(studio)
+
+    @functools.cache
+    def is_erased(player: str) -> bool:
+        return bool(salts and studio.vault.mirror.erased([first_tag(studio, salt, player) for salt in salts]))
+
+    return is_erased
+
+
 def forget(studio: Studio, player: str | None) -> int:
     """Erase what every import holds of a player, and return how many shards that was. None is the rows with no player.
 
@@ -42,9 +71,7 @@ def forget(studio: Studio, player: str | None) -> int:
     """
     studio.catalog.refresh()
     mirror, tokens = studio.vault.mirror, []
-    for payload in studio.vault.records(_LOG):
-        record = decode(payload, _Import)
-        check_format("an import record", record.format, IMPORT_FORMAT)
+    for record in _imports(studio):
         secret = player_secret(studio, record.salt, player and player.strip())
         by_tag = {erasure_tag(token): token for token in (erasure_token(secret, n) for n in range(record.shards_max))}
         known = mirror.known_tags(list(by_tag))

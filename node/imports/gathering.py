@@ -67,11 +67,13 @@ class Gatherer:
         *,
         episode_id: Callable[[int], bytes],
         held: Callable[[bytes], list[tuple[int, int]]],
+        is_erased: Callable[[str], bool] = lambda player: False,
         player: str | None = None,
         refuse_unfit: bool = True,
     ) -> None:
         self._stream, self._schema_version = stream, schema_version
         self._episode_id, self._held, self._player, self._refuse_unfit = episode_id, held, player, refuse_unfit
+        self._is_erased = is_erased
         self._codec, self._outcomes = RowCodec(stream.fields), RowCodec(stream.outcome)
         self._contexts, self._packer = Contexts(), FilePacker(stream, roles)
         self._open: dict[tuple[str | None, str | None], _Episode] = {}
@@ -81,6 +83,7 @@ class Gatherer:
         self._unlabelled = 0  # The first row that names no episode.
         self.counts: Counter[str] = Counter()
         self.columns, self.ignored = self._packer.columns, self._packer.ignored
+        self.found = self._packer.found
 
     def batches(self, parts: Iterable[Row | Block]) -> Iterator[tuple[str | None, Batch]]:
         for part in parts:
@@ -95,12 +98,12 @@ class Gatherer:
                     yield from map(self._take, list(self._runs))
         for episode in self._open.values():
             if end := episode.unended:
-                self._end(episode, "abandoned" if "end" in self.columns else end, {})
+                self._end(episode, "abandoned" if self.columns.keys() & {"end", "timeout"} else end, {})
         yield from map(self._take, list(self._runs))
 
     def _add(self, numbers: Sequence[int], row: dict[str, Any], packed: bytes, layout: Layout) -> str | None:
         player = self._player or label_of(row, layout.player)
-        label = label_of(row, layout.episode)
+        label = layout.episode_of(row)
         self._unlabelled = self._unlabelled or (numbers[0] if label is None else 0)
         if self._unlabelled and "episode" in self.columns:
             raise RowError(self._unlabelled, f"field {self.columns['episode']!r} names the episode, and is blank")
@@ -114,7 +117,9 @@ class Gatherer:
             episode.offset = offset_of(row, episode.offset)
             episode.outcome |= self._checked(self._outcomes, table_of(row, "_outcome"))
             final = self._checked(self._codec, table_of(row, "_final"))
-        if episode.repeats or episode.held:
+        if player is not None and self._is_erased(player):  # The episode still takes its number, as it did before.
+            self.counts["erased"] += len(numbers)
+        elif episode.repeats or episode.held:
             size = self._codec.size
             for place, number in enumerate(numbers):
                 self._sift(episode, number, packed[place * size : (place + 1) * size])

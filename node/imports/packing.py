@@ -31,6 +31,7 @@ class FilePacker:
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self.columns: dict[str, str] = {}  # By role.
         self.ignored: dict[str, None] = {}
+        self.found: dict[str, str] = {}  # The column of each field that some row has.
 
     def stretches(self, part: Row | Block) -> Iterator[Stretch]:
         if not isinstance(part, Block):
@@ -54,7 +55,8 @@ class FilePacker:
             except FieldError as error:
                 raise RowError(number, str(error)) from None
             self.ignored.update(dict.fromkeys(layout.ignored[: max(0, _IGNORED_MAX - len(self.ignored))]))
-            found = {"episode": layout.episode, "end": layout.end or layout.truncated, "player": layout.player}
+            self.found.update(layout.fields)
+            found = {"episode": layout.episode, "end": layout.end, "timeout": layout.truncated, "player": layout.player}
             self.columns |= {role: key for role, key in found.items() if key and role not in self.columns}
         return layout
 

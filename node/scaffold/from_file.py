@@ -1,11 +1,8 @@
-"""A draft from the first rows of a file. A type cannot change once live, so each guess leaves room to spare."""
+"""A draft from the first rows of a file, which are read as an import reads them."""
 
-import contextlib
-import csv
-import datetime
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -14,67 +11,29 @@ from msgspec.structs import replace
 
 from peerloom.datavault.schema import Field, FieldError, Stream
 from peerloom.datavault.tables import Dialect, Row, RowError, read_rows
-from peerloom.datavault.tables.cells import Cells, TooLargeError
-from peerloom.datavault.tables.delimited.reading import DELIMITERS, TITLE_LINES_MAX
-from peerloom.datavault.tables.formats import format_of
-from peerloom.datavault.tables.jsonl import parse_json
-from peerloom.datavault.tables.rows import each_row, plain_name
-from peerloom.datavault.tables.text_files import read_lines
+from peerloom.datavault.tables.formats import PLACES, format_of
+from peerloom.datavault.tables.rows import each_row, plain_name, standard_name
 from peerloom.netflow.errors import UsageError
 from peerloom.node.imports.columns import Layout, Roles
+from peerloom.node.imports.metadata import label_of
 from peerloom.node.scaffold.draft import Draft
+from peerloom.node.scaffold.guessing import guess_field, words_of
+from peerloom.node.scaffold.inputs import is_named_as_later, is_of_episode, why_no_input
 
 _ROWS_MAX = 2000
 _VALUES_MAX = 2**22  # In arrays. As lists, 2,000 frames would take gigabytes.
-_CLASSES_MAX = 1024
 _TARGETS = ("action", "move", "choice", "label", "target")
-_NO_INPUTS = ("timestamp", "identifier")
 _NO_FIELDS = Stream("sample", (Field("none", "bool"),))
 
 
 def _field_name(column: str) -> str:
-    return column if re.fullmatch(r"[\w.-]+", column) else plain_name(column)
+    dotted = column.strip().replace("/", ".")
+    return dotted if re.fullmatch(r"[\w.-]+", dotted) else plain_name(column)
 
 
-def _csv_header(path: Path, dialect: Dialect) -> tuple[list[str], str]:
-    """The first of the lines with the most cells that are names, and its delimiter."""
-    lines = itertools.islice(read_lines(path, dialect.encoding, lambda _: None), TITLE_LINES_MAX)
-    choices = [
-        ([cell.strip() for cell in cells if re.fullmatch(r"[^\W\d_][\w .-]{0,63}", cell.strip())], delimiter)
-        for line in lines
-        for delimiter in DELIMITERS
-        for cells in csv.reader([line[: 2**16]], delimiter=delimiter, skipinitialspace=True)
-    ]
-    return max(choices, key=lambda choice: len(choice[0]), default=([], ","))
-
-
-def _is_id(column: str) -> bool:
-    return plain_name(column).split("_")[-1] == "id"
-
-
-def _csv_value(cell: str, read: Callable[[str], Any]) -> Any:
-    if cell[0] == "[":
-        with contextlib.suppress(ValueError):
-            return parse_json(cell)
-    try:
-        return read(cell)
-    except TooLargeError:
-        return cell
-
-
-def _csv_rows(path: Path, dialect: Dialect) -> Iterator[Row]:
-    names, delimiter = _csv_header(path, dialect)
-    if not names:
-        raise UsageError(f"{path} has no header line that names its columns")
-    texts = Stream("sample", tuple(Field(name, "text") for name in dict.fromkeys(map(_field_name, names))))
-    cells = Cells(dialect.decimal, delimiter)
-    readers = {name: str if _is_id(name) else cells.reader(Field(_field_name(name), "float64")) for name in names}
-    for number, row in each_row(read_rows(path, "csv", texts, dialect, lambda _: None)):
-        given = {name: cell.strip() for name, cell in row.items() if name in readers and cell.strip()}
-        try:
-            yield number, dict.fromkeys(names) | {name: _csv_value(cell, readers[name]) for name, cell in given.items()}
-        except FieldError as error:
-            raise RowError(number, str(error)) from None
+def _stem(name: str) -> str:
+    """`observation` for `obs` and `observation.hp`, and also for `obs_3`, which is one value of an array."""
+    return re.sub(r"(?<=observation)_?\[?\d+\]?$|(?<=action)_?\[?\d+\]?$", "", standard_name(name.split(".")[0]))
 
 
 def _count(value: Any) -> int:
@@ -85,87 +44,80 @@ def _count(value: Any) -> int:
     return count * int(getattr(value, "size", 1))
 
 
-def _rows(path: Path, dialect: Dialect) -> list[dict[str, Any]]:
-    kind = format_of(path)
-    if kind == "minari":
-        raise UsageError("for a Minari dataset, give the id of its environment with --gym")
-    parts = _csv_rows(path, dialect) if kind == "csv" else read_rows(path, kind, _NO_FIELDS, dialect, lambda _: None)
+def _first_rows(path: Path, dialect: Dialect) -> list[Row]:
     rows, values = [], 0
-    try:
-        for _, row in itertools.islice(each_row(parts), _ROWS_MAX):
-            rows.append(row)
-            values += sum(_count(value) for value in row.values() if type(value) in (list, np.ndarray))
-            if values > _VALUES_MAX:
-                break
-    except RowError as error:
-        raise UsageError(f"{path}, {'row' if kind == 'parquet' else 'line'} {error.number}: {error}") from None
+    for row in itertools.islice(each_row(read_rows(path, format_of(path), None, dialect, lambda _: None)), _ROWS_MAX):
+        rows.append(row)
+        values += sum(_count(value) for value in row[1].values() if type(value) in (list, np.ndarray))
+        if values > _VALUES_MAX:
+            break
     return rows
 
 
-def _is_time(value: object) -> bool:
-    return isinstance(value, datetime.date) or bool(re.match(r"\d{4}-\d\d-\d\d", str(value)))
-
-
-def _guess(name: str, values: list[Any]) -> Field:
-    """Raises ValueError, with the reason why the column is best left out."""
-    if _is_id(name) and all(isinstance(value, int | str) for value in values):
-        return Field(name, "identifier")
-    if all(map(_is_time, values)):
-        return Field(name, "timestamp")
-    texts = [value for value in values if isinstance(value, str)]
-    if 0 < len(texts) < len(values):
-        raise ValueError(f"it has text among its numbers, such as {texts[0]!r:.40}")
-    if texts and all(len(re.findall(r"\d", text)) * 3 > len(text) for text in texts):
-        raise ValueError(f"{texts[0]!r:.40} is text. Write a number with no quotes or unit, and a date as 2024-03-31")
-    if texts:
-        raise ValueError('text may tell who a player is. To keep it, declare it as "text" or "identifier"')
-    try:
-        array = np.array(values)
-    except ValueError:
-        raise ValueError("its shape varies") from None
-    shape = array.shape[1:]
-    if array.dtype.kind not in "biuf" or not array.size:
-        raise ValueError("it does not hold numbers alone")
-    if array.dtype.kind == "b":
-        return Field(name, "bool", shape)
-    largest = np.abs(array[np.isfinite(array)].astype(float)).max(initial=0)
-    is_class = not shape and plain_name(name) in _TARGETS and np.isin(array, range(_CLASSES_MAX)).all()
-    if array.dtype.kind == "f" and not is_class:  # A spreadsheet writes 3.0 for 3.
-        return Field(name, "float32" if largest < 2**20 else "float64", shape)
-    if shape and array.min() >= 0 and largest < 256:
-        return Field(name, "uint8", shape)
-    return Field(name, "int32" if largest < 2**24 else "uint64" if array.dtype.kind == "u" else "int64", shape)
+def _episodes(rows: list[Row], layout: Layout) -> list[list[dict[str, Any]]]:
+    ended, running = [], defaultdict(list)
+    for number, row in rows:
+        labels = {key: row.get(key) for key in layout.labels}
+        running[key := (label_of(labels, layout.player), layout.episode_of(labels))].append(row)
+        try:
+            if layout.ending(labels):
+                ended.append(running.pop(key))
+        except FieldError as error:
+            raise RowError(number, str(error)) from None
+    return [*ended, *running.values()]
 
 
 def file_draft(path: Path, stream_name: str, dialect: Dialect) -> Draft:
-    rows = _rows(path, dialect)
-    columns = [key for key in dict.fromkeys(key for row in rows for key in row) if not key.startswith("_")]
-    layout = Layout(columns, _NO_FIELDS, Roles())
-    roles = {layout.episode: "it tells the episode", layout.player: "it names the player"}
-    roles |= dict.fromkeys((layout.end, layout.truncated), "it ends the episode")
+    try:
+        rows = _first_rows(path, dialect)
+        keys = list(dict.fromkeys(key for _, row in rows for key in row))
+        layout = Layout(keys, _NO_FIELDS, Roles())
+        episodes = _episodes(rows, layout)
+    except RowError as error:
+        raise UsageError(f"{path}, {PLACES[format_of(path)]} {error.number}: {error}") from None
+    columns = [key for key in keys if not key.startswith("_")]
+    roles = {layout.episode: "it tells the episode", layout.agent: "it tells the episode"}
+    roles |= {layout.player: "it names the player", **dict.fromkeys(layout.endings, "it ends the episode")}
+    target = next((stem for stem in _TARGETS for column in columns if _stem(column) == stem), None)
     fields: dict[str, Field] = {}
-    notes, left_out, target = {}, {}, None
+    outcome: dict[str, Field] = {}
+    inputs, seen, targets, notes, left_out = [], [], [], {}, {}
     for column in columns:
-        values = [row[column] for row in rows if row.get(column) is not None]
+        name, is_target = _field_name(column), _stem(column) == target and not column.endswith("mask")
+        values = [row[column] for _, row in rows if row.get(column) is not None]
         try:
             if column in roles or not values:
                 raise ValueError(roles.get(column, "it is empty"))
-            field = _guess(_field_name(column.strip()), values)
+            if re.match(r"(next|new)_obs(ervations?)?(_|\d*$)", words_of(column)):
+                raise ValueError("the next row holds it")
+            field = guess_field(name, values, is_target, is_csv=format_of(path) == "csv")
         except ValueError as error:
             left_out[column] = f"{error}."
             continue
-        if plain_name(column) in ("reward", "score") and not field.shape and field.dtype == "int32":
+        is_number = field.dtype not in ("timestamp", "identifier")
+        is_reward = standard_name(column) == "reward"
+        if (is_reward or plain_name(column) == "score") and not field.shape and field.dtype == "int32":
             field = replace(field, dtype="float32")
+        by_episode = [[row.get(column) for row in episode] for episode in episodes]
+        is_result = is_named_as_later(name) and not is_reward and not words_of(name).startswith(("next", "obs"))
+        if is_number and is_result and is_of_episode(name, by_episode):
+            outcome[name] = field  # A game could not record it with each sample.
+            continue
         if len(values) < len(rows):
-            field, notes[field.name] = replace(field, default="" if field.is_text else 0), "Some rows lack it."
-        if target is None and plain_name(column) in _TARGETS and field.dtype != "timestamp":
-            target = field.name
-            if field.dtype == "int32" and not field.shape and 0 <= min(values) <= max(values) < _CLASSES_MAX:
-                field = replace(field, classes=max(2, int(max(values)) + 1))
-                notes[field.name] = "Raise classes if the file's first rows do not show them all."
-        fields[field.name] = field
+            field, notes[name] = replace(field, default="" if field.is_text else 0), "Some rows lack it."
+        fields[name] = field
+        if is_number and is_target:
+            targets.append(name)
+            if field.classes:
+                notes[name] = "Raise classes if the file's first rows do not show them all."
+        elif is_number and _stem(column) == "observation":
+            seen.append(name)
+        elif is_number and (why := why_no_input(name, by_episode)):
+            notes[name] = why
+        elif is_number:
+            inputs.append(name)
     if not fields:
         raise UsageError(f"{path} has no column of numbers to make a stream from")
-    usable = [name for name, field in fields.items() if field.dtype not in _NO_INPUTS and plain_name(name) != "reward"]
-    inputs = [name for name in usable if name != target]
-    return Draft(Stream(stream_name, tuple(fields.values())), inputs, [target] if target else [], notes, left_out)
+    # A file that names its observation has said what the player saw.
+    stream = Stream(stream_name, tuple(fields.values()), tuple(outcome.values()))
+    return Draft(stream, seen or inputs, targets, notes, left_out)

@@ -12,30 +12,35 @@ import numpy as np
 
 from peerloom.datavault.schema import Field, FieldError, Stream
 from peerloom.datavault.tables.cells import Cells, unescape
-from peerloom.datavault.tables.rows import Block, RowError, plain_name
+from peerloom.datavault.tables.nesting import stems_of
+from peerloom.datavault.tables.rows import Block, RowError, standard_name
 from peerloom.datavault.tables.text_files import LINE_LENGTH_MAX
 
-DELIMITERS = ",;\t|"
-TITLE_LINES_MAX = 30
+_DELIMITERS = ",;\t|"
+_TITLE_LINES_MAX = 30
 _BLOCK_LENGTH = 2**19
+_NAME = re.compile(r"[^\W\d_][\w ./()\[\]%#-]{0,99}")
 _ELEMENT = re.compile(r"(.+?)(?:_?\[(\d+)\]|_?(\d+))")
 
 
-def _find_header(lines: list[str], stream: Stream) -> tuple[int, str]:
-    """The line, counted from 0, and the delimiter under which the most cells name a field."""
-    names = {plain_name(field.name) for field in stream.fields}
+def _find_header(lines: list[str], stream: Stream | None) -> tuple[int, str]:
+    """The line, counted from 0, and the delimiter under which the most cells name a field, or else look like names."""
+    names = {standard_name(field.name) for field in stream.fields} | stems_of(stream) if stream else set()
 
     def score(choice: tuple[int, str]) -> tuple[int, int]:
         line, delimiter = lines[choice[0]].rstrip("\r\n"), choice[1]
         words = {cell.strip('" ') for cell in set(line.split(delimiter))}
-        cells = {plain_name(word) for word in words if len(word) < 1000 and word.lstrip()[:1].isalpha()}
+        if stream is None:
+            return sum(1 for word in words if _NAME.fullmatch(word)), -choice[0]
+        cells = {standard_name(word) for word in words if len(word) < 1000 and word.lstrip()[:1].isalpha()}
         cells |= {element[1] for cell in cells if len(cell) < 100 and (element := _ELEMENT.fullmatch(cell))}
         return len(cells & names), -choice[0]
 
-    best = max(itertools.product(range(len(lines)), DELIMITERS), key=score)
+    best = max(itertools.product(range(len(lines)), _DELIMITERS), key=score)
     if not score(best)[0]:
         hint = "; is the file UTF-16? Name its encoding with --encoding" if "\0" in lines[0] else ""
-        raise RowError(1, f"no header line names a field of the stream, such as {stream.fields[0].name!r}{hint}")
+        wanted = f"a field of the stream, such as {stream.fields[0].name!r}" if stream else "the columns"
+        raise RowError(1, f"no header line names {wanted}{hint}")
     return best
 
 
@@ -52,21 +57,26 @@ class _Column(NamedTuple):
 class _Header:
     """How to read the cells under a header."""
 
-    def __init__(self, header: list[str], stream: Stream, cells: Cells) -> None:
+    def __init__(self, header: list[str], stream: Stream | None, cells: Cells) -> None:
         self._names, self._cells = [name.strip() for name in header], cells
-        declared = (*stream.outcome, *stream.fields)
-        fields = {plain_name(field.name): field for field in declared}
+        declared = (*stream.outcome, *stream.fields) if stream else ()
+        fields = {standard_name(field.name): field for field in declared}
         exact = {field.name: field for field in declared}
-        texts = {field for field in stream.fields if field.is_text and not field.shape}
+        texts = {field for field in (stream.fields if stream else ()) if field.is_text and not field.shape}
+        texts = {field for field in texts if cells.is_export or field.default is None}
         self._columns: list[_Column] = []
         elements: dict[str, dict[int, int]] = {}
         counts = Counter(self._names)
         for place, name in enumerate(self._names):
             if name and counts[name] > 1:
                 raise FieldError(name, "names two columns")
-            field, element = exact.get(name) or fields.get(plain_name(name)), _ELEMENT.fullmatch(plain_name(name)[:100])
+            field = exact.get(name) or fields.get(standard_name(name))
+            element = _ELEMENT.fullmatch(standard_name(name)[:100])
             if field is None and element and element[1] in fields and fields[element[1]].shape:
-                elements.setdefault(element[1], {})[int(element[2] or element[3])] = place
+                if elements.setdefault(element[1], {}).setdefault(int(element[2] or element[3]), place) != place:
+                    raise FieldError(name, "names the same value as an earlier column")
+            elif name and stream is None and not name.startswith("_"):
+                self._columns.append(_Column(place, None, name, cells.guesser(name)))
             elif name:
                 self._columns.append(_Column(place, field, name, cells.reader(field) if field else str, field in texts))
         self._spread: dict[Field, list[int]] = {}
@@ -88,7 +98,7 @@ class _Header:
         return (cells + [""] * width)[:width]
 
     def block(self, rows: dict[int, list[str]]) -> Block:
-        """From fitted rows by line number. A blank cell is None, but for a text field."""
+        """From fitted rows by line number. A blank cell is None, but for a text field with no default."""
         texts: list[Any] = list(zip(*rows.values(), strict=True))
         values: dict[int, list[Any]] = {}
         by_row = []  # In the file's order, since one cell can settle the decimal mark for the next.
@@ -116,9 +126,9 @@ class _Header:
         return Block(list(rows), columns)
 
 
-def read_csv(lines: Iterator[str], stream: Stream, decimal: str | None) -> Iterator[Block]:
+def read_csv(lines: Iterator[str], stream: Stream | None, decimal: str | None) -> Iterator[Block]:
     """Skips a title above the header, empty rows, and the header where it is repeated."""
-    first = list(itertools.islice(lines, TITLE_LINES_MAX))
+    first = list(itertools.islice(lines, _TITLE_LINES_MAX))
     if not any(map(str.strip, first)):
         return
     skipped, delimiter = _find_header([line[: 2**20] for line in first], stream)

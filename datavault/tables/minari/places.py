@@ -1,13 +1,13 @@
 """Which array of a Minari episode is which field."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from peerloom.datavault.schema import Field, Stream
 from peerloom.datavault.schema.values import integer_range
-from peerloom.datavault.tables.rows import plain_name
+from peerloom.datavault.tables.rows import plain_name, standard_name
 from peerloom.netflow.errors import UsageError
 
 Place = tuple[str, ...]
@@ -46,9 +46,10 @@ def export_places(stream: Stream, actions: Sequence[str]) -> dict[str, Place]:
     spaced = [field.name for field in stream.fields if not (field.is_text and field.shape)]
     chosen = [stream.field(name).name for name in actions if name in spaced] or named("actions", spaced)
     places = _family("actions", chosen)
-    for field in stream.fields:
-        if field.name == "reward" and field.name not in places and not field.shape and not field.is_text:
+    for field in sorted(stream.fields, key=lambda field: field.name != "reward"):
+        if standard_name(field.name) == "reward" and field.name not in places and not (field.shape or field.is_text):
             places[field.name] = ("rewards",)
+            break
     rest = [name for name in spaced if name not in places]
     places |= _family("observations", named("observations", rest) or rest)
     return {field.name: places.get(field.name, ("infos", field.name)) for field in stream.fields}
@@ -58,14 +59,30 @@ def is_tuple(keys: Collection[str]) -> bool:
     return set(keys) == {str(number) for number in range(len(keys))}
 
 
-def space_of(leaves: Mapping[Place, Field], letters: Mapping[str, set[str]]) -> dict[str, Any]:
+class Seen(NamedTuple):
+    """What the samples held, by field. A space must contain it."""
+
+    letters: Mapping[str, set[str]]
+    extremes: Mapping[str, tuple[int, int]]
+
+
+def discrete_range(field: Field) -> tuple[int, int] | None:
+    """The first and last value of a field that is declared as the Gymnasium wrapper declares a discrete space."""
+    if field.classes:
+        return 0, field.classes - 1
+    if "int" in field.dtype and isinstance(field.min, int) and isinstance(field.max, int) and field.min:
+        return field.min, field.max
+    return None
+
+
+def space_of(leaves: Mapping[Place, Field], seen: Seen) -> dict[str, Any]:
     """The Gymnasium space of the fields at these places, as Minari serializes it. With none, it has one value."""
     if () in leaves:
-        return _leaf_space(leaves[()], letters)
+        return _leaf_space(leaves[()], seen)
     if not leaves:
         return {"type": "Discrete", "dtype": "int64", "start": 0, "n": 1}
     parts = {
-        key: space_of({place[1:]: field for place, field in leaves.items() if place[0] == key}, letters)
+        key: space_of({place[1:]: field for place, field in leaves.items() if place[0] == key}, seen)
         for key in dict.fromkeys(place[0] for place in leaves)
     }
     if is_tuple(parts):
@@ -73,13 +90,20 @@ def space_of(leaves: Mapping[Place, Field], letters: Mapping[str, set[str]]) -> 
     return {"type": "Dict", "subspaces": parts}
 
 
-def _leaf_space(field: Field, letters: Mapping[str, set[str]]) -> dict[str, Any]:
+def _leaf_space(field: Field, seen: Seen) -> dict[str, Any]:
     if field.is_text:
-        charset = "".join(sorted(letters[field.name])) or " "
+        charset = "".join(sorted(seen.letters[field.name])) or " "
         return {"type": "Text", "max_length": field.storage.itemsize, "min_length": 0, "charset": charset}
-    if field.classes and not field.shape:
-        return {"type": "Discrete", "dtype": "int64", "start": 0, "n": field.classes}
-    # Declared ranges are left out: they may have been narrowed since older samples were accepted.
+    # A declared range may have been narrowed since older samples were accepted. So it is widened, or left out.
+    if declared := discrete_range(field):
+        ends = (*declared, *seen.extremes.get(field.name, ()))
+        start, count = min(ends), max(ends) - min(ends) + 1
+        if not field.shape:
+            return {"type": "Discrete", "dtype": "int64", "start": start, "n": count}
+        if (field.dtype, field.classes) == ("int8", 2):
+            return {"type": "MultiBinary", "n": field.shape[0] if len(field.shape) == 1 else list(field.shape)}
+        starts, counts = (np.full(field.shape, each).tolist() for each in (start, count))
+        return {"type": "MultiDiscrete", "dtype": "int64", "nvec": counts, "start": starts}
     bounds = (-np.inf, np.inf) if field.storage.kind == "f" else integer_range(field)
     low, high = (np.full(field.shape, bound, field.storage).tolist() for bound in bounds)
     return {"type": "Box", "dtype": field.storage.name, "shape": list(field.shape), "low": low, "high": high}

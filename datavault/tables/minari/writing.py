@@ -22,7 +22,16 @@ from peerloom.datavault.schema import Field, RowCodec, Stream, readable
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, with_endings_on_rows
 from peerloom.datavault.tables.minari import hdf5
-from peerloom.datavault.tables.minari.places import NOTE, NOTE_FORMAT, Place, export_places, is_tuple, space_of
+from peerloom.datavault.tables.minari.places import (
+    NOTE,
+    NOTE_FORMAT,
+    Place,
+    Seen,
+    discrete_range,
+    export_places,
+    is_tuple,
+    space_of,
+)
 
 _MINARI_VERSION = "0.5.3"  # Minari loads only the versions that it knows, and each release knows the earlier ones.
 _WRITE_BYTES = 8 * 2**20
@@ -45,6 +54,7 @@ class _Writer:
     def __init__(self, stream: Stream, actions: Sequence[str]) -> None:
         self.places = export_places(stream, actions)
         self.letters: dict[str, set[str]] = defaultdict(set)
+        self.extremes: dict[str, tuple[int, int]] = {}
         self._stream, self._keys, self._codec = stream, EpisodeKeys(stream), RowCodec(stream.fields)
         self._paths = _hdf5_paths(self.places)
         self._long = {name for name, place in self.places.items() if place[0] in _LONG_ROOTS}
@@ -90,15 +100,18 @@ class _Writer:
             values = np.concatenate(columns)
             if field.is_text:
                 self.letters[field.name].update(*values.ravel())
-            elif field.classes and not field.shape:
-                values = values.astype(np.int64)  # Older Gymnasium has no other dtype for Discrete.
+            elif discrete_range(field):
+                ends = (int(values.min()), int(values.max()), *self.extremes.get(field.name, ()))
+                self.extremes[field.name] = min(ends), max(ends)
+                if not field.shape:
+                    values = values.astype(np.int64)  # Older Gymnasium has no other dtype for Discrete.
             (hdf5.write if is_whole else hdf5.append)(group, self._paths[field.name], values)
 
     def space(self, root: str) -> str:
         leaves: dict[Place, Field] = {
             place[1:]: self._stream.field(name) for name, place in self.places.items() if place[0] == root
         }
-        return json.dumps(space_of(leaves, self.letters))
+        return json.dumps(space_of(leaves, Seen(self.letters, self.extremes)))
 
 
 def _segments(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -5,7 +5,7 @@ import dataclasses
 import signal
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,27 +16,33 @@ if TYPE_CHECKING:
     from peerloom.datavault.batch import Batch
     from peerloom.node.imports import ImportReport
 
-format_option = click.option(
-    "--format",
-    type=click.Choice(["jsonl", "csv", "parquet", "minari"], case_sensitive=False),
-    help="The default follows the name.",
-)
+_FORMATS = ("jsonl", "csv", "parquet", "minari")
+
+
+def _format_option(*formats: str) -> Any:
+    return click.option(
+        "--format", type=click.Choice(formats, case_sensitive=False), help="The default follows the name."
+    )
 
 
 def _import_text(result: "ImportReport", uploaded: bool) -> str:
     lines = [f"Imported {result.samples:,} samples in {result.episodes:,} episodes into {result.stream}."]
     if result.already_held:
-        lines.append(f"Skipped {result.already_held:,} samples that the dataset already has.")
+        lines.append(f"Skipped {result.already_held:,} samples that the dataset has, or an earlier import read.")
+    if result.erased:
+        lines.append(f"Left out {result.erased:,} rows of erased players; --include-erased takes them.")
     if result.idle_repeats:
         lines.append(f"Dropped {result.idle_repeats:,} idle repeats.")
     if result.samples:
         lines += [f"The {role} was read from column {column!r}." for role, column in result.columns.items()]
-        if not result.columns.keys() & {"episode", "end"}:
+        if not result.columns.keys() & {"episode", "end", "timeout"}:
             lines.append("No column told episodes apart; --episode or --end names one.")
         if not result.players:
             lines.append("No player was named, so none can be erased by name; --player names the column.")
         if result.ignored:
             lines.append(f"Left out, as the stream does not declare them: {', '.join(result.ignored)}.")
+        if result.defaulted:
+            lines.append(f"Given their defaults, as no column has their names: {', '.join(result.defaulted)}.")
         lines.append("The edges have it." if uploaded else "The edges get it when the studio next reaches them.")
     return "\n".join(map(printable, lines))
 
@@ -44,7 +50,7 @@ def _import_text(result: "ImportReport", uploaded: bool) -> str:
 @click.command("import")
 @click.argument("file", type=click.Path(exists=True, path_type=Path))
 @click.option("--stream", required=True, metavar="NAME", help="The stream that the rows belong to.")
-@format_option
+@_format_option(*_FORMATS, "d4rl")
 @click.option("--episode", metavar="COLUMN", help="Tells episodes apart. Default: episode, game, match or session.")
 @click.option("--end", metavar="COLUMN", help="Is true on an episode's last row. Default: done or terminated.")
 @click.option("--player", metavar="COLUMN", help="Names the player, for erasure. Default: player, player_name or user.")
@@ -52,6 +58,7 @@ def _import_text(result: "ImportReport", uploaded: bool) -> str:
 @click.option("--encoding", default="utf-8-sig", metavar="NAME", help="Of a text file. The default is UTF-8.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file.")
 @click.option("--quarantine-unfit", is_flag=True, help="Count and leave out rows that are not finite or out of range.")
+@click.option("--include-erased", is_flag=True, help="Also take players who were erased, and have agreed again.")
 @offline_option
 @home_option
 @json_option
@@ -63,12 +70,13 @@ def import_(
     encoding: str,
     decimal: str | None,
     quarantine_unfit: bool,
+    include_erased: bool,
     offline: bool,
     home: Path,
     as_json: bool,
     **roles: str | None,
 ) -> None:
-    """Add a JSON Lines, CSV or Parquet file, or a Minari dataset. One bad row stops it, and nothing is added.
+    """Add a JSON Lines, CSV or Parquet file, or a Minari or D4RL dataset. One bad row stops it, and nothing is added.
 
     \b
     Example:
@@ -78,12 +86,17 @@ def import_(
     from peerloom.node.imports import Roles, import_file
 
     with open_studio(home) as studio:
+        # A home that was restored from a backup learns here of later imports and erasures.
+        is_online = try_edges(
+            studio, offline, "Only the imports and erasures that this home knows of are taken into account."
+        )
         with progress_bar("Importing") as progress:
             result = import_file(
                 studio, file, stream, format=format, roles=Roles(**roles), player=player_name,
-                dialect=Dialect(encoding, decimal), quarantine_unfit=quarantine_unfit, progress=progress,
+                dialect=Dialect(encoding, decimal), quarantine_unfit=quarantine_unfit, include_erased=include_erased,
+                progress=progress,
             )  # fmt: skip
-        uploaded = try_edges(studio, offline, "The import is safe in the studio's home.")
+        uploaded = try_edges(studio, not is_online, "The import is safe in the studio's home.")
     report({**dataclasses.asdict(result), "uploaded": uploaded}, as_json, _import_text(result, uploaded))
 
 
@@ -107,7 +120,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
     help="A .jsonl, .csv (either with .gz) or .parquet file, or a Minari folder such as moves-v0.",
 )
 @version_option
-@format_option
+@_format_option(*_FORMATS)
 @click.option("--action", "actions", multiple=True, metavar="FIELD", help="A field of Minari's action space.")
 @offline_option
 @home_option
@@ -132,7 +145,7 @@ def export(
     from peerloom.datavault.tables.formats import format_of, is_outlet
     from peerloom.node.dataset import prepare
 
-    format = format or format_of(output)
+    format = format or format_of(output).replace("d4rl", "minari")  # The one HDF5 layout that is written.
     samples = 0
     with open_studio(home) as studio:
         declared = studio.catalog.stream(stream)

@@ -87,6 +87,64 @@ def test_text_that_looks_like_a_list_or_a_huge_number_is_still_text(tmp_path):
     )
 
 
+def drafted(tmp_path, columns):
+    pq.write_table(pa.table(columns), tmp_path / "sample.parquet")
+    return file_draft(tmp_path / "sample.parquet", "play", Dialect())
+
+
+@pytest.mark.parametrize(
+    ("column", "first", "dtype"),
+    [
+        ("workerid_num", 101, "identifier"),
+        ("playerId", 7, "identifier"),
+        ("account", 7, "identifier"),
+        ("rival", 76561198000000000, "identifier"),
+        ("rival_id", 101.0, None),
+        ("when", 1557859032, "timestamp"),
+        ("when", 1557859032.5, "timestamp"),
+        ("datetime", 1557859032612.0, None),
+        ("tick", 1557859032612000000, None),
+        ("date", 20240301, None),
+        ("grid", 101, "int32"),
+        ("time_left", 101.5, "float32"),
+        ("user_x", 101, "int32"),
+    ],
+)
+def test_no_id_or_time_becomes_a_plain_number(tmp_path, column, first, dtype):
+    draft = drafted(tmp_path, {column: [first, first + 1], "speed": [0.5, 1], "action": [0, 1]})
+    assert {field.name: field.dtype for field in draft.stream.fields}.get(column) == dtype
+    assert (column in draft.inputs) == (dtype in ("int32", "float32"))
+
+
+def test_the_future_is_no_input(tmp_path):
+    counting = [1, 2, 3, 4, 5, 6]
+    columns = dict.fromkeys(("speed", "score", "action", "rewards", "next.reward", "nextX", "action_logp"), counting)
+    columns |= {"game": list("aaabbb"), "finalScore": [9, 9, 9, 4, 4, 4], "points": [9, 9, 9, 4, 4, 4]}
+    draft = drafted(tmp_path, columns | {"bonus": [0, 0, 1, 0, 0, 0], "won": [None, None, True, None, None, False]})
+    assert (draft.inputs, [field.name for field in draft.stream.outcome]) == (["speed", "score"], ["finalScore", "won"])
+
+
+@pytest.mark.parametrize(
+    ("observation", "action", "others"),
+    [
+        ("observation.state", "action", ["next.reward", "frame_index", "task_index", "index", "timestamp"]),
+        ("obs", "actions", ["new_obs", "rewards", "action_prob", "weights_seq_no", "t"]),
+        ("observations", "actions", ["next_observations", "rewards", "infos/qpos"]),
+    ],
+    ids=["LeRobot", "RLlib", "D4RL"],
+)
+def test_other_tools_observations_are_the_inputs(tmp_path, observation, action, others):
+    draft = drafted(tmp_path, dict.fromkeys([observation, action, *others], (0.5, 1.5, 2.5)))
+    assert (draft.inputs, draft.targets) == ([observation], [action])
+
+
+def test_nested_values_are_dotted_fields(tmp_path):
+    rows = [{"observation": {"pos": [0.5, n], "hp": n}, "action": {"jump": n, "aim": n / 2}} for n in (0, 1)]
+    (tmp_path / "moves.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    draft = file_draft(tmp_path / "moves.jsonl", "play", Dialect())
+    assert (draft.inputs, draft.targets) == (["observation.pos", "observation.hp"], ["action.jump", "action.aim"])
+
+
 def test_few_rows_are_read_where_they_are_wide(tmp_path, monkeypatch):
     monkeypatch.setattr(from_file, "_VALUES_MAX", 7)
     (tmp_path / "moves.jsonl").write_text('{"frame": [[1, 2], [3, 4]]}\n' * 2 + "not read")
