@@ -77,7 +77,8 @@ def file_draft(path: Path, stream_name: str, dialect: Dialect) -> Draft:
         raise UsageError(f"{path}, {PLACES[format_of(path)]} {error.number}: {error}") from None
     columns = [key for key in keys if not key.startswith("_")]
     roles = {layout.episode: "it tells the episode", layout.agent: "it tells the episode"}
-    roles |= {layout.player: "it names the player", **dict.fromkeys(layout.endings, "it ends the episode")}
+    roles[layout.player] = "it names the player"
+    roles.update((key, "it ends the episode") for key in layout.endings)
     target = next((stem for stem in _TARGETS for column in columns if _stem(column) == stem), None)
     fields: dict[str, Field] = {}
     outcome: dict[str, Field] = {}

@@ -5,7 +5,7 @@ import dataclasses
 import signal
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -17,12 +17,7 @@ if TYPE_CHECKING:
     from peerloom.node.imports import ImportReport
 
 _FORMATS = ("jsonl", "csv", "parquet", "minari")
-
-
-def _format_option(*formats: str) -> Any:
-    return click.option(
-        "--format", type=click.Choice(formats, case_sensitive=False), help="The default follows the name."
-    )
+_FORMAT_HELP = "The default follows the name."
 
 
 def _import_text(result: "ImportReport", uploaded: bool) -> str:
@@ -50,7 +45,7 @@ def _import_text(result: "ImportReport", uploaded: bool) -> str:
 @click.command("import")
 @click.argument("file", type=click.Path(exists=True, path_type=Path))
 @click.option("--stream", required=True, metavar="NAME", help="The stream that the rows belong to.")
-@_format_option(*_FORMATS, "d4rl")
+@click.option("--format", type=click.Choice([*_FORMATS, "d4rl"], case_sensitive=False), help=_FORMAT_HELP)
 @click.option("--episode", metavar="COLUMN", help="Tells episodes apart. Default: episode, game, match or session.")
 @click.option("--end", metavar="COLUMN", help="Is true on an episode's last row. Default: done or terminated.")
 @click.option("--player", metavar="COLUMN", help="Names the player, for erasure. Default: player, player_name or user.")
@@ -120,7 +115,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
     help="A .jsonl, .csv (either with .gz) or .parquet file, or a Minari folder such as moves-v0.",
 )
 @version_option
-@_format_option(*_FORMATS)
+@click.option("--format", type=click.Choice(_FORMATS, case_sensitive=False), help=_FORMAT_HELP)
 @click.option("--action", "actions", multiple=True, metavar="FIELD", help="A field of Minari's action space.")
 @offline_option
 @home_option
