@@ -10,12 +10,16 @@ import trio
 from peerloom.datavault.datasets import Episode
 from peerloom.datavault.schema import readable
 from peerloom.datavault.schema.values import Array
+from peerloom.datavault.studio.mirror import MirrorFullError
 from peerloom.netflow.errors import UnreachableError, UsageError
 from peerloom.node.studio import Studio
 
 
 def catch_up(studio: Studio) -> None:
-    """Exchange shards and history with the edges, and index them. Raises UnreachableError if that cannot be done."""
+    """Exchange shards and history with the edges, and index them. Raises UnreachableError if that cannot be done.
+
+    With a full disk, it raises MirrorFullError once all but the new shards have been exchanged.
+    """
 
     async def sync() -> None:
         async with studio.visit() as peer:
@@ -24,13 +28,14 @@ def catch_up(studio: Studio) -> None:
     if studio.trust.trust.edges:
         trio.run(sync)
     studio.catalog.refresh()
+    studio.vault.require_all_shards()
 
 
 def prepare(studio: Studio, version: str | None, offline: bool) -> None:
     """Make sure that reading a version gives all of it, and nothing that has been erased."""
     try:
         studio.catalog.refresh() if offline else catch_up(studio)
-    except UnreachableError as error:
+    except (UnreachableError, MirrorFullError) as error:
         raise UnreachableError(f"{error}; the `offline` option reads what the studio already holds") from error
     if unread := studio.catalog.unread(version):
         raise UnreachableError(

@@ -13,7 +13,7 @@ from peerloom.datavault.exchange.puller import Puller
 from peerloom.datavault.policy import quorum_of
 from peerloom.datavault.store.blob import Kind
 from peerloom.datavault.store.index import StorageError
-from peerloom.datavault.studio.mirror import Mirror
+from peerloom.datavault.studio.mirror import Mirror, MirrorFullError
 from peerloom.netflow.errors import PeerloomError, UnreachableError
 
 if TYPE_CHECKING:
@@ -46,7 +46,10 @@ class Liaison:
                     await gather_all(lambda job: self._send(*job), wave)
 
     async def pull(self) -> None:
-        """Fetch all that was acknowledged, or raise. Any quorum must include an edge whose journal was read."""
+        """Fetch all that was acknowledged, or raise. Any quorum must include an edge whose journal was read.
+
+        Shards that the disk has no room for are left for later.
+        """
         trust, edges = self._peer.trust.trust, self._peer.edges()
         failures: dict[bytes, PeerloomError] = {}
         pages = await gather(lambda edge: self.puller.ask(edge, flush=True), edges)
@@ -66,6 +69,7 @@ class Liaison:
                 f"{', '.join(names) or 'an edge'} ({next(iter(failures.values()), 'it went away')}). "
                 "Start the edges that are down, or revoke those that are gone for good"
             )
+        await self._offload(self._mirror.confirm_orders)
 
     async def audit(self) -> int:
         """Queue again whatever is here and on no edge, and return the count. Edges multiply a copy by themselves."""
@@ -103,11 +107,18 @@ class Liaison:
 
     async def _find_strays(self) -> bool:
         """Fetch shards that left an edge before they were seen here. False if one may be out of reach."""
-        everyone_answered = await self.puller.mend()
-        if not await self._offload(self._mirror.value, "SELECT 1 FROM missing WHERE tag IS NULL"):
+        mirror, strays = self._mirror, "FROM missing WHERE tag IS NULL"
+        if await self._offload(mirror.is_full):
+            return True
+        sought = [cid for (cid,) in await self._offload(mirror.rows, f"SELECT cid {strays}")]
+        try:
+            everyone_answered = await self.puller.mend()
+        except MirrorFullError:
+            return True
+        if not await self._offload(mirror.rows_among, f"SELECT 1 {strays} AND cid IN (%s)", sought):
             return True
         if everyone_answered:
-            lost = await self._offload(self._mirror.change, "DELETE FROM missing WHERE tag IS NULL")
+            lost = len(await self._offload(mirror.rows_among, f"DELETE {strays} AND cid IN (%s) RETURNING 1", sought))
             self._peer.counters["shards_on_no_edge"] += lost
             logger.warning("%d shards that an edge once held are on no edge now", lost)
         return everyone_answered

@@ -1,35 +1,50 @@
 """The studio's store: which shards are listed, what happened to them, and what the edges have yet to be given.
 
 A shard is listed while it is here or in the archive. Only an order made here deletes from the mirror, so a thief who
-retires shards from the edges with a stolen key takes nothing from the studio. All calls block.
+retires shards from the edges with a stolen key takes nothing from the studio. It takes no shard that would leave the
+disk short of its reserve: such a shard stays on the edges, and is noted as missing. All calls block.
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.methods import Cursor, Page
+from peerloom.datavault.exchange.methods import BLOB_BYTES_MAX, Cursor, Entry, Page
 from peerloom.datavault.exchange.signed import ORDER_BLOBS_MAX, Action, Order, opened, sign
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.store.blob import NO_TAG, Blob, Kind
 from peerloom.datavault.store.holdings import Holdings
-from peerloom.datavault.store.index import LIST_MAX
+from peerloom.datavault.store.index import LIST_MAX, StorageError
+from peerloom.datavault.store.packs import HEADER_BYTES
+from peerloom.datavault.studio.clock import RetentionClock
 from peerloom.datavault.studio.records import open_part, seal_record
 from peerloom.netflow.cid import Cid, cid_of
 from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.migrations import Migration
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.netflow.wire import Bytes32, Count, Message, check_format, decode, encode
+from peerloom.netflow.wire import Bytes32, Count, Label, Message, check_format, decode, encode
 
 MANIFEST_FORMAT = 1
 MANIFEST_LOG = "vault/archive"
+RESERVE_BYTES_MIN = 64 * 2**20  # Room to rewrite a pack, and for orders, records and a release.
+RESERVE_BYTES_MAX = 2**30  # In between, the reserve grows by a tenth of the mirror, since the indexes grow with it.
+_MISSING_ROW_BYTES = 128
 _CID_BYTES = 36
 
 logger = logging.getLogger(__name__)
+
+
+class MirrorFullError(StorageError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            f"the disk of {folder} is down to its reserve, so the studio takes no more shards; "
+            "free some of it, or run `peerloom data archive` or `peerloom data retire`"
+        )
 
 
 class Event(NamedTuple):
@@ -44,6 +59,7 @@ class Manifest(Message):
     url: str
     name: Annotated[str, Meta(pattern=r"^\d+-[0-9a-f]{16}\.pack$")]
     shards: tuple[tuple[Cid, Bytes32, Count, Count], ...]  # CID, tag, offset and size.
+    archive: Label = ""  # The id in the archive's marker.
     format: int = MANIFEST_FORMAT
 
 
@@ -64,12 +80,53 @@ class Mirror(Holdings):
         "CREATE INDEX archived_by_tag ON archived (tag)",
         "CREATE INDEX archived_erased ON archived (bundle) WHERE erased",
     )
+    MIGRATIONS: ClassVar[Sequence[Migration]] = (
+        *Holdings.MIGRATIONS,
+        """ALTER TABLE bundles ADD COLUMN archive TEXT DEFAULT '';
+        CREATE TABLE unconfirmed (cid BLOB PRIMARY KEY, action TEXT) WITHOUT ROWID;
+        CREATE TABLE retired_elsewhere (cid BLOB PRIMARY KEY) WITHOUT ROWID;
+        INSERT INTO retired_elsewhere SELECT cid FROM listed CROSS JOIN orders USING (cid) WHERE action = 'retire';
+        REPLACE INTO settings SELECT 'audit', 1 FROM blobs WHERE kind > 1 AND kind = 5 LIMIT 1;""",
+    )
     TAGGED = (*Holdings.TAGGED, "archived")
     KEEPS_TAILS = False
 
     def __init__(self, folder: Path, trust: TrustStore, keys: StudioKeys, seams: Seams) -> None:
         self.keys = keys
+        self.clock = RetentionClock(self, lambda: seams.now())
         super().__init__(folder, trust, seams)
+
+    @property
+    def reserve_bytes(self) -> int:
+        return min(RESERVE_BYTES_MIN + self.totals.pack_bytes // 10, RESERVE_BYTES_MAX)
+
+    def room_bytes(self) -> int:
+        with self.reading():
+            return self.disk.free_bytes(self.folder) - self.reserve_bytes
+
+    def is_full(self) -> bool:
+        return self.room_bytes() < BLOB_BYTES_MAX
+
+    def shards_awaited(self) -> int:
+        """How many shards the edges have listed that are not here yet."""
+        return int(self.value("SELECT count(*) FROM missing WHERE tag IS NULL"))
+
+    def lacking(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Shards that find no room are put off, so that the erasures and records after them in a journal get here."""
+        lacking = super().lacking(entries)
+        shards = [entry for entry in lacking if entry.kind == Kind.SHARD]
+        if not shards or sum(entry.size for entry in shards) + BLOB_BYTES_MAX <= self.room_bytes():
+            return lacking
+        with self.writing():
+            if self.shards_awaited() * _MISSING_ROW_BYTES > self.reserve_bytes // 2:
+                raise MirrorFullError(self.folder)
+            for entry in shards:
+                self.note_missing(entry.cid, Kind.SHARD, None)
+        return [entry for entry in lacking if entry.kind != Kind.SHARD]
+
+    def take(self, blobs: Iterable[Blob]) -> None:
+        with self.writing():
+            super().take(self._fitting(blobs))
 
     def originate(self, blobs: Iterable[Blob]) -> None:
         """Store blobs that were made here, all or none, and queue them for the edges."""
@@ -111,10 +168,32 @@ class Mirror(Holdings):
                 body = encode(Order(number, action, tuple(batch)))
                 self.originate([sign(Kind.ORDER, body, self.keys.release, self.trust.trust)])
                 cids = [cid for cid, _ in batch]
+                if action != "drop":
+                    self.sql.executemany("REPLACE INTO unconfirmed VALUES (?, ?)", [(cid, action) for cid in cids])
                 if action in ("archive", "retire"):
                     self._discard_content(cids)
                 if action == "retire":
                     self._unlist("cid", cids, "retired")
+
+    def confirm_orders(self) -> None:
+        """Once the journals have been read, sign again each order made here that an unknown one outnumbered.
+
+        A home that was restored, or is a copy, may have signed before it knew the rest. A retirement always stands.
+        """
+        query = """SELECT cid, tag FROM unconfirmed CROSS JOIN orders USING (cid)
+            WHERE unconfirmed.action = ?1 AND orders.action NOT IN (?1, 'retire')
+            AND (?1 = 'retire' OR cid IN (SELECT cid FROM listed))"""
+        if self.value("SELECT 1 FROM unconfirmed"):
+            with self.writing():
+                for action in ("archive", "retire", "restore"):
+                    self.order(action, self.rows(query, action))
+                self.change("DELETE FROM unconfirmed")
+
+    def retired_elsewhere(self) -> list[bytes]:
+        """The shards that are still listed here, though another copy of the home retired them, or a thief did."""
+        query = """SELECT cid FROM retired_elsewhere CROSS JOIN listed USING (cid) CROSS JOIN orders USING (cid)
+            WHERE action = 'retire'"""
+        return [cid for (cid,) in self.rows(query)]
 
     def sign_again(self) -> None:
         """After a rotation of the release key, vouch with the new key for the records and orders held."""
@@ -135,6 +214,13 @@ class Mirror(Holdings):
                 self.change("DELETE FROM unopened WHERE cid = ?", cid)
                 if blob := self.get(cid):
                     self._open_record(blob)
+
+    def _fitting(self, blobs: Iterable[Blob]) -> Iterator[Blob]:
+        room = self.room_bytes()
+        for blob in blobs:
+            if blob.kind == Kind.SHARD and (room := room - len(blob.data) - HEADER_BYTES) < 0:
+                raise MirrorFullError(self.folder)
+            yield blob
 
     def _restate_orders(self, epoch: int) -> None:
         """Sign what the older orders came to. One against a shard that is still listed cannot have been made here."""
@@ -160,13 +246,16 @@ class Mirror(Holdings):
         self._list("SELECT cid, tag, size FROM blobs WHERE cid IN (%s) ORDER BY id", shards)
 
     def _list(self, query: str, cids: Sequence[bytes]) -> None:
+        if not cids:
+            return
         last_id = self.value("SELECT max(id) FROM listed") or 0
-        self.rows_among(f"INSERT OR IGNORE INTO listed SELECT NULL, *, ? FROM ({query})", cids, self.seams.now())
+        self.rows_among(f"INSERT OR IGNORE INTO listed SELECT NULL, *, ? FROM ({query})", cids, self.clock.stamp())
         self.change("INSERT INTO events SELECT NULL, cid, 'arrived' FROM listed WHERE id > ?", last_id)
 
     def _unlist(self, column: str, values: Sequence[bytes], kind: str) -> list[bytes]:
         cids = [cid for (cid,) in self.rows_among(f"SELECT cid FROM listed WHERE {column} IN (%s)", values)]
         self.rows_among("DELETE FROM listed WHERE cid IN (%s)", cids)
+        self.rows_among("DELETE FROM retired_elsewhere WHERE cid IN (%s)", cids)
         self.sql.executemany("INSERT INTO events VALUES (NULL, ?, ?)", [(cid, kind) for cid in cids])
         return cids
 
@@ -200,7 +289,9 @@ class Mirror(Holdings):
         if manifest is None:
             row = (part.log, part.number, part.digest, part.place, part.parts, part.data)
             self.change("INSERT OR IGNORE INTO parts VALUES (?, ?, ?, ?, ?, ?)", *row)
-        elif self.change("INSERT OR IGNORE INTO bundles VALUES (NULL, ?, ?)", manifest.url, manifest.name):
+        elif self.change(
+            "INSERT OR IGNORE INTO bundles VALUES (NULL, ?, ?, ?)", manifest.url, manifest.name, manifest.archive
+        ):
             check_format("a manifest of the archive", manifest.format, MANIFEST_FORMAT)
             bundle = self.value("SELECT max(id) FROM bundles")
             erased = self.erased([tag for _, tag, _, _ in manifest.shards])
@@ -220,6 +311,13 @@ class Mirror(Holdings):
     def _obey(self, cids: Sequence[bytes]) -> None:
         self._list_if_archived(cids)
         self.rows_among("DELETE FROM missing WHERE +tag IS NULL AND cid IN (%s)", sorted(self.ordered_out(cids)))
+        listed = "FROM listed CROSS JOIN orders USING (cid) WHERE cid IN (%s) AND action"
+        self.rows_among(f"INSERT OR IGNORE INTO retired_elsewhere SELECT cid {listed} = 'retire'", cids)
+        # A journal may list a restored shard before the order that lets it in.
+        absent = "NOT EXISTS (SELECT 1 FROM blobs WHERE blobs.cid = listed.cid)"
+        self.rows_among(
+            f"INSERT OR IGNORE INTO missing SELECT cid, {Kind.SHARD}, NULL {listed} = 'restore' AND {absent}", cids
+        )
 
     def _act(self) -> None:
         self._erased: list[bytes] = []

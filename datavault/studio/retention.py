@@ -10,18 +10,18 @@ from filelock import FileLock
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store.blob import NO_TAG, Kind
-from peerloom.datavault.studio.archive import BUNDLE_BYTES, Archive, bundled, normal_url, unreadable
+from peerloom.datavault.studio.archive import BUNDLE_BYTES, Archive, bundled, unreadable
+from peerloom.datavault.studio.clock import DAY_S
 from peerloom.datavault.studio.mirror import Mirror
+from peerloom.datavault.studio.storage import normal_url
 from peerloom.netflow.cid import cid_text
 from peerloom.netflow.errors import UsageError
-
-DAY_S = 86400.0
 
 
 class Listed(NamedTuple):
     cid: bytes
     size: int
-    since: float  # When the studio first saw it, or restored it.
+    since: float  # When the studio first saw it, or restored it, by the retention clock.
 
 
 @dataclass
@@ -48,7 +48,7 @@ def expired(
 
 class Retention:
     def __init__(self, mirror: Mirror, archive: Archive, named: Callable[[], Collection[bytes] | None]) -> None:
-        """`named` gives the shards that some dataset version names, or None if that is not known."""
+        """`named` gives the shards of the dataset versions that are kept, or None if that is not known."""
         self._mirror = mirror
         self._archive = archive
         self._named = named
@@ -61,27 +61,36 @@ class Retention:
         url: str | None = self._mirror.setting("archive") or self._mirror.value(query)
         return url
 
+    @property
+    def urls(self) -> list[str]:
+        """Every place that archiving or an erasure may have to write to."""
+        used = [
+            url for (url,) in self._mirror.rows("SELECT url FROM bundles WHERE id IN (SELECT bundle FROM archived)")
+        ]
+        return sorted({*used, self.url or ""} - {""})
+
     def paused(self) -> FileLock:
         """While this is held, no other thread or process retires a shard."""
         return FileLock(self._mirror.folder / "retire.lock")
 
-    def choose(self, keep_days: float | None, keep_gb: float | None) -> list[Listed]:
-        """The shards in the mirror that these limits do not keep."""
+    def choose(self, keep_days: float | None, keep_gb: float | None, now: float | None = None) -> list[Listed]:
+        """The mirror's shards that these limits do not keep: at `now`, or else if this machine's clock is right."""
         mirror = self._mirror
+        now = mirror.clock.claimed() if now is None else now
         query = "SELECT cid, blobs.size, since FROM blobs CROSS JOIN listed USING (cid) ORDER BY blobs.id"
         with mirror.reading(), closing(mirror.sql.execute(query)) as rows:
             total = mirror.value("SELECT size FROM totals WHERE kind = ?", Kind.SHARD) or 0
-            return list(expired(map(Listed._make, rows), total, mirror.seams.now(), keep_days, keep_gb))
+            return list(expired(map(Listed._make, rows), total, now, keep_days, keep_gb))
 
     def archived(self) -> list[bytes]:
         query = "SELECT cid FROM listed CROSS JOIN orders USING (cid) WHERE action = 'archive' ORDER BY id"
         return [cid for (cid,) in self._mirror.rows(query)]
 
-    def archive(self, url: str, shards: Sequence[Listed]) -> Moved:
-        url, moved = normal_url(url), Moved()
-        self._archive.prepare(url)
-        for cids in bundled([(shard.cid, shard.size) for shard in shards]):
-            moved.count([len(blob.data) for blob in self._archive.put(url, cids)])
+    def archive(self, url: str, shards: Sequence[Listed], *, replace: bool = False) -> Moved:
+        """`replace` starts the archive anew, where the one that was at this URL is gone for good."""
+        url = normal_url(url)
+        self._archive.prepare(url, replace)
+        moved = self._put(url, shards)
         self._mirror.set_setting("archive", url)
         return moved
 
@@ -97,7 +106,7 @@ class Retention:
                 mirror.order("restore", [(blob.cid, blob.tag) for blob in blobs])
                 mirror.originate(blobs)
                 statement = "UPDATE listed SET since = ? WHERE cid IN (%s)"  # Or the policy would undo this.
-                mirror.rows_among(statement, [blob.cid for blob in blobs], mirror.seams.now())
+                mirror.rows_among(statement, [blob.cid for blob in blobs], mirror.clock.stamp())
             moved.count([len(blob.data) for blob in blobs])
         if failed:
             raise unreadable(failed[0])
@@ -105,30 +114,61 @@ class Retention:
 
     def retire(self, cids: Sequence[bytes]) -> Moved:
         """Delete shards for good. A CID that is not listed is junk that only the edges have."""
-        mirror, moved = self._mirror, Moved()
         with self.paused():
-            named = self._named()
-            rows = mirror.rows_among("SELECT cid, tag, size FROM listed WHERE cid IN (%s)", cids)
-            if kept := [cid for cid, _, _ in rows if named is None or cid in named]:
+            if kept := sorted(self._kept(cids)):
                 raise UsageError(
                     f"a dataset version names {len(kept)} of these shards, {cid_text(kept[0])} among them; "
                     "`peerloom data archive` takes them off the edges and keeps them readable"
                 )
-            mirror.order("retire", (dict.fromkeys(cids, NO_TAG) | {cid: tag for cid, tag, _ in rows}).items())
-        moved.count([size for _, _, size in rows])
-        return moved
+            return self._retire(cids)
 
-    def unnamed(self, shards: Sequence[Listed]) -> list[bytes]:
-        named = self._named() if shards else None
-        return [] if named is None else [shard.cid for shard in shards if shard.cid not in named]
+    def retire_unkept(self, shards: Sequence[Listed]) -> tuple[Moved, Moved]:
+        """Retire those that no kept version holds. Returns what went, and what was held back."""
+        held_back = Moved()
+        with self.paused():
+            kept = self._kept([shard.cid for shard in shards])
+            held_back.count([shard.size for shard in shards if shard.cid in kept])
+            return self._retire([shard.cid for shard in shards if shard.cid not in kept]), held_back
 
     def overdue(self) -> list[Listed]:
         policy = policy_of(self._mirror.trust.trust)
-        return self.choose(policy.keep_days, policy.keep_gb)
+        return self.choose(policy.keep_days, policy.keep_gb, self._mirror.clock.counted())
 
     def apply_policy(self) -> Moved:
-        """Archive what the policy no longer keeps. With no archive, retire those of them that no version names."""
-        shards = self.overdue()
+        """Archive what the policy no longer keeps. With no archive, retire those that no kept version holds."""
+        shards, moved, held_back = self.overdue(), Moved(), Moved()
         if shards and (url := self.url):
-            return self.archive(url, shards)
-        return self.retire(cids) if (cids := self.unnamed(shards)) else Moved()
+            moved = self._put(url, shards)
+        elif self._mirror.value("SELECT 1 FROM unopened"):  # A record that cannot be read may be a kept version.
+            held_back.count([shard.size for shard in shards])
+        else:
+            moved, held_back = self.retire_unkept(shards)
+        if held_back != self.held_back:
+            with self._mirror.writing():
+                self._mirror.set_setting("held_back_shards", held_back.shards)
+                self._mirror.set_setting("held_back_bytes", held_back.bytes)
+        return moved
+
+    @property
+    def held_back(self) -> Moved:
+        """What was past the policy and had to stay, when that was last applied."""
+        return Moved(self._mirror.setting("held_back_shards") or 0, self._mirror.setting("held_back_bytes") or 0)
+
+    def _put(self, url: str, shards: Sequence[Listed]) -> Moved:
+        moved = Moved()
+        for cids in bundled([(shard.cid, shard.size) for shard in shards]):
+            moved.count([len(blob.data) for blob in self._archive.put(url, cids)])
+        return moved
+
+    def _kept(self, cids: Sequence[bytes]) -> set[bytes]:
+        listed = {cid for (cid,) in self._mirror.rows_among("SELECT cid FROM listed WHERE cid IN (%s)", cids)}
+        named = self._named() if listed else None
+        return listed if named is None else listed.intersection(named)
+
+    def _retire(self, cids: Sequence[bytes]) -> Moved:
+        mirror, moved = self._mirror, Moved()
+        with mirror.writing():
+            rows = mirror.rows_among("SELECT cid, tag, size FROM listed WHERE cid IN (%s)", cids)
+            mirror.order("retire", (dict.fromkeys(cids, NO_TAG) | {cid: tag for cid, tag, _ in rows}).items())
+        moved.count([size for _, _, size in rows])
+        return moved

@@ -25,7 +25,7 @@ from peerloom.datavault.store.blob import NO_TAG, Blob, Kind
 from peerloom.datavault.store.index import StorageError
 from peerloom.datavault.studio.archive import Archive, unreadable
 from peerloom.datavault.studio.liaison import FACTS, Liaison
-from peerloom.datavault.studio.mirror import MANIFEST_LOG, Event, Mirror
+from peerloom.datavault.studio.mirror import MANIFEST_LOG, Event, Mirror, MirrorFullError
 from peerloom.datavault.studio.retention import Retention
 from peerloom.netflow.cid import cid_of, cid_text
 from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError, UsageError
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _TICK_S = 2.0  # Other threads and processes change the mirror too.
 _RETENTION_S = 60.0
+_CLOCK_S = 15.0
 _LOG_NAME_MAX = 128
 _CHUNKS_AT_ONCE = 4  # An edge answers each late while another is silent.
 
@@ -54,12 +55,13 @@ class StudioCheckReport(scrub.CheckReport):
 class StudioVault:
     def __init__(self, folder: Path, trust: TrustStore, keys: StudioKeys, seams: Seams) -> None:
         self.listeners: list[Callable[[], None]] = []  # Called on the event loop when there are new events.
-        self.named: Callable[[], Collection[bytes] | None] = lambda: None  # The shards that dataset versions name.
+        self.named: Callable[[], Collection[bytes] | None] = lambda: None  # The shards of kept dataset versions.
         self.mirror = Mirror(folder, trust, keys, seams)
         self._archive = Archive(self.mirror)
         self.retention = Retention(self.mirror, self._archive, lambda: self.named())
         self._seams = seams
         self._last_event = 0
+        self._policy_error = ""
         self._backlog = self._count_backlog()
 
     def close(self) -> None:
@@ -74,6 +76,7 @@ class StudioVault:
             "erased": totals.counts.get(Kind.TOKEN, 0),
             "used_bytes": totals.pack_bytes,
             "damaged": totals.damaged,
+            "retention_error": self._policy_error,
             **self._backlog,
         }
 
@@ -97,6 +100,8 @@ class StudioVault:
         with tempfile.TemporaryFile(dir=self.mirror.folder) as staged:
             for shard in shards:
                 read_header(shard)
+                if staged.tell() + 2 * len(shard) > self.mirror.room_bytes():  # For a time, each is there twice.
+                    raise MirrorFullError(self.mirror.folder)
                 try:
                     staged.writelines([len(shard).to_bytes(4, "big"), shard])
                     staged.flush()
@@ -143,7 +148,8 @@ class StudioVault:
     async def sync(self, peer: "Peer") -> None:
         """Push what is pending, and pull until all that was acknowledged is here. Raises if that is not certain.
 
-        Imported shards that the edges are too full for stay pending, since an export needs no room there.
+        Imported shards that the edges are too full for stay pending, since an export needs no room there. Shards
+        that this disk is too full for stay on the edges, since a release needs none; `require_all_shards` tells.
         """
         liaison = Liaison(peer, self.mirror)
         try:
@@ -157,9 +163,16 @@ class StudioVault:
             if await self._seams.offload(self.mirror.setting, "audit"):
                 await liaison.audit()
                 await self._push(peer, liaison)
+            else:
+                await liaison.push(FACTS)  # Orders and records that had to be signed again.
         finally:
             await self._seams.offload(self._try_archive_erasures)
             await self._notify()
+
+    def require_all_shards(self) -> None:
+        """After a sync, raise if it left shards on the edges for lack of room."""
+        if self.mirror.is_full() and self.mirror.shards_awaited():
+            raise MirrorFullError(self.mirror.folder)
 
     async def recover(self, peer: "Peer", *, replaced_keys: bool = False) -> None:
         """Read every journal from its start. With `replaced_keys`, take what earlier release keys signed too."""
@@ -188,9 +201,16 @@ class StudioVault:
 
         async def retain() -> None:
             await trio.sleep(_RETENTION_S)
-            if await self._seams.offload(self.retention.overdue):
-                await liaison.pull()  # A studio that is still recovering may not know all its dataset versions.
-                await self._seams.offload(self.retention.apply_policy)
+            try:
+                await self._apply_policy(liaison)
+            except PeerloomError as error:
+                self._policy_error = str(error)
+                raise
+            self._policy_error = ""
+
+        async def count_time() -> None:
+            await trio.sleep(_CLOCK_S)
+            await self._seams.offload(self.mirror.clock.advance, _CLOCK_S)
 
         upkeep = (
             functools.partial(scrub.scrub, self.mirror),
@@ -198,7 +218,7 @@ class StudioVault:
         )
         async with trio.open_nursery() as nursery:
             nursery.start_soon(liaison.puller.follow)
-            for chore in (notify, push, erase, retain, *upkeep):
+            for chore in (notify, push, erase, retain, count_time, *upkeep):
                 nursery.start_soon(repeat, chore, peer.counters)
 
     async def check(self, peer: "Peer") -> StudioCheckReport:
@@ -214,6 +234,15 @@ class StudioVault:
             report.unchecked = f"the edges' copies: {error}"
         await self._notify()
         return report
+
+    async def _apply_policy(self, liaison: Liaison) -> None:
+        offload = self._seams.offload
+        is_due = bool(await offload(self.retention.overdue))
+        if is_due or await offload(self.mirror.value, "SELECT 1 FROM unconfirmed"):
+            await liaison.pull()  # A home that was restored or recovered may not know all its versions and orders.
+            await offload(self.mirror.open_pending_records)
+        if is_due or self._backlog["held_back_shards"]:
+            await offload(self.retention.apply_policy)
 
     def _check_archive(self, report: StudioCheckReport) -> None:
         """A shard that is damaged here may still have a copy there."""
@@ -247,7 +276,14 @@ class StudioVault:
         self._backlog = self._count_backlog()
 
     def _count_backlog(self) -> dict[str, int]:
+        held_back = self.retention.held_back
         return {
+            "full": self.mirror.is_full(),
+            "shards_awaited": self.mirror.shards_awaited(),
+            "held_back_shards": held_back.shards,
+            "held_back_bytes": held_back.bytes,
+            "retired_elsewhere": len(self.mirror.retired_elsewhere()),
+            "records_unreadable": self.mirror.value("SELECT count(*) FROM unopened"),
             "pending": self.mirror.value("SELECT count(*) FROM outbox"),
             "archive_erasures_pending": self.mirror.value("SELECT count(*) FROM archived WHERE erased"),
         }

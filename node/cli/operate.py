@@ -66,7 +66,19 @@ def service(home: Path, user: str | None, overrides: dict[str, Any]) -> None:
     for name, given in overrides.items():
         command += [f"--{name.replace('_', '-')}={value}" for value in (given if isinstance(given, tuple) else [given])]
     low_port = any(0 < parse_address(address).port < 1024 for address in listen)
-    click.echo(unit(role, layout.path, command, user or layout.path.owner(), low_port=low_port), nl=False)
+    archives = _archive_folders(layout) if role == "trainer" else []
+    text = unit(role, layout.path, command, user or layout.path.owner(), low_port=low_port, archives=archives)
+    click.echo(text, nl=False)
+
+
+def _archive_folders(home: Home) -> list[Path]:
+    from peerloom.datavault.studio.storage import local_folder
+    from peerloom.node.studio import Studio
+
+    if not (home.path / "vault").exists():
+        return []  # Made now, perhaps by root, it might be closed to the daemon's user.
+    with Studio(home.path) as studio:
+        return list(filter(None, map(local_folder, studio.vault.retention.urls)))
 
 
 async def _drain_stopped_edge(home: Path, settings: Settings) -> int:

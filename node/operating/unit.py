@@ -5,17 +5,19 @@ from pathlib import Path
 
 from peerloom.netflow.errors import UsageError
 
+ENVIRONMENT_FILE = "/etc/peerloom/trainer.env"  # For an object store's credentials, which a unit must not hold.
+
 _UNIT = """\
 [Unit]
 Description=Peerloom {role}
 Wants=network-online.target
-After=network-online.target
+After=network-online.target{after}
 
 [Service]
 Type=exec
 User={user}
 ExecStart={command}
-Restart=on-failure
+{environment}Restart=on-failure
 RestartSec=5
 TimeoutStopSec=60
 LimitNOFILE=65536
@@ -23,7 +25,7 @@ UMask=0077
 
 ProtectSystem=strict
 ProtectHome=read-only
-ReadWritePaths={home}
+ReadWritePaths={writable}
 PrivateTmp={private_tmp}
 PrivateDevices={private_devices}
 NoNewPrivileges=yes
@@ -56,16 +58,24 @@ def _quoted(word: str) -> str:
     return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
 
-def unit(role: str, home: Path, command: Sequence[str], user: str, *, low_port: bool) -> str:
-    """`low_port` lets the daemon listen below 1024. A trainer may see devices, for the sake of a GPU."""
+def unit(
+    role: str, home: Path, command: Sequence[str], user: str, *, low_port: bool, archives: Sequence[Path] = ()
+) -> str:
+    """`low_port` lets the daemon listen below 1024, and `archives` are folders that it writes to besides its home.
+
+    A trainer may see devices, for the sake of a GPU. It starts even if an archive's disk is away.
+    """
     if not user.replace("-", "").replace("_", "").replace(".", "").isalnum():
         raise UsageError(f"{user!r} is not a user's name")
-    in_tmp = any(Path(path).is_relative_to(top) for path in (home, command[0]) for top in ("/tmp", "/var/tmp"))
+    used = (home, Path(command[0]), *archives)
+    in_tmp = any(path.is_relative_to(top) for path in used for top in ("/tmp", "/var/tmp"))
     return _UNIT.format(
         role=role,
         user=user,
         command=" ".join([_quoted(command[0]), *(_quoted(word).replace("$", "$$") for word in command[1:])]),
-        home=_quoted(str(home)),
+        after=" remote-fs.target" if archives else "",
+        environment=f"EnvironmentFile=-{ENVIRONMENT_FILE}\n" if role == "trainer" else "",
+        writable=" ".join([_quoted(str(home)), *(_quoted(f"-{folder}") for folder in archives)]),
         private_tmp="no" if in_tmp else "yes",
         private_devices="no" if role == "trainer" else "yes",
         capabilities="CAP_NET_BIND_SERVICE" if low_port else "",

@@ -40,11 +40,18 @@ def _move(home: Path, offline: bool, as_json: bool, verb: str, work: "Callable[[
 @click.argument("url", required=False)
 @older_than_option
 @keep_gb_option
+@click.option("--replace", is_flag=True, help="The archive that was there is gone for good: start a new one.")
 @offline_option
 @home_option
 @json_option
 def archive(
-    url: str | None, older_than: float | None, keep_gb: float | None, offline: bool, home: Path, as_json: bool
+    url: str | None,
+    older_than: float | None,
+    keep_gb: float | None,
+    replace: bool,
+    offline: bool,
+    home: Path,
+    as_json: bool,
 ) -> None:
     """Move shards, still sealed, from the edges and the studio to a folder or any fsspec URL.
 
@@ -62,7 +69,12 @@ def archive(
         if (target := retention.url if url is None else url) is None:
             raise UsageError("say where the archive is: a folder, or a URL such as s3://bucket/shards")
         choices = [(older_than, keep_gb), (policy.keep_days, policy.keep_gb), (None, 0.0)]
-        return retention.archive(target, retention.choose(*next(pair for pair in choices if pair != (None, None))))
+        days, gigabytes = next(pair for pair in choices if pair != (None, None))
+        before = retention.url
+        moved = retention.archive(target, retention.choose(days, gigabytes), replace=replace)
+        if retention.url != before:
+            click.echo("If systemd runs the trainer, install its unit again from `peerloom service`.", err=True)
+        return moved
 
     _move(home, offline, as_json, "archived", work)
 
@@ -95,6 +107,7 @@ def restore(version: str | None, offline: bool, home: Path, as_json: bool) -> No
 @click.command()
 @click.argument("cids", nargs=-1, metavar="[CID]...")
 @click.option("--quarantined", is_flag=True, help="Shards that do not open, or that break the schema.")
+@click.option("--retired-elsewhere", is_flag=True, help="Shards that another copy of this home has retired.")
 @older_than_option
 @keep_gb_option
 @offline_option
@@ -103,6 +116,7 @@ def restore(version: str | None, offline: bool, home: Path, as_json: bool) -> No
 def retire(
     cids: tuple[str, ...],
     quarantined: bool,
+    retired_elsewhere: bool,
     older_than: float | None,
     keep_gb: float | None,
     offline: bool,
@@ -111,25 +125,27 @@ def retire(
 ) -> None:
     """Delete shards for good, from the edges and the studio, by a signed order.
 
-    A shard that a dataset version names is never deleted this way: archive it instead.
+    A shard of a version that `data commit` made, or of a benchmark, is never deleted this way: archive it instead.
 
     \b
     Example:
       peerloom data retire --quarantined --home studio
     """
+    from peerloom.datavault.studio.retention import Moved
     from peerloom.netflow.cid import parse_cid
 
-    if not cids and not quarantined and older_than is None and keep_gb is None:
+    if not (cids or quarantined or retired_elsewhere) and older_than is None and keep_gb is None:
         raise UsageError("say which shards to retire: CIDs, --quarantined, --older-than or --keep-gb")
     given = [parse_cid(text) for text in cids]
 
     def work(studio: "Studio") -> "Moved":
         retention = studio.vault.retention
         old = retention.choose(older_than, keep_gb)
-        unnamed = retention.unnamed(old)
-        if len(unnamed) < len(old):
-            click.echo(f"Keeping {len(old) - len(unnamed):,} old shards that a dataset version names.", err=True)
         junk = [cid for cid, _, _ in studio.catalog.quarantined()] if quarantined else []
-        return retention.retire([*given, *unnamed, *junk])
+        chosen = retention.retire([*given, *junk, *(studio.vault.mirror.retired_elsewhere() * retired_elsewhere)])
+        aged, held_back = retention.retire_unkept(old)
+        if held_back.shards:
+            click.echo(f"Keeping {held_back.shards:,} old shards that a dataset version names.", err=True)
+        return Moved(chosen.shards + aged.shards, chosen.bytes + aged.bytes)
 
     _move(home, offline, as_json, "retired", work)

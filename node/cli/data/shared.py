@@ -32,12 +32,15 @@ def open_studio(home: Path) -> Iterator["Studio"]:
 
 def try_edges(studio: "Studio", offline: bool, otherwise: str) -> bool:
     """Catch up with the edges, or say on standard error what it means that they cannot be reached."""
+    from peerloom.datavault.studio.mirror import MirrorFullError
     from peerloom.node.dataset import catch_up
 
     if offline:
         return False
     try:
         catch_up(studio)
+    except MirrorFullError as error:
+        click.echo(f"Warning: {error}.", err=True)
     except (UnreachableError, RefusedError) as error:
         click.echo(f"Warning: {error}. {otherwise}", err=True)
         return False

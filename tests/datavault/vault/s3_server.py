@@ -24,7 +24,12 @@ PROXY = """
 [DEFAULT]
 swift_dir = {folder}
 [pipeline:main]
-pipeline = s3api tempauth proxy-server
+pipeline = s3api tempauth versioned_writes symlink proxy-server
+[filter:versioned_writes]
+use = egg:swift#versioned_writes
+allow_object_versioning = true
+[filter:symlink]
+use = egg:swift#symlink
 [filter:s3api]
 use = egg:swift#s3api
 [filter:tempauth]
