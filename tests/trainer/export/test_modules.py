@@ -139,6 +139,27 @@ def test_names_of_any_kind_work_and_a_change_outside_the_weights_is_picked_up():
         exporter.export()
 
 
+class AsOnAGpu(nn.Conv2d):
+    """Rounds its inputs to TF32 whenever torch's settings would let cuDNN do so."""
+
+    def forward(self, x):
+        if torch.backends.cudnn.conv.fp32_precision == "tf32" and not torch.compiler.is_exporting():
+            x = (x.view(torch.int32) + 0x1000 & ~0x1FFF).view(torch.float32)
+        return super().forward(x)
+
+
+def test_the_check_runs_at_full_precision_and_leaves_the_settings_as_they_were():
+    module, images = AsOnAGpu(1, 1, (1, 2), bias=False), {"x": 100 + RNG.random((4, 1, 8, 8), np.float32)}
+    module.weight.data[:] = torch.tensor([1.0, -1.0])
+    exporter = Exporter(module, images, ["edges"])
+    exporter.export(images)
+    with torch.autocast("cpu"):
+        version = exporter.export(images)
+    rounded = module(torch.tensor(images["x"])).detach().numpy()
+    assert np.abs(Session(version).run_batch(images)["edges"] - rounded).max() > 0.01
+    assert torch.backends.cudnn.allow_tf32  # Reading it raises if the newer settings disagree with it.
+
+
 def test_a_module_that_exports_wrongly_is_refused():
     class TwoFaced(nn.Module):
         def forward(self, x):

@@ -1,12 +1,20 @@
 import contextlib
 import json
 
+import pytest
+import trio
 from click.testing import CliRunner
 
 from peerloom.node.cli.forget import forget
 from peerloom.trainer import timetable
+from peerloom.trainer.learning import base
+from peerloom.trainer.learning.team import Team
+from peerloom.trainer.registry import Registry
+from peerloom.trainer.school import School
+from peerloom.trainer.tasks.deployed import Packager
 from peerloom.trainer.timetable import Timetable
 from tests.processes import run_cli
+from tests.releasing import linear
 from tests.trainer.learning.toy import STREAM, games, project
 
 PATIENT = project(buffers="wait_s = 1e6")
@@ -27,6 +35,53 @@ def test_a_failed_model_stops_no_other_and_is_tried_again(classroom, tmp_path, m
         monkeypatch.setattr(timetable, "RETRY_S", 0)
         classes.turn()
         assert classes.reports["other"]["samples"]
+
+
+def test_a_failed_export_keeps_the_buffers_and_is_tried_again(classroom, monkeypatch):
+    def fail(self, rows):
+        raise RuntimeError("no such operator")
+
+    room = classroom(project())
+    room.add(games(20))
+    monkeypatch.setattr(Packager, "pack", fail)
+    with contextlib.closing(Timetable(room.studio)) as classes:
+        while classes.turn():
+            pass
+        assert classes.reports["bot"]["state"] == "failed"
+        assert "cannot be exported: RuntimeError: no such operator" in classes.reports["bot"]["error"]
+        assert classes.reports["bot"]["buffers"]["held"]
+        assert list((room.studio.home / "training/bot/samples").rglob("*.rows"))
+        learner = classes.learners["bot"]
+        monkeypatch.setattr(Packager, "pack", lambda self, rows: (linear(0), {}))
+        monkeypatch.setattr(base, "EXPORT_RETRY_S", 0)
+        classes.turn()
+        assert (classes.reports["bot"]["state"], classes.learners["bot"]) == ("idle", learner)
+        assert classes.candidates["bot"].is_final
+
+
+async def test_under_torchrun_a_disk_error_within_a_turn_stops_the_process(classroom, monkeypatch):
+    """One before the turn does not, since the other ranks only wait."""
+    failures = ["before the turn"]
+
+    def refresh():
+        if failures:
+            raise OSError(failures.pop())
+
+    def step(self, name, spec):
+        raise OSError("within the turn")
+
+    room = classroom(PATIENT)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(Team, "join", lambda: Team(alone=True))
+    monkeypatch.setattr(room.catalog, "refresh", refresh)
+    monkeypatch.setattr(Timetable, "_step", step)
+    monkeypatch.setattr("peerloom.trainer.school._DISK_RETRY_S", 0)
+    with (
+        contextlib.closing(Registry(room.studio)) as registry,
+        pytest.raises(OSError, match="within"),
+        trio.fail_after(60),
+    ):
+        await School(room.studio, registry).run(None)
 
 
 def test_a_live_change_is_adopted_and_a_removed_model_keeps_no_samples(classroom):

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.rollout import play_end_to_end, play_rules
+from benchmarks.rollout import even, play_end_to_end, play_rules
 from peerloom.netflow.errors import UsageError
 from peerloom.node.releases.format import EARLIER_MAX
 from peerloom.node.releases.spec import RolloutSpec
-from peerloom.trainer.rollout.comparison import Tally, Verdict, t_quantile
+from peerloom.trainer.rollout.comparison import Goal, Tally, Verdict, t_quantile
 from peerloom.trainer.rollout.state import State, made_stable, rolled_back, staged
 from peerloom.trainer.rollout.times import seconds_of, time_text
 from tests.releasing import PROJECT
@@ -21,7 +21,41 @@ SPEC = RolloutSpec(metric="won")
 
 def test_a_worse_model_is_rolled_back_and_an_equal_one_is_not():
     assert {play_rules(seed, 0.15).outcome for seed in range(1000, 1010)} == {"rolled back"}
-    assert {play_rules(seed, 0.0).outcome for seed in range(1000, 1010)} == {"everyone"}
+    assert {play_rules(seed, 0.0, pace=10).outcome for seed in range(1000, 1010)} == {"everyone"}
+
+
+@pytest.mark.slow
+def test_on_1000_devices_a_loss_of_5_points_is_told_from_none():
+    slipped, passed = (
+        sum(play_rules(seed, loss, chance=even, pace=10).outcome == "everyone" for seed in range(1000, 1100))
+        for loss in (0.05, 0.0)
+    )
+    assert slipped <= 5
+    assert passed >= 95
+
+
+def test_a_small_network_lets_an_equal_model_through_within_three_time_limits():
+    endings = [play_rules(seed, 0.0, players=30, pace=3) for seed in range(100)]
+    assert sum(ending.outcome == "everyone" for ending in endings) >= 95
+    assert max(ending.episodes for ending in endings) < 3.1 * 3
+
+
+@pytest.mark.parametrize(
+    ("goal", "gain", "verdict"),
+    [
+        (Goal.MATCH, 0, Verdict.NOT_WORSE),
+        (Goal.MATCH, -0.07, Verdict.WORSE),
+        (Goal.BEAT, 0, Verdict.NOT_BETTER),
+        (Goal.BEAT, 0.07, Verdict.BETTER),
+        (Goal.COME_NEAR, -0.07, Verdict.NOT_WORSE),
+        (Goal.COME_NEAR, -0.2, Verdict.WORSE),
+    ],
+)
+def test_the_goal_says_how_good_a_candidate_must_be(goal, gain, verdict):
+    rng, tally = random.Random(0), Tally(SPEC, goal)
+    for turn in range(25_000):
+        tally.add((turn % 1000).to_bytes(2), turn % 2 == 1, rng.random() < 0.5 + gain * (turn % 2))
+    assert tally.verdict(50, time_up=True, online=1000)[0] is verdict
 
 
 @pytest.mark.parametrize(("loss", "outcome"), [(0.8, "rolled back"), (-0.8, "everyone")])

@@ -1,0 +1,60 @@
+"""The trainer's own loop and a real registry, with no edges, under a clock that a test moves."""
+
+import contextlib
+
+from benchmarks.support.lessons import Classroom
+from peerloom.netflow.seams import Seams
+from peerloom.node.studio import create_network
+from peerloom.trainer.registry.admission import admit
+from peerloom.trainer.registry.book import Book
+from peerloom.trainer.timetable import Timetable
+
+DAY_S = 86400
+
+
+class MovableClock(Seams):
+    days = 0.0
+
+    def now(self):
+        return super().now() + self.days * DAY_S
+
+
+class ReleasingTrainer:
+    def __init__(self, room, name):
+        self.room, self.name, self.clock = room, name, room.studio.seams
+        self.book, self.timetable = Book(room.studio), Timetable(room.studio)
+
+    @property
+    def learner(self):
+        return self.timetable.learners[self.name]
+
+    def turn(self):
+        self.room.catalog.refresh()
+        self.timetable.turn()
+        return self.timetable.reports[self.name]
+
+    def restart(self):
+        self.timetable.close()
+        self.timetable = Timetable(self.room.studio)
+
+    def release(self):
+        """Train to the end, and release the last candidate. Returns its entry of the log."""
+        while (report := self.turn())["state"] != "idle":
+            assert report["state"] != "failed", report
+        self.candidate = self.timetable.candidates.pop(self.name)
+        decision = admit(self.book, self.clock, self.name, self.candidate, self.learner.judge, None)
+        self.learner.settle()
+        assert decision.released, decision.reason
+        return self.book.known(self.name)
+
+
+@contextlib.contextmanager
+def releasing_trainer(folder, project, name="bot"):
+    (folder / "peerloom.toml").write_text(project)
+    with Classroom(folder, create_network(folder / "peerloom.toml", folder / "studio", MovableClock())) as room:
+        trainer = ReleasingTrainer(room, name)
+        try:
+            yield trainer
+        finally:
+            trainer.timetable.close()
+            trainer.book.history.close()
