@@ -1,7 +1,6 @@
 """The API's operations, as one table from which both the router and the OpenAPI document are made."""
 
 import contextlib
-import gc
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -195,6 +194,13 @@ def _parse(data: bytes, content_type: str, kind: type) -> Any:
         raise UsageError(f"the body is not valid: {str(error)[:300]}") from None
 
 
+def _release_frames(error: BaseException | None) -> None:
+    """A traceback holds the parsed body in a reference cycle, and the next full collection may be far off."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 def _failure(error: Exception) -> Response:
     if isinstance(error, FieldError):
         return problem(400, "invalid", str(error), field=error.field, row=error.row)
@@ -217,29 +223,25 @@ def application(open_host: Callable[[], GameHost], daemon_status: Callable[[], d
     def endpoint(operation: Operation) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request) -> Response:
             data = b"" if operation.request is None else await request.body()
-            if len(data) <= _CONCURRENT_BYTES_MAX:
-                return await carry_out(request, data)
-            async with large_turn:
-                response = await carry_out(request, data)
-                if response.status_code != 200:
-                    gc.collect()  # The error's traceback holds the parsed body, in a cycle.
-                return response
-
-        async def carry_out(request: Request, data: bytes) -> Response:
-            try:
-                host, body = open_host(), None
-                models[:] = models or [Models(host)]
-                if operation.request is not None:
-                    content_type = request.headers.get("content-type", "").lower()
-                    body = await _run(host, data, _parse, data, content_type, operation.request)
-                answer = await operation.handler(Call(request, body, host, models[0], daemon_status))
-            except (UsageError, NoModelError, MalformedError, OSError, sqlite3.OperationalError) as error:
-                return _failure(error)
+            async with large_turn if len(data) > _CONCURRENT_BYTES_MAX else contextlib.nullcontext():
+                try:
+                    answer = await carry_out(request, data)
+                except (UsageError, NoModelError, MalformedError, OSError, sqlite3.OperationalError) as error:
+                    _release_frames(error)
+                    return _failure(error)
             if isinstance(answer, Response):
                 return answer
             if "msgpack" in request.headers.get("accept", ""):
                 return Response(wire.encode(answer), media_type=MSGPACK)
             return Response(msgspec.json.encode(answer), media_type=JSON)
+
+        async def carry_out(request: Request, data: bytes) -> object:
+            host, body = open_host(), None
+            models[:] = models or [Models(host)]
+            if operation.request is not None:
+                content_type = request.headers.get("content-type", "").lower()
+                body = await _run(host, data, _parse, data, content_type, operation.request)
+            return await operation.handler(Call(request, body, host, models[0], daemon_status))
 
         return respond
 
