@@ -99,6 +99,10 @@ class Buffers:
         self.drawn += len(slots)
         return self._store.take(slots).view(self.dtype).reshape(len(slots)), key
 
+    def sources(self) -> Array:
+        """The source of each row that is held."""
+        return self._store.sources(self._held()[1])
+
     def erase(self, sources: Array) -> None:
         """Drop every row of these sources. They leave the disk at the next snapshot and rotation."""
         key, slots = self._held()

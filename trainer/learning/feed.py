@@ -64,6 +64,21 @@ class Feed:
             self._plan(ahead.compress(~np.isin(ahead[SOURCE], sources)))
         return bool(removed)
 
+    def holders(self) -> dict[str, Array]:
+        """The source of each row in memory, by what holds it."""
+        return {
+            "intake": self._intake.sources(),
+            "buffers": self.buffers.sources(),
+            "replay": self.replay.rows[SOURCE],
+            "held_out": self.held_out.rows[SOURCE],
+            "ahead": self._rows_ahead()[SOURCE],
+        }
+
+    def saved_sources(self, state: Mapping[str, Array]) -> Array:
+        """The sources of the rows in a snapshot, and of those in the buffers' files that it names."""
+        rows = [state[name].view(self._examples.dtype)[SOURCE] for name in ("held_out", "ahead")]
+        return np.concatenate([*rows, state["places"]["source"], state["file_sources"]])
+
     def next(self, *, passes: bool) -> Lesson | None:
         """A lesson, if there is one now. Otherwise `busy` says whether asking again at once may bring one."""
         buffers, size = self.buffers, self._examples.spec.training.batch_size

@@ -55,6 +55,11 @@ class Intake:
         self.seq, self.cid, self.taken = seq, cid, 0
         self._rest, self._erased = self._reader.read(seq) if self._wants(cid) else iter(()), self._erased[:0]
 
+    def sources(self) -> Array:
+        """The source of each row that has been read and is still to be taken."""
+        read = self._erased[:0] if self._rows is None else self._rows[SOURCE]
+        return read[~np.isin(read, self._erased)]
+
     def erase(self, sources: Array) -> None:
         self._erased = np.union1d(self._erased, sources)
         if source_of(self.cid) in sources:
