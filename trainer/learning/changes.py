@@ -38,6 +38,7 @@ def settings_of(examples: Examples, project_folder: Path, ranks: int) -> dict[st
         (each.name, each.dtype, each.shape, each.classes) for each in (*examples.inputs, *examples.targets)
     ]
     settings |= {"buffer keys": examples.key_shape, "ranks": ranks, "code": code_digest(examples.spec, project_folder)}
+    settings["examples"] = examples.revision
     return {key: msgspec.json.encode(value).decode() for key, value in settings.items()}
 
 

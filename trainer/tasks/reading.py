@@ -1,8 +1,8 @@
-"""Turns shards into examples.
+"""Turns shards into examples, which are the same in whatever order the shards arrive.
 
-A window of history never crosses an episode's edge. At the start, the first step stands in for those before it,
-and after a gap the rows whose history is unknown are left out. A task that needs an episode's ending gets all of
-the episode's rows from the shard that brings the ending.
+An example may need more than its own sample: the steps before it for `history`, the episode's ending for an outcome,
+and every later reward for a return. It comes from the shard that brings the last of these, and so exactly once.
+At an episode's start, the first step stands in for those before it. A quarantined sample earns no reward.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from peerloom.datavault.batch import Segment
+from peerloom.datavault.batch import End, Segment
 from peerloom.datavault.datasets import Catalog
 from peerloom.datavault.schema import RowCodec, default_of
 from peerloom.trainer.tasks.examples import RETURN, Array, Examples, joined, source_of
@@ -21,10 +21,22 @@ CHUNK_BYTES = 16 * 2**20
 SHARDS_OPEN_MAX = 4
 
 
-class _Part(NamedTuple):
-    """One segment, with the shard that holds it."""
+class _Place(NamedTuple):
+    """Where a segment lies in the catalog and in its episode."""
 
     seq: int
+    offset: int
+    rows: int
+    end: End | None
+
+    @property
+    def stop(self) -> int:
+        return self.offset + self.rows
+
+
+class _Part(NamedTuple):
+    """One segment's samples."""
+
     source: int
     segment: Segment
     columns: Mapping[str, Array]
@@ -38,10 +50,12 @@ class Reader:
         spec, stream = examples.spec, examples.stream
         self._spec = spec
         wanted = spec.targets if spec.task == "prediction" else (spec.reward,)
-        self._outcomes = [field for field in stream.outcome if field.name in wanted]
+        self._outcomes = [field for field in stream.outcome if field.name in (*wanted, spec.split_by)]
         self._codec = RowCodec(stream.outcome)
-        self._needs_ending = spec.task in ("prediction", "reward")
-        self._open: dict[int, dict[bytes, list[_Part]]] = {}
+        self._needs_ending = spec.task == "reward" or bool(self._outcomes)
+        self._sums_rewards = spec.task == "reward" and all(field.name != spec.reward for field in self._outcomes)
+        self._open: dict[int, dict[bytes, dict[_Place, _Part]]] = {}
+        self._recorded: dict[int, dict[bytes, list[Segment]]] = {}
 
     def listing(self, after: int = 0) -> list[tuple[int, bytes]]:
         """Each shard's number and CID."""
@@ -52,10 +66,11 @@ class Reader:
         dtype = self._examples.dtype
         if self._needs_ending or self._spec.window > 1:
             try:
-                episodes = self._parts(seq).values()
-                yield from _chunks((rows for own in episodes for rows in self._episode(own)), dtype)
+                episodes = self._parts(seq).items()
+                yield from _chunks((rows for id, own in episodes for rows in self._episode(seq, id, own)), dtype)
             finally:
                 self._open.clear()
+                self._recorded.clear()
         elif entry := self._catalog.entry(seq, self._version):
             batch = entry.batch
             rows = self._examples.fill(np.empty(batch.rows, dtype), source_of(entry.cid), batch.segments, batch.columns)
@@ -74,57 +89,97 @@ class Reader:
     def _wants(self, segment: Segment) -> bool:
         return self._spec.learns_from_bots or not segment.context.bot
 
-    def _parts(self, seq: int) -> dict[bytes, list[_Part]]:
+    def _parts(self, seq: int) -> dict[bytes, dict[_Place, _Part]]:
         if seq not in self._open:
             if len(self._open) >= SHARDS_OPEN_MAX:
                 del self._open[next(iter(self._open))]
-            self._open[seq] = defaultdict(list)
+            parts: dict[bytes, dict[_Place, _Part]] = defaultdict(dict)
             if entry := self._catalog.entry(seq, self._version):
                 source, whole = source_of(entry.cid), entry.batch.columns
                 for segment, span in entry.batch.spans():
                     columns = {name: column[span] for name, column in whole.items()}
-                    self._open[seq][segment.episode].append(_Part(seq, source, segment, columns))
+                    place = _Place(seq, segment.offset, segment.rows, segment.end)
+                    parts[segment.episode][place] = _Part(source, segment, columns)
+            self._open[seq] = parts
         return self._open[seq]
 
-    def _episode(self, own: list[_Part]) -> Iterator[Array]:
+    def _episode(self, seq: int, episode: bytes, own: Mapping[_Place, _Part]) -> Iterator[Array]:
         """The examples that one shard's parts of an episode complete."""
-        seq, episode, last = own[0].seq, own[0].segment.episode, own[-1].segment
-        segments = [(seq, part.segment.offset, part.segment.rows, part.segment.end) for part in own]
-        from_the_start = sum(part.segment.rows for part in own) == last.offset + last.rows
-        if not from_the_start or (self._needs_ending and not last.end):
+
+        def find(place: _Place) -> _Part | None:
+            """None if the shard has just been removed."""
+            return (own if place.seq == seq else self._parts(place.seq).get(episode, {})).get(place)
+
+        places = list(own)
+        if not places[-1].end or sum(place.rows for place in places) != places[-1].stop:
             known = self._catalog.segments(self._spec.stream, episode, self._version)
-            segments = [segment for segment in known if segment[0] <= seq]
-        ends_at = {offset + rows: (at, offset, rows) for at, offset, rows, _ in segments if rows}
-
-        def find(at: int, offset: int, rows: int) -> _Part | None:
-            parts = own if at == seq else self._parts(at).get(episode, ())
-            return next((part for part in parts if (part.segment.offset, part.segment.rows) == (offset, rows)), None)
-
-        ending, outcome = None, {}
-        if self._needs_ending:
-            ending = next((find(*segment[:3]) for segment in segments if segment[3]), None)
-            outcome = self._outcome(ending.segment) if ending else {}
-            if ending is None or len(outcome) < len(self._outcomes):
+            places = [_Place(*segment) for segment in known if segment[0] <= seq]
+        now = self._complete_from(episode, places)
+        earlier = self._complete_from(episode, [place for place in places if place.seq < seq])
+        new = {place: range(first, earlier.get(place, place.stop)) for place, first in now.items()}
+        if not (new := {place: offsets for place, offsets in new.items() if offsets}):
+            return
+        outcome: dict[str, Array] = {}
+        if self._outcomes:
+            ending = find(next(place for place in places if place.end))
+            if ending is None or len(outcome := self._outcome(ending.segment)) < len(self._outcomes):
                 return
-        later_return, by_step = 0.0, self._spec.task == "reward" and not self._outcomes
-        for _, (at, offset, rows) in sorted(ends_at.items(), reverse=True):
-            is_new = at == seq or (ending is not None and ending.seq == seq)
-            if not (is_new or by_step) or (part := find(at, offset, rows)) is None:
+        ends_at = {place.stop: place for place in places if place.rows}
+        later_return, later_offset, first = 0.0, 0, min(place.offset for place in new)
+        for place in reversed(ends_at.values()):
+            if not (place in new or (self._sums_rewards and place.offset >= first)):
                 continue
+            if (part := find(place)) is None:
+                return
             values = dict(part.columns)
-            for name, value in outcome.items():
-                values[RETURN if name == self._spec.reward else name] = np.broadcast_to(value, (rows, *value.shape))
-            if by_step:
+            values |= {name: np.broadcast_to(value, (place.rows, *value.shape)) for name, value in outcome.items()}
+            if self._sums_rewards:
+                later_return *= self._spec.discount ** max(0, later_offset - place.stop)
                 values[RETURN] = self._returns(part, later_return)
-                later_return = float(values[RETURN][0])
-            if is_new and self._wants(part.segment):
-                before: list[_Part] = []
-                while offset > max(0, part.segment.offset - self._spec.window + 1) and offset in ends_at:
-                    if (earlier := find(*ends_at[offset])) is None:
+                later_return, later_offset = float(values[RETURN][0]), place.offset
+            elif self._spec.reward:
+                values[RETURN] = values[self._spec.reward]
+            if place in new and self._wants(part.segment):
+                before, offset = list[_Part](), place.offset
+                while offset > place.offset - self._spec.window + 1 and offset in ends_at:
+                    if (previous := find(ends_at[offset])) is None:
                         break
-                    before.insert(0, earlier)
-                    offset = earlier.segment.offset
-                yield from self._rows(part, values, before)
+                    before.insert(0, previous)
+                    offset = previous.segment.offset
+                yield from self._rows(part, values, before, new[place])
+
+    def _complete_from(self, episode: bytes, places: Sequence[_Place]) -> dict[_Place, int]:
+        """For each segment, the offset from which its examples need nothing beyond `places`, which are in order."""
+        if self._needs_ending and not any(place.end for place in places):
+            return {}
+        returns_from = self._returns_from(episode, places) if self._sums_rewards else 0
+        complete, history_from, stop = {}, 0, 0
+        for place in places:
+            if place.offset > stop:
+                history_from = place.offset + self._spec.window - 1
+            stop = place.stop
+            complete[place] = min(max(place.offset, history_from, returns_from), stop)
+        return complete
+
+    def _returns_from(self, episode: bytes, places: Sequence[_Place]) -> int:
+        """The offset after which no reward is still to come."""
+        for later, earlier in itertools.pairwise(reversed(places)):
+            if earlier.stop < later.offset and not self._was_quarantined(episode, earlier, later):
+                return later.offset
+        return 0
+
+    def _was_quarantined(self, episode: bytes, earlier: _Place, later: _Place) -> bool:
+        """Whether the samples between two segments arrived in their shards, so that no other shard will bring them."""
+        covered = earlier.stop
+        for seq in (earlier.seq, later.seq):
+            if seq not in self._recorded:
+                self._recorded[seq] = defaultdict(list)
+                for segment in self._catalog.recorded(seq, self._version):
+                    self._recorded[seq][segment.episode].append(segment)
+            for segment in self._recorded[seq][episode]:
+                if segment.offset <= covered:
+                    covered = max(covered, segment.offset + segment.rows)
+        return covered >= later.offset
 
     def _outcome(self, ending: Segment) -> dict[str, Array]:
         given = self._codec.unpack_some(ending.outcome)
@@ -137,7 +192,9 @@ class Reader:
         sums = itertools.accumulate(rewards, lambda total, reward: reward + discount * total, initial=later)
         return np.array(list(sums)[:0:-1]).clip(-1e30, 1e30)
 
-    def _rows(self, part: _Part, values: Mapping[str, Array], before: Sequence[_Part]) -> Iterator[Array]:
+    def _rows(
+        self, part: _Part, values: Mapping[str, Array], before: Sequence[_Part], offsets: range
+    ) -> Iterator[Array]:
         examples, window, segment = self._examples, self._spec.window, part.segment
         known = min(window - 1, sum(each.segment.rows for each in before))
         skipped = 0 if known == segment.offset else window - 1 - known
@@ -148,8 +205,9 @@ class Reader:
             for field in (examples.inputs if window > 1 else ())
         }
         size = max(1, CHUNK_BYTES // examples.dtype.itemsize)
-        for start in range(skipped, segment.rows, size):
-            stop = min(start + size, segment.rows)
+        last = offsets.stop - segment.offset
+        for start in range(max(skipped, offsets.start - segment.offset), last, size):
+            stop = min(start + size, last)
             rows = np.empty(stop - start, examples.dtype)
             steps = (np.arange(start, stop)[:, None] + np.arange(known - window + 1, known + 1)).clip(0)
             for name, column in run.items():
