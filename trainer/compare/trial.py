@@ -19,7 +19,7 @@ from peerloom.trainer.candidate import Interval, Score, t_95
 from peerloom.trainer.learning.fitting import fit
 from peerloom.trainer.learning.replay import Replay
 from peerloom.trainer.learning.student import Student
-from peerloom.trainer.tasks.examples import Examples, source_of
+from peerloom.trainer.tasks.examples import EPISODE, Examples, source_of
 from peerloom.trainer.tasks.held_out import HeldOut, examples_of
 from peerloom.trainer.tasks.reading import Reader
 
@@ -68,7 +68,7 @@ def compare_versions(
             "version": benchmark or versions[0],
             "whole": benchmark is not None,
             "samples": len(rows),
-            "episodes": len(runs[0][0].episodes),
+            "episodes": len(np.unique(rows[EPISODE])),
         },
         "steps": steps,
         "seeds": seeds,

@@ -37,7 +37,8 @@ def refine(job: Job, examples: Examples, project_folder: Path) -> Iterator[int |
         for name, ours in student.live.state_dict().items()
         if TENSOR_PREFIX + name in base.tensors and base.tensors[TENSOR_PREFIX + name].shape == ours.shape
     }
-    if missing := [name for name, _ in student.live.named_parameters() if name not in shared]:
+    released = [name for name, _ in student.live.named_parameters() if not name.startswith("critic.")]
+    if missing := [name for name in released if name not in shared]:
         raise UsageError(f"the live version has no weight {missing[0]!r}, so it is not this model's network in float")
     student.start_from(shared, rows[:: len(rows) // 1024 + 1])
     replay = Replay(examples.dtype, rows.nbytes, lambda _: (), job.seed)

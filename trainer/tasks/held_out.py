@@ -13,7 +13,7 @@ from peerloom.node.model_spec import ModelSpec
 from peerloom.node.models import Session, Version
 from peerloom.trainer.candidate import Score
 from peerloom.trainer.tasks.examples import EPISODE, OFFSET, SOURCE, Array, Examples, joined
-from peerloom.trainer.tasks.measures import guess_score, measure, sample_weights
+from peerloom.trainer.tasks.measures import guess_score, measure, weighted_by_return
 from peerloom.trainer.tasks.reading import Reader
 from peerloom.trainer.tasks.suspicion import suspect_episodes
 
@@ -36,16 +36,17 @@ def answer_all(answer: Callable[[Array], Mapping[str, Array]], rows: Array) -> d
 
 
 def score(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> Score | None:
-    measures = measure(examples, outputs, rows)
-    episodes, index = np.unique(rows[EPISODE], return_inverse=True)
-    weights = sample_weights(examples.spec, rows)
-    totals = {name: np.bincount(index, values * weights).astype(np.float64) for name, values in measures.items()}
-    if not totals:
+    """Totals by episode or, with `split_by`, by group, since those are what is independent."""
+    if not (measures := measure(examples, outputs, rows)):
         return None
-    first, suspect = next(iter(measures)), None
-    if examples.spec.distrusts and not examples.spec.benchmark and first in ("log_likelihood", "explained", "combined"):
+    spec, first, suspect = examples.spec, next(iter(measures)), None
+    groups, index = np.unique(examples.groups(rows), return_inverse=True)
+    if spec.distrusts and not spec.benchmark and first in ("log_likelihood", "clipped_explained", "combined"):
         suspect = suspect_episodes(measures[first] - guess_score(examples, rows), index)
-    return Score(episodes, np.bincount(index, weights).astype(np.float64), totals, suspect)
+    if spec.task == "reward":
+        measures = weighted_by_return(spec, measures, rows) | measures
+    totals = {name: np.bincount(index, values).astype(np.float64) for name, values in measures.items()}
+    return Score(groups, np.bincount(index).astype(np.float64), totals, suspect)
 
 
 class HeldOut:

@@ -10,16 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerloom.node.model_spec import ModelSpec, class_count
-from peerloom.trainer.tasks.examples import RETURN, Examples
+from peerloom.trainer.tasks.examples import EPISODE, RETURN, Examples
 from peerloom.trainer.tasks.suspicion import guess_loss
 
 Array = NDArray[Any]
 
 WINSOR = 0.15  # This share at each end is left out of the statistics, so false samples cannot set the scale.
 LARGEST = 1e15  # Its square fits a float32.
-ERROR_MAX = 25.0  # In variances. No one sample counts for more,
-PROBABILITY_MIN = 1e-6  # or for less.
+CLIP_SPREADS = 10.0  # `clipped_explained` brings numbers this near to their centre, so that no false one decides.
+ERROR_MAX = 25.0  # Of one sample's reconstruction, in variances.
+PROBABILITY_MIN = 1e-6
 WEIGHT_MAX = 20.0
+FEW_RETURNS = 128  # With this many independent returns, their differences in an episode count by half. A guess.
 
 
 def plain_moments(values: Array) -> tuple[Array, Array]:
@@ -49,18 +51,28 @@ def return_weights(standard_returns: Array, temperature: float) -> Array:
     return np.exp((standard_returns / temperature).clip(-10, np.log(WEIGHT_MAX)))  # type: ignore[no-any-return]
 
 
-def sample_weights(spec: ModelSpec, rows: Array) -> Array:
-    if spec.task != "reward":
-        return np.ones(len(rows))
-    mean, spread = robust_moments(rows[RETURN][:, None])
-    return return_weights((rows[RETURN] - mean) / (spread[0] or 1), spec.temperature)
+def weighted_by_return(spec: ModelSpec, measures: Mapping[str, Array], rows: Array) -> dict[str, Array]:
+    """The measures with more say for samples that went well. The weights are of the rows, and of no model's critic.
+
+    Nearby samples share their later rewards, so few returns within an episode are independent, and the highest are
+    mostly luck. Each is therefore shrunk toward its episode's mean, the more so the fewer they are.
+    """
+    returns = rows[RETURN].astype(np.float64)
+    _, index, counts = np.unique(rows[EPISODE], return_inverse=True, return_counts=True)
+    usual, independent = (np.bincount(index, returns) / counts)[index], len(rows) * (1 - spec.discount)
+    shrunk = usual + (returns - usual) * independent / (independent + FEW_RETURNS)
+    mean, spread = robust_moments(returns[:, None])
+    weights = return_weights((shrunk - mean) / (spread[0] or 1), spec.temperature)
+    return {f"weighted_{name}": values * weights / weights.mean() for name, values in measures.items()}
 
 
 def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> dict[str, Array]:
     """Every measure that these outputs allow, which is none for a model of something else."""
     if examples.spec.task == "anomaly":
         error = outputs.get("error")
-        return {} if error is None or error.size != len(rows) else {"reconstruction": -_bounded(error.ravel())}
+        return (
+            {} if error is None or error.size != len(rows) else {"reconstruction": -np.fmin(error.ravel(), ERROR_MAX)}
+        )
     by_target = {}
     for field in examples.targets:
         truth, answer, classes = rows[field.name], outputs.get(field.name), class_count(field)
@@ -69,11 +81,16 @@ def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> di
             probabilities = outputs.get(probabilities_name(examples.spec, field.name))
             by_target[field.name] = _class_measures(truth, classes, answer, probabilities)
         elif answer is not None:
-            by_target[field.name] = {"explained": _explained(truth, answer)}
+            by_target[field.name] = {
+                "clipped_explained": _explained(truth, answer, clip=True),
+                "explained": _explained(truth, answer, clip=False),
+            }
     if len(examples.targets) == 1:
         return next(iter(by_target.values()), {})
     measures = {f"{target}_{name}": value for target, found in by_target.items() for name, value in found.items()}
-    firsts = [f"{field.name}_{'log_likelihood' if class_count(field) else 'explained'}" for field in examples.targets]
+    firsts = [
+        f"{field.name}_{'log_likelihood' if class_count(field) else 'clipped_explained'}" for field in examples.targets
+    ]
     return (
         {"combined": np.sum([measures[name] for name in firsts], 0)} | measures
         if set(firsts) <= set(measures)
@@ -86,19 +103,28 @@ def guess_score(examples: Examples, rows: Array) -> Array:
     total = np.zeros(len(rows))
     for field in examples.targets:
         truth = rows[field.name]
-        total += -guess_loss(truth) if class_count(field) else _explained(truth, None)
+        total += -guess_loss(truth) if class_count(field) else _explained(truth, None, clip=True)
     return total
 
 
-def _explained(truth: Array, answer: Array | None) -> Array:
+def _explained(truth: Array, answer: Array | None, *, clip: bool) -> Array:
+    """Values whose mean is R², averaged over the columns that vary. If none does, it is minus the squared error.
+
+    With no answer, the mean is given.
+    """
     flat = truth.reshape(len(truth), -1).astype(np.float64).clip(-LARGEST, LARGEST)
-    mean, spread = robust_moments(flat)
-    error = ((mean if answer is None else answer.reshape(flat.shape)) - flat) / np.where(spread > 0, spread, 1)
-    return 1 - _bounded(np.square(error)).mean(1)  # type: ignore[no-any-return]
-
-
-def _bounded(errors: Array) -> Array:
-    return np.fmin(errors, ERROR_MAX)  # NaN is as bad as can be.
+    low, high = np.array([[-LARGEST], [LARGEST]])
+    if clip:
+        centre, spread = robust_moments(flat)
+        reach = np.where(spread > 0, CLIP_SPREADS * spread, LARGEST)
+        low, high = centre - reach, centre + reach
+    flat = flat.clip(low, high)
+    mean, spread = plain_moments(flat)
+    given = mean if answer is None else np.nan_to_num(answer.reshape(flat.shape).astype(np.float64), nan=LARGEST)
+    errors, varies = np.square(given.clip(low, high) - flat), spread > 0
+    if not varies.any():
+        return -errors.mean(1)  # type: ignore[no-any-return]
+    return 1 - (errors[:, varies] / spread[varies] ** 2).mean(1)  # type: ignore[no-any-return]
 
 
 def _class_measures(truth: Array, classes: int, answer: Array | None, probabilities: Array | None) -> dict[str, Array]:

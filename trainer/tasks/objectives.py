@@ -15,6 +15,7 @@ from peerloom.netflow.errors import UsageError
 from peerloom.node.model_spec import class_count
 from peerloom.trainer.tasks import user_code
 from peerloom.trainer.tasks.balance import Lesson
+from peerloom.trainer.tasks.critic import Critic, halves
 from peerloom.trainer.tasks.examples import RETURN, Array, Examples
 from peerloom.trainer.tasks.measures import probabilities_name, return_weights
 from peerloom.trainer.tasks.networks import DefaultNetwork
@@ -108,7 +109,7 @@ def _head_shape(field: Field) -> tuple[int, ...]:
 
 
 class Supervised(Objective):
-    """`imitation` and `prediction` differ only in where the target is. `reward` weighs each move by its return."""
+    """`imitation` and `prediction` differ only in where the target is. `reward` weighs each move by its advantage."""
 
     def __init__(self, examples: Examples, folder: Path) -> None:
         super().__init__(examples, folder)
@@ -119,6 +120,7 @@ class Supervised(Objective):
         self._build(sum(self._sizes), CLASS_DROPOUT if classes else 0.0)
         self.scales = nn.ModuleList(Normalizer(math.prod(field.shape)) for field in self._targets)
         self.returns = Normalizer(1)
+        self.critic = Critic(self.preprocessor.shapes, self._targets) if self._spec.task == "reward" else None
 
     def observe(self, rows: Array) -> None:
         super().observe(rows)
@@ -129,7 +131,7 @@ class Supervised(Objective):
 
     def answer(self, inputs: Tensors) -> dict[str, Tensor]:
         answers = {}
-        for (field, scale), head in zip(self._scales(), self._heads(inputs), strict=True):
+        for (field, scale), head in zip(self._scales(), self._heads(self.preprocessor(inputs)), strict=True):
             if class_count(field):
                 logits = head.reshape(-1, *_head_shape(field))
                 answers[field.name] = logits.argmax(-1).bool() if field.dtype == "bool" else logits.argmax(-1)
@@ -141,8 +143,9 @@ class Supervised(Objective):
 
     def forward(self, lesson: Lesson) -> Tensor:
         batch, count = self.tensors(lesson.rows), len(lesson.rows)
+        prepared = self.preprocessor(batch)
         outputs, truth, losses, gains = {}, {}, {}, np.zeros(count)
-        for (field, scale), head in zip(self._scales(), self._heads(batch), strict=True):
+        for (field, scale), head in zip(self._scales(), self._heads(prepared), strict=True):
             name, classes = field.name, class_count(field)
             if classes:
                 head = head + self._tensor(lesson.offsets[name]) if name in lesson.offsets else head
@@ -159,29 +162,28 @@ class Supervised(Objective):
             outputs[name], truth[name] = head.reshape(-1, *_head_shape(field)), wanted.reshape(-1, *field.shape)
             losses[name] = loss if loss.shape == (count,) else loss.reshape(count, -1).mean(1)
             gains -= losses[name].numpy(force=True)
-        merit = self._merit(lesson.rows, gains)
+        distrusts = self._spec.distrusts and (self.critic is None or self.critic.is_warm)
+        trust = self.suspicion.weights(lesson.rows, gains) if distrusts else None
+        merit = np.ones(count, np.float32) if trust is None else trust.astype(np.float32)
+        critic_loss: Tensor | float = 0.0
+        if self.critic is not None:
+            returns = self.returns(self._tensor(lesson.rows[RETURN][:, None]))[:, 0]
+            advantages, errors = self.critic(prepared, truth, returns, self._tensor(halves(lesson.rows)))
+            critic_loss = errors @ self._tensor(merit if lesson.weights is None else merit * lesson.weights) / count
+            merit = merit * return_weights(advantages.numpy(force=True), self._spec.temperature)
+        merit = np.asarray(merit / merit.mean(), np.float32)
         both = merit if lesson.weights is None else merit * lesson.weights
         if self._loss:
-            return self._own_loss(outputs, batch | truth, self._tensor(both))
+            return self._own_loss(outputs, batch | truth, self._tensor(both)) + critic_loss
         weighted = [loss @ self._tensor(merit if name in lesson.offsets else both) for name, loss in losses.items()]
-        return sum(weighted[1:], weighted[0]) / count
+        return sum(weighted[1:], weighted[0]) / count + critic_loss
 
     def _scales(self) -> list[tuple[Field, Normalizer]]:
         return list(zip(self._targets, self.scales, strict=True))  # type: ignore[arg-type]
 
-    def _heads(self, inputs: Tensors) -> Sequence[Tensor]:
-        joined = self._run(self.preprocessor(inputs))
+    def _heads(self, prepared: Tensors) -> Sequence[Tensor]:
+        joined = self._run(prepared)
         return joined.split(self._sizes, 1) if len(self._sizes) > 1 else [joined]  # type: ignore[no-untyped-call]
-
-    def _merit(self, rows: Array, gains: Array) -> Array:
-        """How much each sample deserves to count."""
-        weights = np.ones(len(rows))
-        if self._spec.task == "reward":
-            standard = (rows[RETURN] - self.returns.mean.item()) / self.returns.spread.item()
-            weights = return_weights(standard, self._spec.temperature)
-        if self._spec.distrusts and (trust := self.suspicion.weights(rows, gains)) is not None:
-            weights = weights * trust
-        return np.asarray(weights / weights.mean(), np.float32)
 
 
 class Anomaly(Objective):

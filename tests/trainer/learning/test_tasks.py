@@ -1,11 +1,16 @@
+import lz4.block
 import numpy as np
 import pytest
 import torch
 
 from benchmarks.support.lessons import merged
 from peerloom.netflow.errors import UsageError
-from peerloom.node.models import Session
+from peerloom.node.models import Session, apply_update, encode_snapshot
 from peerloom.trainer.export import to_version
+from peerloom.trainer.refinement.protocol import Job
+from peerloom.trainer.refinement.training import refine
+from peerloom.trainer.tasks import objectives
+from peerloom.trainer.tasks.measures import return_weights
 from tests.trainer.learning.toy import answers, games, project, train
 
 EVERYTHING = """
@@ -151,6 +156,43 @@ def test_reward_follows_the_few_who_win_and_imitation_the_many(classroom, task, 
     test = merged(games(30, seed=2))
     agreement = (answers(train(room, room.learner()), seen=test["seen"])["move"] == test["move"]).mean()
     assert agreement > 0.8 if is_good else agreement < 0.2
+
+
+def test_reward_follows_the_few_who_win_with_a_numeric_move(classroom):
+    room = classroom(project('reward = "won"', task="reward", target='"reward"', training="held_out = 0.3"))
+    played = games(300)
+    for number, (columns, outcome) in enumerate(played):
+        outcome["won"] = number % 5 == 0
+        columns["reward"] = columns["seen"][:, 0] * (1 if outcome["won"] else -1)
+    room.add(played)
+    seen = merged(games(30, seed=2))["seen"]
+    assert np.corrcoef(answers(train(room, room.learner()), seen=seen)["reward"], seen[:, 0])[0, 1] > 0.8
+
+
+def test_returns_that_are_luck_leave_every_move_its_say(classroom, monkeypatch):
+    """Weights that vary for no reason amount to training on a fraction of the data."""
+    room, rng = classroom(project('reward = "reward"\ndiscount = 0', task="reward")), np.random.default_rng(0)
+    room.add([(columns | {"reward": rng.normal(size=10)}, {}) for columns, _ in games(500)])
+    given = []
+    monkeypatch.setattr(
+        objectives, "return_weights", lambda *arguments: given.append(return_weights(*arguments)) or given[-1]
+    )
+    train(room, room.learner())
+    weights = np.concatenate(given)
+    effective_share = weights.mean() ** 2 / np.square(weights).mean()
+    assert effective_share > 0.7
+
+
+def test_a_reward_model_ships_without_its_critic_and_can_be_refined(classroom):
+    room = classroom(project('reward = "won"', task="reward"))
+    room.add(games(100))
+    learner = room.learner()
+    version, rows = room.finish(learner).version, learner.feed.replay.rows
+    assert not [name for name in version.tensors if "critic" in name]
+    packed = lz4.block.compress(rows.view(np.uint8), store_size=False)
+    job = Job("bot", learner.spec, str(rows.dtype), encode_snapshot(version), packed, len(rows), 8, 0)
+    *_, diff = refine(job, learner.examples, room.folder)
+    assert apply_update(version, diff).hash != version.hash
 
 
 def test_anomaly_scores_input_that_is_too_wild_or_too_regular(classroom):
