@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from peerloom.datavault.schema import Field
+from peerloom.datavault.schema.times import seconds_of
 from peerloom.datavault.schema.values import Array
+from peerloom.datavault.tables.cells import Cells
 
 CLASSES_MAX = 1024
 
@@ -36,6 +38,8 @@ def guess_field(name: str, values: list[Any], is_target: bool, is_csv: bool) -> 
         return _identifier(name, values, is_csv)
     if all(map(_is_date, values)):
         return Field(name, "timestamp")
+    read = Cells(None, ",").guesser(name)  # Some programs write numbers as text, and an import reads them.
+    values = [read(value) if isinstance(value, str) else value for value in values]
     array = _numbers(values)
     shape = array.shape[1:]
     if array.dtype.kind == "b":
@@ -54,7 +58,10 @@ def guess_field(name: str, values: list[Any], is_target: bool, is_csv: bool) -> 
 
 
 def _is_date(value: object) -> bool:
-    return isinstance(value, datetime.date) or (isinstance(value, str) and bool(re.match(r"\s*\d{4}-\d\d-\d\d", value)))
+    try:
+        return isinstance(value, datetime.date | str) and seconds_of(value) >= 0
+    except (ValueError, OverflowError):
+        return False
 
 
 def _identifier(name: str, values: list[Any], is_csv: bool = False) -> Field:
@@ -68,7 +75,7 @@ def _numbers(values: list[Any]) -> Array:
     if 0 < len(texts) < len(values):
         raise ValueError(f"it has text among its numbers, such as {texts[0]!r:.40}")
     if texts and all(len(re.findall(r"\d", text)) * 3 > len(text) for text in texts):
-        raise ValueError(f"{texts[0]!r:.40} is text. Write a number with no quotes or unit, and a date as 2024-03-31")
+        raise ValueError(f"{texts[0]!r:.40} is text. Write a number with no unit, and a date as 2024-03-31")
     if texts:
         raise ValueError('text may tell who a player is. To keep it, declare it as "text" or "identifier"')
     try:
