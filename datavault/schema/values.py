@@ -37,13 +37,13 @@ def as_column(field: Field, values: Any) -> Array:
     except FieldError:
         if not isinstance(values, list | tuple) and np.ndim(values) == 0:
             raise
-    rows = []
+    rows = np.empty((len(values), *field.shape), field.storage)
     for row, value in enumerate(values):
         try:
-            rows.append(as_value(field, value))
+            rows[row] = as_value(field, value)
         except FieldError as error:
             raise FieldError(field.name, error.problem, row) from None
-    return np.stack(rows)
+    return rows
 
 
 def default_of(field: Field) -> Array:

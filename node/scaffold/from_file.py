@@ -18,7 +18,7 @@ from peerloom.node.imports.columns import Layout, Roles
 from peerloom.node.imports.metadata import label_of
 from peerloom.node.scaffold.draft import Draft
 from peerloom.node.scaffold.guessing import guess_field, words_of
-from peerloom.node.scaffold.inputs import is_named_as_later, is_of_episode, why_no_input
+from peerloom.node.scaffold.inputs import is_named_as_result, is_of_episode, why_no_input
 
 _ROWS_MAX = 2000
 _VALUES_MAX = 2**22  # In arrays. As lists, 2,000 frames would take gigabytes.
@@ -100,7 +100,7 @@ def file_draft(path: Path, stream_name: str, dialect: Dialect) -> Draft:
         if (is_reward or plain_name(column) == "score") and not field.shape and field.dtype == "int32":
             field = replace(field, dtype="float32")
         by_episode = [[row.get(column) for row in episode] for episode in episodes]
-        is_result = is_named_as_later(name) and not is_reward and not words_of(name).startswith(("next", "obs"))
+        is_result = is_named_as_result(name) and not is_reward and _stem(column) != "observation"
         if is_number and is_result and is_of_episode(name, by_episode):
             outcome[name] = field  # A game could not record it with each sample.
             continue

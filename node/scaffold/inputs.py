@@ -13,11 +13,13 @@ _LATER = re.compile(
     r"winner|victory|success|done|terminated|truncated|(episode|game|match)_(length|duration))(_|\d*$)"
 )
 _ABOUT_ACTION = re.compile(r"(^|_)action_(logp|log_probs?|prob|dist_inputs)$")
+_LONG_ROWS = 500  # One such episode may fill the sample, and then no other shows that a value differs.
 _COUNTERS = ("index", "frame_index", "t", "timestamp", "unroll_id", "unnamed_0")
 
 
-def is_named_as_later(name: str) -> bool:
-    return bool(_LATER.search(words_of(name)))
+def is_named_as_result(name: str) -> bool:
+    words = words_of(name)
+    return "score" in words or (bool(_LATER.search(words)) and not words.startswith("next"))
 
 
 def is_of_episode(name: str, episodes: Sequence[Sequence[Any]]) -> bool:
@@ -29,11 +31,13 @@ def is_of_episode(name: str, episodes: Sequence[Sequence[Any]]) -> bool:
         return any(np.any(values[-1]) for values in long)
     if not all(np.array_equal(value, values[0]) for values in long for value in values):
         return False
-    return "score" in words_of(name) or any(not np.array_equal(values[0], long[0][0]) for values in episodes)
+    if "score" in words_of(name) or (len(long) == 1 and len(long[0]) >= _LONG_ROWS):
+        return True
+    return any(not np.array_equal(values[0], long[0][0]) for values in episodes)
 
 
 def why_no_input(name: str, episodes: Sequence[Sequence[Any]]) -> str | None:
-    if is_named_as_later(name) or _ABOUT_ACTION.search(words_of(name)):
+    if _LATER.search(words_of(name)) or _ABOUT_ACTION.search(words_of(name)):
         return "Not an input: it seems to be known only after the action."
     if words_of(name) in _COUNTERS:
         return "Not an input: it counts the file's rows."

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -14,9 +15,11 @@ from gymnasium.wrappers import TransformObservation
 from peerloom.datavault.datasets.episodes import episodes_of
 from peerloom.datavault.schema import Field, Stream, evolve
 from peerloom.netflow.errors import UsageError
+from peerloom.node import MicroNode
 from peerloom.node.gym import record, stream_of
 from peerloom.node.gym.spaces import leaves
 from tests.node.device.rig import SCHEMA, Rig
+from tests.samples import new_studio
 
 
 class Everything(gymnasium.Env):
@@ -210,6 +213,22 @@ def test_a_models_actions_are_marked_as_a_bots(tmp_path, bot, expected):
     env.step(5)
     [episode] = read_back(rig)
     assert [segment.context.bot for segment in episode.segments for _ in range(segment.rows)] == expected
+
+
+def test_a_real_nodes_policy_marks_a_step_and_its_other_models_do_not(tmp_path):
+    project = """
+        streams.play.fields = { observation = "uint8", action = "uint8" }
+        models.bot = { task = "imitation", stream = "play", inputs = ["observation"], target = "action" }
+        models.odd = { task = "anomaly", stream = "play", inputs = ["observation"] }
+    """
+    with new_studio(tmp_path, project) as studio, MicroNode(studio.home / "network.json", tmp_path / "home") as node:
+        episode = node.episode("play")
+        with mock.patch.object(node, "episode", return_value=episode):
+            env = record(Counting(), node)
+            observation, _ = env.reset()
+        for name, is_bot in (("odd", False), ("bot", True)):
+            env.step(node.model(name, lambda observation: {"action": 1})(observation=observation)["action"])
+            assert episode.bot == is_bot
 
 
 def test_the_autoreset_mode_is_not_taken_from_shared_metadata(tmp_path):

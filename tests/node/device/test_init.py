@@ -118,7 +118,11 @@ def test_no_id_or_time_becomes_a_plain_number(tmp_path, column, first, dtype):
 
 def test_dates_and_quoted_numbers_are_known_as_an_import_knows_them(tmp_path):
     draft = drafted(tmp_path, {"day": ["31.03.2024 18:30", "1 Apr 2024"], "speed": ["0.5", "2"], "action": ["0", "2"]})
-    assert [(each.dtype, each.classes) for each in draft.stream.fields] == [("timestamp", None), ("float32", None), ("int32", 3)]
+    assert [(each.dtype, each.classes) for each in draft.stream.fields] == [
+        ("timestamp", None),
+        ("float32", None),
+        ("int32", 3),
+    ]
 
 
 def test_the_future_is_no_input(tmp_path):
