@@ -24,6 +24,7 @@ _ID = re.compile(
 )
 _DATE = re.compile(r"(^|_)(date|datetime|birthday|birthdate|dob|created|updated|at$)(_|$)")
 _CLOCK_SECONDS = (9e8, 4.2e9)  # From 1998 to 2103.
+_SERIAL_DAYS = (36_000, 74_000)  # The same years, as a spreadsheet counts them.
 _ID_MIN = 10**8  # A game's own counts seldom lie wholly above this.
 
 
@@ -97,6 +98,7 @@ def _private_number(name: str, values: list[Any], sizes: Array, shape: tuple[int
     for scale, unit in ((1e3, "milliseconds"), (1e6, "microseconds"), (1e9, "nanoseconds")):
         if low <= sizes.min() / scale and sizes.max() / scale <= high:
             raise ValueError(f'it looks like the time in {unit}. To keep it, record seconds as a "timestamp"')
-    if _DATE.search(words_of(name)):
+    is_serial = _SERIAL_DAYS[0] <= sizes.min() and sizes.max() <= _SERIAL_DAYS[1]
+    if _DATE.search(words_of(name)) or (is_serial and re.search("time|day|when|stamp", words_of(name))):
         raise ValueError("it looks like a date. To keep it, write it as 2024-03-31")
     return _identifier(name, values) if sizes.min() >= _ID_MIN and not (sizes % 1).any() else None

@@ -105,6 +105,7 @@ def drafted(tmp_path, columns):
         ("datetime", 1557859032612.0, None),
         ("tick", 1557859032612000000, None),
         ("date", 20240301, None),
+        ("when", 45352.4, None),
         ("grid", 101, "int32"),
         ("time_left", 101.5, "float32"),
         ("user_x", 101, "int32"),
