@@ -2,6 +2,7 @@
 
 import logging
 import sqlite3
+from collections.abc import Collection
 from typing import Any
 
 import trio
@@ -28,6 +29,7 @@ class School:
         self._registry = registry
         self._timetable = Timetable(studio)
         self._too_early: dict[str, Candidate] = {}  # Each waits for a better one, or to become final.
+        self._unreleased_erasures: dict[str, str] = {}
         self.datasets: dict[str, Any] = {}
 
     async def run(self, peer: Peer) -> None:
@@ -47,7 +49,12 @@ class School:
                 await trio.sleep(_IDLE_S)
 
     def status(self) -> dict[str, Any]:
-        return dict(self._timetable.reports)
+        waiting = self._unreleased_erasures
+        return {name: report | {"erasure": waiting.get(name)} for name, report in dict(self._timetable.reports).items()}
+
+    def held_shards(self, cids: Collection[bytes]) -> dict[str, set[bytes]]:
+        """See `Timetable.held_shards`."""
+        return self._timetable.held_shards(cids)
 
     def close(self) -> None:
         self._timetable.close()
@@ -55,7 +62,18 @@ class School:
     def _turn(self) -> bool:
         self._studio.catalog.refresh()
         self.datasets = self._studio.catalog.status()
-        return self._learns and self._timetable.turn()
+        busy = self._learns and self._timetable.turn()
+        self._note_unreleased_erasures()
+        return busy
+
+    def _note_unreleased_erasures(self) -> None:
+        found = {}
+        for name, retraining in self._timetable.retrainings.items():
+            if reason := self._registry.unreleased_erasure(name, retraining.settings):
+                found[name] = reason
+                if reason != self._unreleased_erasures.get(name):
+                    log.warning("model %r: %s", name, reason)
+        self._unreleased_erasures = found
 
     async def _submit(self, peer: Peer, name: str, candidate: Candidate) -> None:
         learner = self._timetable.learners[name]

@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -77,6 +78,15 @@ class Timetable:
                     self._try_step(name, spec)
         self._in_turn = False
         return not all(learner.idle for learner in self.learners.values())
+
+    def held_shards(self, cids: Collection[bytes]) -> dict[str, set[bytes]]:
+        """Which of these shards training still has samples of, by "MODEL/HOLDER". Call it between turns."""
+        return {
+            f"{name}/{holder}": held
+            for name, learner in self.learners.items()
+            for holder, held in learner.held_shards(cids).items()
+            if held
+        }
 
     def close(self) -> None:
         if self.is_out_of_step:

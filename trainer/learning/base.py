@@ -3,7 +3,7 @@
 import abc
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from peerloom.netflow.errors import PeerloomError
@@ -39,6 +39,10 @@ class BaseLearner(abc.ABC):
 
     @abc.abstractmethod
     def checkpoint(self) -> None: ...
+
+    @abc.abstractmethod
+    def held_shards(self, cids: Collection[bytes]) -> dict[str, set[bytes]]:
+        """For each thing that holds samples, in memory or on disk, those of these shards that it has rows of."""
 
     @abc.abstractmethod
     def _buffers(self) -> Buffers: ...

@@ -3,10 +3,11 @@
 Under torchrun every rank has a Learner and makes the same calls. The first rank judges, decides and offers candidates.
 """
 
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from peerloom.trainer.learning.progress import GAIN_MIN, LOOK_STEPS_MIN, Progres
 from peerloom.trainer.learning.student import Student
 from peerloom.trainer.learning.team import Team
 from peerloom.trainer.tasks.deployed import Packager
-from peerloom.trainer.tasks.examples import Array
+from peerloom.trainer.tasks.examples import SOURCE, Array, source_of
 from peerloom.trainer.tasks.held_out import examples_of
 
 log = logging.getLogger(__name__)
@@ -113,6 +114,16 @@ class Learner(BaseLearner):
         self._checkpoints.write(header, self.student.snapshot(), self.feed.snapshot())
         self.feed.buffers.rotate()
         self._saved_at, self._saved = self._clock(), self._mark()
+
+    def held_shards(self, cids: Collection[bytes]) -> dict[str, set[bytes]]:
+        holders = self.feed.holders() | {"last_batch": self.student.last_rows[SOURCE]}
+        with contextlib.suppress(MalformedError):  # None has been written yet.
+            holders["checkpoint"] = self.feed.saved_sources(self._checkpoints.read_samples(self._generation))
+        by_source = {source_of(cid): cid for cid in cids}
+        return {
+            name: {by_source[source] for source in by_source.keys() & sources.tolist()}
+            for name, sources in holders.items()
+        }
 
     def _buffers(self) -> Buffers:
         return self.feed.buffers

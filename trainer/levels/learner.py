@@ -7,6 +7,7 @@ import functools
 import hashlib
 import logging
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +122,11 @@ class LevelLearner(BaseLearner):
         self._plan.phrases = self._referee.legend.phrases
         arrays = {**self._coach.optimizer.weights(), "plan": np.frombuffer(encode(self._plan), np.uint8)}
         self._checkpoints.write(Header(self._generation, self._terms, self._progress), arrays, {})
+
+    def held_shards(self, cids: Collection[bytes]) -> dict[str, set[bytes]]:
+        holders = self.library.holders() | {"replay": set(self._coach.replay.sources().tolist())}
+        asked = {seq: cid for seq, cid in self.library.cids.items() if cid in cids}
+        return {name: {asked[seq] for seq in asked.keys() & seqs} for name, seqs in holders.items()}
 
     def _buffers(self) -> Buffers:
         return self._coach.replay

@@ -39,11 +39,13 @@ class Library:
         self._levels: dict[bytes, tuple[Array, str]] = {}  # By episode: its row, and its prompt.
         self._feedback: dict[bytes, tuple[int, list[float]]] = {}  # By episode: the shard, and each field's value.
         self._unjudged: deque[bytes] = deque()
+        self._gone: set[int] = set()
         self._is_stale = False
         self.examples = self.played = self._offered  # The playable examples; the judged levels with feedback.
         self.taste = Taste(self.played)
         self.fresh: list[Array] = []  # Played levels, once each, for whoever takes them out.
         self.erased: list[int] = []  # The same for shards.
+        self.cids: dict[int, bytes] = {}  # Of each shard that has been read, by its seq.
 
     @property
     def unplayable_examples(self) -> int:
@@ -53,6 +55,15 @@ class Library:
         """How many examples and played levels came after `seq`."""
         fed = sum(shard > seq for shard, _ in self._feedback.values())
         return int((self.examples["source"] > seq).sum()), min(fed, len(self.played))
+
+    def holders(self) -> dict[str, set[int]]:
+        """The seqs of the shards that each part holds something of."""
+        played = (self.played, *self.fresh, *(row for row, _ in self._levels.values()))
+        return {
+            "examples": {*self._offered["source"].tolist(), *self.examples["source"].tolist()},
+            "played": {seq for rows in played for seq in rows["source"].tolist()},
+            "feedback": {seq for seq, _ in self._feedback.values()},
+        }
 
     def follow(self) -> None:
         """Notice the shards that have come and gone."""
@@ -72,6 +83,7 @@ class Library:
             else:
                 self.read = self._unread.popleft()
                 if entry:
+                    self.cids[entry.seq] = entry.cid
                     self._add(entry.seq, entry.batch)
                 self._is_stale = True
                 return True
@@ -145,8 +157,8 @@ class Library:
     def _erase(self) -> None:
         held = {seq for seq, _, _ in self._catalog.listing(self._spec.stream)}
         kept = np.isin(self._offered["source"], list(held))
-        gone = {*self._offered["source"][~kept].tolist(), *(shard for shard, _ in self._feedback.values())}
-        gone = gone.union(int(row["source"][0]) for row, _ in self._levels.values()) - held
+        gone = self.cids.keys() - held - self._gone  # The replay buffer may have levels that are no longer here.
+        self._gone |= gone
         self._offered, self._hashes = self._offered[kept], self._hashes[kept]
         self._levels = {each: level for each, level in self._levels.items() if level[0]["source"][0] in held}
         self._feedback = {each: fed for each, fed in self._feedback.items() if fed[0] in held}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from peerloom.trainer.registry.history import History
+from peerloom.trainer.rollout.state import State, hold_reason
 
 LAST_ERASURE = "last_erasure"  # Its position in the dataset log.
 TRAINING_BEGAN = "training_began"
@@ -23,6 +24,13 @@ def honours_more(history: History, model: str, settings: Mapping[str, Any], stab
         return False  # It was trained elsewhere, on data that is not known here.
     theirs = record.settings.get(LAST_ERASURE, 0)
     return isinstance(theirs, int) and ours > theirs
+
+
+def unreleased_erasure(history: History, model: str, settings: Mapping[str, Any], state: State) -> str | None:
+    if not honours_more(history, model, settings, state.plan.stable):
+        return None
+    warning = "the stable version has learned from erased samples, and the retrained one has not replaced it yet"
+    return f"{warning}: {hold_reason(model, state)}" if state.hold else warning
 
 
 def erasure_note(settings: Mapping[str, Any], *, everyone: bool) -> str:

@@ -25,6 +25,7 @@ from peerloom.trainer.registry.backup import Backup
 from peerloom.trainer.registry.book import Book
 from peerloom.trainer.registry.controller import Controller
 from peerloom.trainer.registry.courier import Courier
+from peerloom.trainer.registry.erasures import unreleased_erasure
 from peerloom.trainer.registry.gate import Judge
 from peerloom.trainer.registry.history import Entry
 from peerloom.trainer.registry.reports import describe, describe_comparison, describe_record, describe_state
@@ -71,6 +72,11 @@ class Registry:
     def accepts(self, name: str) -> bool:
         """Whether nothing was in the way of the trainer's candidates a moment ago."""
         return name not in self._last or not obstacle(name, self._last[name].state, self._book.spec(name).rollout)
+
+    def unreleased_erasure(self, name: str, settings: dict[str, Any]) -> str | None:
+        """A warning if training with these settings honours an erasure that players' version does not. It blocks."""
+        last = self._last.get(name)
+        return unreleased_erasure(self._book.history, name, settings, last.state) if last else None
 
     async def promote(
         self, peer: Peer, name: str, version: str | None = None, *, everyone: bool = False

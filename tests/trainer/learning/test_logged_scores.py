@@ -69,7 +69,7 @@ def test_the_logged_score_is_that_of_the_exported_version(task, tmp_path):
 @pytest.mark.slow
 def test_the_logged_score_of_a_generator_is_that_of_the_exported_version(tmp_path):
     (tmp_path / "judge.py").write_text(coins.JUDGE)
-    text = coins.PROJECT.replace("steps = 400", "steps = 60")
+    text = coins.PROJECT.replace("steps = 400", "steps = 60") + "[models.levels.diffs]\nkl_max = 0.1\nrms_max = 0.2\n"
     with releasing_trainer(tmp_path, text, "levels") as trainer:
         for seed, count in enumerate((20, 600)):
             trainer.room.add([(coins.columns(coins.sketches(count, seed)), {})])

@@ -15,7 +15,8 @@ def trainer(tmp_path, monkeypatch):
     monkeypatch.setattr(Learner, "_offer", lambda self: None)
     with releasing_trainer(tmp_path, project()) as trainer:
         trainer.tokens = trainer.room.add(games(30), shard_rows=100)
-        assert trainer.turn()["steps"]
+        while not trainer.turn()["steps"]:
+            pass
         trainer.learner.checkpoint()
         yield trainer
 
@@ -40,6 +41,30 @@ def test_an_erasure_is_due_within_30_days_over_restarts_and_once(trainer):
     assert not is_trained_afresh(trainer, day=100)
     erase(trainer)
     assert is_trained_afresh(trainer, day=100)
+
+
+def test_every_holder_of_samples_lets_go_of_an_erased_shard(trainer):
+    cids = [cid for _, cid, _ in trainer.room.catalog.listing("play")]
+    assert {"bot/buffers", "bot/replay", "bot/checkpoint"} <= trainer.timetable.held_shards(cids[-1:]).keys()
+    erase(trainer)
+    trainer.turn()
+    assert not trainer.timetable.held_shards(cids[-1:])
+    assert trainer.timetable.held_shards(cids[:1])
+
+
+def test_a_generator_lets_go_of_erased_examples_and_ratings(tmp_path):
+    (tmp_path / "judge.py").write_text(coins.JUDGE)
+    with releasing_trainer(tmp_path, coins.PROJECT, "levels") as trainer:
+        room = trainer.room
+        tokens = room.add([(coins.columns(coins.sketches(20)), {})]) + room.add(coins.rated(5, rich=True))
+        cids = [cid for _, cid, _ in room.catalog.listing("levels")]
+        while trainer.turn()["state"] != "training":
+            pass
+        holders = {f"levels/{name}" for name in ("examples", "played", "feedback", "replay")}
+        assert trainer.timetable.held_shards(cids).keys() == holders
+        room.studio.vault.add_tokens(tokens)
+        assert trainer.turn()["retrains_in_days"] > 0
+        assert not trainer.timetable.held_shards(cids)
 
 
 def test_a_clock_that_is_set_back_does_not_put_it_off(trainer):

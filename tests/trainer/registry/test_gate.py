@@ -96,12 +96,17 @@ async def test_a_retrained_model_goes_out_whole_though_it_is_worse(tmp_path, aut
     async with open_world(tmp_path, 1, project=QUICK) as world:
         await world.submit(old, "judged", settings=OLD)
         assert (await world.submit(worse, "judged", judge=judge, settings=OLD)).refused
+        await world.order("pin", "judged")
+        assert (await world.submit(worse, "judged", judge=judge, settings=RETRAINED)).retry
+        assert "pin judged --off" in world.registry.unreleased_erasure("judged", RETRAINED)
+        await world.order("unpin", "judged")
         assert (await world.submit(worse, "judged", judge=judge, settings=RETRAINED, is_final=False)).retry
         decision = await world.submit(worse, "judged", judge=judge, settings=RETRAINED, samples=SAMPLES)
         assert decision.reason.endswith("erasures made before 2030-06-01 hold once it reaches everyone")
         assert world.registry._controller.look(world.registry._last["judged"]).goal is Goal.COME_NEAR
         await until(lambda: world.registry.accepts("judged"), 60)
-        stable, trial, _ = world.registry.log("judged")
+        stable, trial = world.registry.log("judged", limit=2)
+        assert world.registry.unreleased_erasure("judged", RETRAINED) is None
         assert (trial["added"]["payload"], stable["live"]) == ("snapshot", {worse.hash: 100})
         assert stable["reason"].endswith("hold from this release")
         assert (await world.submit(worst, "judged", judge=judge, settings=RETRAINED)).refused
