@@ -13,7 +13,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 from msgspec import Meta
 
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.methods import BLOB_BYTES_MAX, Cursor, Entry, Page
+from peerloom.datavault.exchange.methods import Cursor, Entry, Page
 from peerloom.datavault.exchange.signed import ORDER_BLOBS_MAX, Action, Order, opened, sign
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.store.blob import NO_TAG, Blob, Kind
@@ -24,6 +24,7 @@ from peerloom.datavault.studio.clock import RetentionClock
 from peerloom.datavault.studio.records import open_part, seal_record
 from peerloom.netflow.cid import Cid, cid_of
 from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.methods import BLOB_BYTES_MAX
 from peerloom.netflow.migrations import Migration
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
