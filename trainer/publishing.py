@@ -73,7 +73,10 @@ def publish(
     candidate = Candidate(exporter.export(arrays), arrays, dict(scores or {}), dict(settings or {}), dataset_version)
     # In a thread of its own, so that it also works where an event loop is running, as in a notebook.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(publish_candidate, Path(home), name, candidate, terms).result()
+        decision = thread.submit(publish_candidate, Path(home), name, candidate, terms).result()
+    for sentence in decision.state["left_behind"]:
+        log.warning("model %r: %s", name, sentence)
+    return decision
 
 
 def _check_name(name: str, known: Sequence[str], force: bool) -> None:

@@ -27,6 +27,7 @@ from peerloom.node.releases.protocol import AllNews, Census, Following, Held, Ne
 
 RECONCILE_EVERY_S = 20.0
 _PAYLOAD_WAIT_S = 3.0  # For a payload that is listed and still on its way here.
+_UNNAMED_MAX = 16  # Withdrawn and outdated versions that are counted, for each model.
 _SOURCES_MAX = 4  # Edges asked for one payload in one round.
 
 
@@ -161,12 +162,13 @@ class Board:
         return Census(self._ledger.held(), not self._missing(), len(self._sessions), self._adoption())
 
     def _adoption(self) -> dict[str, dict[str, int]]:
-        """Only versions that the release names are told apart, so made-up reports cannot bloat the answer."""
+        """Of versions that the release no longer names, only the commonest, so made-up reports cannot bloat it."""
         adoption = {}
         for name, (release, _) in self._ledger.releases.items():
             counts = Counter(running.get(name) for running in self._sessions.values())
             named = dict.fromkeys([*release.plan.versions, *(step.target for step in release.steps)])
-            adoption[name] = {version: counts[version] for version in named if counts[version]}
+            others = [version for version, _ in counts.most_common() if version and version not in named]
+            adoption[name] = {each: counts[each] for each in (*named, *others[:_UNNAMED_MAX]) if counts[each]}
         return adoption
 
     def _inline(self, release: Release) -> tuple[bytes, ...]:

@@ -7,6 +7,7 @@ Both are ordered by key epoch, then number: whatever a stolen key has signed, it
 from typing import Annotated, ClassVar, TypeVar
 
 from msgspec import Meta
+from msgspec.structs import asdict, force_setattr
 
 from peerloom.datavault.artifacts import Artifact
 from peerloom.netflow.charter import Trust
@@ -60,12 +61,28 @@ class Plan(Message):
     stable: Hash | None = None  # None until a first version is due. The game's fallback answers.
     trial: Trial | None = None
     scheduled: Scheduled | None = None
-    earlier: Annotated[tuple[Hash, ...], Meta(max_length=EARLIER_MAX)] = ()  # For builds with older inputs.
+    earlier: Annotated[tuple[Hash, ...], Meta(max_length=EARLIER_MAX)] = ()  # For older inputs or outputs.
+    hidden: Annotated[tuple[Hash, ...], Meta(max_length=EARLIER_MAX + 3)] = ()  # From games of Peerloom 0.2.0.
 
     @property
     def versions(self) -> list[str]:
         named = (self.stable, self.trial and self.trial.version, self.scheduled and self.scheduled.version)
         return list(dict.fromkeys(version for version in (*named, *self.earlier) if version))
+
+    def for_0_2_0(self) -> "Plan":
+        """The plan without the versions whose outputs would break a game of 0.2.0, which takes any outputs."""
+        stable, *earlier = [each for each in (self.stable, *self.earlier) if each not in self.hidden] or [None]
+        trial = self.trial if self.trial and self.trial.version not in self.hidden and stable == self.stable else None
+        scheduled = self.scheduled if self.scheduled and self.scheduled.version not in self.hidden else None
+        return Plan(stable, trial, scheduled, tuple(filter(None, earlier)))
+
+
+Signatures = Annotated[dict[Hash, Signature], Meta(max_length=EARLIER_MAX + 3)]  # Of a plan's versions.
+
+
+class FullPlan(Message):
+    plan: Plan
+    signatures: Signatures
 
 
 class Statement(Message, kw_only=True):
@@ -84,10 +101,14 @@ class Release(Statement, kw_only=True):
     purpose: ClassVar[str] = "release"
     model: ModelName
     plan: Plan
-    signatures: Annotated[dict[Hash, Signature], Meta(max_length=EARLIER_MAX + 3)]  # Of the plan's versions.
+    signatures: Signatures
     steps: Annotated[tuple[Step, ...], Meta(max_length=STEPS_MAX)]
+    full: FullPlan | None = None  # Only in the encoding, where `plan` and `signatures` are what games of 0.2.0 may see.
 
     def __post_init__(self) -> None:
+        if self.full is not None:
+            for name, value in (("plan", self.full.plan), ("signatures", self.full.signatures), ("full", None)):
+                force_setattr(self, name, value)
         if set(self.signatures) != set(self.plan.versions):
             raise ValueError("a release gives the inputs and outputs of exactly its live versions")
         for step in self.steps:
@@ -112,7 +133,12 @@ S = TypeVar("S", bound=Statement)
 
 
 def sign(statement: Statement, key: SigningKey, network: bytes) -> bytes:
-    return key.sign(statement.purpose, network, encode(statement))
+    fields = asdict(statement)
+    if isinstance(statement, Release) and statement.plan.hidden:
+        plan = statement.plan.for_0_2_0()
+        signatures = {version: statement.signatures[version] for version in plan.versions}
+        fields |= {"plan": plan, "signatures": signatures, "full": FullPlan(statement.plan, statement.signatures)}
+    return key.sign(statement.purpose, network, encode(fields))
 
 
 def opened(signed: bytes, kind: type[S], trust: Trust) -> S:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from peerloom.netflow.errors import UsageError
-from peerloom.node.cli.common import FILE, home_option, json_option, report
+from peerloom.node.cli.common import FILE, home_option, json_option, printable, report
 from peerloom.trainer.commands.common import TIME_HELP, all_option, name_argument, shares_text
 from peerloom.trainer.rollout.times import seconds_of
 
@@ -62,7 +62,8 @@ def publish(
         _warn_of_unknown_dataset(home, dataset)
     done = f"is in release {decision.release}" if decision.released else "is in the registry"
     text = f"Version {(decision.version or '')[:12]} of {name} {done}: {decision.reason}."
-    report({"model": name, **dataclasses.asdict(decision)}, as_json, f"{text}\nNow: {shares_text(decision.state)}.")
+    lines = [text, f"Now: {shares_text(decision.state)}.", *map(printable, decision.state["left_behind"])]
+    report({"model": name, **dataclasses.asdict(decision)}, as_json, "\n".join(lines))
 
 
 def _warn_of_unknown_dataset(home: Path, dataset: str) -> None:

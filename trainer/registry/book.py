@@ -16,6 +16,7 @@ from peerloom.node.releases.protocol import HEARTBEAT_LIFETIME_S
 from peerloom.node.studio import Studio
 from peerloom.trainer.registry.chains import listed_steps
 from peerloom.trainer.registry.history import Action, Entry, History, Record
+from peerloom.trainer.registry.older_builds import SignatureOf, hidden_versions
 from peerloom.trainer.registry.weights import Weights
 from peerloom.trainer.rollout.comparison import Comparison
 from peerloom.trainer.rollout.state import InputsOf, State, made_stable
@@ -47,7 +48,12 @@ class Book:
         return entry
 
     def inputs_of(self, model: str, new: Record | None = None) -> InputsOf:
-        return lambda version: self._record(model, new, version).signature.required
+        """What tells one build's versions from another's: the inputs, and the outputs that a game reads."""
+        signature_of = self.signature_of(model, new)
+        return lambda version: (signature_of(version).required, signature_of(version).game_outputs)
+
+    def signature_of(self, model: str, new: Record | None = None) -> SignatureOf:
+        return functools.cache(lambda version: self._record(model, new, version).signature)
 
     @contextlib.contextmanager
     def editing(self, model: str) -> Iterator[State]:
@@ -80,6 +86,9 @@ class Book:
             raise UsageError(f"a network has at most {MODELS_MAX} models")
         epoch, number = (last.epoch, last.number) if last else (0, 0)
         now = studio.seams.now()
+        plans = (entry.state.plan for entry in self.history.entries(model))
+        hidden = hidden_versions(state.plan, plans, record.hash if record else None, self.signature_of(model, record))
+        state = replace(state, plan=replace(state.plan, hidden=hidden))
         if action == "re-sign" or state.plan != (last.state.plan if last else Plan()):
             if epoch != studio.trust.trust.release_epoch:  # Leave behind any number that a stolen key forced.
                 epoch, number = studio.trust.trust.release_epoch, min(number, self.history.count(model))

@@ -28,6 +28,7 @@ from peerloom.trainer.registry.courier import Courier
 from peerloom.trainer.registry.erasures import unreleased_erasure
 from peerloom.trainer.registry.gate import Judge
 from peerloom.trainer.registry.history import Entry
+from peerloom.trainer.registry.older_builds import builds_left_behind
 from peerloom.trainer.registry.reports import describe, describe_comparison, describe_record, describe_state
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,8 @@ class Registry:
         """
         decision = await self._change(peer, admit, self._studio.seams, name, candidate, judge, terms)
         self._decisions[name] = decision.reason
-        return dataclasses.replace(decision, state=describe_state(self._last[name]))
+        left_behind = await self._offload(self._left_behind, name, decision.version) if decision.released else []
+        return dataclasses.replace(decision, state=describe_state(self._last[name]) | {"left_behind": left_behind})
 
     def accepts(self, name: str) -> bool:
         """Whether nothing was in the way of the trainer's candidates a moment ago."""
@@ -175,6 +177,10 @@ class Registry:
         with contextlib.suppress(UnreachableError, RefusedError):  # `run` or `deliver` tries again.
             await self._tidy(peer)
         return result
+
+    def _left_behind(self, name: str, version: str) -> list[str]:
+        after, *before = (entry.state.plan for entry in itertools.islice(self._book.history.entries(name), 2))
+        return builds_left_behind(version, before[0], after, self._book.signature_of(name)) if before else []
 
     async def _refresh(self) -> None:
         async with self._refreshing:  # In turn, so that an older reading never replaces a newer.

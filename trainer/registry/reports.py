@@ -31,6 +31,7 @@ def describe_state(entry: Entry) -> dict[str, Any]:
         },
         "scheduled": plan.scheduled and {"version": plan.scheduled.version, "at": time_text(plan.scheduled.at)},
         "for_older_builds": list(plan.earlier),
+        "hidden_from_0_2_0": list(plan.hidden),
         "hold": entry.state.hold,
     }
 
@@ -55,12 +56,25 @@ def describe_record(record: Record) -> dict[str, Any]:
     }
 
 
+def _subject(entry: Entry) -> str | None:
+    """The version that the entry's action was about. The log does not keep which schedule was cancelled."""
+    plan = entry.state.plan
+    if entry.record or entry.withdrawn:
+        return entry.record.hash if entry.record else entry.withdrawn
+    if entry.action == "schedule":
+        return plan.scheduled.version if plan.scheduled else None
+    if entry.action in ("publish", "promote") and plan.trial:
+        return plan.trial.version
+    return None if entry.action == "register" else plan.stable
+
+
 def describe(entry: Entry) -> dict[str, Any]:
     return {
         "model": entry.model,
         "time": time_text(entry.at),
         "action": entry.action,
         "reason": entry.reason,
+        "version": _subject(entry),
         **describe_state(entry),
         "added": entry.record and describe_record(entry.record),
         "withdrawn": entry.withdrawn,

@@ -71,10 +71,8 @@ function drift(measured) {
 }
 
 function log(entries) {
-  const rows = entries.map(({ release, action, added, withdrawn, stable }) => {
-    const version = added?.version ?? withdrawn ?? stable;
-    return [release, action, version && hash(version), added && `${bytes(added.payload_bytes)} ${added.payload}`];
-  });
+  const rows = entries.map(({ release, action, version, added }) =>
+    [release, action, version && hash(version), added && `${bytes(added.payload_bytes)} ${added.payload}`]);
   return rows.length > 0 && card("Latest releases", table(["release", "action", "version", "sent as"], rows));
 }
 

@@ -12,7 +12,7 @@ from peerloom.node.dashboard.access import dashboard_link
 from peerloom.node.local_network import LocalNetwork
 from peerloom.node.studio import Studio
 from tests.browser import browser_page
-from tests.processes import run_cli, wait_for
+from tests.processes import cli_json, run_cli, wait_for
 from tests.releasing import linear_onnx, weight
 from tests.whole.projects import WITH_MODEL, play, write_project
 
@@ -76,6 +76,8 @@ def test_empty_busy_and_failing(tmp_path):
             page.on("dialog", lambda dialog: dialog.accept())
             section("ghost").get_by_role("button", name="Promote").click()
             expect(section("ghost")).to_contain_text("on trial25%")
+            second = cli_json("model", "log", "ghost", "--home", network.studio.path)[0]["trial"]["version"]
+            expect(section("ghost")).to_contain_text(f"promote{second[:8]}")
             section("ghost").get_by_role("button", name="Roll back").click()
             expect(section("ghost")).to_contain_text(f"{first[:8]} stable100%")
             expect(section("ghost")).to_contain_text(f"Version adoption{first[:8]}1 of 1")
