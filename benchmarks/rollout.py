@@ -22,6 +22,7 @@ import numpy as np
 import trio
 
 from benchmarks.harness import Row
+from peerloom.node.models import Signature
 from peerloom.node.models.checks import with_probes
 from peerloom.node.releases.cohorts import choices
 from peerloom.node.releases.format import Plan
@@ -66,7 +67,7 @@ def play_rules(
     for played in itertools.count(1) if pace else range(1, players * EPISODES + 1):
         now = played / players / pace * spec.stage_seconds if pace else 0.0
         if tally is None:
-            state, tally = staged(state, CANDIDATE, spec, lambda _: (), now, rng), Tally(spec)
+            state, tally = staged(state, CANDIDATE, spec, lambda _: Signature((), ()), now, rng), Tally(spec)
             if state.plan.trial is None:
                 return Ending("everyone", played / players, 100)
             assigned = [choices(state.plan, secret, due=False)[0] for secret, _ in people]

@@ -18,6 +18,11 @@ def shares_text(state: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
+def hold_text(state: dict[str, Any]) -> list[str]:
+    """A line on what keeps the trainer's candidates back, if anything does."""
+    return [f"Note: {state['hold_reason']}."] if state["hold_reason"] else []
+
+
 def entry_text(entry: dict[str, Any]) -> str:
     lines = [f"{entry['time']}  release {entry['release']}  {entry['action']}: {shares_text(entry)}", entry["reason"]]
     if added := entry["added"]:

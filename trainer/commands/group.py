@@ -9,7 +9,7 @@ import click
 
 from peerloom.netflow.errors import RefusedError, UnreachableError, UsageError
 from peerloom.node.cli.common import home_option, json_option, report
-from peerloom.trainer.commands.common import TIME_HELP, all_option, entry_text, name_argument
+from peerloom.trainer.commands.common import TIME_HELP, all_option, entry_text, hold_text, name_argument
 from peerloom.trainer.commands.publish import publish
 from peerloom.trainer.refinement.command import refine
 from peerloom.trainer.rollout.times import seconds_of
@@ -42,10 +42,7 @@ def _read(home: Path, read: "Callable[[Registry], T]", *, survey: bool = False) 
 
 def _order(home: Path, as_json: bool, work: "Callable[[Peer, Registry], Awaitable[dict[str, Any]]]") -> None:
     entry = _with_registry(home, work)
-    held = (
-        f"\nThe trainer's candidates wait until `peerloom model pin {entry['model']} --off`." if entry["hold"] else ""
-    )
-    report(entry, as_json, entry_text(entry) + held)
+    report(entry, as_json, "\n".join([entry_text(entry), *hold_text(entry)]))
 
 
 @click.group()

@@ -99,7 +99,7 @@ def admit(
         if terms is None and state.plan.stable != before.plan.stable:
             return Decision("the stable version changed while this one was judged", retry=True)
         by_hand, terms = terms is not None, terms or Terms()
-        new, inputs_of = (None if known else record), book.inputs_of(model, record)
+        new, signature_of = (None if known else record), book.signature_of(model, record)
         if terms.register_only:
             entry = book.append(model, "register", verdict, state, record=new)
         elif terms.at is not None:
@@ -109,9 +109,9 @@ def admit(
         else:
             state = chosen_by_hand(state, record.hash) if by_hand else state
             if terms.everyone:
-                state = made_stable(state, record.hash, inputs_of)
+                state = made_stable(state, record.hash, signature_of)
             else:
-                state = staged(state, record.hash, book.spec(model).rollout, inputs_of, seams.now(), seams.rng)
+                state = staged(state, record.hash, book.spec(model).rollout, signature_of, seams.now(), seams.rng)
             if retrained:
                 verdict += f"; {erasure_note(candidate.settings, everyone=state.plan.trial is None)}"
             entry = book.append(model, "publish", verdict, state, record=new)

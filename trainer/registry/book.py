@@ -16,10 +16,10 @@ from peerloom.node.releases.protocol import HEARTBEAT_LIFETIME_S
 from peerloom.node.studio import Studio
 from peerloom.trainer.registry.chains import listed_steps
 from peerloom.trainer.registry.history import Action, Entry, History, Record
-from peerloom.trainer.registry.older_builds import SignatureOf, hidden_versions
+from peerloom.trainer.registry.older_builds import hidden_versions
 from peerloom.trainer.registry.weights import Weights
 from peerloom.trainer.rollout.comparison import Comparison
-from peerloom.trainer.rollout.state import InputsOf, State, made_stable
+from peerloom.trainer.rollout.state import SignatureOf, State, made_stable
 
 NUMBER_MAX = 2**53  # Numbers stay exact in JavaScript. Only a stolen key gets near this.
 
@@ -47,11 +47,6 @@ class Book:
             raise UsageError(f"no version of a model named {model!r} has been published; the registry has: {names}")
         return entry
 
-    def inputs_of(self, model: str, new: Record | None = None) -> InputsOf:
-        """What tells one build's versions from another's: the inputs, and the outputs that a game reads."""
-        signature_of = self.signature_of(model, new)
-        return lambda version: (signature_of(version).required, signature_of(version).game_outputs)
-
     def signature_of(self, model: str, new: Record | None = None) -> SignatureOf:
         return functools.cache(lambda version: self._record(model, new, version).signature)
 
@@ -63,7 +58,7 @@ class Book:
             state = last.state if last else State()
             order = state.plan.scheduled
             if order and order.at <= self._studio.seams.now():
-                active = made_stable(state, order.version, self.inputs_of(model))
+                active = made_stable(state, order.version, self.signature_of(model))
                 state = self.append(model, "activate", "its time came", active, at=order.at).state
             yield state
 

@@ -47,8 +47,8 @@ class Controller:
             if verdict.withdraws:
                 state, withdrawn = without_trial(state), trial.version
             else:
-                inputs_of = self._book.inputs_of(model)
-                state, withdrawn = staged(state, trial.version, tally.spec, inputs_of, seams.now(), seams.rng), None
+                signature_of = self._book.signature_of(model)
+                state, withdrawn = staged(state, trial.version, tally.spec, signature_of, seams.now(), seams.rng), None
                 if retrained and state.plan.trial is None:
                     reason += f"; {erasure_note(settings, everyone=True)}"
             action: Action = "rollback" if withdrawn else "promote"

@@ -4,12 +4,11 @@ A game keeps the last version that fits its inputs and outputs. One that shipped
 inputs, so a release hides from it the versions that would take away an output.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from peerloom.node.models import Signature
 from peerloom.node.releases.format import Plan
-
-SignatureOf = Callable[[str], Signature]
+from peerloom.trainer.rollout.state import SignatureOf
 
 
 def hidden_versions(

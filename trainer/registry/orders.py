@@ -27,11 +27,11 @@ def promote(book: Book, seams: Seams, model: str, version: str | None, everyone:
         if version is None or version == plan.stable:
             live = f"everyone already runs {plan.stable[:12]}" if plan.stable else "no version is live"
             raise UsageError(f"{model!r} has nothing to promote: {live}; name another version with --version")
-        state, inputs_of = chosen_by_hand(state, version), book.inputs_of(model)
+        state, signature_of = chosen_by_hand(state, version), book.signature_of(model)
         if everyone:
-            state = made_stable(state, version, inputs_of)
+            state = made_stable(state, version, signature_of)
         else:
-            state = staged(state, version, book.spec(model).rollout, inputs_of, seams.now(), seams.rng)
+            state = staged(state, version, book.spec(model).rollout, signature_of, seams.now(), seams.rng)
         return book.append(model, "promote", BY_HAND, state)
 
 
@@ -40,7 +40,7 @@ def roll_back(book: Book, model: str, to: str | None) -> Entry:
     book.known(model)
     to = to if to == FALLBACK else _hash(book, model, to)
     with book.editing(model) as state:
-        state, withdrawn = rolled_back(state, book.inputs_of(model), to)
+        state, withdrawn = rolled_back(state, book.signature_of(model), to)
         if state.plan.scheduled and state.plan.scheduled.version == withdrawn:
             state = scheduled(state, None)
         state = replace(state, hold="pinned" if state.hold == "pinned" else "rolled back")
@@ -54,7 +54,7 @@ def pin(book: Book, model: str, version: str | None) -> Entry:
         if version is None:
             raise UsageError(f"no version of {model!r} is live; name the one to pin")
         reason = BY_HAND + (", which cancels the scheduled version" if state.plan.scheduled else "")
-        state = scheduled(made_stable(state, version, book.inputs_of(model)), None)
+        state = scheduled(made_stable(state, version, book.signature_of(model)), None)
         return book.append(model, "pin", reason, replace(state, hold="pinned"))
 
 

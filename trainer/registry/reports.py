@@ -7,6 +7,7 @@ import msgspec
 from peerloom.node.releases.format import Plan
 from peerloom.trainer.registry.history import Entry, Record
 from peerloom.trainer.rollout.comparison import Comparison
+from peerloom.trainer.rollout.state import hold_reason
 from peerloom.trainer.rollout.times import time_text
 
 
@@ -33,6 +34,7 @@ def describe_state(entry: Entry) -> dict[str, Any]:
         "for_older_builds": list(plan.earlier),
         "hidden_from_0_2_0": list(plan.hidden),
         "hold": entry.state.hold,
+        "hold_reason": hold_reason(entry.model, entry.state),
     }
 
 

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.wire import Message
-from peerloom.node.models.version import Hash
+from peerloom.node.models.version import Hash, Signature
 from peerloom.node.releases.format import EARLIER_MAX, Plan, Scheduled, Step, Trial
 from peerloom.node.releases.spec import RolloutSpec
 
 FALLBACK = "fallback"  # In place of a version: let the game's own code answer.
 PREVIOUS_MAX = 16  # How far repeated rollbacks reach. An older version can still be named.
 
-InputsOf = Callable[[str], object]  # Equal for two versions that need the same inputs.
+SignatureOf = Callable[[str], Signature]
 Hold = Literal["pinned", "rolled back", "released"]
 
 
@@ -45,13 +45,13 @@ def chosen_by_hand(state: State, version: str) -> State:
     return replace(state, chosen=version, hold="released" if state.hold else None)
 
 
-def made_stable(state: State, version: str, inputs_of: InputsOf, *, discard: bool = False) -> State:
+def made_stable(state: State, version: str, signature_of: SignatureOf, *, discard: bool = False) -> State:
     """Give `version` to everyone, which ends any trial. With `discard`, no build returns to the one replaced."""
     plan = state.plan
     replaced = () if discard or plan.stable is None else (plan.stable,)
     earlier: list[str] = []
     for old in (*replaced, *plan.earlier):
-        if all(inputs_of(old) != inputs_of(kept) for kept in (version, *earlier)):
+        if not any(signature_of(kept).replaces(signature_of(old)) for kept in (version, *earlier)):
             earlier.append(old)
     scheduled = None if plan.scheduled and plan.scheduled.version == version else plan.scheduled
     previous = tuple(old for old in (*replaced, *state.previous) if old != version)
@@ -61,13 +61,15 @@ def made_stable(state: State, version: str, inputs_of: InputsOf, *, discard: boo
     return replace(state, plan=plan, previous=previous[:PREVIOUS_MAX], hold=hold)
 
 
-def staged(state: State, version: str, spec: RolloutSpec, inputs_of: InputsOf, now: float, rng: random.Random) -> State:
+def staged(
+    state: State, version: str, spec: RolloutSpec, signature_of: SignatureOf, now: float, rng: random.Random
+) -> State:
     """Move `version` to its next stage. A first model, or one with no metric, has nothing to be compared with."""
     plan = state.plan
     trial = plan.trial if plan.trial and plan.trial.version == version else None
     percent = next(stage for stage in spec.stages if trial is None or stage > trial.percent)
     if percent == 100 or spec.metric is None or plan.stable in (None, version):
-        return made_stable(state, version, inputs_of)
+        return made_stable(state, version, signature_of)
     trial = Trial(version, percent, trial.salt if trial else rng.randbytes(16), rng.randbytes(16))
     return replace(state, plan=replace(plan, trial=trial), stage_started=now)
 
@@ -80,7 +82,7 @@ def scheduled(state: State, order: Scheduled | None) -> State:
     return replace(state, plan=replace(state.plan, scheduled=order))
 
 
-def rolled_back(state: State, inputs_of: InputsOf, to: str | None = None) -> tuple[State, str]:
+def rolled_back(state: State, signature_of: SignatureOf, to: str | None = None) -> tuple[State, str]:
     """Withdraw the trial if there is one, and otherwise the stable version. Returns the version withdrawn too."""
     plan = state.plan
     if plan.trial and to in (None, plan.stable):
@@ -94,4 +96,4 @@ def rolled_back(state: State, inputs_of: InputsOf, to: str | None = None) -> tup
         raise UsageError(f"version {target[:12]} is already the one that everyone runs")
     if target in state.previous:
         state = replace(state, previous=state.previous[state.previous.index(target) :])
-    return made_stable(state, target, inputs_of, discard=True), plan.stable
+    return made_stable(state, target, signature_of, discard=True), plan.stable

@@ -5,9 +5,9 @@ import { bars, brief, bytes, card, chart, count, el, hash, note, table } from ".
 const BARS_MAX = 12;
 const SHIFT_LARGE = 0.5; // Standard deviations.
 
-function rollout(name, model) {
+function rollout(name, model, isTrained) {
   if (!model) return card("Rollout", note("Nothing has been released yet."));
-  const { trial, comparison, scheduled, hold, release } = model;
+  const { trial, comparison, scheduled, hold, hold_reason: held, release } = model;
   const shares = Object.entries(model.live).map(([version, percent]) => {
     const stable = version === model.stable;
     return { label: [hash(version), stable ? " stable" : " on trial"], share: percent / 100, text: `${percent}%`, tone: stable ? "good" : "second" };
@@ -21,7 +21,7 @@ function rollout(name, model) {
     bars(shares),
     trial && el("p", {}, comparison ? verdict(comparison) : "Too few outcomes to compare yet."),
     scheduled && el("p", {}, hash(scheduled.version), ` takes over at ${scheduled.at}.`),
-    hold && el("p", { class: "warn" }, `New candidates are held back (${hold}). \`peerloom model pin --off\` lets them through.`),
+    hold && (isTrained || hold === "pinned") && el("p", { class: hold === "released" ? "" : "warn" }, `Held: ${held}.`),
     model.last_candidate && note(`Last candidate: ${model.last_candidate}.`),
     model.problems.map((problem) => el("p", { class: "bad" }, problem)),
     el("p", {}, button("promote", "Promote", Boolean(trial)), button("rollback", "Roll back", Boolean(model.stable))),
@@ -82,7 +82,7 @@ export function studioModels(status, models) {
   const own = (table, name) => (Object.hasOwn(table, name) ? table[name] : null);
   return models.map(({ name, drift: measured, log: entries }) => {
     const [model, report] = [own(status.models, name), own(status.training, name)];
-    return section(name, rollout(name, model), training(report), buffers(report), adoption(model?.adoption), drift(measured), log(entries));
+    return section(name, rollout(name, model, Boolean(report)), training(report), buffers(report), adoption(model?.adoption), drift(measured), log(entries));
   });
 }
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.rollout import even, play_end_to_end, play_rules
 from peerloom.netflow.errors import UsageError
+from peerloom.node.models import Port, Signature
 from peerloom.node.releases.format import EARLIER_MAX
 from peerloom.node.releases.spec import RolloutSpec
 from peerloom.trainer.rollout.comparison import Goal, Tally, Verdict, t_quantile
@@ -124,26 +125,26 @@ def test_t_quantiles_match_the_table(tail, freedom, exact):
 def test_any_orders_leave_a_coherent_plan(orders):
     state, rng = State(), random.Random(0)
 
-    def inputs_of(version):
-        return int(version) % 6
+    def signature_of(version):
+        return Signature((Port("x", "float32", (int(version) % 3,)),), (Port("y", "float32", (int(version) % 2,)),))
 
     for verb, number in orders:
         version = f"{number:064}"
         if verb == "stage":
-            state = staged(state, version, SPEC, inputs_of, 0.0, rng)
+            state = staged(state, version, SPEC, signature_of, 0.0, rng)
         elif verb == "everyone":
-            state = made_stable(state, version, inputs_of)
+            state = made_stable(state, version, signature_of)
         else:
             stable = state.plan.stable
             try:
-                state, withdrawn = rolled_back(state, inputs_of, version if verb == "back to" else None)
+                state, withdrawn = rolled_back(state, signature_of, version if verb == "back to" else None)
             except UsageError:
                 continue
             assert withdrawn != state.plan.stable
             assert withdrawn != stable or withdrawn not in (*state.plan.versions, *state.previous)
         plan = state.plan
         assert plan.trial is None or plan.trial.version != plan.stable
-        assert len({*map(inputs_of, (plan.stable, *plan.earlier))}) == 1 + len(plan.earlier) <= 1 + EARLIER_MAX
+        assert len({int(each) % 6 for each in (plan.stable, *plan.earlier)}) == 1 + len(plan.earlier) <= 1 + EARLIER_MAX
 
 
 @pytest.mark.parametrize("stages", [(0.05, 0.25, 1.0), (25, 5, 100), (5, 5, 100)])
