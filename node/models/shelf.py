@@ -100,7 +100,11 @@ class Shelf:
 
     def calls(self, but: Container[str] = ()) -> int:
         """How often the game has called its models, leaving out those named."""
-        return sum(slot.calls for name, slot in self._slots.items() if name not in but)
+        total = 0
+        for name, slot in self._slots.items():  # Cheaper than `sum`, and this runs in each step of a game.
+            if name not in but:
+                total += slot.calls
+        return total
 
     def status(self) -> dict[str, Any]:
         return {name: slot.status() for name, slot in self._slots.items()}

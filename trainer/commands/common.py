@@ -1,5 +1,6 @@
 """The options that the `model` commands share, and the log as text."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -18,9 +19,14 @@ def shares_text(state: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def hold_text(state: dict[str, Any]) -> list[str]:
-    """A line on what keeps the trainer's candidates back, if anything does."""
-    return [f"Note: {state['hold_reason']}."] if state["hold_reason"] else []
+def hold_text(home: Path, name: str, state: dict[str, Any]) -> list[str]:
+    """A line on what keeps the trainer's candidates back, if the model has any."""
+    from peerloom.netflow.trust_store import read_network_file
+    from peerloom.node.home import Home
+    from peerloom.node.model_spec import models_of
+
+    spec = models_of(read_network_file(Home(home).network_file)).get(name)
+    return [f"Note: {state['hold_reason']}."] if state["hold_reason"] and spec and spec.task else []
 
 
 def entry_text(entry: dict[str, Any]) -> str:

@@ -42,7 +42,7 @@ def _read(home: Path, read: "Callable[[Registry], T]", *, survey: bool = False) 
 
 def _order(home: Path, as_json: bool, work: "Callable[[Peer, Registry], Awaitable[dict[str, Any]]]") -> None:
     entry = _with_registry(home, work)
-    report(entry, as_json, "\n".join([entry_text(entry), *hold_text(entry)]))
+    report(entry, as_json, "\n".join([entry_text(entry), *hold_text(home, entry["model"], entry)]))
 
 
 @click.group()
@@ -122,7 +122,7 @@ def promote(name: str, version: str | None, everyone: bool, home: Path, as_json:
 def rollback(name: str, to: str | None, home: Path, as_json: bool) -> None:
     """Withdraw the version that is rolling out, or else the one that everyone runs.
 
-    The trainer's candidates then wait, until `pin --off` or the next version that you publish or promote.
+    The trainer's candidates then wait until `pin --off`.
 
     \b
     Example:

@@ -43,9 +43,6 @@ def publish(
     Example:
       peerloom model publish partner partner.onnx --home studio
     """
-    from peerloom.netflow.trust_store import read_network_file
-    from peerloom.node.home import Home
-    from peerloom.node.model_spec import ModelSpec, models_of
     from peerloom.trainer.candidate import Candidate
     from peerloom.trainer.export import from_onnx
     from peerloom.trainer.publishing import publish_candidate
@@ -63,11 +60,10 @@ def publish(
         raise UsageError(f"{file} was not released: {decision.reason}. --force releases it anyway")
     if dataset:
         _warn_of_unknown_dataset(home, dataset)
-    is_trained = models_of(read_network_file(Home(home).network_file)).get(name, ModelSpec()).task is not None
     done = f"is in release {decision.release}" if decision.released else "is in the registry"
     text = f"Version {(decision.version or '')[:12]} of {name} {done}: {decision.reason}."
     lines = [text, f"Now: {shares_text(decision.state)}.", *map(printable, decision.state["left_behind"])]
-    lines += hold_text(decision.state) if is_trained else []
+    lines += hold_text(home, name, decision.state)
     report({"model": name, **dataclasses.asdict(decision)}, as_json, "\n".join(lines))
 
 

@@ -168,7 +168,8 @@ class Registry:
         await self.catch_up(peer)
         result = await self._offload(change, self._book, *arguments)
         try:
-            await self._courier.push(peer)
+            if self._studio.trust.trust.edges:  # Before the first is invited, there is nobody to tell.
+                await self._courier.push(peer)
         except (UnreachableError, RefusedError) as error:
             later = "do not repeat it: the trainer, or `peerloom model status`, will send it"
             raise UnreachableError(f"the release is signed, but no edge has taken it ({error}); {later}") from error

@@ -1,6 +1,7 @@
 """`peerloom model` and `publish`, against a real edge on loopback."""
 
 import json
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -123,8 +124,15 @@ def test_a_mistyped_model_or_dataset_does_not_pass_in_silence(network, model, fi
 def test_status_warns_of_a_release_that_no_edge_has(files, tmp_path, caplog):
     (tmp_path / "peerloom.toml").write_text(PROJECT)
     home = ["--home", str(tmp_path / "studio")]
-    with create_network(tmp_path / "peerloom.toml", tmp_path / "studio"):
+    with create_network(tmp_path / "peerloom.toml", tmp_path / "studio") as studio, socket.socket() as closed:
+        early = CliRunner().invoke(cli, ["model", "publish", "a", str(files[1]), *home])
+        assert early.exit_code == 0, "a network may have its first model before its first edge"
+        assert "no edge has the newest release of a" in caplog.text + early.stderr
+        caplog.clear()
+        closed.bind(("127.0.0.1", 0))
+        studio.invite("down", "edge", [f"/ip4/127.0.0.1/tcp/{closed.getsockname()[1]}"])
         assert "no edge has taken it" in CliRunner().invoke(cli, ["model", "publish", "a", str(files[0]), *home]).stderr
+        caplog.clear()
         result = CliRunner().invoke(cli, ["model", "status", *home], catch_exceptions=False)
     assert "no edge has the newest release of a" in caplog.text + result.stderr
 
