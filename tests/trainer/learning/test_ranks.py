@@ -6,6 +6,7 @@ import pytest
 from benchmarks.support.lessons import accuracy, merged
 from benchmarks.support.live_training import is_done, network_of, released, torchrun, wait_for_training
 from peerloom.node.home import Home
+from tests.processes import cli_json
 from tests.trainer.learning.toy import games, project
 
 
@@ -55,3 +56,24 @@ def test_a_second_machine_gets_its_shards_from_the_edges_and_both_resume(classro
             assert samples_read(home, 0) + samples_read(second, 1) == status["samples"]
     assert status["start"].startswith("resumed")
     assert accuracy(released(home, "bot"), merged(games(50, seed=3)), "move") > 0.9
+
+
+@pytest.mark.slow
+def test_two_ranks_train_afresh_together_after_an_erasure(classroom):
+    room = classroom(project() + "[models.bot.rollout]\nerase_within_days = 1e-4\n")
+    tokens = room.add(games(200, move=noisy), shard_rows=100)
+    with network_of(room, trainer=False) as network, torchrun(network.studio, ranks=2) as launchers:
+        home = network.studio
+        wait_for_training(home, "bot", is_done, launchers)
+        room.studio.vault.add_tokens(tokens[:5])
+
+        def is_retrained(now):
+            is_left = now["samples"] + now["held_out_samples"] == 1500  # Counted since the weights were drawn.
+            return is_left and is_done(now) and not now["erasure"]
+
+        wait_for_training(home, "bot", is_retrained, launchers)
+        log = cli_json("model", "log", "bot", "--home", home.path)
+    (first,) = (entry for entry in log if entry["reason"].endswith("hold from this release"))
+    assert first["added"]["payload"] == "snapshot"
+    assert accuracy(released(home, "bot"), merged(games(50, seed=1)), "move") > 0.9
+    assert "timetable.py" not in network.log_file(home).read_text(), "no rank may end in a traceback"
