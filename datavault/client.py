@@ -8,6 +8,7 @@ from peerloom.datavault.exchange.admission import TOKEN_BYTES
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.methods import PUT, TICKET_BYTES_MAX, Put
 from peerloom.datavault.exchange.receipts import verify_receipt
+from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagStates
 from peerloom.datavault.policy import quorum_of
 from peerloom.datavault.shard import read_header
 from peerloom.datavault.store.blob import Kind
@@ -47,6 +48,38 @@ async def erase(peer: "Peer", tokens: Iterable[bytes]) -> None:
     if any(len(token) != TOKEN_BYTES for token in tokens):
         raise UsageError(f"an erasure token has {TOKEN_BYTES} bytes")
     await deliver(peer, Kind.TOKEN, tokens)
+
+
+async def look_up_tags(peer: "Peer", tags: Sequence[bytes], everywhere: bool) -> TagStates:
+    """What one edge knows of these erasure tags or, if `everywhere`, what all know that it can reach.
+
+    Edges from before this question existed are taken to know none.
+    """
+    failure: PeerloomError = UnreachableError("the network has no edges")
+    best, answers, outdated = None, 0, False
+    for edge in edges_for(peer):
+        try:
+            answer = await peer.call(edge, TAGS, TagQuery(tuple(tags), everywhere))
+        except RefusedError as error:
+            if error.reason == "busy":
+                raise
+            failure, outdated = error, outdated or error.reason == "unknown"
+        except PeerloomError as error:
+            failure = UnreachableError(f"no edge answered: {error}")
+        else:
+            if len(answer.states) == len(tags):
+                answers += 1
+                best = answer if best is None or answer.edges > best.edges else best
+        if best and (not everywhere or answers == _ANSWERS_MAX or covers_every_quorum(peer, best.edges)):
+            break
+    if best is None and not outdated:
+        raise failure
+    return best or TagStates(bytes(len(tags)), len(peer.trust.trust.edges))
+
+
+def covers_every_quorum(peer: "Peer", edges: float) -> bool:
+    """Whether this many edges include a holder of each blob that was acknowledged."""
+    return len(peer.trust.trust.edges) - edges < quorum_of(peer.trust.trust)
 
 
 async def deliver(peer: "Peer", kind: Kind, blobs: Iterable[bytes], ticket: bytes | None = None) -> None:

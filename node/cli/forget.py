@@ -59,7 +59,8 @@ def forget(home: Path, player: str | None, everyone: bool, timeout: float, as_js
       peerloom forget --home server --player alice
     """
     from peerloom.node.capture.spool.records import secrets_lost
-    from peerloom.node.device.erasing import forget_in, knows_player
+    from peerloom.node.device.erasing import forget_in
+    from peerloom.node.device.players import knows_player
 
     layout = Home(home)
     if player is not None and everyone:
@@ -69,7 +70,8 @@ def forget(home: Path, player: str | None, everyone: bool, timeout: float, as_js
     if layout.role == "trainer":
         found, accepted = _forget_import(home, player, timeout)
     else:
-        found, accepted = player is None or knows_player(layout, player), forget_in(layout, player, timeout)
+        accepted = forget_in(layout, player, timeout)
+        found = player is None or knows_player(home, player)  # Afterwards, since the network may know more.
     if lost := secrets_lost(home):
         raise MalformedError(lost)
     if as_json or accepted or not found:

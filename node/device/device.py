@@ -1,24 +1,28 @@
 """Spool, seal, outbox, upload.
 
-Two tasks share the outbox. One seals, in rounds: every `seal_after_s`, and whenever it is woken. The other sends
-tokens, then shards, so a token never overtakes its shard. Requests to be forgotten come before all else, and need
+Three tasks share the outbox. One seals, in rounds: every `seal_after_s`, and whenever it is woken. One sends shards,
+and one tokens, so that a long erasure holds up no upload. Requests to be forgotten come before all else, and need
 neither consent nor a network to take effect here.
+
+The home may have been restored or copied, so its count of a player's tags is only a lower bound. Sealing and erasing
+both ask the network for the rest.
 """
 
 import logging
 import math
 import sqlite3
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
 
-from peerloom.datavault.client import erase, upload_many
+from peerloom.datavault.client import covers_every_quorum, erase, upload_many
+from peerloom.datavault.policy import quorum_of
 from peerloom.datavault.shard import read_header
 from peerloom.netflow.disk import is_damage
-from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError
+from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.rationing import Backoff
 from peerloom.netflow.waking import Signal
@@ -26,6 +30,7 @@ from peerloom.node.capture.options import DeviceOptions
 from peerloom.node.capture.spool.records import secrets_lost
 from peerloom.node.capture.wishes import Wishes
 from peerloom.node.device.outbox import Outbox
+from peerloom.node.device.searching import ERASURE_GAP, search_tags
 from peerloom.node.releases.follower import Follower
 
 log = logging.getLogger(__name__)
@@ -35,7 +40,9 @@ T = TypeVar("T")
 _UPLOAD_SHARDS_MAX = 256  # In one request.
 _UPLOAD_BYTES = 2**20  # A request stops growing here: eight seconds of a slow uplink.
 _TOKENS_MAX = 256
+_SEARCHES_MAX = 256  # Players at a time.
 _UNMATCHED_MAX = 256
+_CHECKED_MAX = 2**16
 _GATHER_BYTES_MIN = 2**15
 _PAUSE_S = 0.2  # After a failure, however often the game asks for a flush.
 _FAULTS = (PeerloomError, OSError, sqlite3.OperationalError)  # The network's and the disk's. Trying again may work.
@@ -60,7 +67,7 @@ class Device:
         """`on_models` is called when the shelf in `home / "models"` has something new."""
         self.ticket: bytes | None = None  # From the studio's login, where uploads need one.
         self.problem = ""  # Why the last attempt to seal or send failed.
-        self.unmatched: deque[str] = deque(maxlen=_UNMATCHED_MAX)  # The latest erasures that found nothing, by name.
+        self.unmatched: deque[str] = deque(maxlen=_UNMATCHED_MAX)  # The latest requests that named nobody.
         self.follower = Follower(home / "models", peer, on_models)
         self._home, self._peer, self._options, self._seams = home, peer, options, peer.seams
         self._wishes = Wishes(home, peer.seams.disk)
@@ -68,21 +75,26 @@ class Device:
         if self._outbox.rebuilt:
             peer.counters["outbox_rebuilt"] += 1
         self._turn = trio.Lock()
-        self._to_seal, self._to_send, self._changed = Signal(), Signal(), Signal()
+        self._to_seal, self._to_send, self._to_erase, self._changed = Signal(), Signal(), Signal(), Signal()
+        self._checked: set[bytes] = set()  # The players whose tags every edge was asked about in this run.
+        self._recording, self._begun = True, False
         self._uploads = trio.CancelScope()
         self._asked = self._erased = self._sealed = self._withheld = 0  # Wake-ups, and the last that each step met.
         self._was_online = False
         self._failures = 0
         peer.on_connect.append(self._connected)
 
-    async def run(self) -> None:
+    async def run(self, recording: bool = True) -> None:
+        """`recording` says that the home's Capture is open."""
+        self._recording = recording
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.follower.run)
             while True:
                 try:
                     async with trio.open_nursery() as tasks:
                         tasks.start_soon(self._keep_sealing)
-                        tasks.start_soon(self._keep_sending)
+                        tasks.start_soon(self._keep_sending, self._send_shards, self._to_send)
+                        tasks.start_soon(self._keep_sending, self._send_tokens, self._to_erase)
                 except* sqlite3.DatabaseError as errors:
                     if not all(map(is_damage, errors.exceptions)):
                         raise
@@ -93,6 +105,7 @@ class Device:
         self._asked += 1
         self._to_seal.fire()
         self._to_send.fire()
+        self._to_erase.fire()
         if not self._wishes.consent:
             self._uploads.cancel()
         return self._asked
@@ -114,7 +127,12 @@ class Device:
     async def forgotten(self) -> None:
         """Return once the network has accepted every erasure asked for so far."""
         asked = self.wake()
-        await self._until(lambda: self._erased >= asked and not self._outbox.tokens)
+        await self._until(lambda: self._erased >= asked and not self.erasing)
+
+    @property
+    def erasing(self) -> bool:
+        """Whether an erasure is done here, and not yet on the network."""
+        return self._outbox.searching or bool(self._outbox.tokens)
 
     async def last_try(self) -> None:
         """Send what can be sent now. Unlike `flush`, it gives up at the first failure."""
@@ -133,11 +151,10 @@ class Device:
     async def erase_here(self) -> None:
         """The part of each waiting erasure that needs no network."""
         for request, erasure in self._wishes.erasures().items():
-            if not await self._locked(self._outbox.erase, erasure):
-                self.unmatched.append(request.name)
-                self._peer.counters["erasures_unmatched"] += 1
+            await self._locked(self._outbox.erase, erasure, request.name)
             self._wishes.settle(request)
             self._to_send.fire()
+            self._to_erase.fire()
 
     def notice_erasures(self) -> None:
         """Act on a request that another process has left, such as `peerloom forget`."""
@@ -152,6 +169,7 @@ class Device:
             "outbox_shards": outbox.shards,
             "outbox_bytes": outbox.bytes,
             "erasure_tokens": outbox.tokens,
+            "erasing": self.erasing,
             "problem": self.problem or secrets_lost(self._home),
             "releases": self.follower.status(),
         }
@@ -180,6 +198,8 @@ class Device:
             delay_s = self._options.seal_after_s
             try:
                 await self._seal_round(self._asked, gather_bytes)
+                if self._outbox.searching:
+                    raise UnreachableError("too few edges answer to be sure that an erasure has found every shard")
                 backoff.reset()
                 gather_bytes = self._options.gather_bytes
             except _FAULTS as error:
@@ -192,9 +212,13 @@ class Device:
 
     async def _seal_round(self, asked: int, gather_bytes: int) -> None:
         outbox = self._outbox
-        newest, refreshed = outbox.spool.newest(), False
+        newest, refreshed, offline = outbox.spool.newest(), False, False
         while True:
             await self.erase_here()
+            if not self._begun:
+                await self._locked(outbox.begin_run, self._recording)
+                self._begun = True
+            await self._search()
             self._erased = asked
             self._changed.fire()
             gathering = await self._locked(outbox.gather, gather_bytes if refreshed else 1)
@@ -204,9 +228,18 @@ class Device:
                     return
                 if outbox.bytes >= self._options.outbox_bytes:
                     return  # The sending task wakes this one when there is room.
-                if not refreshed:
-                    await self._refresh_charter()
-                    refreshed = True
+                try:
+                    if not refreshed:
+                        refreshed = True
+                        await self._peer.refresh_trust()  # An old charter may name a revoked key.
+                        continue
+                    if not offline and not await self._check_tags(gathering.players):
+                        continue
+                except PeerloomError:
+                    # What was learned earlier in this run will do when the alternative is to drop play.
+                    if not self._was_online or outbox.spool.held_bytes() < self._options.spool_bytes // 2:
+                        raise
+                    offline = True
                     continue
             if self._wishes.erasures():
                 continue  # What was gathered may include play from after the request, which must not be erased.
@@ -218,28 +251,54 @@ class Device:
                 self._sealed = asked
                 return
 
-    async def _refresh_charter(self) -> None:
-        """An old charter may name a revoked key. A recent one will do when the alternative is to drop play."""
-        try:
-            await self._peer.refresh_trust()
-            self._was_online, self.problem = True, ""
-        except PeerloomError:
-            if not self._was_online or self._outbox.spool.held_bytes() < self._options.spool_bytes // 2:
-                raise
+    async def _check_tags(self, players: list[bytes]) -> bool:
+        """Make sure that each player's next tag is unused. False if play was erased, and must be gathered again.
 
-    async def _keep_sending(self) -> None:
+        Asked after gathering, so a tag that is erased later takes only play from before that erasure with it.
+        """
+        outbox = self._outbox
+        sequences = await self._locked(outbox.sequences, players)
+        found = await search_tags(self._peer, sequences, 1, everywhere=not self._checked.issuperset(players))
+        if found.edges < quorum_of(self._peer.trust.trust):
+            raise UnreachableError(f"fewer than {quorum_of(self._peer.trust.trust)} edges answer")
+        for player in sorted(found.erased):
+            await self._locked(outbox.drop_inherited, player)
+            self._peer.counters["erased_by_another_copy"] += 1
+        if ends := {each.player: found.ends[each.player] for each in sequences if found.ends[each.player] > each.used}:
+            await self._locked(outbox.advance, ends)
+            self._peer.counters["tags_used_by_another_copy"] += len(ends)
+            self._to_erase.fire()
+        if len(self._checked) > _CHECKED_MAX:
+            self._checked.clear()
+        self._checked.update(players)
+        self._was_online, self.problem = True, ""
+        return not found.erased
+
+    async def _search(self) -> None:
+        """Queue the tokens of shards that other copies of the home have sent, for the players who are being erased."""
+        outbox, last = self._outbox, b""
+        while outbox.searching and (sequences := await self._locked(outbox.next_searches, last, _SEARCHES_MAX)):
+            found = await search_tags(self._peer, sequences, ERASURE_GAP, everywhere=True)
+            final = covers_every_quorum(self._peer, found.edges)
+            if unmatched := await self._locked(outbox.advance, found.ends, final):
+                self.unmatched += unmatched
+                self._peer.counters["erasures_unmatched"] += len(unmatched)
+            self._to_erase.fire()
+            last = sequences[-1].player
+
+    async def _keep_sending(self, send: Callable[[], Awaitable[bool]], signal: Signal) -> None:
         backoff = Backoff()
         while True:
             delay_s = math.inf
             try:
-                while await self._send_tokens() or await self._send_shards():
+                while await send():
                     self.problem = ""
                     backoff.reset()
                     self._changed.fire()
             except _FAULTS as error:
                 delay_s = backoff.delay_s(self._seams.rng)
                 await self._pause("sending_deferred", error)
-            await self._to_send.wait(delay_s)
+            await signal.wait(delay_s)
 
     async def _send_tokens(self) -> bool:
         if not self._outbox.tokens:

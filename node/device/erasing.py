@@ -7,51 +7,18 @@ from pathlib import Path
 
 import trio
 
-from peerloom.netflow.errors import MalformedError, UsageError
+from peerloom.netflow.errors import UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.netflow.wire import decode
-from peerloom.node.capture.spool.reader import START, SpoolReader
-from peerloom.node.capture.spool.records import BEGIN, Position, spool_folder
+from peerloom.node.capture.spool.records import spool_folder
 from peerloom.node.capture.wishes import Erasure, Wishes
 from peerloom.node.device.device import Device
-from peerloom.node.device.forgetting import player_of
-from peerloom.node.device.gathering import OpenEpisode
-from peerloom.node.device.outbox import DATABASE_NAME
 from peerloom.node.home import Home
+from peerloom.node.sealing.erasure_key import DATABASE_NAME
 from peerloom.node.sealing.players import player_id
 
 _POLL_S = 0.1
-
-
-def knows_player(home: Home, player: str) -> bool:
-    """Whether there is anything of this player's to erase. Another process may be sealing meanwhile."""
-    wanted, folder = player_id(player), spool_folder(home.path)
-    spool, scanned = SpoolReader(folder, Seams().disk), None
-    while True:
-        try:
-            cursor, players = _sealed(folder / DATABASE_NAME)
-        except (sqlite3.DatabaseError, MalformedError):
-            return True  # Nothing can be ruled out until the outbox is rebuilt.
-        if wanted in players or cursor == scanned:
-            return wanted in players
-        if any(record.kind == BEGIN and player_of(record) == wanted for record in spool.records(cursor)):
-            return True
-        scanned = cursor
-
-
-def _sealed(database: Path) -> tuple[Position, set[bytes]]:
-    """How far the spool is sealed, and whose play lies before that."""
-    if not database.exists():
-        return START, set()
-    with contextlib.closing(sqlite3.connect(database, timeout=60)) as connection:
-        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'progress'").fetchone():
-            return START, set()  # Its first owner is making it.
-        cursor = connection.execute("SELECT segment, offset FROM progress").fetchone()
-        players = {player for (player,) in connection.execute("SELECT player FROM sealing_players")}
-        opened = connection.execute("SELECT episode FROM open_episodes")
-        return cursor, players | {decode(episode, OpenEpisode).begin.player for (episode,) in opened}
 
 
 def forget_in(home: Home, player: str | None, timeout_s: float) -> bool:
@@ -81,7 +48,9 @@ def _tokens_wait(home: Path) -> bool:
         contextlib.suppress(sqlite3.DatabaseError),  # Its owner is making or rebuilding it.
         contextlib.closing(sqlite3.connect(spool_folder(home) / DATABASE_NAME, timeout=60)) as connection,
     ):
-        return connection.execute("SELECT 1 FROM tokens LIMIT 1").fetchone() is not None
+        return (
+            connection.execute("SELECT 1 FROM tokens UNION ALL SELECT 1 FROM searches LIMIT 1").fetchone() is not None
+        )
     return True
 
 
@@ -92,8 +61,8 @@ async def _carry_out(home: Home, seams: Seams, timeout_s: float) -> bool:
             await device.erase_here()
         async with trio.open_nursery() as nursery:
             await nursery.start(peer.run)
-            nursery.start_soon(device.run)
+            nursery.start_soon(device.run, False)
             with trio.move_on_after(timeout_s):
                 await device.forgotten()
             nursery.cancel_scope.cancel()
-        return not device.status()["erasure_tokens"] and not Wishes(home.path, seams.disk).erasures()
+        return not device.erasing and not Wishes(home.path, seams.disk).erasures()

@@ -5,13 +5,25 @@ An episode that is still being played keeps its beginning, which holds no sample
 
 import random
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from peerloom.netflow.errors import MalformedError
 from peerloom.netflow.wire import decode
-from peerloom.node.capture.spool.reader import DAMAGED, Record, Span
-from peerloom.node.capture.spool.records import BEGIN, BLANK, CONTEXT, END, ROW_END, SESSION, Begin
+from peerloom.node.capture.spool.reader import DAMAGED, START, Record, Span, SpoolReader
+from peerloom.node.capture.spool.records import (
+    BEGIN,
+    BLANK,
+    CONTEXT,
+    END,
+    MAGIC,
+    ROW_END,
+    SESSION,
+    Begin,
+    Position,
+    segment_names,
+)
 from peerloom.node.capture.wishes import Erasure
 from peerloom.node.device.gathering import Changes, OpenEpisode
 
@@ -23,6 +35,17 @@ def player_of(record: Record) -> bytes | None:
         return decode(record.payload, Begin).player
     except MalformedError:
         return None
+
+
+def start_of_run(spool: SpoolReader, folder: Path, recording: bool) -> Position:
+    """The place in the spool after all play from earlier runs. A game that is `recording` has begun a session."""
+    if not recording:
+        return spool.newest(), 2**62
+    for name in reversed(segment_names(folder)):
+        record = next(spool.records((name, len(MAGIC))), None)
+        if record is not None and record.kind == SESSION:
+            return record.segment, 0
+    return START
 
 
 def plan_erasure(

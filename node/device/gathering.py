@@ -71,6 +71,10 @@ class Gathering:
     def empty(self) -> bool:
         return not self._pieces
 
+    @property
+    def players(self) -> list[bytes]:
+        return sorted({piece.start.begin.player for piece in self._pieces})
+
     def take(self, records: Iterable[Record], bytes_max: int) -> None:
         """Consume records until about `bytes_max` of them hold something to send."""
         growing, record = self._growing, None

@@ -9,6 +9,7 @@ import logging
 import random
 import sqlite3
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import sqlite_utils
@@ -16,34 +17,51 @@ import sqlite_utils
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.disk import Disk, is_damage
 from peerloom.netflow.errors import MalformedError, PeerloomError
-from peerloom.netflow.wire import check_format, decode, encode
-from peerloom.node.capture.spool.reader import SpoolReader
-from peerloom.node.capture.spool.records import Position, spool_folder
+from peerloom.netflow.migrations import Migration, migrate
+from peerloom.netflow.wire import decode, encode
+from peerloom.node.capture.spool.reader import START, Record, SpoolReader
+from peerloom.node.capture.spool.records import BEGIN, Position, spool_folder
 from peerloom.node.capture.wishes import Erasure
-from peerloom.node.device.forgetting import plan_erasure
+from peerloom.node.device.forgetting import plan_erasure, player_of, start_of_run
 from peerloom.node.device.gathering import Changes, Gathering, OpenEpisode
-from peerloom.node.device.salvage import salvage
+from peerloom.node.device.salvage import salvage, set_aside
+from peerloom.node.sealing.erasure_key import DATABASE_NAME, KEY_NAME, TagSequence, load_key
+from peerloom.node.sealing.players import DEVICE_PLAYER
 from peerloom.node.sealing.sealer import Sealer
+from peerloom.node.sealing.sequences import add_checksums
 
 log = logging.getLogger(__name__)
 
-OUTBOX_FORMAT = 1
-DATABASE_NAME = "outbox.db"
 _FREE_PAGES_MAX = 2048  # Past 8 MiB of free space, an empty outbox gives it back.
 
-_TABLES = (
-    "CREATE TABLE IF NOT EXISTS progress (format INTEGER NOT NULL, segment TEXT NOT NULL, offset INTEGER NOT NULL)",
-    "CREATE TABLE IF NOT EXISTS open_episodes (slot INTEGER PRIMARY KEY, episode BLOB NOT NULL)",
-    "CREATE TABLE IF NOT EXISTS shards (id INTEGER PRIMARY KEY AUTOINCREMENT, player BLOB, shard BLOB)",
-    "CREATE INDEX IF NOT EXISTS shards_by_player ON shards (player)",
-    "CREATE TABLE IF NOT EXISTS tokens (id INTEGER PRIMARY KEY AUTOINCREMENT, token BLOB NOT NULL)",
-    f"INSERT INTO progress SELECT {OUTBOX_FORMAT}, '', 0 WHERE NOT EXISTS (SELECT * FROM progress)",
-)
+_FORMAT_1 = """
+CREATE TABLE IF NOT EXISTS progress (format INTEGER NOT NULL, segment TEXT NOT NULL, offset INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS open_episodes (slot INTEGER PRIMARY KEY, episode BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS shards (id INTEGER PRIMARY KEY AUTOINCREMENT, player BLOB, shard BLOB);
+CREATE INDEX IF NOT EXISTS shards_by_player ON shards (player);
+CREATE TABLE IF NOT EXISTS tokens (id INTEGER PRIMARY KEY AUTOINCREMENT, token BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS sealing_players (player BLOB PRIMARY KEY, secret BLOB, shards INTEGER);
+CREATE TABLE IF NOT EXISTS sealing_pseudonyms (key BLOB, made_at REAL);
+INSERT INTO progress SELECT 1, '', 0 WHERE NOT EXISTS (SELECT * FROM progress);
+"""
+
+
+def _format_2(db: sqlite_utils.Database) -> None:
+    add_checksums(db)
+    # Erasures that have yet to ask the network for the shards of other copies of this home.
+    db.execute("CREATE TABLE searches (player BLOB, request TEXT, PRIMARY KEY (player, request))")
+    # Which copy of the home this is, and where in the spool it was copied, until it next seals.
+    db.execute("CREATE TABLE copy (identity TEXT, segment TEXT, offset INTEGER)")
+    db.execute("UPDATE progress SET format = 2")  # Peerloom 0.2 looks here, and then leaves the outbox alone.
+
+
+MIGRATIONS: tuple[Migration, ...] = (_FORMAT_1, _format_2)
 
 
 class Outbox:
     cursor: Position
     newest_id: int
+    searching: bool  # Some erasure has yet to ask the network.
 
     def __init__(self, home: Path, disk: Disk, rng: random.Random) -> None:
         folder = spool_folder(home)
@@ -51,12 +69,30 @@ class Outbox:
         self.spool = SpoolReader(folder, disk)
         self.rebuilt = False
         self._path, self._disk, self._rng = folder / DATABASE_NAME, disk, rng
+        self._key = load_key(home, disk, rng)
+        self._inherited = START
         try:
             self._open()
         except sqlite3.DatabaseError as error:
             if not is_damage(error):
                 raise
             self.rebuild()
+
+    def begin_run(self, recording: bool) -> None:
+        """Note which play may be older than an erasure that another copy of this home has made.
+
+        That is all from before this run. If the home is known to have been copied before an earlier run, only the
+        play that came with the copy is.
+        """
+        start = start_of_run(self.spool, self._path.parent, recording)
+        key_file = (self._path.parent / KEY_NAME).stat()
+        identity = f"{key_file.st_ino}/{key_file.st_ctime_ns}"  # The file never changes, and no copy keeps both.
+        known, segment, offset = self._db.execute("SELECT * FROM copy").fetchone() or (None, "", -1)
+        self._inherited = (segment, offset) if known == identity and offset >= 0 else start
+        if known != identity:
+            with self._db.atomic():
+                self._db.execute("DELETE FROM copy")
+                self._db.execute("INSERT INTO copy VALUES (?, ?, ?)", [identity, *(start if known else ("", -1))])
 
     def gather(self, bytes_max: int) -> Gathering:
         gathering = Gathering(self._opened, self.cursor, self._rng)
@@ -80,6 +116,8 @@ class Outbox:
                     self._db.conn.executemany("INSERT INTO shards (player, shard) VALUES (?, ?)", rows)
                 self._db.execute("UPDATE progress SET segment = ?, offset = ?", gathering.cursor)
                 self._store(gathering.changes)
+                if not gathering.empty:
+                    self._db.execute("UPDATE copy SET offset = -1 WHERE offset >= 0")
             self.cursor = gathering.cursor
             self._adopt(gathering.changes)
             self._recount(*self._totals("id > ?", self.newest_id))
@@ -88,22 +126,58 @@ class Outbox:
             self.spool.wipe(self.cursor)
         return counts
 
-    def erase(self, erasure: Erasure) -> bool:
-        """Erase a player here, and queue the tokens that erase them everywhere else. False if there was nothing."""
-        spans, changes = plan_erasure(erasure, self._opened, self.spool.records(self.cursor), self._rng)
-        self.spool.release(self.cursor)
-        self.spool.wipe(self.cursor)
-        self.spool.blank(spans)
+    def erase(self, erasure: Erasure, request: str = "") -> None:
+        """Erase a player here, queue the tokens that this home knows of, and queue a search for any others."""
+        changes, spooled = self._blank(erasure)
+        sequences = self._sealer.sequences
         with self._db.atomic():
-            players = self._sealer.players() if erasure.player is None else [erasure.player]
-            tokens = [(token,) for player in players for token in self._sealer.forget(player)]
-            self._db.conn.executemany("INSERT INTO tokens (token) VALUES (?)", tokens)
+            for player in sorted(spooled):
+                sequences.put(sequences.get(player))
+            for player in sorted({DEVICE_PLAYER, *sequences.players()}) if erasure.player is None else [erasure.player]:
+                self._queue(self._sealer.forget(player))
+                self._db.execute("REPLACE INTO searches VALUES (?, ?)", [player, request])
             removed = self._remove("true") if erasure.player is None else self._remove("player = ?", erasure.player)
             self._store(changes)
         self._adopt(changes)
         self._recount(*removed)
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # The log still holds what was deleted.
-        return bool(spans or changes or tokens)
+
+    def drop_inherited(self, player: bytes) -> None:
+        """Another copy of this home has erased the player. Drop what may have been recorded before that."""
+        changes, _ = self._blank(Erasure(player, self._inherited))
+        with self._db.atomic():
+            self._store(changes)
+        self._adopt(changes)
+
+    def sequences(self, players: Iterable[bytes]) -> list[TagSequence]:
+        return [self._sealer.sequences.get(player) for player in players]
+
+    def next_searches(self, after: bytes, count_max: int) -> list[TagSequence]:
+        query = "SELECT DISTINCT player FROM searches WHERE player > ? ORDER BY player LIMIT ?"
+        return self.sequences([player for (player,) in self._db.execute(query, [after, count_max])])
+
+    def advance(self, ends: dict[bytes, int], final: bool = False) -> list[str]:
+        """Pass the tags that the network has, and queue their tokens for players who are being erased.
+
+        `final` ends those erasures. Returns the requests whose player neither this home nor the network knew.
+        """
+        sequences, unmatched = self._sealer.sequences, []
+        with self._db.atomic():
+            for player, end in ends.items():
+                requests = [
+                    row[0] for row in self._db.execute("SELECT request FROM searches WHERE player = ?", [player])
+                ]
+                if not end and not sequences.find(player):
+                    unmatched += requests if final and player != DEVICE_PLAYER else []
+                elif requests:
+                    # The token of one unused tag tells each other copy of the home of the erasure, when it next seals.
+                    self._queue(sequences.skip_erasing(player, end + final))
+                else:
+                    sequences.skip(player, end)
+                if final:
+                    self._db.execute("DELETE FROM searches WHERE player = ?", [player])
+        self._recount()
+        return unmatched
 
     def next_shards(self, count_max: int, bytes_max: int) -> dict[int, bytes]:
         """The oldest, by id."""
@@ -134,7 +208,7 @@ class Outbox:
     def rebuild(self) -> None:
         """After damage."""
         self.close()
-        salvage(self._path, lambda fresh: self._connect(fresh)[0], self._disk, self._rng)
+        salvage(self._path, lambda fresh, found: self._connect(fresh, max(1, found)), self._disk, self._rng)
         self.rebuilt = True
         self._open()
 
@@ -142,30 +216,48 @@ class Outbox:
         if hasattr(self, "_db"):
             self._db.close()
 
-    def _connect(self, path: Path) -> tuple[sqlite_utils.Database, Sealer]:
+    def _connect(self, path: Path, format: int) -> sqlite_utils.Database:
         db = self._disk.database(path)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(db.close)
-            with db.atomic():
-                for statement in _TABLES:
-                    db.execute(statement)
-                sealer = Sealer(db, self._rng)
+            if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict)
+            migrate(db, "the outbox", MIGRATIONS[:format])
             on_failure.pop_all()
-        return db, sealer
+        return db
 
     def _open(self) -> None:
-        self._db, self._sealer = self._connect(self._path)
-        if (verdict := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise sqlite3.DatabaseError(verdict)
-        found, segment, offset = self._db.execute("SELECT * FROM progress").fetchone()
-        check_format("the outbox", found, OUTBOX_FORMAT)
-        self.cursor = (segment, offset)
+        self._db = self._connect(self._path, len(MIGRATIONS))
+        self._sealer = Sealer(self._db, self._rng, self._key)
+        with self._db.atomic():
+            if not self._sealer.sequences.repair():
+                set_aside(self._path, self._disk, self._rng)
+        self.cursor = self._db.execute("SELECT segment, offset FROM progress").fetchone()
         self._opened: dict[int, OpenEpisode] = {}
         for slot, episode in self._db.execute("SELECT slot, episode FROM open_episodes"):
             with contextlib.suppress(MalformedError):  # Its later rows are then counted as orphaned.
                 self._opened[slot] = decode(episode, OpenEpisode)
         self.shards = self.bytes = 0
         self._recount(*self._totals("true"))
+
+    def _blank(self, erasure: Erasure) -> tuple[Changes, set[bytes]]:
+        """Erase from the spool. Returns the changes to the open episodes, and the players who had any play."""
+        players: set[bytes | None] = {episode.begin.player for episode in self._opened.values()}
+
+        def records() -> Iterator[Record]:
+            for record in self.spool.records(self.cursor):
+                if record.kind == BEGIN:
+                    players.add(player_of(record))
+                yield record
+
+        spans, changes = plan_erasure(erasure, self._opened, records(), self._rng)
+        self.spool.release(self.cursor)
+        self.spool.wipe(self.cursor)
+        self.spool.blank(spans)
+        return changes, {player for player in players if player and erasure.player in (None, player)}
+
+    def _queue(self, tokens: Iterable[bytes]) -> None:
+        self._db.conn.executemany("INSERT INTO tokens (token) VALUES (?)", [(token,) for token in tokens])
 
     def _store(self, changes: Changes) -> None:
         for slot, episode in changes.items():
@@ -200,6 +292,8 @@ class Outbox:
         self.oldest_id, self.newest_id = self._ids("shards")
         first, last = self._ids("tokens")
         self.tokens = last + 1 - first
+        # Last, since another thread that sees no search must see the tokens that it left.
+        self.searching = self._db.execute("SELECT 1 FROM searches LIMIT 1").fetchone() is not None
 
     def _ids(self, table: str) -> tuple[int, int]:
         """The first and the last. With no rows, the first is the greater."""

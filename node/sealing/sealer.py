@@ -8,12 +8,15 @@ import random
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from peerloom.datavault.batch import Batch, Cut
 from peerloom.datavault.shard import SHARD_RAW_BYTES, ShardTooLargeError, seal_shard
 from peerloom.datavault.tokens import erasure_tag, erasure_token
 from peerloom.netflow.charter import Trust
 from peerloom.node.sealing.anonymize import anonymize
 from peerloom.node.sealing.players import DEVICE_PLAYER
+from peerloom.node.sealing.sequences import TagSequences
 
 if TYPE_CHECKING:
     import sqlite_utils
@@ -33,18 +36,18 @@ def _halves(batch: Batch) -> list[Batch]:
 
 
 class Sealer:
-    def __init__(self, db: "sqlite_utils.Database", rng: random.Random) -> None:
+    def __init__(self, db: "sqlite_utils.Database", rng: random.Random, key: bytes | None = None) -> None:
+        """`key` is the home's erasure key. Without one, players' secrets are in `db` alone."""
+        self.sequences = TagSequences(db, key or rng.randbytes(32))
         self._db = db
         self._rng = rng
-        db.execute("CREATE TABLE IF NOT EXISTS sealing_players (player BLOB PRIMARY KEY, secret BLOB, shards INTEGER)")
         db.execute("CREATE TABLE IF NOT EXISTS sealing_pseudonyms (key BLOB, made_at REAL)")
 
     def seal(self, batch: Batch, player: bytes, trust: Trust, now: float) -> list[bytes]:
         """As many shards as the batch needs, in order, sealed to the data key that `trust` names."""
-        row = self._db.execute("SELECT secret, shards FROM sealing_players WHERE player = ?", [player]).fetchone()
-        secret, count = row or (self._rng.randbytes(32), 0)
-        shards = list(self.seal_under(batch, secret, count, trust, now))
-        self._db.execute("REPLACE INTO sealing_players VALUES (?, ?, ?)", [player, secret, count + len(shards)])
+        sequence = self.sequences.get(player)
+        shards = list(self.seal_under(batch, sequence.secret, sequence.used, trust, now))
+        self.sequences.put(replace(sequence, used=sequence.used + len(shards)))
         return shards
 
     def seal_under(self, batch: Batch, secret: bytes, counter: int, trust: Trust, now: float) -> Iterator[bytes]:
@@ -60,16 +63,10 @@ class Sealer:
                 pending += _halves(part)[::-1]
 
     def forget(self, player: bytes) -> list[bytes]:
-        """The tokens of every shard sealed for this player, who then starts again with a new secret."""
-        rows = self._db.execute("SELECT secret, shards FROM sealing_players WHERE player = ?", [player]).fetchall()
-        self._db.execute("DELETE FROM sealing_players WHERE player = ?", [player])
+        """The tokens of the shards that were sealed for this player since their last erasure."""
         if player == DEVICE_PLAYER:  # On a server, the other players' pseudonyms carry on.
             self._db.execute("DELETE FROM sealing_pseudonyms")
-        return [erasure_token(secret, counter) for secret, count in rows for counter in range(count)]
-
-    def players(self) -> list[bytes]:
-        """Those who have shards to erase."""
-        return [player for (player,) in self._db.execute("SELECT player FROM sealing_players ORDER BY player")]
+        return self.sequences.forget(player)
 
     def _pseudonym_key(self, now: float) -> bytes:
         row = self._db.execute("SELECT key, made_at FROM sealing_pseudonyms").fetchone()

@@ -46,7 +46,7 @@ class Couriers:
     def __init__(self, peer: Peer, inventory: Inventory, neighbours: Neighbours, on_stored: Callable[[], None]) -> None:
         self.queued_bytes: Counter[bytes] = Counter()
         self._peer = peer
-        self._inventory = inventory
+        self.inventory = inventory
         self._neighbours = neighbours
         self._on_stored = on_stored
         self._queues: dict[bytes, deque[_Parcel]] = defaultdict(deque)
@@ -115,10 +115,10 @@ class Couriers:
     async def _store(self, blobs: Sequence[Blob]) -> Delivery:
         me, key = self._peer.key, self._peer.signing_key
         assert key is not None
-        if self._inventory.leaving:
+        if self.inventory.leaving:
             return Delivery(me, problem="leaving")
         try:
-            cids = await self._peer.seams.offload(self._inventory.accept, blobs)
+            cids = await self._peer.seams.offload(self.inventory.accept, blobs)
         except StorageError as error:
             logger.warning("%s", error)
             self._peer.counters["vault_disk_errors"] += 1

@@ -1,4 +1,4 @@
-"""Taking uploads from anyone, and copies from other edges.
+"""Taking uploads and questions about tags from anyone, and copies from other edges.
 
 A caller's address is used for its ration and goes no further than `put`.
 """
@@ -10,12 +10,15 @@ import trio
 
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.methods import COPY, PUT, Copy, Put, Receipts
+from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagStates
 from peerloom.datavault.keeper.neighbours import Neighbours
 from peerloom.datavault.keeper.uploads.couriers import Couriers, Delivery
 from peerloom.datavault.keeper.uploads.rations import Rations
 from peerloom.datavault.keeper.uploads.spread import Spread
+from peerloom.datavault.keeper.uploads.tags import TagLookup
 from peerloom.datavault.policy import quorum_of
 from peerloom.datavault.store.blob import Blob, Kind
+from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.errors import MalformedError, RefusedError, UntrustedError
 from peerloom.netflow.methods import Caller
 from peerloom.netflow.peer import Peer
@@ -32,6 +35,8 @@ class Intake:
         self._couriers = couriers
         self._neighbours = neighbours
         self._rations = Rations()
+        self._tags = TagLookup(peer, couriers.inventory)
+        peer.serve(TAGS, self._look_up)
         peer.serve(PUT, self._put)
         peer.serve(COPY, self._copy)
 
@@ -40,12 +45,25 @@ class Intake:
             if put.kind not in (Kind.SHARD, Kind.TOKEN) and not caller.may("studio"):
                 raise RefusedError("forbidden", f"only the studio may store a {put.kind.name.lower()}")
             if caller.member is None:
-                trust, wall_time = self._peer.trust.trust, self._peer.seams.now()
-                self._rations.charge(caller, put, trust, wall_time, trio.current_time())
+                await self._charge(caller, put)
         except RefusedError as error:
             self._peer.counters[f"upload_{error.reason}"] += 1
             raise
         return await self._spread(self._admit(caller, [(put.kind, data) for data in put.blobs]))
+
+    async def _charge(self, caller: Caller, put: Put) -> None:
+        if put.kind != Kind.TOKEN:
+            self._rations.charge(caller, put, self._peer.trust.trust, self._peer.seams.now(), trio.current_time())
+            return
+        self._rations.charge_tags(caller, "token", len(put.blobs), trio.current_time())
+        # A token that matches a shard was paid for with that shard's upload.
+        if unmatched := await self._tags.count_unknown([erasure_tag(token) for token in put.blobs]):
+            self._rations.charge_claims(caller, unmatched, trio.current_time())
+
+    async def _look_up(self, caller: Caller, query: TagQuery) -> TagStates:
+        if caller.member is None:
+            self._rations.charge_tags(caller, "query", len(query.tags), trio.current_time())
+        return await self._tags.answer(query)
 
     async def _copy(self, caller: Caller, copy: Copy) -> Receipts:
         if caller.member is None or caller.member.role != "edge":

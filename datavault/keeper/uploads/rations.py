@@ -9,7 +9,6 @@ from collections import OrderedDict
 from peerloom.datavault.exchange.methods import Put
 from peerloom.datavault.exchange.tickets import verify_ticket
 from peerloom.datavault.policy import policy_of
-from peerloom.datavault.store.blob import Kind
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.errors import MalformedError, RefusedError, UntrustedError
 from peerloom.netflow.methods import Caller
@@ -20,8 +19,10 @@ _BURST_S = 16.0
 _RESERVE = 1 / 4  # Of the ration.
 _MODEST = 1 / 16  # A caller that asks for less of the ration than this may use the reserve.
 _SHARD_COST_BYTES = 4096  # Besides its size, for the sync and the index.
-_TOKENS_PER_S = 20.0
-_TOKENS_BURST = 20_000  # A shard a minute for over 300 hours of play.
+_CLAIMS_PER_S = 20.0  # Tokens that match no shard. Edges must keep them, and anyone can make them up.
+_CLAIMS_BURST = 20_000
+_TAGS_PER_S = 10_000.0  # Tags that are looked up, for a query or a token. This only bounds an edge's CPU time.
+_TAGS_BURST = 200_000
 
 
 class Rations:
@@ -29,10 +30,7 @@ class Rations:
         self._budgets: OrderedDict[tuple[object, ...], TokenBucket] = OrderedDict()
 
     def charge(self, caller: Caller, put: Put, trust: Trust, wall_time: float, now: float) -> None:
-        """Raises RefusedError with the reason "ticket" or "busy". An erasure never needs a ticket."""
-        if put.kind == Kind.TOKEN:
-            self._spend((put.kind, caller.source), caller, len(put.blobs), _TOKENS_PER_S, _TOKENS_BURST, now)
-            return
+        """For shards. Raises RefusedError with the reason "ticket" or "busy". An erasure never needs a ticket."""
         policy = policy_of(trust)
         payer: str | bytes = caller.source
         try:
@@ -46,6 +44,13 @@ class Rations:
         rate = policy.upload_mb_per_s * 1e6
         cost = sum(len(blob) + _SHARD_COST_BYTES for blob in put.blobs)
         self._spend((put.kind, payer), caller, cost, rate, rate * _BURST_S, now)
+
+    def charge_tags(self, caller: Caller, purpose: str, count: int, now: float) -> None:
+        """Queries and tokens have a budget each, so that a long erasure does not hold up sealing."""
+        self._spend((purpose, caller.source), caller, count, _TAGS_PER_S, _TAGS_BURST, now)
+
+    def charge_claims(self, caller: Caller, count: int, now: float) -> None:
+        self._spend(("claims", caller.source), caller, count, _CLAIMS_PER_S, _CLAIMS_BURST, now)
 
     def _spend(
         self, payer: tuple[object, ...], caller: Caller, cost: float, rate: float, burst: float, now: float

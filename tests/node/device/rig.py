@@ -49,7 +49,8 @@ def damage(home, table, start=0):
     path = home / "spool" / "outbox.db"
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         [[page]] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [table])
-        db.execute("PRAGMA user_version = 1")  # Other connections then drop their caches.
+        [[format]] = db.execute("PRAGMA user_version")
+        db.execute(f"PRAGMA user_version = {format}")  # Other connections then drop their caches.
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     with path.open("r+b") as file:
         file.seek((page - 1) * 4096 + start)
@@ -90,7 +91,7 @@ class Rig:
     def seal(self, bytes_max=2**25):
         wishes = Wishes(self.home, Disk())
         for request, erasure in wishes.erasures().items():
-            self.outbox.erase(erasure)
+            self.outbox.erase(erasure, request.name)
             wishes.settle(request)
         gathering = self.outbox.gather(bytes_max)
         self.counts += self.outbox.seal(gathering, self.trust, 0.0)

@@ -65,7 +65,7 @@ def test_forget_gives_the_tokens_of_that_players_shards_alone(tmp_path):
     tags = [read_header(device.seal(meeting(), player, TRUST, 0)[0]).tag for player in (ann, bea, ann)]
     assert len(set(tags)) == 3
     assert list(map(erasure_tag, device.forget(ann))) == tags[::2]
-    assert (device.players(), device.forget(ann)) == ([bea], [])
+    assert (device.sequences.players(), device.forget(ann)) == (sorted([ann, bea]), [])
     assert read_header(device.seal(meeting(), ann, TRUST, 0)[0]).tag not in tags
 
 
@@ -78,7 +78,7 @@ def test_a_rolled_back_seal_leaves_no_counter(tmp_path):
     device = Sealer(db, random.Random(0))
     with pytest.raises(ZeroDivisionError), db.atomic():
         device.seal(meeting(), player_id(None), TRUST, 0) and 1 / 0
-    assert device.players() == []
+    assert device.sequences.players() == []
 
 
 def test_the_largest_samples_are_split_to_fit_even_as_noise(tmp_path):
