@@ -70,8 +70,8 @@ async def look_up_tags(peer: "Peer", tags: Sequence[bytes], everywhere: bool) ->
             if len(answer.states) == len(tags):
                 answers += 1
                 best = answer if best is None or answer.edges > best.edges else best
-        if best and (not everywhere or answers == _ANSWERS_MAX or covers_every_quorum(peer, best.edges)):
-            break
+        if best and (not everywhere or answers == _ANSWERS_MAX or best.edges >= quorum_of(peer.trust.trust)):
+            break  # Only an edge that is cut off from the rest is worth a second opinion.
     if best is None and not outdated:
         raise failure
     return best or TagStates(bytes(len(tags)), len(peer.trust.trust.edges))

@@ -238,12 +238,13 @@ class MicroNode:
 
     def _forget_from_outside(self, timeout_s: float | None, player: str | None) -> bool:
         """As `peerloom forget` does, for an instance that does not have the home."""
-        from peerloom.node.device.erasing import forget_in, knows_player
+        from peerloom.node.device.erasing import forget_in
+        from peerloom.node.device.players import knows_player
 
         if self._capture.blocked == "read_only":
             raise OSError(errno.EROFS, "the home is read-only")
-        found = player is None or knows_player(self._home, player)
         accepted = forget_in(self._home, player, math.inf if timeout_s is None else timeout_s)
+        found = player is None or knows_player(self.home, player)  # Afterwards, since the network may know more.
         return found and accepted and not secrets_lost(self.home)
 
     def _check_role(self) -> None:

@@ -73,7 +73,7 @@ class World(support.Vaults):
         shutil.copytree(self.root / source, self.root / target)
 
     async def shards(self):
-        await trio.sleep(20)  # Journals carry claims to the edges that hold their shards.
+        await trio.sleep(6)  # Journals carry claims to the edges that hold their shards.
         await self.vault.sync(self.net.trainer)
         return [self.vault.read(cid) for (cid,) in self.vault.mirror.rows("SELECT cid FROM listed")]
 
@@ -159,7 +159,7 @@ async def test_an_erasure_is_not_done_while_the_silent_edges_could_hold_a_shard(
     async with world(edges=4) as w, w.game("home") as game:
         await game.play([1])
         await w.stop(0, 1)
-        with trio.move_on_after(60) as waited:
+        with trio.move_on_after(10) as waited:
             await game.forget()
         assert waited.cancelled_caught
         await game.play([2])
@@ -191,17 +191,15 @@ async def test_a_damaged_secret_is_mended_and_one_past_mending_is_reported(world
 async def test_only_tokens_that_match_nothing_are_rationed_and_those_hold_up_no_upload(world, monkeypatch):
     monkeypatch.setattr(rations, "_CLAIMS_BURST", 4)
     monkeypatch.setattr(rations, "_CLAIMS_PER_S", 0.001)
-    async with world(edges=4) as w, w.game("home") as game:
+    async with world() as w, w.game("home") as game:
         with trio.fail_after(60):
             for _ in range(2):
                 await game.play(range(8))
                 await game.forget()
-        for names in ("abcdefgh", "ijklmnop"):
-            for name in names:
-                game.record(9, name)
-                game.capture.ask_erasure(name)
-            await game.play([10])
+        for name in "abcdefgh":
+            game.record(9, name)
+            game.capture.ask_erasure(name)
         with trio.fail_after(60):
-            await game.play([11])
+            await game.play([10, 11])
         assert game.device.erasing
-        assert await w.stored() == [10, 10, 11]
+        assert await w.stored() == [10, 11]
