@@ -13,6 +13,7 @@ from typing import Any
 
 import trio
 
+from peerloom.netflow.charter import Trust
 from peerloom.netflow.errors import (
     MalformedError,
     PeerloomError,
@@ -65,6 +66,7 @@ class Peer:
         self.seams = seams
         self.key = identity.public
         self.on_connect: list[Callable[[bytes], None]] = []  # A member has connected, or connected again.
+        self.extra_addresses: dict[bytes, Sequence[str]] = {}  # Where else to try a member, such as one that moved.
         self.signing_key = key
         self._bound: list[Address] = []
         self._board = board = Switchboard(identity, (vouch or identity).public, key is not None, trust, seams, limits)
@@ -75,7 +77,7 @@ class Peer:
         self._sync = Sync(board, self._directory, vouch, lambda: self._upkeep.note_news())
         self._upkeep: Upkeep = Upkeep(board, self._sync, seams)
         self._gossip = None if key is None else Gossip(key, board, seams)
-        board.addresses_of = self._directory.addresses
+        board.addresses_of = lambda key: [*self.extra_addresses.get(key, ()), *self._directory.addresses(key)]
         board.greet = self._sync.run_with
         board.on_change.append(self._on_change)
         board.protocols[courtesies.PING_PROTOCOL] = lambda _, stream: courtesies.answer_pings(stream)
@@ -243,6 +245,16 @@ class Peer:
                     await failed.wait()
         if not answered and (errors or not self._listen):
             raise UnreachableError(f"no edge answered ({errors[0]})" if errors else "the network has no edge to ask")
+
+    async def exchange_charters(self, key: bytes) -> Trust:
+        """Leave both ends with the newer charter, and return the member's. It differs from ours only after a fork."""
+        with self._blaming(key):
+            link = await self._board.link_to(key)
+            theirs = await self._sync.read_charter(link)
+            if theirs.order < self.trust.trust.order:
+                await self._sync.run_with(link)
+                theirs = await self._sync.read_charter(link)
+        return theirs
 
     def penalize(self, who: Caller | bytes, reason: str) -> None:
         """Count a fault under `reason`. One puts an edge last in `edges`, and ten drop a peer for a minute."""

@@ -8,14 +8,14 @@ import time
 from pathlib import Path
 from typing import Self
 
-from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.links.address import Address, parse_address
-from peerloom.netflow.trust_store import TrustStore, network_file_bytes
+from peerloom.netflow.trust_store import TrustStore, read_network_file
 from peerloom.node.dashboard.access import dashboard_link
 from peerloom.node.home import Home
 from peerloom.node.invite import accept_invite
 from peerloom.node.studio import Studio, create_network
+from peerloom.node.studio.authority import LOCAL_MARKER
 
 _PORTS = range(20_000, 32_000)  # Below the ranges from which systems give ports to outgoing connections.
 _START_TIMEOUT_S = 180.0
@@ -118,10 +118,13 @@ class LocalNetwork:
             raise UsageError(f"{self._folder} has a network.json but no studio; choose another folder")
         fresh = not self.studio.network_file.exists()
         with create_network(self._project, self.studio.path) if fresh else Studio(self.studio.path) as studio:
+            (studio.home / LOCAL_MARKER).touch()
+            for home in self.edges:
+                if home.network_file.exists():  # The studio's home may have been restored.
+                    studio.trust.offer(read_network_file(home.network_file).bundle)
             studio.update(self._project)
             for home in self.edges:
                 _prepare_edge(studio, home)
             for home in self.edges:
                 TrustStore(home.network_file, studio.seams.disk, studio.trust.trust)
-            Disk().write(self.network_file, network_file_bytes(studio.trust.trust))
-        self.network_file.chmod(0o644)  # It is public.
+            studio.copy_for_local_games()

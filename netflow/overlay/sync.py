@@ -10,7 +10,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from peerloom.netflow.charter import MEMBERS_MAX, Bundle
+from peerloom.netflow.charter import MEMBERS_MAX, Bundle, Trust
 from peerloom.netflow.errors import MalformedError, RefusedError, UntrustedError
 from peerloom.netflow.links.link import Link
 from peerloom.netflow.links.switchboard import Switchboard
@@ -67,6 +67,15 @@ class Sync:
         push = self._state(theirs, edges_only)
         if push.bundle is not None or (push.records and not edges_only):
             self._adopt(link.key, await client.call(link, SYNC, push))
+
+    async def read_charter(self, link: Link) -> Trust:
+        """The other end's charter, even if it has the same number as ours."""
+        network = self._board.trust.trust.network
+        theirs = await client.call(link, SYNC, State(network, digest=self._directory.digest(edges_only=True)))
+        if theirs.bundle is None:
+            raise MalformedError("the peer did not show its charter")
+        self._adopt(link.key, theirs)  # Refuses one that is forged, or of another network.
+        return Trust.verified(theirs.bundle)
 
     async def answer(self, caller: Caller, theirs: State) -> State:
         trust = self._board.trust.trust

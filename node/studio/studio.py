@@ -11,7 +11,9 @@ from peerloom.datavault.datasets import Catalog
 from peerloom.datavault.studio import StudioVault
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.seams import Seams
+from peerloom.node.model_spec import models_of
 from peerloom.node.studio.authority import Authority
+from peerloom.node.studio.leadership import Leadership
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -25,7 +27,7 @@ class Studio(Authority):
     def __init__(self, home: Path | str, seams: Seams | None = None) -> None:
         super().__init__(home, seams)
         self.keys = self.keyring.online_keys(self.trust.trust)
-        self.trust.listeners.append(self._follow_rotation)
+        self.trust.listeners.append(self.reload_keys)
         self._opened = contextlib.ExitStack()
 
     @functools.cached_property
@@ -36,7 +38,12 @@ class Studio(Authority):
     @functools.cached_property
     def catalog(self) -> Catalog:
         catalog = Catalog(self.home / "datasets", self.vault, self.trust, self.keys.data, self.seams)
+        catalog.benchmarks = lambda: [spec.benchmark for spec in models_of(self.trust.trust).values() if spec.benchmark]
         return self._opened.enter_context(contextlib.closing(catalog))
+
+    def take_over(self) -> None:
+        """Make this home the one whose trainer runs."""
+        Leadership(self).take_over()
 
     def visit(self) -> contextlib.AbstractAsyncContextManager["Peer"]:
         """A short-lived peer that the edges treat as the studio."""
@@ -60,7 +67,7 @@ class Studio(Authority):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _follow_rotation(self) -> None:
+    def reload_keys(self) -> None:
         try:
             fresh = self.keyring.online_keys(self.trust.trust)
         except UsageError as error:

@@ -12,6 +12,7 @@ from peerloom.node.home import Home
 from peerloom.node.invite import accept_invite, identity, read_invite, write_invite
 from peerloom.node.project import read_project
 from peerloom.node.studio import Studio, create_network
+from peerloom.node.studio.keyring import root_keys_beside
 from tests.whole.projects import STREAMS, write_project
 
 ADDRESS = "/ip4/127.0.0.1/tcp/4710"
@@ -25,7 +26,7 @@ def studio(tmp_path):
 
 def test_keys_are_private_and_a_second_create_keeps_them(studio, tmp_path):
     before = {path: path.read_bytes() for path in Home(studio.home).keys.iterdir()}
-    assert len(before) == 5
+    assert len(before) == 4
     assert {path.stat().st_mode & 0o077 for path in before} == {0}
     with pytest.raises(UsageError, match="already belongs"):
         create_network(write_project(tmp_path), studio.home)
@@ -82,7 +83,7 @@ def test_two_processes_of_one_home_keep_each_others_changes(studio):
 def test_rotation_with_an_offline_root(studio, tmp_path):
     shipped = TrustStore(tmp_path / "game.json", studio.seams.disk, studio.trust.trust)
     old_release, data_keys = studio.keys.release.public, studio.keys.data
-    offline = shutil.move(next(Home(studio.home).keys.glob("root-*")), tmp_path / "root.key")
+    offline = shutil.move(root_keys_beside(studio.home)[0], tmp_path / "root.key")
     studio.invite("a")  # Daily work needs no root.
     with pytest.raises(UsageError, match="--root-key"):
         studio.rotate_key()

@@ -1,25 +1,23 @@
-"""Copies the model log into the vault, and rebuilds a lost registry from that copy.
+"""Copies the model log into the vault, and reads back what this home lacks of that copy.
 
 A small payload is a record of its own, written before the entry that names it. A large one stays an artifact, until
 the edges are told to drop it. So a recovered registry has the whole log, but may lack the weights of old versions.
 """
 
 import contextlib
-import logging
 
 import trio
 
 from peerloom.datavault.artifacts import fetch_artifact
-from peerloom.netflow.errors import RefusedError, UsageError
+from peerloom.netflow.cid import cid_of
+from peerloom.netflow.errors import RefusedError, UnreachableError, UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.wire import encode
 from peerloom.node.releases.format import Step
 from peerloom.node.studio import Studio
-from peerloom.trainer.registry.book import Book
+from peerloom.trainer.registry.book import Book, release_in
 from peerloom.trainer.registry.courier import Courier
 from peerloom.trainer.registry.history import Entry, parse_entry
-
-log = logging.getLogger(__name__)
 
 ENTRIES_LOG = "models"
 PAYLOADS_LOG = "model-payloads"
@@ -32,29 +30,46 @@ class Backup:
         self._courier = courier
         self._offload = studio.seams.offload
         self._turn = trio.Lock()
-        self._recovered = False
+        self._records_read = 0  # Of the vault's copy of the log.
+        self._vault_size: int | None = None  # Its count of all records, at that time.
+        self._in_vault: set[bytes] = set()  # The ids of the entries read.
+        self._unmerged: dict[bytes, Entry] = {}
 
-    async def copy(self, peer: Peer) -> None:
-        """A crash or a second process may copy an entry twice, which recovery ignores."""
-        history = self._book.history
+    async def copy(self, peer: Peer) -> bool:
+        """Returns whether anything was copied. A crash or a second process may copy an entry twice, which is harmless.
+
+        An entry waits until its release is out: other copies of the studio take all that they read as done.
+        """
+        history, copied = self._book.history, False
         async with self._turn:
-            for seq, entry in await self._offload(lambda: history.after(history.counter("copied"))):
+            entries = await self._offload(lambda: history.after(history.counter("copied")))
+            heads = await self._offload(history.heads) if entries else {}
+            for seq, entry in entries:
+                if entry.id in self._in_vault:
+                    await self._offload(history.set_counter, "copied", seq)
+                    continue
+                head = heads.get(entry.model)
+                if entry.number and not (head and head.pushed and release_in(head.pushed).order >= entry.order):
+                    break
                 if entry.record:
                     await self._courier.upload(peer, entry.model, entry.record.origin)
                 await self._offload(self._copy_entry, seq, entry)
+                copied = True
+        return copied
 
-    async def recover(self, peer: Peer) -> None:
-        """Once in a home's life, before it signs anything: take up the history that the edges hold."""
-        if self._recovered:
-            return
-        history = self._book.history
-        async with self._turn:
-            if not await self._offload(history.counter, "recovered"):
-                await self._studio.vault.sync(peer)
-                entries = await self._offload(self._read_vault)
-                await self._fetch_payloads(peer, entries)
-                await self._offload(self._adopt, entries)
-            self._recovered = True
+    async def unmerged(self) -> list[Entry]:
+        """The entries that the mirror has and the registry lacks."""
+        if (size := self._studio.vault.status()["records"]) != self._vault_size or self._unmerged:
+            await self._offload(self._read_entries)
+            self._vault_size = size
+        return list(self._unmerged.values())
+
+    async def fetch(self, peer: Peer) -> list[Entry]:
+        """As `unmerged`, once the weights of their versions are here."""
+        if entries := await self.unmerged():
+            await self._offload(self._read_payloads)
+            await self._fetch_payloads(peer, entries)
+        return entries
 
     async def _fetch_payloads(self, peer: Peer, entries: list[Entry]) -> None:
         if all([await self._fetch(peer, entry.record.origin) for entry in entries if entry.record]):
@@ -90,18 +105,21 @@ class Backup:
                 self._studio.catalog.note_training(entry.model, entry.record.hash, entry.record.dataset_version)
         history.set_counter("copied", seq)
 
-    def _read_vault(self) -> list[Entry]:
-        for payload in self._studio.vault.records(PAYLOADS_LOG):
-            self._book.weights.put_payload(payload)
-        return [parse_entry(body) for body in self._studio.vault.records(ENTRIES_LOG)]
+    def _read_entries(self) -> None:
+        vault, history = self._studio.vault, self._book.history
+        entries = [parse_entry(body) for body in vault.records(ENTRIES_LOG, self._records_read)]
+        if any(entry.id in self._in_vault for entry in entries):  # One arrived late, and took an earlier place.
+            self._records_read, entries = 0, [parse_entry(body) for body in vault.records(ENTRIES_LOG)]
+        self._records_read += len(entries)
+        self._in_vault.update(entry.id for entry in entries)
+        self._unmerged = {entry.id: entry for entry in (*self._unmerged.values(), *entries) if not history.has(entry)}
 
-    def _adopt(self, entries: list[Entry]) -> None:
-        history = self._book.history
-        with history.locked():
-            if history.counter("recovered"):
-                return
-            added = sum(history.append(entry) for entry in entries)
-            history.set_counter("copied", added)
-            history.set_counter("recovered", 1)
-        if added:
-            log.info("recovered %d entries of the model log from the edges", added)
+    def _read_payloads(self) -> None:
+        origins = [entry.record.origin for entry in self._unmerged.values() if entry.record]
+        wanted = {step.cid for step in origins if step.artifact is None and not self._book.weights.has_payload(step)}
+        for payload in self._studio.vault.records(PAYLOADS_LOG) if wanted else ():
+            if (cid := cid_of(payload)) in wanted:
+                self._book.weights.put_payload(payload)
+                wanted.remove(cid)
+        if wanted and not self._studio.keyring.lost_data_keys(self._studio.trust.trust):
+            raise UnreachableError("the weights of a version from another copy of the studio have not arrived yet")

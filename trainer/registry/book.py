@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from peerloom.netflow.signing import unverified_payload
 from peerloom.netflow.wire import decode
 from peerloom.node.model_spec import MODELS_MAX, ModelSpec, models_of
 from peerloom.node.releases.format import Heartbeat, Plan, Release, Statement, opened, sign
+from peerloom.node.releases.ledger import Signed
 from peerloom.node.releases.protocol import HEARTBEAT_LIFETIME_S
 from peerloom.node.studio import Studio
 from peerloom.trainer.registry.chains import listed_steps
@@ -21,7 +23,18 @@ from peerloom.trainer.registry.weights import Weights
 from peerloom.trainer.rollout.comparison import Comparison
 from peerloom.trainer.rollout.state import SignatureOf, State, made_stable
 
-NUMBER_MAX = 2**53  # Numbers stay exact in JavaScript. Only a stolen key gets near this.
+NUMBER_MAX = 2**52  # Numbers stay exact in JavaScript. Only a stolen key gets near this.
+STOLEN_KEY_ADVICE = "If no other copy of the studio made it, the release key is stolen: run `network rotate-key`"
+_RECENT_ENTRIES = 256  # How far back the entry of an edge's release is looked for.
+
+
+class OutrankedError(UsageError):
+    """Another copy of the studio released the same model first."""
+
+
+def _outranked(release: Release) -> str:
+    """Names the counter that holds the highest number which this home has knowingly signed above."""
+    return f"outranked/{release.model}/{release.epoch}"
 
 
 def release_in(envelope: bytes) -> Release:
@@ -36,6 +49,9 @@ class Book:
         self._studio = studio
         self.history = History(folder / "history.db", studio.seams.disk)
         self.weights = Weights(folder, studio.seams, self.history)
+        # Both are replaced whole, since several threads read them.
+        self._seen: dict[bytes, Release] = {}  # What edges hold besides the release last pushed, by envelope.
+        self.unlogged: dict[str, Signed[Release]] = {}  # Each model's newest such release that the log lacks.
 
     def spec(self, model: str) -> ModelSpec:
         """A model that the project file does not declare has the default settings."""
@@ -57,7 +73,7 @@ class Book:
             last = self.history.last(model)
             state = last.state if last else State()
             order = state.plan.scheduled
-            if order and order.at <= self._studio.seams.now():
+            if order and order.at <= self._studio.seams.now() and model not in self.unlogged:
                 active = made_stable(state, order.version, self.signature_of(model))
                 state = self.append(model, "activate", "its time came", active, at=order.at).state
             yield state
@@ -73,9 +89,13 @@ class Book:
         withdrawn: str | None = None,
         comparison: Comparison | None = None,
         at: float | None = None,
-        above: int = 0,
+        outranks: bool = False,
     ) -> Entry:
-        """Log a change under the lock. If it changes what nodes should run, sign a release too."""
+        """Log a change under the lock. If it changes what nodes should run, sign a release too.
+
+        While the edges hold a release that the log lacks, only a change that `outranks` it is allowed, or one that
+        names the version for everyone.
+        """
         studio, last = self._studio, self.history.last(model)
         if last is None and len(self.history.models()) >= MODELS_MAX:
             raise UsageError(f"a network has at most {MODELS_MAX} models")
@@ -84,10 +104,18 @@ class Book:
         plans = (entry.state.plan for entry in self.history.entries(model))
         hidden = hidden_versions(state.plan, plans, record.hash if record else None, self.signature_of(model, record))
         state = replace(state, plan=replace(state.plan, hidden=hidden))
-        if action == "re-sign" or state.plan != (last.state.plan if last else Plan()):
+        plan, unlogged = last.state.plan if last else Plan(), self.unlogged.get(model)
+        if unlogged and action != "register":
+            names_stable = action == "pin" or (action in ("publish", "promote") and state.plan.stable != plan.stable)
+            if not (outranks := outranks or names_stable):
+                raise UsageError(self.problem(model))
+            self.history.set_counter(_outranked(unlogged.statement), unlogged.statement.number)
+            self.unlogged = {name: each for name, each in self.unlogged.items() if name != model}
+        if outranks or action == "re-sign" or state.plan != plan:
             if epoch != studio.trust.trust.release_epoch:  # Leave behind any number that a stolen key forced.
                 epoch, number = studio.trust.trust.release_epoch, min(number, self.history.count(model))
-            number = max(number, above) + 1
+            taken = [each.number for each, _ in self.newest_seen(model) if each.epoch == epoch]
+            number = max([number, *taken]) + 1
             record_of = functools.partial(self._record, model, record)
             steps, snapshots = listed_steps(
                 state.plan.versions,
@@ -118,27 +146,75 @@ class Book:
         self.history.append(entry)
         return entry
 
-    def bring_up_to_date(self) -> dict[str, Entry]:
+    def restated(self, entry: Entry, reason: str) -> Entry:
+        """An entry that repeats the state of an earlier one."""
+        identity = self._studio.seams.rng.randbytes(16)
+        return Entry(identity, entry.model, entry.at, "re-sign", reason, entry.epoch, entry.number, entry.state)
+
+    def bring_up_to_date(self, may_sign_again: bool = True) -> dict[str, Entry]:
         """Activate what is due, and sign again what a retired key or lost machine signed. Returns the last entries."""
         for model in self.history.models():
-            if self._is_overdue(model) or self._needs_signing(model):
+            if model not in self.unlogged and (self._is_overdue(model) or self._needs_signing(model)):
                 with self.editing(model) as state:
-                    if reason := self._needs_signing(model):
+                    if may_sign_again and (reason := self._needs_signing(model)):
                         self.append(model, "re-sign", reason, state)
         return {model: self.known(model) for model in self.history.models()}
 
-    def outrank(self, envelope: bytes) -> None:
-        """Sign the live state again, above a release that an edge holds and this registry did not make."""
+    def note_release(self, release: Release, envelope: bytes, *, retired_too: bool = False) -> None:
+        """Remember that an edge holds this release. One that cannot be outranked is left to a rotation."""
+        if release.number < NUMBER_MAX and (retired_too or release.epoch == self._studio.trust.trust.release_epoch):
+            self._seen = {**self._seen, envelope: release}
+
+    def forget_retired_releases(self) -> None:
+        """After a rotation, which is how a person disowns what a stolen key has signed."""
+        epoch = self._studio.trust.trust.release_epoch
+        self._seen = {envelope: release for envelope, release in self._seen.items() if release.epoch == epoch}
+
+    def newest_seen(self, model: str) -> list[Signed[Release]]:
+        """The highest release that an edge was seen to hold. Several, if two copies of the studio used one number."""
+        seen = [Signed(release, envelope) for envelope, release in self._seen.items() if release.model == model]
+        return [each for each in seen if all(each.statement.order >= other.order for other, _ in seen)]
+
+    def find_unlogged(self) -> list[Signed[Release]]:
+        """Update `unlogged`, and return its releases."""
+        unlogged, heads = {}, self.history.heads()
+        for envelope, release in sorted(self._seen.items(), key=lambda item: item[1].order):
+            head = heads.get(release.model)
+            if head and head.pushed and (head.pushed == envelope or release_in(head.pushed).order > release.order):
+                self._seen = {key: each for key, each in self._seen.items() if key != envelope}
+            elif release.number > self.history.counter(_outranked(release)) and not any(
+                entry.states(release)
+                for entry in itertools.islice(self.history.entries(release.model), _RECENT_ENTRIES)
+            ):
+                unlogged[release.model] = Signed(release, envelope)
+        self.unlogged = unlogged
+        return list(unlogged.values())
+
+    def problem(self, model: str) -> str | None:
+        if (unlogged := self.unlogged.get(model)) is None:
+            return None
+        return (
+            f"release {unlogged.statement.number} of {model!r} reached the edges, but this home's log lacks it and "
+            "may be out of date, so nothing is signed for that model. To go on, name the version that everyone is to "
+            f"run, with `model publish --all` or `model pin`. {STOLEN_KEY_ADVICE}"
+        )
+
+    def check_own(self, envelope: bytes) -> None:
+        """An edge holds this release in place of the one that it was sent. Raises unless this home made it."""
         theirs = opened(envelope, Release, self._studio.trust.trust)
-        with self.editing(theirs.model) as state:
-            ours = self.history.heads().get(theirs.model)
-            if ours is None or ours.envelope == envelope or release_in(ours.envelope).order > theirs.order:
-                return  # Another process of this studio got there first.
-            advice = "If no other copy of the studio made it, the release key is stolen: run `network rotate-key`"
-            if theirs.number >= NUMBER_MAX:
-                raise UsageError(f"the edges hold release {theirs.number} of {theirs.model!r}. {advice}")
-            reason = f"an edge held a release {theirs.number} that this registry did not make. {advice}"
-            self.append(theirs.model, "re-sign", reason, state, above=theirs.number)
+        head = self.history.heads().get(theirs.model)
+        if head and (head.envelope == envelope or release_in(head.envelope).order > theirs.order):
+            return  # Another process of this home got there first.
+        self.note_release(theirs, envelope)
+        error = UsageError if theirs.number >= NUMBER_MAX else OutrankedError
+        raise error(f"an edge holds another release {theirs.number} of {theirs.model!r}. {STOLEN_KEY_ADVICE}")
+
+    def pass_heartbeat(self, number: int) -> bool:
+        """Count on from a heartbeat that an edge holds. Returns whether it is newer than any that this home signed."""
+        with self.history.locked():
+            if is_newer := number > self.history.counter("heartbeat"):
+                self.history.set_counter("heartbeat", number)
+        return is_newer
 
     def heartbeat(self, sending: Release | None = None) -> tuple[Heartbeat, bytes]:
         """Names only releases that an edge has or is being sent, so that no honest edge seems to withhold."""
@@ -179,7 +255,7 @@ class Book:
     def _needs_signing(self, model: str) -> str:
         last = self.known(model)
         if last.number and model not in self.history.heads():
-            return "the registry was recovered"
+            return "the registry caught up with the network"
         return "the release key changed" if last.number and last.epoch < self._studio.trust.trust.release_epoch else ""
 
     def _record(self, model: str, new: Record | None, version: str) -> Record:

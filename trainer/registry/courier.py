@@ -16,7 +16,7 @@ from peerloom.netflow.peer import Peer
 from peerloom.node.releases.format import Release, Step
 from peerloom.node.releases.protocol import CENSUS, PUSH, PUSH_PAYLOAD_BYTES_MAX, Census, Held, News, Taken
 from peerloom.node.studio import Studio
-from peerloom.trainer.registry.book import Book, release_in
+from peerloom.trainer.registry.book import Book, OutrankedError, release_in
 
 EDGES_TOLD = 2  # One may be withholding.
 _HEDGE_S = 1.0  # An edge that takes longer does not hold up the next.
@@ -36,12 +36,16 @@ class Courier:
         self.edges_counted = 0
 
     async def push(self, peer: Peer) -> None:
-        """Return once an edge has stored each model's newest release."""
+        """Return once an edge has stored each model's newest release.
+
+        One that was signed in ignorance of a release on the edges is held back.
+        """
         history = self._book.history
         async with self._turn:
             for _ in range(_ROUNDS_MAX):
                 heads = await self._offload(history.heads)
-                waiting = {model: head for model, head in heads.items() if head.pushed != head.envelope}
+                unsent = {model: head for model, head in heads.items() if head.pushed != head.envelope}
+                waiting = {model: head for model, head in unsent.items() if model not in self._book.unlogged}
                 if not waiting:
                     return
                 for model, (envelope, pushed) in waiting.items():
@@ -102,7 +106,7 @@ class Courier:
                 )
             ]
             if astray or census.held.heartbeat < expected.heartbeat:
-                with trio.move_on_after(20), contextlib.suppress(UnreachableError, RefusedError):
+                with trio.move_on_after(20), contextlib.suppress(UnreachableError, RefusedError, OutrankedError):
                     await self._correct(peer, edge, astray)
 
     async def _correct(self, peer: Peer, edge: bytes, envelopes: list[bytes]) -> None:
@@ -128,13 +132,14 @@ class Courier:
         self, peer: Peer, edge: bytes, envelope: bytes, steps: list[Step], heartbeat: bytes | None, signed_at: float
     ) -> None:
         """Send a release, and then whichever small payloads the edge says that it lacks."""
-        unsent = [step for step in release_in(envelope).steps if step.artifact is None]
+        small = [step for step in release_in(envelope).steps if step.artifact is None]
+        unsent = [step for step in small if self._book.weights.has_payload(step)]  # Another copy may have made it.
         while True:
             steps = _within_budget(steps)
             payloads = await self._offload(lambda: [self._book.weights.payload(step) for step in steps])  # noqa: B023
             taken = await self._call(peer, edge, envelope, payloads, heartbeat, signed_at)
             if taken.release is not None:
-                await self._offload(self._book.outrank, taken.release)
+                await self._offload(self._book.check_own, taken.release)
                 return
             unsent = [step for step in unsent if step not in steps]
             if not (steps := [step for step in unsent if step.cid in taken.missing]):

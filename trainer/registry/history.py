@@ -14,9 +14,10 @@ from peerloom.datavault.artifacts import Artifact
 from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.disk import Disk
 from peerloom.netflow.errors import UsageError
+from peerloom.netflow.migrations import migrate
 from peerloom.netflow.wire import Bytes16, Message, check_format, decode, encode
 from peerloom.node.models.version import Hash, Signature
-from peerloom.node.releases.format import Step
+from peerloom.node.releases.format import Release, Step
 from peerloom.trainer.rollout.comparison import Comparison
 from peerloom.trainer.rollout.state import State
 
@@ -77,6 +78,13 @@ class Entry(Message):
     comparison: Comparison | None = None
     format: int = HISTORY_FORMAT
 
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.epoch, self.number
+
+    def states(self, release: Release) -> bool:
+        return (self.order, self.state.plan) == (release.order, release.plan)
+
 
 class Head(NamedTuple):
     envelope: bytes  # The newest release.
@@ -94,7 +102,7 @@ class History:
         self._path = path
         self._db = disk.database(path)
         self._turn = threading.RLock()
-        self._db.executescript(_SCHEMA)
+        migrate(self._db, f"the model log {path}", [_SCHEMA])
 
     def close(self) -> None:
         with self._turn:
@@ -119,6 +127,9 @@ class History:
         for step in entry.state.snapshots:
             self._run("INSERT OR IGNORE INTO snapshots VALUES (?, ?)", step.target, encode(step))
         return bool(self._run("INSERT OR IGNORE INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING 1", *values))
+
+    def has(self, entry: Entry) -> bool:
+        return bool(self._run("SELECT 1 FROM entries WHERE id = ?", entry.id))
 
     def models(self) -> list[str]:
         # One index look-up for each model, however long the log is.
@@ -180,6 +191,10 @@ class History:
 
     def set_head(self, model: str, envelope: bytes) -> None:
         self._run("INSERT INTO heads VALUES (?1, ?2, NULL) ON CONFLICT DO UPDATE SET envelope = ?2", model, envelope)
+
+    def drop_head(self, model: str) -> None:
+        """The model's state will be signed again."""
+        self._run("DELETE FROM heads WHERE model = ?", model)
 
     def set_pushed(self, model: str, envelope: bytes) -> None:
         query = "UPDATE heads SET pushed = ?2 WHERE model = ?1 AND (envelope = ?2 OR pushed IS NOT envelope)"

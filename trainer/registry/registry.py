@@ -1,6 +1,7 @@
 """The registry as the trainer, the commands and the dashboard use it. Any number of processes may open one home's.
 
 A change is logged and signed first, and sent after. If no edge answers, the next process that reaches one sends it.
+Before either, the registry adopts what the network holds, so a restored or second home undoes nothing.
 """
 
 import contextlib
@@ -22,13 +23,14 @@ from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import orders
 from peerloom.trainer.registry.admission import Decision, Terms, admit, obstacle
 from peerloom.trainer.registry.backup import Backup
-from peerloom.trainer.registry.book import Book
+from peerloom.trainer.registry.book import Book, OutrankedError
 from peerloom.trainer.registry.controller import Controller
 from peerloom.trainer.registry.courier import Courier
 from peerloom.trainer.registry.erasures import unreleased_erasure
 from peerloom.trainer.registry.gate import Judge
 from peerloom.trainer.registry.history import Entry
 from peerloom.trainer.registry.older_builds import builds_left_behind
+from peerloom.trainer.registry.reconciler import Reconciler
 from peerloom.trainer.registry.reports import describe, describe_comparison, describe_record, describe_state
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ class Registry:
         self._book = Book(studio)
         self._courier = Courier(studio, self._book)
         self._backup = Backup(studio, self._book, self._courier)
+        self._reconciler = Reconciler(studio, self._book, self._backup)
         self._controller = Controller(studio, self._book)
         self._refreshing = trio.Lock()
         self._last: dict[str, Entry] = {}
@@ -73,6 +76,8 @@ class Registry:
 
     def accepts(self, name: str) -> bool:
         """Whether nothing was in the way of the trainer's candidates a moment ago."""
+        if not self._reconciler.informed or name in self._book.unlogged:
+            return False
         return name not in self._last or not obstacle(name, self._last[name].state, self._book.spec(name).rollout)
 
     def unreleased_erasure(self, name: str, settings: dict[str, Any]) -> str | None:
@@ -129,21 +134,29 @@ class Registry:
                 "adoption": self._courier.adoption.get(name, {}),
                 "comparison": report["trial"] and describe_comparison(self._controller.comparisons.get(name)),
                 "last_candidate": self._decisions.get(name),
-                "problems": list(dict.fromkeys(self._problems.values())),
+                "problems": list(dict.fromkeys(filter(None, [*self._problems.values(), self._book.problem(name)]))),
             }
             for name, report in self._reports.items()
         }
 
-    async def catch_up(self, peer: Peer) -> None:
-        """Recover a new home, activate what is due, and sign again after a change of key. Nothing is sent."""
+    @property
+    def other_heartbeats(self) -> int:
+        """How often the edges were found to hold a heartbeat that this home did not sign."""
+        return self._reconciler.other_heartbeats
+
+    async def catch_up(self, peer: Peer, max_age_s: float = 0.0) -> None:
+        """Adopt what the network holds, activate what is due, and sign again after a change of key. Nothing is sent.
+
+        The edges are not asked again if they answered within `max_age_s`.
+        """
         self._studio.trust.reload()
-        await self._backup.recover(peer)
+        await self._reconciler.catch_up(peer, max_age_s)
         await self._refresh()
 
     async def deliver(self, peer: Peer) -> None:
         """Bring the edges up to date with the registry, its backup included."""
-        await self.catch_up(peer)
-        await self._courier.push(peer)
+        await self.catch_up(peer, _TICK_S)
+        await self._push(peer)
         await self._tidy(peer)
         await self._studio.vault.push(peer)
 
@@ -169,7 +182,11 @@ class Registry:
         result = await self._offload(change, self._book, *arguments)
         try:
             if self._studio.trust.trust.edges:  # Before the first is invited, there is nobody to tell.
-                await self._courier.push(peer)
+                await self._push(peer)
+        except OutrankedError as error:
+            with contextlib.suppress(PeerloomError):
+                await self.catch_up(peer)
+            raise OutrankedError(f"the change was not made, so check the model and try again: {error}") from error
         except (UnreachableError, RefusedError) as error:
             later = "do not repeat it: the trainer, or `peerloom model status`, will send it"
             raise UnreachableError(f"the release is signed, but no edge has taken it ({error}); {later}") from error
@@ -183,9 +200,16 @@ class Registry:
         after, *before = (entry.state.plan for entry in itertools.islice(self._book.history.entries(name), 2))
         return builds_left_behind(version, before[0], after, self._book.signature_of(name)) if before else []
 
+    async def _push(self, peer: Peer) -> None:
+        if not self._reconciler.heard and await self._offload(self.unsent):
+            await self.catch_up(peer)  # An edge that has only now come back may know better.
+            if peer.edges() and not self._reconciler.heard:
+                raise UnreachableError("no edge answers")
+        await self._courier.push(peer)
+
     async def _refresh(self) -> None:
         async with self._refreshing:  # In turn, so that an older reading never replaces a newer.
-            await self._offload(lambda: self._note(self._book.bring_up_to_date()))
+            await self._offload(lambda: self._note(self._book.bring_up_to_date(self._reconciler.heard)))
 
     def _note(self, last: dict[str, Entry]) -> None:
         if last != self._last:
@@ -202,21 +226,27 @@ class Registry:
             )
 
     async def _steer(self, peer: Peer) -> None:
-        await self.catch_up(peer)
-        await self._courier.push(peer)
-        trials = [entry for entry in self._last.values() if entry.state.plan.trial]
+        has_news = set(await self._offload(self.unsent)).difference(self._book.unlogged)
+        await self.catch_up(peer, 0.0 if has_news else _CENSUS_EVERY_S)
+        await self._push(peer)
+        steerable = [entry for model, entry in self._last.items() if model not in self._book.unlogged]
+        trials = [entry for entry in steerable if entry.state.plan.trial and self._reconciler.informed]
         if trials:
             await self._offload(self._studio.catalog.refresh)
         for entry in trials:
             in_touch_s = 0.0 if self._in_touch_since is None else trio.current_time() - self._in_touch_since
             await self._offload(self._controller.steer, entry, self._courier.followers, in_touch_s)
-            await self._courier.push(peer)
+            await self._push(peer)
 
     async def _tidy(self, peer: Peer) -> None:
         live = [version for entry in self._last.values() for version in entry.state.plan.versions]
         await self._offload(self._book.weights.keep_rebuilt, live)
-        await self._backup.copy(peer)
-        await self._courier.drop_old_payloads(peer)
+        if await self._backup.copy(peer):
+            await self._studio.vault.push(
+                peer
+            )  # At once: a release without its log entry leaves other copies guessing.
+        if self._reconciler.informed and not self._book.unlogged:  # A release that is unknown here may list them.
+            await self._courier.drop_old_payloads(peer)
 
     async def _count(self, peer: Peer) -> None:
         await self._courier.take_census(peer)

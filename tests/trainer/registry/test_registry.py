@@ -215,9 +215,9 @@ async def test_a_lost_studio_recovers_its_history_from_keys_and_edges(tmp_path, 
         await world.order("deliver")
         log = world.registry.log("bot")
         await lose_and_recover(world)
-        assert world.registry.log("bot")[1:] == log
+        assert world.registry.log("bot") == log
         assert [world.registry.version("bot", version).hash for version in versions] == versions
         assert (await world.submit(linear(3, 300))).refused
         decision = await world.submit(linear(7, 300), terms=Terms())
-        assert (decision.release, decision.payload_bytes < 5000) == (7, True)
+        assert (decision.release, decision.payload_bytes < 5000) == (6, True)
         await (await world.device()).comes_to_run(decision.version)
