@@ -21,10 +21,12 @@ _TABLE = "CREATE TABLE IF NOT EXISTS sealing_players (player BLOB PRIMARY KEY, s
 
 def add_checksums(db: "sqlite_utils.Database") -> None:
     """The migration from a table of bare secrets and counts. Those secrets stay in use."""
-    sequences = [TagSequence(*row) for row in db.execute("SELECT player, secret, shards FROM sealing_players")]
+    rows = []
+    for player, secret, used in db.execute("SELECT player, secret, shards FROM sealing_players").fetchall():
+        sound = isinstance(player, bytes) and isinstance(secret, bytes) and isinstance(used, int) and used >= 0
+        rows.append((player, pack_sequence(TagSequence(player, secret, used)) if sound else b""))  # For `repair`.
     db.execute("DROP TABLE sealing_players")
     db.execute(_TABLE)
-    rows = [(sequence.player, pack_sequence(sequence)) for sequence in sequences]
     db.conn.executemany("INSERT INTO sealing_players VALUES (?, ?)", rows)
 
 
