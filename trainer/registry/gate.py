@@ -49,13 +49,13 @@ class Gate:
         self, candidate: Candidate, score: Score | None, base: Version | None, spec: DiffSpec, hint: float
     ) -> tuple["Diff", Score | None]:
         """The first diff that passes and keeps the gain of a candidate with this score, and the score of its result."""
-        gain = score and self.stable_score and score.gain_over(self.stable_score)
+        gain = score.gain_over(self.stable_score) if score and self.stable_score else None
         loss_max = max(MATCH_TOLERANCE, GAIN_LOST_MAX * gain.mean if gain else 0)
         for diff in _diffs(candidate, base, spec, hint):
             if diff.version.hash == candidate.version.hash:
                 return diff, score
             shipped = self.score(diff.version)
-            loss = score and shipped and score.gain_over(shipped)
+            loss = score.gain_over(shipped) if score and shipped else None
             if self.passes(shipped) and (loss is None or loss.mean <= loss_max):
                 return diff, shipped
         raise AssertionError("a lossless diff gives the candidate itself")
