@@ -189,25 +189,36 @@ class MicroNode:
     def forget(self, timeout: float | None = 30.0, *, player: str | None = None) -> bool:
         """Erase all that this device, or one named player on it, has contributed.
 
-        True once the network has accepted it. After a timeout the request stands, through restarts too. If there was
-        nothing to erase under that name, it logs a warning.
+        True once the network has accepted it. After a timeout the request stands, through restarts too. A name that
+        has never played here gives False, and a logged warning.
         """
         self._check_open()
         if not isinstance(timeout, Real | None):  # `forget("ada")` must not erase everyone.
             raise UsageError(f"timeout must be a number of seconds; name a player as forget(player={timeout!r})")
         try:
-            if self._capture.blocked:
-                return self._forget_from_outside(timeout, player)
-            request = self._capture.ask_erasure(player)
+            accepted, found = (self._forget_from_outside if self._capture.blocked else self._forget)(timeout, player)
         except OSError as error:
             log.warning("the request to be forgotten could not be stored, and must be made again: %s", error)
             return False
-        accepted = self._supervisor.erase(timeout)
         if lost := secrets_lost(self.home):
             log.warning("%s", lost)
-        elif player is not None and request in self._supervisor.unmatched:
-            log.warning("forget found nothing of that player: it is erased already, or the name differs")
-        return accepted and not lost
+        elif not found:
+            log.warning("forget found no player of that name; letter case counts")
+        return accepted and found and not lost
+
+    def erasure_code(self, player: str | None = None) -> str | None:
+        """A code to show the player, with which the studio can erase their play after this home is gone.
+
+        None, with a logged warning, if the home cannot give one now.
+        """
+        from peerloom.node.sealing.erasure_key import erasure_code
+
+        self._check_open()
+        try:
+            return erasure_code(self.home, player)
+        except OSError as error:
+            log.warning("there is no erasure code: %s", error)
+            return None
 
     def status(self) -> dict[str, Any]:
         """The sidecar's last report, with this process's own figures up to date."""
@@ -236,16 +247,21 @@ class MicroNode:
         if os.getpid() != self._pid:
             raise UsageError("this node belongs to the parent process; open one with a home of its own after the fork")
 
-    def _forget_from_outside(self, timeout_s: float | None, player: str | None) -> bool:
-        """As `peerloom forget` does, for an instance that does not have the home."""
+    def _forget(self, timeout_s: float | None, player: str | None) -> tuple[bool, bool]:
+        """Whether the network has accepted the erasure, and whether the player is known."""
+        request = self._capture.ask_erasure(player)
+        accepted = self._supervisor.erase(timeout_s)
+        return accepted, player is None or request not in self._supervisor.unmatched
+
+    def _forget_from_outside(self, timeout_s: float | None, player: str | None) -> tuple[bool, bool]:
+        """The same as `peerloom forget` does it, for an instance that does not have the home."""
         from peerloom.node.device.erasing import forget_in
         from peerloom.node.device.players import knows_player
 
         if self._capture.blocked == "read_only":
             raise OSError(errno.EROFS, "the home is read-only")
         accepted = forget_in(self._home, player, math.inf if timeout_s is None else timeout_s)
-        found = player is None or knows_player(self.home, player)  # Afterwards, since the network may know more.
-        return found and accepted and not secrets_lost(self.home)
+        return accepted, player is None or knows_player(self.home, player)  # Last, since the network may know more.
 
     def _check_role(self) -> None:
         home = self._home

@@ -138,9 +138,17 @@ class Finished(msgspec.Struct):
 
 
 class Forgotten(Finished):
-    found: Annotated[
-        bool | None, Meta(description="False if there was nothing to erase, as for a misspelt name. Null unless done.")
-    ] = None
+    found: Annotated[bool | None, Meta(description="False if nothing was ever recorded here. Null unless done.")] = None
+
+
+class Player(Body):
+    """One named player or, with none, the player of this machine."""
+
+    player: Name | None = None
+
+
+class ErasureCode(msgspec.Struct):
+    code: Annotated[str, Meta(description="For the player to keep. The studio erases their play with it.")]
 
 
 class Problem(msgspec.Struct):

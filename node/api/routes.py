@@ -25,10 +25,16 @@ from peerloom.node.api.inference import Models, UnknownModelError
 from peerloom.node.api.openapi import JSON, MSGPACK, Operation, document
 from peerloom.node.api.recording import pack
 from peerloom.node.capture.spool.records import secrets_lost
+from peerloom.node.device.players import has_named_players
 from peerloom.node.models import BadModelError, NoModelError
+from peerloom.node.sealing import erasure_key
 
 _INLINE_BYTES_MAX = 2**15  # A larger request is parsed and packed in a thread.
 _CONCURRENT_BYTES_MAX = 2**20  # Larger requests take turns, so that their memory does not add up.
+
+
+class UnknownPlayerError(UsageError):
+    """Nothing was ever recorded under the name."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,12 @@ async def flush(call: Call) -> messages.Finished:
 
 async def forget(call: Call) -> messages.Forgotten:
     """Erase what was contributed, here and on the network. The request stands until the network accepts it."""
-    request, device = call.host.capture.ask_erasure(call.body.player or None), call.host.device
+    host, player = call.host, call.body.player or None
+    if player and call.body.everyone:
+        raise UsageError("give `player` or `everyone`, not both")
+    if not player and not call.body.everyone and await host.peer.seams.offload(has_named_players, host.home):
+        raise UsageError('players here have names: give the `player` to erase, or "everyone": true')
+    request, device = host.capture.ask_erasure(player), host.device
     done = False
     async with _while_connected(call):
         with trio.move_on_after(call.body.timeout):
@@ -118,7 +129,16 @@ async def forget(call: Call) -> messages.Forgotten:
         return messages.Forgotten(False)
     if lost := secrets_lost(call.host.home):
         raise MalformedError(lost)
-    return messages.Forgotten(True, request not in device.unmatched)
+    found = request not in device.unmatched
+    if player and not found:
+        raise UnknownPlayerError("no player of that name has played here; letter case counts")
+    return messages.Forgotten(True, found)
+
+
+async def erasure_code(call: Call) -> messages.ErasureCode:
+    """A code to show the player, with which the studio can erase their play after this home is gone."""
+    host = call.host
+    return messages.ErasureCode(await host.peer.seams.offload(erasure_key.erasure_code, host.home, call.body.player))
 
 
 async def model(call: Call) -> messages.ModelState:
@@ -170,6 +190,7 @@ OPERATIONS = (
     Operation("POST", "/v1/record", record, messages.Record),
     Operation("POST", "/v1/flush", flush, messages.Flush),
     Operation("POST", "/v1/forget", forget, messages.Forget),
+    Operation("POST", "/v1/erasure-code", erasure_code, messages.Player),
     Operation("GET", "/v1/models/{name}", model, query=(("newer_than", "string"), ("timeout", "number"))),
     Operation("POST", "/v1/models/{name}/infer", infer, messages.Infer),
     Operation("POST", "/v1/models/{name}/generate", generate, messages.Generate),
@@ -204,7 +225,7 @@ def _release_frames(error: BaseException | None) -> None:
 def _failure(error: Exception) -> Response:
     if isinstance(error, FieldError):
         return problem(400, "invalid", str(error), field=error.field, row=error.row)
-    if isinstance(error, UnknownModelError):
+    if isinstance(error, UnknownModelError | UnknownPlayerError):
         return problem(404, "not_found", str(error))
     if isinstance(error, TooLargeError):
         return problem(413, "too_large", str(error))

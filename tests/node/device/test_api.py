@@ -93,11 +93,17 @@ def test_forget_takes_one_player_and_never_guesses(live, api):
     for serial, player in zip(serials, ["ada", "bob"], strict=False):
         record(api, player=player, samples=samples([serial]))
     assert flush(api)
-    for mistake in ({"palyer": "ada"}, {"player": None}, {"player": ""}):
+    for mistake in ({"palyer": "ada"}, {"player": None}, {"player": ""}, {}, {"player": "ada", "everyone": True}):
         assert api.post("/forget", json=mistake).status_code == 400
-    assert api.post("/forget", json={"player": "ada", "timeout": 120}).json() == {"done": True, "found": True}
-    assert api.post("/forget", json={"player": "Bob", "timeout": 120}).json() == {"done": True, "found": False}
+    assert "everyone" in api.post("/forget").json()["message"]
+    for _ in range(2):  # As after a lost answer.
+        assert api.post("/forget", json={"player": "ada", "timeout": 120}).json() == {"done": True, "found": True}
+    assert api.post("/forget", json={"player": "Bob", "timeout": 120}).json()["error"] == "not_found"
     assert live.stored(serials) == [serials[1]]
+    codes = [api.post("/erasure-code", json={"player": name}).json()["code"] for name in ("bob", "bob", None)]
+    assert codes[0] == codes[1] != codes[2]
+    assert api.post("/forget", json={"everyone": True, "timeout": 120}).json()["done"]
+    assert live.stored(serials) == []
 
 
 def test_waiting_for_a_version_then_running_it_here_and_in_the_engine(live, api):

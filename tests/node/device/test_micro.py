@@ -146,8 +146,9 @@ def test_forget_erases_one_player_and_then_the_device(live, tmp_path, caplog):
             node.forget("ada")
         assert node.forget(120, player="ada")
         assert not caplog.text
-        assert node.forget(120, player="Bob")
-        assert "found nothing of that player" in caplog.text
+        assert not node.forget(120, player="Bob")
+        assert "found no player of that name" in caplog.text
+        assert node.erasure_code("bob") == node.erasure_code("bob") != node.erasure_code()
         assert cli_json("forget", "--home", tmp_path, "--player", "bob") == {
             "player": "bob", "found": True, "accepted": True,
         }  # fmt: skip
@@ -166,7 +167,7 @@ def test_offline_play_and_an_offline_erasure_wait_for_the_network(tmp_path):
                 steps(node.episode("steps", player), [serial])
             wait_for(lambda: not node.flush(0.1) and node.status().get("device", {}).get("problem"))
             assert node.status()["device"]["outbox_shards"] == 0, "an old charter may name a revoked key"
-            assert node.forget(120, player="ada"), "nothing of hers has left"
+            assert not node.forget(0.1, player="ada"), "a copy of this home may have sent more of hers"
         network.start(*network.edges)
         with MicroNode(network.network_file, tmp_path / "game") as node:
             assert not node.flush(None), "consent is off unless given"
