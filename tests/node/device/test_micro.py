@@ -152,7 +152,7 @@ def test_forget_erases_one_player_and_then_the_device(live, tmp_path, caplog):
         assert cli_json("forget", "--home", tmp_path, "--player", "bob") == {
             "player": "bob", "found": True, "accepted": True,
         }  # fmt: skip
-        assert "Nothing of 'Cy' was found" in run_cli("forget", "--home", tmp_path, "--player", "Cy").stdout
+        assert "of 'Cy' was found" in run_cli("forget", "--home", tmp_path, "--player", "Cy", ok=False).stderr
         assert live.stored(serials) == list(serials[2:4])
     run_cli("forget", "--home", tmp_path)
     assert live.stored(serials) == []
