@@ -69,7 +69,7 @@ class ModelSpec(Message):
     target: Label | Names = ()  # Fields of the stream; for `prediction`, of its outcome.
     reward: Label | None = None  # For `reward`: an outcome field, or a field of each sample.
     discount: Annotated[float, Meta(ge=0, le=1)] = 0.99  # For a reward in each sample.
-    temperature: Positive = 0.5  # A return this many spreads higher weighs e times as much.
+    temperature: Positive = 0.5  # An advantage of this many standard deviations of returns weighs e times as much.
     bots: bool | None = None  # Whether to learn from bots' play. None is yes for `reward` only.
     history: Annotated[int, Meta(ge=1, le=64)] = 1  # How many steps of each input the network sees.
     differences: Names = ()  # Inputs whose change since the last step is also given.
