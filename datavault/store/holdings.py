@@ -35,6 +35,7 @@ class Holdings(BlobStore):
 
     def __init__(self, folder: Path, trust: TrustStore, seams: Seams) -> None:
         self.trust = trust
+        self.kept_out = 0  # Blobs that `take` left out, since this object was made.
         self._facts: list[Blob] = []  # Indexed in this transaction, and not yet acted on.
         super().__init__(folder, seams)
 
@@ -46,6 +47,7 @@ class Holdings(BlobStore):
                 self._act()
                 content = [blob for blob in batch if blob.kind in _CONTENT]
                 gone = self.gone(content)
+                self.kept_out += len(gone)
                 self.rows_among("DELETE FROM missing WHERE cid IN (%s)", sorted(gone))
                 self.add([blob for blob in content if blob.cid not in gone])
 

@@ -124,6 +124,8 @@ class Couriers:
             self._peer.counters["vault_disk_errors"] += 1
             return Delivery(me, problem="full")
         self._on_stored()
+        if self.inventory.kept_out:
+            self._peer.counters["shards_kept_out"] = self.inventory.kept_out
         if refused := len(blobs) - len(cids):
             self._peer.counters["refused_full"] += refused
         receipt = sign_receipt(key, self._peer.trust.trust, cids) if cids else b""

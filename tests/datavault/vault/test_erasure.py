@@ -28,6 +28,7 @@ async def test_erasure_overwrites_every_copy_and_reaches_an_edge_that_was_down(t
         await vaults.start(2)
         await until(lambda: vaults.copies(mine) == {0})
         await upload_many(net.edges[2], datas(mine))  # A late retry is acknowledged, and stores nothing.
+        assert vaults.counted("shards_kept_out") >= len(mine)
         await trio.sleep(20)
         await studio.sync(net.trainer)
         assert not any(on_disk(tmp_path, shard) for shard in mine)
