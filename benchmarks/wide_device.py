@@ -191,7 +191,7 @@ def http_rows(api):
 
     def forget(count):
         recorded([samples(10) | {"player": f"player {number}"} for number in range(count)])
-        return post("forget", [{"timeout": 120}])
+        return post("forget", [{"everyone": True, "timeout": 120}])
 
     def infer(count):
         return post("models/echo/infer", [{"inputs": {"pair": [1, 2]}, "player": f"p{n}"} for n in range(count)])
