@@ -2,14 +2,17 @@ import contextlib
 import shutil
 
 import pytest
+from click.testing import CliRunner
 
 from peerloom.datavault.schema import schema_of
 from peerloom.netflow.errors import UsageError
 from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore, read_network_file
+from peerloom.node.cli import cli
 from peerloom.node.daemon.edge import Edge
 from peerloom.node.home import Home
 from peerloom.node.invite import accept_invite, identity, read_invite, write_invite
+from peerloom.node.local_network import LocalNetwork
 from peerloom.node.project import read_project
 from peerloom.node.studio import Studio, create_network
 from peerloom.node.studio.keyring import root_keys_beside
@@ -94,6 +97,28 @@ def test_rotation_with_an_offline_root(studio, tmp_path):
     assert shipped.trust.root.release_key == studio.keys.release.public != old_release
     assert shipped.trust.member(studio.keys.member.public).role == "trainer"
     assert len(data_keys) == 2
+
+
+def test_a_root_key_never_enters_the_home_or_replaces_a_file(studio, tmp_path):
+    (first,) = root_keys_beside(studio.home)
+    assert first.stat().st_mode & 0o077 == 0
+    for taken, cause in ((first, "exists already"), (studio.home / "root.key", "inside")):
+        with pytest.raises(UsageError, match=cause):
+            studio.rotate_key(["root"], new_root_file=taken)
+    second = studio.rotate_key(["root"])
+    assert set(root_keys_beside(studio.home)) == {first, second}
+    second.rename(studio.keyring.path("root", studio.trust.trust.root.root_key))  # Where 0.2.0 kept it.
+    studio.rotate_key()
+    assert studio.trust.trust.root.number == 3
+
+
+def test_a_local_network_file_follows_the_charter(tmp_path):
+    network = LocalNetwork(write_project(tmp_path), tmp_path / "dev", 1, trainer=False)
+    network._prepare()
+    wider = write_project(tmp_path, STREAMS + 'extra = { dtype = "uint8", default = 3 }')
+    result = CliRunner().invoke(cli, ["network", "update", str(wider), "--home", str(network.studio.path)])
+    assert result.exit_code == 0, result.output
+    assert schema_of(read_network_file(network.network_file)).version == 2
 
 
 def test_update_adds_and_refuses(studio, tmp_path):

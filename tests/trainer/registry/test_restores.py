@@ -7,6 +7,7 @@ import trio
 
 from peerloom.datavault.policy import policy_of
 from peerloom.netflow.errors import UnreachableError, UsageError
+from peerloom.node.daemon.edge import Edge
 from peerloom.node.studio import Studio, recover_studio
 from peerloom.node.studio.keyring import root_keys_beside
 from peerloom.node.studio.rotation import rotate_keys
@@ -195,6 +196,23 @@ async def test_a_fork_of_the_charter_is_joined_with_both_revocations(tmp_path, a
         await world.studio.learn_charter(world.trainer.peer)
         for edge in world.edges[:2]:
             assert [each.name for each in edge.peer.trust.trust.edges] == ["edge-1", "edge-2"]
+
+
+async def test_edges_that_have_all_moved_find_each_other_again(tmp_path, autojump_clock):
+    async with open_world(tmp_path, 2, daemon=False) as world:
+        await world.submit(linear(0))
+        moved = {}
+        for old in world.edges:
+            await old.stop()
+            address = f"/ip4/{world.machine(f'moved-{old.name}').host}/tcp/4001"
+            edge = Edge(old.home, world.seams(f"moved-{old.name}"))
+            moved[address] = await world.host(old.name, old.home, edge.peer, edge, edge.run)
+        for address, edge in moved.items():
+            world.studio.move(edge.name, [address])
+            await world.studio.learn_charter(world.trainer.peer, ignoring=world.trainer.peer.edges())
+        first, second = moved.values()
+        await until(lambda: first.peer.is_connected(second.peer.key))
+        await (await world.device()).comes_to_run(linear(0).hash)
 
 
 @pytest.mark.parametrize("then_publish", [False, True])
