@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sqlite3
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -22,10 +21,10 @@ from peerloom.simnet.transport import run_simulation
 from peerloom.simnet.world.game import SimGame
 from peerloom.simnet.world.host import Site
 from peerloom.simnet.world.network import Network
+from peerloom.simnet.world.studio import COMMAND_ERRORS
 from peerloom.simnet.world.trace import Trace
-from peerloom.simnet.world.workload import keep_playing, made_up_version
+from peerloom.simnet.world.workload import MADE_UP_MODEL, keep_playing, made_up_version
 
-MADE_UP_MODEL = "made-up"
 _WATCH_EVERY_S = 5.0
 _JOINS_PER_S = 100
 _STORY_S_MAX = 6 * 3600.0
@@ -130,8 +129,10 @@ async def _made_up_story(net: SimNet) -> None:
             net.studio.node.catalog.commit("by the scenario")
 
         for number in itertools.count() if scenario.release_every_s else ():
-            with contextlib.suppress(PeerloomError, OSError, sqlite3.OperationalError):  # As a person would be told.
-                await net.studio.publish(MADE_UP_MODEL, made_up_version(number, scenario.diff_bytes))
+            with contextlib.suppress(*COMMAND_ERRORS):
+                await net.studio.regain_control()
+                version = made_up_version(number, scenario.diff_bytes)
+                await net.studio.publish(MADE_UP_MODEL, version, everyone=number % 2 == 1)
                 await net.studio.call(commit)
             await trio.sleep(scenario.release_every_s or 0)
 
@@ -167,6 +168,12 @@ async def _settle(net: SimNet, invariants: list[Invariant]) -> None:
             await trio.sleep(1)
         del unflushed[game]
 
+    async def attend() -> None:
+        while True:
+            with contextlib.suppress(*COMMAND_ERRORS):
+                await net.studio.regain_control()
+            await trio.sleep(_WATCH_EVERY_S)
+
     def complaints() -> Iterator[tuple[str, str]]:
         yield from (("converged", f"{host.name} is down") for host in net.hosts if not host.up)
         yield from (("converged", f"{game.name} cannot flush") for game in unflushed)
@@ -177,6 +184,7 @@ async def _settle(net: SimNet, invariants: list[Invariant]) -> None:
                 yield invariant.name, str(error)
 
     async with trio.open_nursery() as nursery:
+        nursery.start_soon(attend)
         for game in net.games:
             nursery.start_soon(flush, game)
         while True:

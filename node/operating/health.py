@@ -4,6 +4,28 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+_MIRROR_FULL = (
+    "The studio's disk is down to its reserve, so new shards wait on the edges. "
+    "Free some disk, or run `peerloom data archive` or `peerloom data retire`."
+)
+# What to say when a key of the vault's status is set.
+_VAULT_WARNINGS = {
+    "damaged": "{damaged:,} copies are damaged. Run `peerloom vault check`.",
+    "retention_error": "Retention cannot be applied: {retention_error}",
+    "archive_erasures_pending": "{archive_erasures_pending:,} erased shards are still in the archive.",
+    "held_back_shards": (
+        "Dataset versions keep {held_back_shards:,} shards ({held_back_bytes:,} bytes) past keep_days or keep_gb. "
+        "`peerloom data archive` takes them off the edges."
+    ),
+    "retired_elsewhere": (
+        "Another copy of this home retired {retired_elsewhere:,} shards that are still here. "
+        "If that was you, run `peerloom data retire --retired-elsewhere`."
+    ),
+    "records_unreadable": (
+        "{records_unreadable:,} history records are sealed to a data key that is not here, so retention deletes nothing."
+    ),
+}
+
 
 class Problem(NamedTuple):
     text: str
@@ -48,12 +70,13 @@ def _of_vault(name: str | None, vault: Mapping[str, Any]) -> Iterator[Problem]:
             f"{short:,} shards have fewer than {vault['copies_target']} copies, some only {vault['copies_fewest']}. "
             "Start the edges that are down, replace those that are gone, or give full ones more room."
         )
-    if vault.get("full"):
+    if vault.get("full") and "shards_awaited" in vault:
+        yield Problem(_MIRROR_FULL, serious=True)
+    elif vault.get("full"):
         yield Problem("The vault is full and refuses new shards. Raise quota_gb, free disk or archive.", serious=True)
     if vault.get("leaving"):
         yield Problem("This edge is handing its shards over.", serious=True)
-    if vault.get("damaged"):
-        yield Problem(f"{vault['damaged']:,} copies are damaged. Run `peerloom vault check`.")
+    yield from (Problem(text.format_map(vault)) for key, text in _VAULT_WARNINGS.items() if vault.get(key))
 
 
 def _of_models(status: Mapping[str, Any]) -> Iterator[Problem]:

@@ -1,4 +1,4 @@
-"""Faults that nobody intends: of paths, processes, disks and clocks. And two changes that people do intend."""
+"""Faults that nobody intends: of paths, processes, disks and clocks. And the changes that people do intend."""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
@@ -11,14 +11,17 @@ from peerloom.simnet.world.edge import SimEdge
 from peerloom.simnet.world.game import SimGame
 from peerloom.simnet.world.host import Ending, Host
 from peerloom.simnet.world.network import Network
+from peerloom.simnet.world.studio import COMMAND_ERRORS, SimStudio
 from peerloom.simnet.world.workload import keep_playing
 
 H = TypeVar("H", bound=Host)
 
+_KINDS: dict[type[Host], str] = {SimEdge: "edges", SimGame: "games", SimStudio: "a studio"}
+
 
 def only(kind: type[H], host: Host) -> H:
     if not isinstance(host, kind):
-        raise UsageError(f"this fault is for {'edges' if kind is SimEdge else 'games'}, and {host.name} is not one")
+        raise UsageError(f"this fault is for {_KINDS[kind]}, and {host.name} is not one")
     return host
 
 
@@ -132,4 +135,12 @@ async def join(net: Network, host: Host, amount: float | None) -> AsyncIterator[
 async def forget(net: Network, host: Host, amount: float | None) -> AsyncIterator[None]:
     game = only(SimGame, host)
     game.start_soon(game.forget)
+    yield
+
+
+@contextlib.asynccontextmanager
+async def archive(net: Network, host: Host, amount: float | None) -> AsyncIterator[None]:
+    studio = only(SimStudio, host)
+    with contextlib.suppress(*COMMAND_ERRORS):
+        await studio.archive()
     yield

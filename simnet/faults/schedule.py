@@ -28,6 +28,7 @@ FAULTS: dict[FaultKind, Callable[[Network, Host, float | None], contextlib.Abstr
     "clock": accidents.clock,
     "join": accidents.join,
     "forget": accidents.forget,
+    "archive": accidents.archive,
     "wrong_bytes": partial(liars.lying, liars.wrong_bytes),
     "discard": partial(liars.lying, liars.discard),
     "replay": partial(liars.lying, liars.replay),

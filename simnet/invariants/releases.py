@@ -1,5 +1,6 @@
 """What nodes run."""
 
+import itertools
 from collections.abc import Iterator
 
 from peerloom.netflow.errors import MalformedError
@@ -7,12 +8,14 @@ from peerloom.node.models import Assignment, VersionStore
 from peerloom.simnet.invariants.base import Invariant
 from peerloom.simnet.world.game import SimGame
 from peerloom.simnet.world.network import Network
+from peerloom.simnet.world.workload import MADE_UP_MODEL
 
 
 class OnlySigned(Invariant):
     """Each version that a game is given is in the studio's log and hashes to its name, and no release goes back.
 
-    It looks at every change as it happens. It does not judge which cohort a game is in.
+    It looks at every change as it happens. It does not judge which cohort a game is in. Nobody rolls the scenario's
+    made-up model back, so for that one a newer release must not have an older stable version either.
     """
 
     name = "only_signed"
@@ -20,10 +23,18 @@ class OnlySigned(Invariant):
     def __init__(self, net: Network) -> None:
         super().__init__(net)
         self._found: list[str] = []
+        self._stable: dict[int, str] = {}  # The made-up model's stable version in each release that an edge has held.
         net.on_game.append(lambda game: setattr(game, "on_assigned", self._assigned))
 
-    def always(self) -> list[str]:
-        return self._found
+    def always(self) -> Iterator[str]:
+        yield from self._found
+        for edge in (edge for edge in self.net.edges if edge.up):
+            if signed := edge.node.board.ledger.releases.get(MADE_UP_MODEL):
+                self._stable[signed.release.number] = signed.release.plan.stable[:12]
+        published = [event["version"] for event in self.net.site.trace.events if event["event"] == "publish"]
+        for (_, before), (number, after) in itertools.pairwise(sorted(self._stable.items())):
+            if published.index(after) < published.index(before):
+                yield f"release {number} of {MADE_UP_MODEL} put an older version live again"
 
     def _assigned(self, game: SimGame, model: str, before: Assignment | None) -> None:
         now = game.assignments[model]
@@ -44,6 +55,8 @@ class Converged(Invariant):
 
     def eventually(self) -> Iterator[str]:
         studio = self.net.studio
+        if studio.superseded:
+            yield "the trainer is superseded"
         for host in (*self.net.edges, *self.net.games):
             if host.peer.trust.trust.order != studio.peer.trust.trust.order:
                 yield f"{host.name} has an old charter"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from peerloom.datavault.batch import Batch
 from peerloom.datavault.schema import schema_of
 from peerloom.simnet.invariants.base import Invariant
-from peerloom.simnet.invariants.storage import opened_on_edges
+from peerloom.simnet.invariants.storage import opened_in, opened_on_edges
 from peerloom.simnet.world.ledger import Sample, samples_in
 from peerloom.simnet.world.network import Network
 
@@ -28,14 +28,15 @@ def dataset(net: Network, version: str | None = None) -> Iterator[Batch]:
 class ExactlyOnce(Invariant):
     """The studio's dataset and the edges hold each acknowledged sample, and the dataset none more often than recorded.
 
-    Order, outcomes and text are not compared. Where a stream drops repeats, one of a kind is enough.
+    The archive stands in for the edges. Order, outcomes and text are not compared. Where a stream drops repeats, one of a kind is enough.
     """
 
     name = "exactly_once"
 
     def eventually(self) -> Iterator[str]:
         streams = schema_of(self.net.studio.peer.trust.trust).streams
-        in_dataset, on_edges = _by_game(dataset(self.net)), _by_game(opened_on_edges(self.net).values())
+        stored = opened_on_edges(self.net) | opened_in(self.net, self.net.studio.archive_folder)
+        in_dataset, on_edges = _by_game(dataset(self.net)), _by_game(stored.values())
         for game in self.net.games:
             ledger = game.ledger
             owed = Counter({key: 1 if streams[key[0]].drop_repeats else n for key, n in ledger.acknowledged.items()})
@@ -48,9 +49,9 @@ class ExactlyOnce(Invariant):
 
 
 class Erased(Invariant):
-    """What a game asked to have forgotten is on no edge, and in no version of the dataset.
+    """What a game asked to have forgotten is on no edge, in no version of the dataset, and nowhere at the studio.
 
-    It does not look into an archive or the trainer's buffers.
+    It reads the packs of the mirror and the archive, and asks the trainer which shards its samples came from.
     """
 
     name = "erased"
@@ -60,6 +61,8 @@ class Erased(Invariant):
             return
         versions = [entry["version"] for entry in self.net.studio.node.catalog.log() if entry.get("version")]
         places = {"an edge": _by_game(opened_on_edges(self.net).values()), "the dataset": _by_game(dataset(self.net))}
+        folders = {"the mirror": self.net.studio.home / "vault", "the archive": self.net.studio.archive_folder}
+        places |= {name: _by_game(opened_in(self.net, folder).values()) for name, folder in folders.items()}
         places |= {f"dataset version {name}": _by_game(dataset(self.net, name)) for name in dict.fromkeys(versions)}
         for place, found in places.items():
             for game in self.net.games:

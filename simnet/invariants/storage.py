@@ -5,12 +5,15 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 import zstandard
 
 from peerloom.datavault.batch import Batch
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.shard import open_shard
+from peerloom.datavault.store import packs
+from peerloom.datavault.store.blob import Kind
 from peerloom.netflow.errors import MalformedError
 from peerloom.simnet.invariants.base import Invariant
 from peerloom.simnet.world.ledger import build_of
@@ -22,8 +25,18 @@ _SAMPLES_SOUGHT = 64
 
 def opened_on_edges(net: Network) -> dict[bytes, Batch]:
     """Every shard that some edge holds and that the studio's keys open, by CID."""
+    return _opened(net, {cid: data for edge in net.edges for cid, data in edge.shards().items()})
+
+
+def opened_in(net: Network, folder: Path) -> dict[bytes, Batch]:
+    """The same for the packs under a folder, such as the studio's mirror or its archive."""
+    blobs = (found.blob for path in sorted(folder.rglob("*.pack")) for found in packs.scan(path))
+    return _opened(net, {blob.cid: blob.data for blob in blobs if blob.kind == Kind.SHARD})
+
+
+def _opened(net: Network, shards: dict[bytes, bytes]) -> dict[bytes, Batch]:
     studio, opened = net.studio.node, {}
-    for cid, data in {cid: data for edge in net.edges for cid, data in edge.shards().items()}.items():
+    for cid, data in shards.items():
         with contextlib.suppress(MalformedError):
             opened[cid] = open_shard(data, studio.trust.trust.network, studio.keys.data)
     return opened

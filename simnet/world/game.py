@@ -66,7 +66,9 @@ class SimGame(Host):
 
     def model(self, name: str, fallback: Callable[..., Any] | None = None) -> Model:
         """As `MicroNode.model`. Ask again after a restart."""
-        return self.shelf.model(name, fallback)
+        model = self.shelf.model(name, fallback)
+        self.device.follower.report_running(self.shelf.status())
+        return model
 
     async def flush(self) -> bool:
         """True once all that was recorded is acknowledged. False if the game goes down first."""
@@ -149,7 +151,7 @@ class SimGame(Host):
     def _open(self, resources: contextlib.ExitStack) -> None:
         self.home.mkdir(exist_ok=True)
         self.peer = Peer(TrustStore(self.home / "network.json", self.disk, self._shipped), self.seams)
-        self.shelf = Shelf(self.home / "models")
+        self.shelf = Shelf(self.home / "models", self._build, self.disk)
         self.device = Device(self.home, self.peer, self.options, self._assigned)
         resources.callback(self.device.close)
         self.capture = Capture(
@@ -179,6 +181,7 @@ class SimGame(Host):
     def _assigned(self) -> None:
         if self.up:
             self.shelf.refresh()
+            self.device.follower.report_running(self.shelf.status())
             self._read_assignments()
 
     def _read_assignments(self) -> None:

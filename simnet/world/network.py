@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
 from peerloom.datavault.settings import suggest
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.errors import UnreachableError, UsageError
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.node.capture import DeviceOptions
 from peerloom.node.invite import accept_invite
@@ -64,7 +64,8 @@ class Network:
         """Have the studio admit another edge, and start it. None if the studio cannot just now."""
 
         async def invite() -> SimEdge | None:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, UnreachableError):
+                await self.studio.node.learn_charter(self.studio.peer)
                 return self._invite(self.studio.node)
             return None
 

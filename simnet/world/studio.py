@@ -7,14 +7,19 @@ from typing import Any
 
 import trio
 
+from peerloom.netflow.errors import PeerloomError
+from peerloom.netflow.peer import Peer
 from peerloom.node.models import Version
 from peerloom.node.studio import Studio
 from peerloom.simnet.transport import Machine
 from peerloom.simnet.world.host import Host, Site
+from peerloom.simnet.world.workload import made_up_version
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import Registry
 from peerloom.trainer.registry.admission import Decision, Terms
 from peerloom.trainer.role import Trainer
+
+COMMAND_ERRORS = (PeerloomError, OSError, sqlite3.OperationalError)  # What a person is told of, and tries again after.
 
 
 class SimStudio(Host):
@@ -23,9 +28,19 @@ class SimStudio(Host):
 
     def __init__(self, site: Site, machine: Machine, train: bool) -> None:
         super().__init__(site, machine)
+        self.archive_folder = site.folder / "archive"  # Outside the home, so a restore does not take it back.
         self._train = train
         self._signed: set[tuple[str, str]] = set()
         self._clones: list[SimStudio] = []
+
+    @property
+    def peer(self) -> Peer:  # type: ignore[override]
+        """A trainer makes a new one when it takes over again."""
+        return self._trainer.peer
+
+    @property
+    def superseded(self) -> str | None:
+        return self._trainer.superseded
 
     async def publish(self, model: str, version: Version, *, everyone: bool = False) -> Decision | None:
         """Release a version, through its rollout unless for `everyone`. None if the studio goes down first."""
@@ -38,6 +53,32 @@ class SimStudio(Host):
 
         decision: Decision | None = await self.call(submit)
         return decision
+
+    async def archive(self) -> None:
+        """Move every shard that the studio has to the archive, as `peerloom data archive` does."""
+
+        async def move() -> None:
+            await self.node.vault.sync(self.peer)
+            retention = self.node.vault.retention
+            retention.archive(str(self.archive_folder), retention.choose(None, 0))
+            self.note("archived")
+
+        await self.call(move)
+
+    async def regain_control(self) -> None:
+        """Do what the trainer's status asks of its operator after a restore, or once its copies are gone."""
+
+        async def attend() -> None:
+            if self._trainer.superseded and not self._clones:
+                async with self.node.visit() as peer:
+                    await self.node.learn_charter(peer)
+                    self.node.take_over()
+                self.note("took_over")
+            for model, status in self.registry.status().items():
+                if status["problems"] and not self._trainer.superseded:
+                    await self.publish(model, made_up_version(self.rng.getrandbits(32)), everyone=True)
+
+        await self.call(attend)
 
     @contextlib.asynccontextmanager
     async def cloned(self, machine: Machine) -> AsyncIterator["SimStudio"]:
@@ -75,7 +116,7 @@ class SimStudio(Host):
 
     def _open(self, resources: contextlib.ExitStack) -> None:
         trainer = resources.enter_context(contextlib.closing(Trainer(self.home, self.seams, learns=self._train)))
-        self._trainer, self.node, self.registry, self.peer = trainer, trainer.studio, trainer.registry, trainer.peer
+        self._trainer, self.node, self.registry = trainer, trainer.studio, trainer.registry
 
     async def _launch(self, nursery: trio.Nursery) -> None:
         await nursery.start(self._trainer.run)

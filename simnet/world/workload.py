@@ -13,6 +13,7 @@ from peerloom.node.models.version import Port, Signature
 from peerloom.simnet.scenario import Scenario
 from peerloom.simnet.world.game import SimGame
 
+MADE_UP_MODEL = "made-up"
 _WIDTH = 32
 _CODED_BYTES_PER_WEIGHT = 3.4  # Of a float32 that was drawn anew, in a lossless diff. Measured.
 _UNCHANGED_PARTS = 3  # So that a diff is well below a snapshot.
