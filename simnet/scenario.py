@@ -18,7 +18,8 @@ Interval = Annotated[float, Meta(ge=0.1, le=10**6)]
 Rate = Annotated[float, Meta(ge=0.001, le=10**6)]
 FaultKind = Literal[
     "latency", "jitter", "bandwidth", "stall", "reset", "partition", "one_way_partition",
-    "stop", "kill", "power_cut", "wipe", "restore", "clone", "full_disk", "bit_rot", "clock", "join", "forget", "archive",
+    "stop", "kill", "power_cut", "wipe", "restore", "clone", "full_disk", "bit_rot", "clock",
+    "join", "forget", "archive",
     "wrong_bytes", "discard", "replay", "forge", "withhold", "flood", "malformed",
 ]  # fmt: skip
 

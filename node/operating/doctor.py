@@ -21,7 +21,7 @@ from peerloom.node.home import Home
 from peerloom.node.invite import identity
 from peerloom.node.operating.health import edge_problems, problems
 from peerloom.node.operating.probes import CLOCK, DIAL_BACK, SUMMARY, Clock, EdgeSummary, ask_each, dial_afresh
-from peerloom.node.studio.keyring import Keyring
+from peerloom.node.studio.keyring import Keyring, root_keys_beside
 
 _ANSWER_S = 8.0
 _SKEW_MAX_S = 60.0  # Well above what the wait for the slowest edge adds.
@@ -77,7 +77,7 @@ def check_keys(home: Home) -> Iterator[Finding]:
         yield Finding("keys", "failed", f"other users may open {', '.join(path.name for path in exposed)}", advice)
     elif files:
         yield Finding("keys", "ok", "only their owner can read them")
-    if roots := [path.name for path in files if path.name.startswith("root-")]:
+    if roots := [path.name for path in (*files, *root_keys_beside(home.path)) if "root-" in path.name]:
         advice = "Move it to offline storage. Only `peerloom network rotate-key` needs it."
         yield Finding("root key", "warning", f"{', '.join(roots)} is on this machine", advice)
 

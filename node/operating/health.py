@@ -22,7 +22,7 @@ _VAULT_WARNINGS = {
         "If that was you, run `peerloom data retire --retired-elsewhere`."
     ),
     "records_unreadable": (
-        "{records_unreadable:,} history records are sealed to a data key that is not here, so retention deletes nothing."
+        "{records_unreadable:,} records are sealed to a data key that is not here, so retention deletes nothing."
     ),
 }
 

@@ -29,8 +29,8 @@ class OnlySigned(Invariant):
     def always(self) -> Iterator[str]:
         yield from self._found
         for edge in (edge for edge in self.net.edges if edge.up):
-            if signed := edge.node.board.ledger.releases.get(MADE_UP_MODEL):
-                self._stable[signed.release.number] = signed.release.plan.stable[:12]
+            if held := edge.node.board.status()["models"].get(MADE_UP_MODEL):
+                self._stable[held["release"]] = held["stable"][:12]
         published = [event["version"] for event in self.net.site.trace.events if event["event"] == "publish"]
         for (_, before), (number, after) in itertools.pairwise(sorted(self._stable.items())):
             if published.index(after) < published.index(before):

@@ -28,7 +28,8 @@ def dataset(net: Network, version: str | None = None) -> Iterator[Batch]:
 class ExactlyOnce(Invariant):
     """The studio's dataset and the edges hold each acknowledged sample, and the dataset none more often than recorded.
 
-    The archive stands in for the edges. Order, outcomes and text are not compared. Where a stream drops repeats, one of a kind is enough.
+    The archive stands in for the edges. Order, outcomes and text are not compared.
+    Where a stream drops repeats, one of a kind is enough.
     """
 
     name = "exactly_once"
@@ -64,6 +65,8 @@ class Erased(Invariant):
         folders = {"the mirror": self.net.studio.home / "vault", "the archive": self.net.studio.archive_folder}
         places |= {name: _by_game(opened_in(self.net, folder).values()) for name, folder in folders.items()}
         places |= {f"dataset version {name}": _by_game(dataset(self.net, name)) for name in dict.fromkeys(versions)}
+        for holder, shards in self.net.studio.erased_but_held().items():
+            yield f"the trainer still has samples of {len(shards)} erased shards, in {holder}"
         for place, found in places.items():
             for game in self.net.games:
                 if left := game.ledger.forgotten.intersection(found[game.name] - game.ledger.recorded):

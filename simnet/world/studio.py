@@ -92,6 +92,11 @@ class SimStudio(Host):
         finally:
             self._clones.remove(clone)
 
+    def erased_but_held(self) -> dict[str, set[bytes]]:
+        """The erased shards whose samples the trainer still has, by the buffer, cache or file that has them."""
+        erased = [event.cid for event in self.node.vault.events() if event.kind == "erased"]
+        return self._trainer._school.held_shards(erased)
+
     def has_signed(self, model: str, version: str) -> bool:
         for studio in (self, *self._clones):
             if (model, version) not in self._signed and studio.up:
