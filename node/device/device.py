@@ -40,7 +40,7 @@ T = TypeVar("T")
 _UPLOAD_SHARDS_MAX = 256  # In one request.
 _UPLOAD_BYTES = 2**20  # A request stops growing here: eight seconds of a slow uplink.
 _TOKENS_MAX = 256
-_SEARCHES_MAX = 256  # Players at a time.
+_SEARCHES_MAX = 32  # Players at a time.
 _UNMATCHED_MAX = 256
 _CHECKED_MAX = 2**16
 _GATHER_BYTES_MIN = 2**15
@@ -77,6 +77,7 @@ class Device:
         self._turn = trio.Lock()
         self._to_seal, self._to_send, self._to_erase, self._changed = Signal(), Signal(), Signal(), Signal()
         self._checked: set[bytes] = set()  # The players whose tags every edge was asked about in this run.
+        self._searched = b""  # The last player of an unfinished pass over the erasures' searches.
         self._recording, self._begun = True, False
         self._uploads = trio.CancelScope()
         self._asked = self._erased = self._sealed = self._withheld = 0  # Wake-ups, and the last that each step met.
@@ -153,6 +154,8 @@ class Device:
         for request, erasure in self._wishes.erasures().items():
             await self._locked(self._outbox.erase, erasure, request.name)
             self._wishes.settle(request)
+            self._searched = b""
+            self._checked.clear()
             self._to_send.fire()
             self._to_erase.fire()
 
@@ -198,7 +201,9 @@ class Device:
             delay_s = self._options.seal_after_s
             try:
                 await self._seal_round(self._asked, gather_bytes)
-                if self._outbox.searching:
+                if self._searched:
+                    delay_s = 0
+                elif self._outbox.searching:
                     raise UnreachableError("too few edges answer to be sure that an erasure has found every shard")
                 backoff.reset()
                 gather_bytes = self._options.gather_bytes
@@ -275,16 +280,20 @@ class Device:
         return not found.erased
 
     async def _search(self) -> None:
-        """Queue the tokens of shards that other copies of the home have sent, for the players who are being erased."""
-        outbox, last = self._outbox, b""
-        while outbox.searching and (sequences := await self._locked(outbox.next_searches, last, _SEARCHES_MAX)):
+        """Queue the tokens of shards that other copies of the home have sent, for players who are being erased.
+
+        It takes some of them at a time, so that sealing goes on while a server erases everyone.
+        """
+        outbox = self._outbox
+        sequences = await self._locked(outbox.next_searches, self._searched, _SEARCHES_MAX) if outbox.searching else []
+        if sequences:
             found = await search_tags(self._peer, sequences, ERASURE_GAP, everywhere=True)
             final = covers_every_quorum(self._peer, found.edges)
             if unmatched := await self._locked(outbox.advance, found.ends, final):
                 self.unmatched += unmatched
                 self._peer.counters["erasures_unmatched"] += len(unmatched)
             self._to_erase.fire()
-            last = sequences[-1].player
+        self._searched = sequences[-1].player if len(sequences) == _SEARCHES_MAX else b""
 
     async def _keep_sending(self, send: Callable[[], Awaitable[bool]], signal: Signal) -> None:
         backoff = Backoff()

@@ -188,6 +188,22 @@ async def test_a_damaged_secret_is_mended_and_one_past_mending_is_reported(world
         assert secrets_lost(w.root / "home")
 
 
+async def test_play_goes_out_while_many_players_are_searched_for_and_is_kept(world, monkeypatch):
+    monkeypatch.setattr(device, "_SEARCHES_MAX", 1)
+    names = [f"player {number}" for number in range(24)]
+    async with world() as w, w.game("home") as game:
+        for name in names:
+            game.record(1, name)
+        assert await game.device.flush()
+        game.capture.ask_erasure()
+        for name in names:
+            game.record(2, name)
+        assert await game.device.flush()
+        assert game.device.erasing
+        await game.device.forgotten()
+        assert await w.stored() == [2] * len(names)
+
+
 async def test_only_tokens_that_match_nothing_are_rationed_and_those_hold_up_no_upload(world, monkeypatch):
     monkeypatch.setattr(rations, "_CLAIMS_BURST", 4)
     monkeypatch.setattr(rations, "_CLAIMS_PER_S", 0.001)
