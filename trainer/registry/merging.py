@@ -10,6 +10,7 @@ import logging
 from msgspec.structs import replace
 
 from peerloom.node.releases.format import Release
+from peerloom.node.releases.ledger import Signed
 from peerloom.trainer.registry.book import STOLEN_KEY_ADVICE, Book, release_in
 from peerloom.trainer.registry.history import Entry
 from peerloom.trainer.rollout.state import FALLBACK, State, made_stable, rolled_back
@@ -42,11 +43,11 @@ def _merge_model(book: Book, model: str, entries: list[Entry]) -> None:
             return
         if is_unsent:
             log.warning("release %d of %r was never sent, and the network has moved on without it", ours.number, model)
-    on_edges = book.newest_seen(model) or ([(pushed, head.pushed)] if head and head.pushed and pushed else [])
+    on_edges = book.newest_seen(model) or ([Signed(pushed, head.pushed)] if head and head.pushed and pushed else [])
     history.drop_head(model)
-    if len(on_edges) == 1 and theirs.states(on_edges[0][0]) and not is_unsent:
-        history.set_head(model, on_edges[0][1])
-        history.set_pushed(model, on_edges[0][1])
+    if len(on_edges) == 1 and theirs.states(on_edges[0].statement) and not is_unsent:
+        history.set_head(model, on_edges[0].envelope)
+        history.set_pushed(model, on_edges[0].envelope)
 
 
 def settle(book: Book, release: Release, may_replace: bool) -> None:

@@ -180,6 +180,7 @@ class Registry:
     async def _change(self, peer: Peer, change: Callable[..., T], *arguments: object) -> T:
         await self.catch_up(peer)
         result = await self._offload(change, self._book, *arguments)
+        unsent = await self._offload(self.unsent)
         try:
             if self._studio.trust.trust.edges:  # Before the first is invited, there is nobody to tell.
                 await self._push(peer)
@@ -194,6 +195,8 @@ class Registry:
             await self._refresh()
         with contextlib.suppress(UnreachableError, RefusedError):  # `run` or `deliver` tries again.
             await self._tidy(peer)
+            if not unsent:  # As for a pin. Other copies of the home read the log when they see the heartbeat.
+                await self._courier.beat(peer)
         return result
 
     def _left_behind(self, name: str, version: str) -> list[str]:

@@ -76,6 +76,16 @@ async def test_a_restored_trainer_keeps_the_live_model_and_what_was_withdrawn(tm
         assert (await trainer.registry.rollback(trainer.peer, "bot"))["stable"] == linear(0).hash
 
 
+async def test_a_restored_home_honours_a_pin_that_made_no_release(tmp_path, autojump_clock):
+    async with open_world(tmp_path, 1, daemon=False) as world:
+        await world.submit(linear(0))
+        copy(world, "backup")
+        await world.order("pin", "bot")
+        await act_as(world, "backup")
+        with pytest.raises(UsageError, match="pinned"):
+            await world.submit(linear(1), terms=EVERYONE)
+
+
 async def test_releases_signed_behind_a_partition_give_way(tmp_path, autojump_clock):
     async with open_world(tmp_path, daemon=False) as world:
         live = await roll_back_after_a_backup(world, then_publish=False)
