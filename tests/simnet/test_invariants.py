@@ -7,11 +7,15 @@ from msgspec.structs import replace
 from peerloom.datavault.keeper.repair import Repair
 from peerloom.datavault.shard import envelope
 from peerloom.datavault.store.holdings import Holdings
+from peerloom.datavault.studio.archive import Archive
 from peerloom.netflow.methods import Empty
 from peerloom.node.models import Assignment, VersionStore, write_assignments
 from peerloom.node.operating.probes import CLOCK
 from peerloom.node.releases.follower import Follower
 from peerloom.simnet import made_up_version, simulate
+from peerloom.simnet.world.workload import MADE_UP_MODEL
+from peerloom.trainer.timetable import Timetable
+from tests.whole.projects import WITH_MODEL, write_project
 
 SAMPLE = {"state": list(range(32)), "action": 1}
 
@@ -142,3 +146,42 @@ def test_a_bug_that_raises(where):
             await net.games[0].peer.call(edge.key, CLOCK, Empty())
 
     assert found(story).startswith("no_crash: ")
+
+
+def test_an_erasure_that_misses_the_archive(monkeypatch):
+    monkeypatch.setattr(Archive, "apply_erasures", lambda self: None)
+
+    async def story(net):
+        await record(net)
+        await net.studio.archive()
+        assert await net.games[0].forget()
+
+    assert found(story) == "erased: the archive still has 1 forgotten samples of game-1"
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_an_erasure_that_misses_the_trainer(tmp_path, monkeypatch, ignored):
+    async def story(net):
+        for start in range(0, 200, 20):
+            with net.games[0].episode("steps") as episode:
+                for serial in range(start, start + 20):
+                    episode.record(serial=serial, pair=[serial % 7, serial % 5], above=serial % 2)
+        assert await net.games[0].flush()
+        await net.sleep(5)
+        if ignored:
+            monkeypatch.setattr(Timetable, "turn", lambda self: False)
+        assert await net.games[0].forget()
+
+    violations = found(story, project=write_project(tmp_path, WITH_MODEL), train=True)
+    assert ("erased: the trainer still has samples of" in violations) == ignored, violations
+
+
+def test_a_studio_that_puts_an_older_model_live():
+    async def story(net):
+        for seed in (1, 2):
+            await net.studio.publish(MADE_UP_MODEL, made_up_version(seed), everyone=True)
+            await net.sleep(6)
+        await net.studio.publish(MADE_UP_MODEL, made_up_version(1), everyone=True)
+        await net.sleep(6)
+
+    assert found(story) == "only_signed: release 3 of made-up put an older version live again"
