@@ -204,7 +204,8 @@ class Registry:
         return builds_left_behind(version, before[0], after, self._book.signature_of(name)) if before else []
 
     async def _push(self, peer: Peer) -> None:
-        if not self._reconciler.heard and await self._offload(self.unsent):
+        unsent = await self._offload(self.unsent)
+        if unsent and not self._reconciler.heard:
             await self.catch_up(peer)  # An edge that has only now come back may know better.
             if peer.edges() and not self._reconciler.heard:
                 raise UnreachableError("no edge answers")
