@@ -26,10 +26,10 @@ import torch
 from benchmarks.harness import Row, peer_python, run_script, shared_data
 from benchmarks.support.lessons import Classroom, hanabi_games, merged
 from benchmarks.support.live_training import network_of, wait_for_training
-from peerloom.netflow.disk import Disk
-from peerloom.simnet.dungeon import Dungeon
-from peerloom.trainer.buffers import Buffers
-from peerloom.trainer.learning.student import Student
+from peerloom.netflow.base.disk import Disk
+from peerloom.simnet.demo.dungeon import Dungeon
+from peerloom.trainer.data.buffers import BalancedBuffers
+from peerloom.trainer.training.state import TrainState
 
 KEYS, BATCH, CHUNK, SECONDS, SNAPSHOT_S = 8, 256, 2048, 6, 2
 STEPS = 1000
@@ -53,7 +53,7 @@ def pixels(count: int) -> np.ndarray:
 
 def our_rate(folder: Path, values: np.ndarray, keys: np.ndarray, capacity: int) -> float:
     rows = np.frombuffer(values.tobytes(), np.dtype([("value", values.dtype, values.shape[1:])]))
-    buffers = Buffers(folder / "rows", rows.dtype, KEYS, capacity)
+    buffers = BalancedBuffers(folder / "rows", rows.dtype, KEYS, capacity)
 
     def commit() -> None:
         Disk().write(folder / "snapshot", [array.tobytes() for array in buffers.snapshot().values()])
@@ -109,7 +109,7 @@ def vault_row(project: str, width: int) -> Row:
         Classroom(Path(folder), project + "[models.partner.buffers]\nwait_s = 0") as room,
     ):
         columns, learner = fill_vault(room, 8), room.learner()
-        plain = Student(learner.examples, room.folder).live
+        plain = TrainState(learner.examples, room.folder).live
         tensors = {name: torch.tensor(columns[name], dtype=torch.uint8) for name in (*learner.spec.inputs, "action")}
         plain.preprocessor.observe(tensors)
         optimizer = torch.optim.AdamW(plain.parameters(), learner.spec.training.learning_rate, fused=True)

@@ -19,8 +19,8 @@ from benchmarks.peers.minari_capture import RUNS, make, measure
 from benchmarks.support.minari_peer import MINARI, minari_python
 from peerloom.node import MicroNode
 from peerloom.node.gym import record, stream_of
-from peerloom.node.local_network import LocalNetwork
-from peerloom.node.scaffold.draft import Draft, project_text
+from peerloom.node.imports.scaffold.draft import Draft, project_text
+from peerloom.node.studio.local_network import LocalNetwork
 
 GAMES = {
     "CartPole": ("CartPole-v1", 2000),

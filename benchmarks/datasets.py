@@ -32,7 +32,7 @@ _SHARDS = 2000
 
 def _add(studio: Studio, shards: int, rows: int) -> list[bytes]:
     """Put shards of one episode each into the vault, and return their erasure tokens."""
-    trust, rng, values = studio.trust.trust, studio.seams.rng, np.random.default_rng(shards)
+    trust, rng, values = studio.trust_store.current, studio.seams.rng, np.random.default_rng(shards)
     tokens = [rng.randbytes(32) for _ in range(shards)]
 
     def sealed(token: bytes) -> bytes:

@@ -15,7 +15,7 @@ from benchmarks.harness import Row
 from benchmarks.support.checkpoints import Classifier, dungeon_moves, flatten
 from peerloom.node.models import apply_update, check_version, encode_snapshot
 from peerloom.trainer.diffs import Fidelity, make_diff
-from peerloom.trainer.diffs.fidelity import Judge
+from peerloom.trainer.diffs.fidelity import FidelityCheck
 from peerloom.trainer.export import Exporter
 
 DIFFS = 1000
@@ -63,7 +63,7 @@ def run() -> list[Row]:
         matches += held.hash == released.hash and bool(diff.fidelity)
         sizes.append(len(diff.payload))
         gated.append(diff.fidelity.get("probabilities", 0))
-        tested.append(Judge(target, test, gate).verdict(held).errors["probabilities"])
+        tested.append(FidelityCheck(target, test, gate).verdict(held).errors["probabilities"])
     means = [round(statistics.mean(sizes[start : start + 100])) for start in range(0, DIFFS, 100)]
     print(f"mean bytes of each hundred diffs: {means}", file=sys.stderr)
     first, last = statistics.mean(tested[:100]), statistics.mean(tested[-100:])

@@ -24,13 +24,13 @@ from benchmarks.support.checkpoints import OTHERS, RECIPES, RELEASES, TUNED_ON, 
 from peerloom.node.models import Version, apply_update
 from peerloom.node.models.version import Arrays
 from peerloom.trainer.diffs import Fidelity, make_diff
-from peerloom.trainer.diffs.fidelity import Judge
+from peerloom.trainer.diffs.fidelity import FidelityCheck
 
 APPLY_MS_MAX = 50  # For each million parameters.
 
 
 def divergence_from(target: Version, test: Arrays) -> Callable[[Arrays], float]:
-    judge = Judge(target, test, Fidelity())
+    judge = FidelityCheck(target, test, Fidelity())
     return lambda tensors: judge.verdict(dataclasses.replace(target, tensors=tensors)).errors["probabilities"]
 
 

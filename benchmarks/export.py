@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.harness import Row, SkippedError
 from peerloom.datavault.batch import Batch, Segment
 from peerloom.datavault.shard import SHARD_RAW_BYTES
-from peerloom.node.sealing.sealer import Sealer
+from peerloom.node.sidecar.sealing.sealer import Sealer
 from peerloom.node.studio import Studio, create_network
 
 RAW_BYTES = 10 * 10**9
@@ -56,7 +56,7 @@ def _fill(studio: Studio, raw_bytes: int) -> int:
             segments = [Segment(episode, number * rows, rows, end=end) for episode in episodes]
             moves = {"action": rng.integers(0, 9, len(frames), np.uint8), "reward": rng.random(len(frames), np.float32)}
             batch = Batch(stream, 1, {"observation": frames, **moves}, segments)
-            studio.vault.add_shards(sealer.seal(batch, b"", studio.trust.trust, 0))
+            studio.vault.add_shards(sealer.seal(batch, b"", studio.trust_store.current, 0))
             samples += len(frames)
     studio.catalog.refresh()
     return samples

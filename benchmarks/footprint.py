@@ -24,8 +24,8 @@ from benchmarks.support.flower_peer import FLOWER, flower_python
 from benchmarks.support.one_edge import OneEdge, one_edge
 from peerloom.node import MicroNode
 from peerloom.node.releases.protocol import FOLLOW, Following
-from tests.networks import until
-from tests.processes import wait_for
+from tests.support.networks import until
+from tests.support.processes import wait_for
 
 RUNS = 7
 IDLE_S = 20

@@ -20,49 +20,49 @@ import trio
 
 from benchmarks.harness import Row
 from benchmarks.support.noise import noise_shard
+from peerloom.datavault.edge import EdgeVault
+from peerloom.datavault.edge.store import EdgeStore, RepairState, holder_mark
 from peerloom.datavault.exchange.admission import shard_blob
-from peerloom.datavault.exchange.methods import Page
-from peerloom.datavault.keeper import Keeper
-from peerloom.datavault.keeper.inventory import Inventory, State, holder_mark
-from peerloom.datavault.policy import Policy
-from peerloom.netflow.wire import encode
-from tests.networks import Network, open_network
+from peerloom.datavault.exchange.methods import JournalPage
+from peerloom.datavault.policy import VaultPolicy
+from peerloom.netflow.base.wire import encode
+from tests.support.networks import Network, open_network
 
 SMALL, LARGE = 100_000, 1_000_000
 FILL_STEP = 50_000
 TURNS = 15
-QUIET = {"vault": encode(Policy(announce_s=3600))}  # The rounds are driven from here.
+QUIET = {"vault": encode(VaultPolicy(announce_s=3600))}  # The rounds are driven from here.
 
 
 def _blobs(count: int, rng: random.Random) -> list:
     return [shard_blob(noise_shard(100, rng)) for _ in range(count)]
 
 
-async def _pair(net: Network, count: int, stack: contextlib.ExitStack) -> tuple[list[Keeper], list[bytes]]:
+async def _pair(net: Network, count: int, stack: contextlib.ExitStack) -> tuple[list[EdgeVault], list[bytes]]:
     """Two running keepers with `count` shards each, and a sample of the CIDs."""
     rng, sample = random.Random(count), []
     first, second = (net.folder(edge) / "vault" for edge in net.edges)
-    with contextlib.closing(Inventory(first, net.edges[0].trust, net.edges[0].seams)) as store:
+    with contextlib.closing(EdgeStore(first, net.edges[0].trust_store, net.edges[0].seams)) as store:
         store.rows("PRAGMA cache_size = -1000000")  # For filling only. The keepers open it anew.
         for _ in range(count // FILL_STEP):
             sample += rng.sample(store.accept(_blobs(FILL_STEP, rng)), 2000)
         store.publish()
     shutil.copytree(first, second)
-    keepers = [stack.enter_context(contextlib.closing(Keeper(net.folder(e) / "vault", e))) for e in net.edges]
-    for keeper, other, peer in zip(keepers, keepers[::-1], net.edges[::-1], strict=True):
-        keeper.inventory.hear(peer.key, Page(0, other.inventory.head(), False, 1))
-        await keeper.repair.notice_changes()
-        keeper.inventory.change("UPDATE copies SET state = ?, holders = ?", State.SETTLED, holder_mark(peer.key))
-        keeper.inventory.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    edge_vaults = [stack.enter_context(contextlib.closing(EdgeVault(net.folder(e) / "vault", e))) for e in net.edges]
+    for edge_vault, other, peer in zip(edge_vaults, edge_vaults[::-1], net.edges[::-1], strict=True):
+        edge_vault.store.hear(peer.key, JournalPage(0, other.store.head(), False, 1))
+        await edge_vault.repair.notice_changes()
+        edge_vault.store.change("UPDATE copies SET state = ?, holders = ?", RepairState.SETTLED, holder_mark(peer.key))
+        edge_vault.store.rows("PRAGMA wal_checkpoint(TRUNCATE)")
     rng.shuffle(sample)
-    return keepers, sample
+    return edge_vaults, sample
 
 
-async def _reconcile(net: Network, keepers: list[Keeper]) -> None:
-    for keeper, other, edge in zip(keepers, keepers[::-1], net.edges, strict=True):
-        head = keeper.inventory.publish()
-        await other.puller.read(edge.key)
-        assert await keeper.repair.round(head) == 0
+async def _reconcile(net: Network, edge_vaults: list[EdgeVault]) -> None:
+    for edge_vault, other, edge in zip(edge_vaults, edge_vaults[::-1], net.edges, strict=True):
+        head = edge_vault.store.publish()
+        await other.journal_reader.read(edge.key)
+        assert await edge_vault.repair.round(head) == 0
 
 
 async def _measure(folder: Path) -> dict[tuple[str, int], list[float]]:
@@ -81,23 +81,23 @@ async def _measure(folder: Path) -> dict[tuple[str, int], list[float]]:
             open_network(folder / "large", 2, trainer=False, sections=QUIET) as large,
         ):
             sizes = [(count, net, *await _pair(net, count, stack)) for count, net in ((SMALL, small), (LARGE, large))]
-            for _, net, keepers, _ in sizes:
-                for edge, keeper in zip(net.edges, keepers, strict=True):
-                    net.start_soon(edge, keeper.run)
+            for _, net, edge_vaults, _ in sizes:
+                for edge, edge_vault in zip(net.edges, edge_vaults, strict=True):
+                    net.start_soon(edge, edge_vault.run)
                 await net.connected()
             for _ in range(TURNS):
-                for count, net, keepers, sample in sizes:
-                    store, new = keepers[0].inventory, _blobs(10, rng)
+                for count, net, edge_vaults, sample in sizes:
+                    store, new = edge_vaults[0].store, _blobs(10, rng)
                     for blob in new:
                         with timed("put", count):
                             store.accept([blob])
                     with timed("reconcile", count):
-                        await _reconcile(net, keepers)
-                    assert len(keepers[1].inventory.among([blob.cid for blob in new])) == 10
+                        await _reconcile(net, edge_vaults)
+                    assert len(edge_vaults[1].store.among([blob.cid for blob in new])) == 10
                     with timed("get", count, 100):
                         assert all(store.get(sample.pop()) for _ in range(100))
                     with timed("status", count, 100):
-                        assert all(keepers[0].status()["shards"] > count for _ in range(100))
+                        assert all(edge_vaults[0].status()["shards"] > count for _ in range(100))
     return times
 
 

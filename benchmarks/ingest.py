@@ -24,12 +24,12 @@ from benchmarks.harness import Row
 from benchmarks.peers import ingest_floor
 from benchmarks.support.noise import noise_shard
 from peerloom.datavault.client import upload
+from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.peer import Peer
-from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.local_network import LocalNetwork
-from tests.processes import started, wait_for
-from tests.whole.projects import STREAMS, write_project
+from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.processes import started, wait_for
+from tests.support.projects import STREAMS, write_project
 
 CLIENTS = 100
 LOADS = {"16 KiB": (16 * 2**10, 80), "1 MiB": (2**20, 6)}  # Bytes a shard, and shards a client.
@@ -64,9 +64,9 @@ async def _drive(name: str, clients: Sequence[Send], pids: Sequence[int]) -> dic
 
 async def _ours(network: LocalNetwork) -> dict[str, float]:
     seams = Seams()
-    trust = TrustStore(network.network_file, seams.disk)
+    trust_store = TrustStore(network.network_file, seams.disk)
     async with trio.open_nursery() as nursery:
-        peers = [Peer(trust, seams) for _ in range(CLIENTS)]
+        peers = [Peer(trust_store, seams) for _ in range(CLIENTS)]
         for peer in peers:
             await nursery.start(peer.run)
         clients = [functools.partial(upload, peer) for peer in peers]

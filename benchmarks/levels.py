@@ -29,12 +29,12 @@ import numpy as np
 from benchmarks.harness import ROOT, Row, shared_data
 from benchmarks.support.level_network import rated_releases
 from benchmarks.support.levels import Trained, train
-from peerloom.node.levels.generator import Level
+from peerloom.node.models.generators.generator import Level
 from peerloom.simnet.levels import PROJECT_FILE
 from peerloom.simnet.levels.examples import example_levels, grid_of
 from peerloom.simnet.levels.judge import PROPERTIES, judge
-from peerloom.trainer.levels.exam import differences
 from peerloom.trainer.tasks import user_code
+from peerloom.trainer.tasks.levels.evaluator import differences
 
 LEVELS = 500
 LOOP_LEVELS = 5000

@@ -22,10 +22,10 @@ from pathlib import Path
 
 from benchmarks.harness import ROOT, Row, run_script
 from benchmarks.support.flower_peer import FLOWER, flower_python
-from peerloom.node.local_network import LocalNetwork
+from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.trainer import publish
-from tests.processes import started
-from tests.releasing import PROJECT
+from tests.support.processes import started
+from tests.support.releasing import PROJECT
 
 WIDTHS = (256, 864, 864, 32)  # 997,088 parameters.
 RELEASES = 5

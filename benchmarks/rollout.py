@@ -24,15 +24,15 @@ import trio
 from benchmarks.harness import Row
 from peerloom.node.models import Signature
 from peerloom.node.models.checks import with_probes
-from peerloom.node.releases.cohorts import choices
-from peerloom.node.releases.format import Plan
+from peerloom.node.releases.format import ReleasePlan
 from peerloom.node.releases.spec import RolloutSpec
+from peerloom.node.sidecar.releases.cohorts import choices
 from peerloom.simnet import simulate
 from peerloom.trainer.candidate import Candidate, Score
 from peerloom.trainer.export.onnx_files import from_model
-from peerloom.trainer.rollout.comparison import Tally
-from peerloom.trainer.rollout.state import State, staged
-from tests.releasing import PROJECT, linear_onnx
+from peerloom.trainer.registry.rollout.comparison import Tally
+from peerloom.trainer.registry.rollout.state import ModelReleaseState, staged
+from tests.support.releasing import PROJECT, linear_onnx
 
 PLAYERS, EPISODES, LOSS, SMALL_LOSS = 1000, 20, 0.15, 0.05
 EPISODE_S = 4.0
@@ -63,7 +63,7 @@ def play_rules(
     """`pace` is a player's episodes within `stage_seconds`. With none, time stands still and `EPISODES` are played."""
     rng, spec = random.Random(seed), RolloutSpec(metric="won")
     people = [(rng.randbytes(32), chance(rng)) for _ in range(players)]
-    state, tally = State(Plan(STABLE)), None
+    state, tally = ModelReleaseState(ReleasePlan(STABLE)), None
     for played in itertools.count(1) if pace else range(1, players * EPISODES + 1):
         now = played / players / pace * spec.stage_seconds if pace else 0.0
         if tally is None:

@@ -11,7 +11,7 @@ import subprocess
 import time
 
 from benchmarks.harness import Row
-from tests.processes import PEERLOOM
+from tests.support.processes import PEERLOOM
 
 
 def run() -> list[Row]:

@@ -28,9 +28,9 @@ from benchmarks.harness import Row, peer_python, run_script, shared_data
 from peerloom.datavault.batch import Batch, Context, Segment, concatenate
 from peerloom.datavault.schema import Field, RowCodec, Stream
 from peerloom.datavault.shard import open_shard
-from peerloom.node.capture import DeviceOptions
-from peerloom.node.sealing.players import player_id
-from peerloom.node.sealing.sealer import Sealer
+from peerloom.node.game import DeviceOptions
+from peerloom.node.sidecar.sealing.sealer import Sealer
+from peerloom.node.spool.players import player_id
 from peerloom.node.studio import Studio, create_network
 
 UNIT = "bytes a sample"
@@ -44,7 +44,7 @@ _CONTEXT = Context("1.0.0", versions=_VERSIONS, assigned=_VERSIONS, units={"bot"
 
 
 def _sealed_size(studio: Studio, batches: Iterable[Batch]) -> int:
-    sealer, trust, size = Sealer(studio.seams.disk.database(Path(":memory:")), _rng), studio.trust.trust, 0
+    sealer, trust, size = Sealer(studio.seams.disk.database(Path(":memory:")), _rng), studio.trust_store.current, 0
     for batch in batches:
         shards = sealer.seal(batch, player_id(None), trust, 0)
         opened = concatenate([open_shard(shard, trust.network, studio.keys.data) for shard in shards])

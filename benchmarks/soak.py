@@ -20,16 +20,16 @@ import psutil
 import trio
 
 from benchmarks.harness import Row
-from peerloom.netflow.disk import Disk
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.home import Home
 from peerloom.netflow.peer import Peer
-from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.node import MicroNode
-from peerloom.node.home import Home
-from peerloom.node.local_network import LocalNetwork
 from peerloom.node.releases.protocol import FOLLOW, PULL, Following, Held
-from tests.processes import export, wait_for
-from tests.whole.projects import play, write_project
+from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.processes import export, wait_for
+from tests.support.projects import play, write_project
 
 SECONDS = 20 * 60
 CONNECTIONS = 10_000
@@ -45,19 +45,19 @@ class Daemon(NamedTuple):
         return self.process.memory_info().rss / 1e6, self.home.read_status()["tasks"], self.process.num_fds()
 
 
-async def visit(trust: TrustStore, edge: bytes) -> None:
+async def visit(trust_store: TrustStore, edge: bytes) -> None:
     async def ignore(_):
         pass
 
-    async with Peer(trust, Seams()).running() as peer, trio.open_nursery() as nursery:
+    async with Peer(trust_store, Seams()).running() as peer, trio.open_nursery() as nursery:
         nursery.start_soon(peer.follow, edge, FOLLOW, Following(session=os.urandom(16)), ignore)
         await peer.call(edge, PULL, Held())
         nursery.cancel_scope.cancel()
 
 
-async def soak(trust: TrustStore, game: MicroNode, daemons: dict[str, Daemon]) -> dict[str, list]:
+async def soak(trust_store: TrustStore, game: MicroNode, daemons: dict[str, Daemon]) -> dict[str, list]:
     readings = {name: [] for name in daemons}
-    edges, start = trust.trust.edges, trio.current_time()
+    edges, start = trust_store.current.edges, trio.current_time()
 
     async def play_and_read():
         for second in range(SECONDS):
@@ -70,7 +70,7 @@ async def soak(trust: TrustStore, game: MicroNode, daemons: dict[str, Daemon]) -
         nursery.start_soon(play_and_read)
         for number in range(CONNECTIONS):
             await trio.sleep_until(start + number * SECONDS / CONNECTIONS)
-            nursery.start_soon(visit, trust, edges[number % len(edges)].key)
+            nursery.start_soon(visit, trust_store, edges[number % len(edges)].key)
     return readings
 
 

@@ -19,8 +19,8 @@ from benchmarks.harness import Row, shared_data
 from benchmarks.support.lessons import Played, hanabi_games, merged
 from benchmarks.support.live_training import is_done, released, wait_for_training
 from peerloom.node import MicroNode
-from peerloom.node.local_network import LocalNetwork
-from peerloom.node.project import read_project
+from peerloom.node.studio.local_network import LocalNetwork
+from peerloom.node.studio.project import read_project
 
 SEEDS = 5
 

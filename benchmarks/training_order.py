@@ -13,20 +13,20 @@ import torch
 
 from benchmarks.harness import ROOT, Row
 from benchmarks.support.lessons import Classroom, dungeon_games
-from peerloom.node.project import read_project
-from peerloom.simnet.dungeon import MODEL, PROJECT_FILE, win_rate
-from peerloom.trainer.buffers import Buffers
+from peerloom.node.studio.project import read_project
+from peerloom.simnet.demo.dungeon import MODEL, PROJECT_FILE, win_rate
 from peerloom.trainer.candidate import t_95
-from peerloom.trainer.learning.student import Student
-from peerloom.trainer.tasks.balance import Lesson, balanced_lesson
-from peerloom.trainer.tasks.examples import KEY
+from peerloom.trainer.data.buffers import BalancedBuffers
+from peerloom.trainer.data.examples import KEY
+from peerloom.trainer.tasks.balance import TrainingBatch, balanced_lesson
 from peerloom.trainer.tasks.held_out import examples_of
+from peerloom.trainer.training.state import TrainState
 
 SEEDS, BATCH, HEAD_START = 5, 255, 125_000
 LOOKS = (50, 100, 200, 400)
 
 
-def wins_of(student: Student) -> float:
+def wins_of(student: TrainState) -> float:
     with torch.no_grad():
         return 100 * win_rate(
             lambda **seen: student.average.answer({name: torch.from_numpy(each) for name, each in seen.items()}),
@@ -43,10 +43,10 @@ def curves(seed: int) -> list[list[float]]:
             room.batch(dungeon_games(13_500, seed=seed)),
         )
         stream = examples.fill(np.empty(batch.rows, examples.dtype), 0, batch.segments, batch.columns)
-        buffers = Buffers(room.folder / "rows", examples.dtype, examples.key_shape[0], seed=seed)
+        buffers = BalancedBuffers(room.folder / "rows", examples.dtype, examples.key_shape[0], seed=seed)
         buffers.add(stream[:HEAD_START], stream[KEY][:HEAD_START], 0)
 
-        def from_buffers(step: int) -> Lesson:
+        def from_buffers(step: int) -> TrainingBatch:
             new = stream[HEAD_START + step * BATCH :][:BATCH]
             buffers.add(new, new[KEY], 0)
             rows = buffers.draw(BATCH)[0]
@@ -55,8 +55,8 @@ def curves(seed: int) -> list[list[float]]:
             return balanced_lesson(examples, rows, buffers.arrived, buffers.kept)
 
         found: list[list[float]] = []
-        for lesson in (from_buffers, lambda step: Lesson(stream[step * BATCH :][:BATCH])):
-            student = Student(examples, room.folder, seed)
+        for lesson in (from_buffers, lambda step: TrainingBatch(stream[step * BATCH :][:BATCH])):
+            student = TrainState(examples, room.folder, seed)
             found.append([])
             for step in range(LOOKS[-1]):
                 student.train(lesson(step))

@@ -25,7 +25,7 @@ from benchmarks.support.lessons import (
     merged,
 )
 from peerloom.node.models import Version
-from peerloom.simnet.dungeon import PROJECT_FILE
+from peerloom.simnet.demo.dungeon import PROJECT_FILE
 
 Columns = dict[str, np.ndarray]
 

@@ -21,10 +21,10 @@ from subprocess import PIPE, Popen
 import trio
 
 from benchmarks.harness import ROOT, Row, run_script
+from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.blobs import fetch_blob, serve_blobs
-from peerloom.netflow.cid import cid_of
 from peerloom.netflow.trust_store import read_network_file
-from tests.networks import open_network
+from tests.support.networks import open_network
 
 RUNS = 3
 TOTAL_BYTES = 2**28

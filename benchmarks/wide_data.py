@@ -29,7 +29,7 @@ from peerloom.datavault.datasets.stats import stream_stats
 from peerloom.datavault.tables import Dialect, write_batches
 from peerloom.node import Dataset
 from peerloom.node.imports import forget, import_file
-from peerloom.node.scaffold.from_file import file_draft
+from peerloom.node.imports.scaffold.from_file import file_draft
 from peerloom.node.studio import create_network
 
 _FILES = {"jsonl": "out.jsonl", "csv": "out.csv", "parquet": "out.parquet", "minari": "out-v0"}

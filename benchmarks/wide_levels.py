@@ -20,18 +20,18 @@ import torch
 from benchmarks.harness import Row
 from benchmarks.support.growth import growth, seconds
 from peerloom.node import MicroNode
-from peerloom.node.api.serving import API_FILE
-from peerloom.node.levels.legend import Legend
-from peerloom.node.levels.spec import GeneratorSpec
-from peerloom.node.local_network import LocalNetwork
+from peerloom.node.http.api.serving import API_FILE
+from peerloom.node.models.generators.legend import Legend
+from peerloom.node.models.generators.spec import GeneratorSpec
+from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.trainer.candidate import Candidate
-from peerloom.trainer.levels.coach import Coach
-from peerloom.trainer.levels.judging import Referee
-from peerloom.trainer.levels.network import LevelNetwork
-from peerloom.trainer.levels.packaging import Packager
-from peerloom.trainer.levels.taste import Taste
 from peerloom.trainer.publishing import publish_candidate
 from peerloom.trainer.registry import Terms
+from peerloom.trainer.tasks.levels.judging import Referee
+from peerloom.trainer.tasks.levels.network import LevelNetwork
+from peerloom.trainer.tasks.levels.packaging import LevelPackager
+from peerloom.trainer.tasks.levels.reward_model import RewardModel
+from peerloom.trainer.tasks.levels.training import LevelTrainer
 
 SHAPES = {"usual": (9, 9), "large": (27, 30)}
 PIECES = 8
@@ -65,9 +65,9 @@ def _time(name: str, network: LocalNetwork, node: MicroNode, folder: Path) -> di
     referee = Referee(lambda rows: (True, [PROMPT]), Legend(SHAPES[name], SETTINGS.tiles, SETTINGS.pieces))
     grids = np.random.default_rng(0).choice(3, (256, *SHAPES[name]), p=[0.7, 0.25, 0.05])
     examples = referee.judge(referee.rows(grids), learn_phrases=True)
-    coach = Coach(SETTINGS, referee, folder / name, 0)
+    coach = LevelTrainer(SETTINGS, referee, folder / name, 0)
     _stop_after_enough_pieces(coach.optimizer.average)
-    version, _ = Packager(coach.optimizer.average).pack(referee.legend, examples)
+    version, _ = LevelPackager(coach.optimizer.average).pack(referee.legend, examples)
     publish_candidate(network.studio.path, name, Candidate(version), Terms(force=True))
     generator = node.generator(name)
     if not generator.wait(60) or str(generator.generate()).count("@") != PIECES:
@@ -81,7 +81,7 @@ def _time(name: str, network: LocalNetwork, node: MicroNode, folder: Path) -> di
             "generate, Python": _median_s(lambda: generator.generate(PROMPT), 50),
             "generate, command": _median_s(lambda: subprocess.run(command, check=True, capture_output=True), 3),
             "generate, HTTP": _median_s(lambda: post().raise_for_status(), 50),
-            "a step of training": _median_s(lambda: coach.train(examples, Taste(examples[:0])), 5),
+            "a step of training": _median_s(lambda: coach.train(examples, RewardModel(examples[:0])), 5),
         }
     coach.replay.close()
     return times

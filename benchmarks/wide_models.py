@@ -21,18 +21,18 @@ from benchmarks.harness import Row
 from benchmarks.support.growth import SCALE, growth, seconds
 from benchmarks.support.lessons import Classroom
 from peerloom.node import MicroNode
-from peerloom.node.local_network import LocalNetwork
 from peerloom.node.models import to_onnx
 from peerloom.node.studio import Studio
+from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.trainer import publish
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.export import Exporter
 from peerloom.trainer.publishing import publish_candidate, with_registry
 from peerloom.trainer.registry import Terms
 from peerloom.trainer.registry.admission import admit
-from peerloom.trainer.registry.book import Book
-from tests.releasing import PROJECT, linear, linear_onnx, weight
-from tests.trainer.learning import toy
+from peerloom.trainer.registry.signer import ReleaseSigner
+from tests.support import toy
+from tests.support.releasing import PROJECT, linear, linear_onnx, weight
 
 INPUTS, WIDTHS = 100, (650, 2190)  # 0.9M and 9.9M parameters.
 RELEASES, MISSED, SHARDS = 50, 3, 30
@@ -84,9 +84,9 @@ def size_times(home: Path, width: int) -> dict[str, float]:
 
 def history_times(home: Path, releases: int) -> dict[str, float]:
     name, file = f"history-{releases}", home.parent / "next.onnx"
-    with Studio(home) as studio, contextlib.closing((book := Book(studio)).history):
+    with Studio(home) as studio, contextlib.closing((signer := ReleaseSigner(studio)).history):
         versions = [
-            admit(book, studio.seams, name, Candidate(linear(n)), None, Terms()).version for n in range(releases)
+            admit(signer, studio.seams, name, Candidate(linear(n)), None, Terms()).version for n in range(releases)
         ]
     order(home, "deliver")
     onnx.save(linear_onnx(weight(releases)), file)

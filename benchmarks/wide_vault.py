@@ -18,14 +18,14 @@ from trio.testing import MockClock
 from benchmarks.harness import Row
 from benchmarks.support.growth import SCALE, growth
 from peerloom.datavault.client import erase, upload_many
+from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.peer import Peer
-from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.local_network import LocalNetwork
-from tests.datavault.vault.support import Shard, datas, make_shards, open_vaults
-from tests.networks import until
-from tests.processes import cli_json, wait_for
-from tests.whole.projects import STREAMS, write_project
+from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.networks import until
+from tests.support.processes import cli_json, wait_for
+from tests.support.projects import STREAMS, write_project
+from tests.support.vaults import Shard, datas, make_shards, open_vaults
 
 USUAL = 1000
 UNRATIONED = 10_000  # MB/s, so that one address can play every player.
@@ -52,7 +52,11 @@ async def _through_python(folder: Path, shards: list[Shard], times: Times) -> No
 
         async def settled(left: int) -> None:
             def is_settled() -> bool:
-                live = [keeper.status() for place, keeper in enumerate(vaults.keepers) if place not in vaults.down]
+                live = [
+                    edge_vault.status()
+                    for place, edge_vault in enumerate(vaults.edge_vaults)
+                    if place not in vaults.down
+                ]
                 return sum(one["shards"] for one in live) == 3 * left and not any(one["unsettled"] for one in live)
 
             await until(is_settled, 600)
@@ -67,7 +71,7 @@ async def _through_python(folder: Path, shards: list[Shard], times: Times) -> No
         await trio.sleep(10)
         with times.of("an edge's catch-up"):
             await vaults.start(0)
-            await until(lambda: vaults.keepers[0].status()["shards"] > count / 2, 600)
+            await until(lambda: vaults.edge_vaults[0].status()["shards"] > count / 2, 600)
             await settled(count)
         with times.of("the studio's catch-up"):
             await studio.sync(net.trainer)
@@ -75,9 +79,9 @@ async def _through_python(folder: Path, shards: list[Shard], times: Times) -> No
         with times.of("repair of a lost edge"):
             await lose(0)
         with times.of("check of an edge"):
-            assert (await vaults.keepers[1].check()).blobs > count / 2
+            assert (await vaults.edge_vaults[1].check()).blobs > count / 2
         with times.of("drain"):
-            assert await vaults.keepers[1].drain() > count / 2
+            assert await vaults.edge_vaults[1].drain() > count / 2
         await lose(1)
         with times.of("check of the studio"):
             assert (await studio.check(net.trainer)).blobs == count

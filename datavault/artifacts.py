@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
-from peerloom.netflow.cid import Cid, cid_of
-from peerloom.netflow.errors import MalformedError
-from peerloom.netflow.wire import Bytes16, Count, Message
+from peerloom.netflow.base.cid import Cid, cid_of
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.netflow.base.wire import Bytes16, Count, Message
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from peerloom.datavault.schema import Stream
-from peerloom.netflow.wire import Bytes16, Label, Message
+from peerloom.netflow.base.wire import Bytes16, Label, Message
 
 MODELS_MAX = 256
 _MERGED_BYTES = 2**18

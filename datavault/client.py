@@ -11,9 +11,9 @@ from peerloom.datavault.exchange.receipts import verify_receipt
 from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagStates
 from peerloom.datavault.policy import quorum_of
 from peerloom.datavault.shard import read_header
-from peerloom.datavault.store.blob import Kind
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import (
+from peerloom.datavault.store.blob import BlobKind
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import (
     MalformedError,
     PeerloomError,
     RefusedError,
@@ -34,12 +34,12 @@ async def upload(peer: "Peer", shard: bytes, ticket: bytes | None = None) -> Non
     Raises UnreachableError, or RefusedError with the reason "full", "busy" or "ticket". Keep the shard then.
     """
     read_header(shard)
-    await deliver(peer, Kind.SHARD, [shard], ticket)
+    await deliver(peer, BlobKind.SHARD, [shard], ticket)
 
 
 async def upload_many(peer: "Peer", shards: Iterable[bytes], ticket: bytes | None = None) -> None:
     """As `upload`, in far fewer messages when the shards are small."""
-    await deliver(peer, Kind.SHARD, shards, ticket)
+    await deliver(peer, BlobKind.SHARD, shards, ticket)
 
 
 async def erase(peer: "Peer", tokens: Iterable[bytes]) -> None:
@@ -47,7 +47,7 @@ async def erase(peer: "Peer", tokens: Iterable[bytes]) -> None:
     tokens = list(tokens)
     if any(len(token) != TOKEN_BYTES for token in tokens):
         raise UsageError(f"an erasure token has {TOKEN_BYTES} bytes")
-    await deliver(peer, Kind.TOKEN, tokens)
+    await deliver(peer, BlobKind.TOKEN, tokens)
 
 
 async def look_up_tags(peer: "Peer", tags: Sequence[bytes], everywhere: bool) -> TagStates:
@@ -70,19 +70,19 @@ async def look_up_tags(peer: "Peer", tags: Sequence[bytes], everywhere: bool) ->
             if len(answer.states) == len(tags):
                 answers += 1
                 best = answer if best is None or answer.edges > best.edges else best
-        if best and (not everywhere or answers == _ANSWERS_MAX or best.edges >= quorum_of(peer.trust.trust)):
+        if best and (not everywhere or answers == _ANSWERS_MAX or best.edges >= quorum_of(peer.trust_store.current)):
             break  # Only an edge that is cut off from the rest is worth a second opinion.
     if best is None and not outdated:
         raise failure
-    return best or TagStates(bytes(len(tags)), len(peer.trust.trust.edges))
+    return best or TagStates(bytes(len(tags)), len(peer.trust_store.current.edges))
 
 
 def covers_every_quorum(peer: "Peer", edges: float) -> bool:
     """Whether this many edges include a holder of each blob that was acknowledged."""
-    return len(peer.trust.trust.edges) - edges < quorum_of(peer.trust.trust)
+    return len(peer.trust_store.current.edges) - edges < quorum_of(peer.trust_store.current)
 
 
-async def deliver(peer: "Peer", kind: Kind, blobs: Iterable[bytes], ticket: bytes | None = None) -> None:
+async def deliver(peer: "Peer", kind: BlobKind, blobs: Iterable[bytes], ticket: bytes | None = None) -> None:
     if ticket and len(ticket) > TICKET_BYTES_MAX:
         raise RefusedError("ticket", f"a ticket has at most {TICKET_BYTES_MAX} bytes")
     for batch in batches(blobs, len):
@@ -91,11 +91,11 @@ async def deliver(peer: "Peer", kind: Kind, blobs: Iterable[bytes], ticket: byte
 
 def edges_for(peer: "Peer") -> list[bytes]:
     """The edges to ask, best first. An edge asks itself before the others."""
-    member = peer.trust.trust.member(peer.key)
+    member = peer.trust_store.current.member(peer.key)
     return [peer.key, *peer.edges()] if member and member.role == "edge" else peer.edges()
 
 
-async def _deliver_batch(peer: "Peer", kind: Kind, blobs: Sequence[bytes], ticket: bytes) -> None:
+async def _deliver_batch(peer: "Peer", kind: BlobKind, blobs: Sequence[bytes], ticket: bytes) -> None:
     pending = {cid_of(blob): blob for blob in blobs}
     holders: dict[bytes, set[bytes]] = {cid: set() for cid in pending}
     failure: PeerloomError = UnreachableError("the network has no edges")
@@ -110,7 +110,7 @@ async def _deliver_batch(peer: "Peer", kind: Kind, blobs: Sequence[bytes], ticke
             continue
         else:
             await _credit(peer, answer.signed, holders)
-            quorum = quorum_of(peer.trust.trust)
+            quorum = quorum_of(peer.trust_store.current)
             pending = {cid: blob for cid, blob in pending.items() if len(holders[cid]) < quorum}
             if not pending:
                 return
@@ -128,18 +128,18 @@ async def _credit(peer: "Peer", receipts: Sequence[bytes], holders: dict[bytes, 
     for signed in receipts:
         try:
             try:
-                receipt = verify_receipt(signed, peer.trust.trust)
+                receipt = verify_receipt(signed, peer.trust_store.current)
             except UntrustedError:
                 if refreshed:
                     raise
                 refreshed = True  # It may come from an edge that has just joined.
                 with suppress(UnreachableError):
                     await peer.refresh_trust()
-                receipt = verify_receipt(signed, peer.trust.trust)
+                receipt = verify_receipt(signed, peer.trust_store.current)
         except (MalformedError, UntrustedError):
             peer.counters["bad_receipt"] += 1
             continue
         for cid in holders.keys() & receipt.cids:
             holders[cid].add(receipt.edge)
-        if min(map(len, holders.values())) >= quorum_of(peer.trust.trust):
+        if min(map(len, holders.values())) >= quorum_of(peer.trust_store.current):
             return

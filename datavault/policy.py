@@ -8,8 +8,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from peerloom.netflow.base.wire import Message, check_format, decode
 from peerloom.netflow.charter import Trust
-from peerloom.netflow.wire import Message, check_format, decode
 
 POLICY_FORMAT = 1
 
@@ -17,7 +17,7 @@ _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _HexKey = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")]
 
 
-class Policy(Message):
+class VaultPolicy(Message):
     copies: Annotated[int, Meta(ge=2, le=16)] = 3
     repair_grace_s: Annotated[float, Meta(ge=0, le=1e9)] = 300.0  # Outlasts a reboot.
     announce_s: Annotated[float, Meta(ge=0.05, le=3600)] = 1.0  # How long new shards gather before the shuffle.
@@ -31,7 +31,7 @@ class Policy(Message):
     format: int = POLICY_FORMAT
 
 
-def policy_of(trust: Trust) -> Policy:
+def policy_of(trust: Trust) -> VaultPolicy:
     return _decoded(trust.charter.sections.get("vault"))
 
 
@@ -41,7 +41,7 @@ def quorum_of(trust: Trust) -> int:
 
 
 @functools.lru_cache(maxsize=16)
-def _decoded(section: bytes | None) -> Policy:
-    policy = decode(section, Policy) if section else Policy()
+def _decoded(section: bytes | None) -> VaultPolicy:
+    policy = decode(section, VaultPolicy) if section else VaultPolicy()
     check_format("the vault policy", policy.format, POLICY_FORMAT)
     return policy

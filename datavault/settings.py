@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 
 T = TypeVar("T")
 

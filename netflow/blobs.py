@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import trio
 from msgspec import Meta
 
-from peerloom.netflow.cid import Cid, cid_text
-from peerloom.netflow.errors import MalformedError, PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.base.cid import Cid, cid_text
+from peerloom.netflow.base.errors import MalformedError, PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.base.wire import Message
 from peerloom.netflow.methods import BLOB_BYTES_MAX, Caller, Feed
-from peerloom.netflow.wire import Message
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -21,27 +21,27 @@ _RESUMES_MAX = 20  # At one source, and only while each brings something.
 Size = Annotated[int, Meta(ge=0, le=BLOB_BYTES_MAX)]
 
 
-class Wanted(Message):
+class BlobRequest(Message):
     cid: Cid
     offset: Size = 0
 
 
-class Piece(Message):
+class BlobPiece(Message):
     size: Size  # Of the whole blob.
     data: memoryview  # PIECE_BYTES, or all that remains.
 
 
-BLOB = Feed("net.blob", Wanted, Piece, event_bytes_max=BLOB_BYTES_MAX + 64, request_bytes_max=256)
+BLOB = Feed("net.blob", BlobRequest, BlobPiece, event_bytes_max=BLOB_BYTES_MAX + 64, request_bytes_max=256)
 
 
 def serve_blobs(peer: "Peer", find: Callable[[Caller, bytes], Awaitable[bytes | None]]) -> None:
-    async def send_pieces(caller: Caller, wanted: Wanted, send: Callable[[Piece], Awaitable[None]]) -> None:
+    async def send_pieces(caller: Caller, wanted: BlobRequest, send: Callable[[BlobPiece], Awaitable[None]]) -> None:
         blob = await find(caller, wanted.cid)
         if blob is None:
             raise RefusedError("missing", f"this peer does not have {cid_text(wanted.cid)}")
         with peer.holding(caller, len(blob)):
             for start in range(wanted.offset, max(len(blob), wanted.offset + 1), PIECE_BYTES):
-                await send(Piece(len(blob), memoryview(blob)[start : start + PIECE_BYTES]))
+                await send(BlobPiece(len(blob), memoryview(blob)[start : start + PIECE_BYTES]))
 
     peer.serve_feed(BLOB, send_pieces)
 
@@ -81,7 +81,7 @@ class _Download:
     async def _read(self, source: bytes) -> None:
         size: int | None = None
 
-        async def take(piece: Piece) -> None:
+        async def take(piece: BlobPiece) -> None:
             nonlocal size
             is_due = size is None or (size == piece.size and self._received < size)
             if not is_due or len(piece.data) != min(PIECE_BYTES, max(0, piece.size - self._received)):
@@ -93,7 +93,7 @@ class _Download:
             self._received += len(piece.data)
             self._senders.add(source)
 
-        await self._peer.read_feed(source, BLOB, Wanted(self._cid, self._received), take)
+        await self._peer.read_feed(source, BLOB, BlobRequest(self._cid, self._received), take)
         if size is None or self._received < size:
             raise UnreachableError("the transfer stopped short")
 

@@ -13,9 +13,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from peerloom.netflow.errors import MalformedError, UntrustedError
+from peerloom.netflow.base.errors import MalformedError, UntrustedError
+from peerloom.netflow.base.wire import Bytes32, Count, Label, Message, check_format, decode, encode
 from peerloom.netflow.signing import SigningKey, unverified_payload, verify
-from peerloom.netflow.wire import Bytes32, Count, Label, Message, check_format, decode, encode
 
 CHARTER_FORMAT = 1
 ROOTS_MAX = 1024  # A rotation a week for twenty years.

@@ -6,8 +6,8 @@ Each is a value that both ends import, so the two cannot disagree on a name, a t
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
+from peerloom.netflow.base.wire import Message
 from peerloom.netflow.charter import Member
-from peerloom.netflow.wire import Message
 
 RequestT = TypeVar("RequestT", bound=Message)
 AnswerT = TypeVar("AnswerT", bound=Message)

@@ -13,29 +13,29 @@ from typing import Any
 
 import trio
 
-from peerloom.netflow.charter import Trust
-from peerloom.netflow.errors import (
+from peerloom.netflow.base.errors import (
     MalformedError,
     PeerloomError,
     UnreachableError,
     UsageError,
     first_cause,
 )
-from peerloom.netflow.hardening import courtesies
-from peerloom.netflow.hardening.stream import STALL_S
-from peerloom.netflow.limits import Limits
+from peerloom.netflow.base.limits import Limits
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.charter import Trust
 from peerloom.netflow.links.address import Address, parse_address
 from peerloom.netflow.links.gate import LOOPBACK
-from peerloom.netflow.links.switchboard import Switchboard
+from peerloom.netflow.links.libp2p import identify_ping as courtesies
+from peerloom.netflow.links.libp2p.stream import STALL_S
+from peerloom.netflow.links.manager import ConnectionManager
 from peerloom.netflow.links.transport import Listener
 from peerloom.netflow.methods import AnswerT, Caller, EventT, Feed, Method, RequestT, Topic
-from peerloom.netflow.overlay.directory import Directory
+from peerloom.netflow.overlay.address_book import AddressBook
 from peerloom.netflow.overlay.gossip import Gossip
-from peerloom.netflow.overlay.sync import SYNC, Sync
-from peerloom.netflow.overlay.upkeep import Upkeep
+from peerloom.netflow.overlay.maintenance import OverlayMaintenance
+from peerloom.netflow.overlay.sync import SYNC, CharterSync
 from peerloom.netflow.rpc import client
 from peerloom.netflow.rpc.server import Server
-from peerloom.netflow.seams import Seams
 from peerloom.netflow.signing import SigningKey
 from peerloom.netflow.trust_store import TrustStore
 
@@ -46,7 +46,7 @@ _NEXT_EDGE_S = 1.0  # How long `refresh_trust` waits for one edge before it also
 class Peer:
     def __init__(
         self,
-        trust: TrustStore,
+        trust_store: TrustStore,
         seams: Seams,
         *,
         key: SigningKey | None = None,
@@ -62,27 +62,29 @@ class Peer:
         if unusable := [address for address in self._announce if address.is_wildcard or not address.port]:
             raise UsageError(f"others cannot dial {unusable[0]}: announce this machine's own address and port")
         identity = key or SigningKey.generate(seams.rng)
-        self.trust = trust
+        self.trust_store = trust_store
         self.seams = seams
         self.key = identity.public
         self.on_connect: list[Callable[[bytes], None]] = []  # A member has connected, or connected again.
         self.extra_addresses: dict[bytes, Sequence[str]] = {}  # Where else to try a member, such as one that moved.
         self.signing_key = key
         self._bound: list[Address] = []
-        self._board = board = Switchboard(identity, (vouch or identity).public, key is not None, trust, seams, limits)
-        self.counters = board.counters
-        self._server = Server(board)
+        self._manager = manager = ConnectionManager(
+            identity, (vouch or identity).public, key is not None, trust_store, seams, limits
+        )
+        self.counters = manager.counters
+        self._server = Server(manager)
         self.holding = self._server.holding
-        self._directory = Directory(trust, seams)
-        self._sync = Sync(board, self._directory, vouch, lambda: self._upkeep.note_news())
-        self._upkeep: Upkeep = Upkeep(board, self._sync, seams)
-        self._gossip = None if key is None else Gossip(key, board, seams)
-        board.addresses_of = lambda key: [*self.extra_addresses.get(key, ()), *self._directory.addresses(key)]
-        board.greet = self._sync.run_with
-        board.on_change.append(self._on_change)
-        board.protocols[courtesies.PING_PROTOCOL] = lambda _, stream: courtesies.answer_pings(stream)
-        board.protocols[courtesies.IDENTIFY_PROTOCOL] = lambda _, stream: courtesies.answer_identify(
-            stream, self.key, self.addresses(), board.protocols
+        self._directory = AddressBook(trust_store, seams)
+        self._sync = CharterSync(manager, self._directory, vouch, lambda: self._upkeep.note_news())
+        self._upkeep: OverlayMaintenance = OverlayMaintenance(manager, self._sync, seams)
+        self._gossip = None if key is None else Gossip(key, manager, seams)
+        manager.addresses_of = lambda key: [*self.extra_addresses.get(key, ()), *self._directory.addresses(key)]
+        manager.greet = self._sync.run_with
+        manager.on_change.append(self._on_change)
+        manager.protocols[courtesies.PING_PROTOCOL] = lambda _, stream: courtesies.answer_pings(stream)
+        manager.protocols[courtesies.IDENTIFY_PROTOCOL] = lambda _, stream: courtesies.answer_identify(
+            stream, self.key, self.addresses(), manager.protocols
         )
         self.serve(SYNC, self._sync.answer)
 
@@ -95,20 +97,20 @@ class Peer:
                 self._directory.publish(
                     self.signing_key, self._announce or self._directory.worth_telling(self.key, self._bound)
                 )
-            self.trust.listeners.append(self._on_trust)
-            stack.callback(self.trust.listeners.remove, self._on_trust)
-            async with trio.open_nursery() as self._board.nursery:
-                self._board.is_running = True
+            self.trust_store.listeners.append(self._on_trust)
+            stack.callback(self.trust_store.listeners.remove, self._on_trust)
+            async with trio.open_nursery() as self._manager.nursery:
+                self._manager.is_running = True
                 try:
                     for listener in listeners:
-                        self._board.nursery.start_soon(self._board.accept_all, listener)
-                    self._board.nursery.start_soon(self._upkeep.run)
+                        self._manager.nursery.start_soon(self._manager.accept_all, listener)
+                    self._manager.nursery.start_soon(self._upkeep.run)
                     if self._gossip is not None:
-                        self._board.nursery.start_soon(self._gossip.pubsub.run)
+                        self._manager.nursery.start_soon(self._gossip.pubsub.run)
                     task_status.started()
                     await trio.sleep_forever()
                 finally:
-                    self._board.is_running = False
+                    self._manager.is_running = False
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Peer"]:
@@ -124,12 +126,12 @@ class Peer:
 
     async def _bind(self, address: Address) -> Listener:
         try:
-            return await self._board.transport.listen(address)
+            return await self._manager.transport.listen(address)
         except OSError as error:
             raise UsageError(f"cannot listen on {address}: {error.strerror or error}") from error
 
     def _on_trust(self) -> None:
-        self._board.classify_all()
+        self._manager.classify_all()
         self._upkeep.note_news()
 
     def _on_change(self, key: bytes) -> None:
@@ -160,7 +162,7 @@ class Peer:
         if key == self.key:
             return await self._server.call_here(self._own_caller(), method, request)
         with self._blaming(key):
-            return await client.call(await self._board.link_to(key), method, request)
+            return await client.call(await self._manager.link_to(key), method, request)
 
     async def follow(
         self, key: bytes, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
@@ -181,11 +183,11 @@ class Peer:
         if key == self.key:
             return await self._server.follow_here(self._own_caller(), feed, request, on_event)
         with self._blaming(key):
-            await client.follow(await self._board.link_to(key), feed, request, on_event, within_s)
+            await client.follow(await self._manager.link_to(key), feed, request, on_event, within_s)
 
     def _own_caller(self) -> Caller:
         """An edge that captures is its own client."""
-        return Caller(self.trust.trust.member(self.key), LOOPBACK, self.key)
+        return Caller(self.trust_store.current.member(self.key), LOOPBACK, self.key)
 
     @contextlib.contextmanager
     def _blaming(self, key: bytes) -> Iterator[None]:
@@ -206,19 +208,19 @@ class Peer:
 
     def edges(self) -> list[bytes]:
         """The other edges: those that answer and behave first, then those connected, and else in this peer's order."""
-        now, rank = trio.current_time(), self._board.standing.rank
-        keys = [edge.key for edge in self.trust.trust.edges if edge.key != self.key]
+        now, rank = trio.current_time(), self._manager.standing.rank
+        keys = [edge.key for edge in self.trust_store.current.edges if edge.key != self.key]
         return sorted(
             keys, key=lambda key: (rank(key, now), not self.is_connected(key), hashlib.sha256(self.key + key).digest())
         )
 
     def is_connected(self, key: bytes) -> bool:
-        link = self._board.best_link(key)
+        link = self._manager.best_link(key)
         return link is not None and link.caller.member is not None
 
     def down_for_s(self, key: bytes) -> float:
         """How long a member has been out of reach. 0.0 if it is connected, or has not been tried lately."""
-        return self._board.standing.down_for_s(key, trio.current_time())
+        return self._manager.standing.down_for_s(key, trio.current_time())
 
     async def refresh_trust(self) -> None:
         """Exchange charters with two edges, if two answer promptly: one alone could be hiding its own revocation."""
@@ -228,7 +230,7 @@ class Peer:
         async def ask(key: bytes, done: trio.Event) -> None:
             try:
                 was_connected = self.is_connected(key)
-                link = await self._board.link_to(key)  # A new connection begins with this very exchange.
+                link = await self._manager.link_to(key)  # A new connection begins with this very exchange.
                 if was_connected or not link.is_dialer:
                     await self._sync.run_with(link)
                 answered.append(key)
@@ -249,32 +251,32 @@ class Peer:
     async def exchange_charters(self, key: bytes) -> Trust:
         """Leave both ends with the newer charter, and return the member's. It differs from ours only after a fork."""
         with self._blaming(key):
-            link = await self._board.link_to(key)
+            link = await self._manager.link_to(key)
             theirs = await self._sync.read_charter(link)
-            if theirs.order < self.trust.trust.order:
+            if theirs.order < self.trust_store.current.order:
                 await self._sync.run_with(link)
                 theirs = await self._sync.read_charter(link)
         return theirs
 
     def penalize(self, who: Caller | bytes, reason: str) -> None:
         """Count a fault under `reason`. One puts an edge last in `edges`, and ten drop a peer for a minute."""
-        self._board.penalize(who.key if isinstance(who, Caller) else who, reason)
+        self._manager.penalize(who.key if isinstance(who, Caller) else who, reason)
 
     def status(self) -> dict[str, Any]:
-        board, now = self._board, trio.current_time()
-        links = [link for links in board.links.values() for link in links]
+        manager, now = self._manager, trio.current_time()
+        links = [link for links in manager.links.values() for link in links]
         return {
             "key": self.key.hex(),
             "addresses": self.addresses(),
             "listening": [str(address) for address in self._bound],
-            "charter": list(self.trust.trust.order),
+            "charter": list(self.trust_store.current.order),
             "connections": len(links),
             "strangers": sum(link.caller.member is None for link in links),
             "streams": sum(len(link.muxer.streams) for link in links),
-            "tasks": len(board.nursery.child_tasks) if board.is_running else 0,
-            "held_bytes": board.gate.held_bytes.total,
-            "sent_bytes": board.bandwidth.sent_bytes,
-            "received_bytes": board.bandwidth.received_bytes,
+            "tasks": len(manager.nursery.child_tasks) if manager.is_running else 0,
+            "held_bytes": manager.gate.held_bytes.total,
+            "sent_bytes": manager.bandwidth.sent_bytes,
+            "received_bytes": manager.bandwidth.received_bytes,
             "mesh": {} if self._gossip is None else self._gossip.pubsub.mesh_sizes(),
             "members": [
                 {
@@ -284,9 +286,9 @@ class Peer:
                     "addresses": self._directory.addresses(member.key),
                     "connected": self.is_connected(member.key),
                     "down_for_s": round(self.down_for_s(member.key), 1),
-                    "faults": round(board.standing.faults(member.key, now), 1),
+                    "faults": round(manager.standing.faults(member.key, now), 1),
                 }
-                for member in self.trust.trust.charter.members
+                for member in self.trust_store.current.charter.members
                 if member.key != self.key
             ],
             "counters": dict(self.counters),

@@ -9,8 +9,8 @@ import random
 import nacl.signing
 from nacl.exceptions import BadSignatureError
 
-from peerloom.netflow.errors import MalformedError, UntrustedError
-from peerloom.netflow.wire import check_format
+from peerloom.netflow.base.errors import MalformedError, UntrustedError
+from peerloom.netflow.base.wire import check_format
 
 ENVELOPE_FORMAT = 1
 _PAYLOAD_START = 65

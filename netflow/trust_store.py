@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import PeerloomError, UsageError
+from peerloom.netflow.base.wire import Message, check_format
 from peerloom.netflow.charter import Bundle, Trust
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import PeerloomError, UsageError
-from peerloom.netflow.wire import Message, check_format
 
 NETWORK_FILE_FORMAT = 1
 
@@ -46,12 +46,12 @@ class TrustStore:
         self.listeners: list[Callable[[], None]] = []  # Called after each advance.
         if shipped is not None and not path.exists():
             disk.write(path, network_file_bytes(shipped))
-        self.trust = read_network_file(path)
+        self.current = read_network_file(path)
         if shipped is not None:
-            if shipped.network != self.trust.network:
+            if shipped.network != self.current.network:
                 raise UsageError(
-                    f"{path.parent} belongs to another network ({self.trust.charter.name!r}, "
-                    f"id {self.trust.network.hex()[:12]}); use a separate home for each network"
+                    f"{path.parent} belongs to another network ({self.current.charter.name!r}, "
+                    f"id {self.current.network.hex()[:12]}); use a separate home for each network"
                 )
             self.offer(shipped.bundle)
 
@@ -60,15 +60,15 @@ class TrustStore:
 
         Unless `must_save`, it is adopted even when the disk is full: a revocation cannot wait for space.
         """
-        newest = self.trust.advanced(bundle)
-        if newest is self.trust:
+        newest = self.current.advanced(bundle)
+        if newest is self.current:
             return False
         # Another process of this home, such as `network invite`, may have written a newer one still.
         with contextlib.suppress(UsageError):  # A damaged file is replaced.
             newest = newest.advanced(read_network_file(self.path).bundle)
         with contextlib.suppress(*() if must_save else (OSError,)):
             self._disk.write(self.path, network_file_bytes(newest))
-        self.trust = newest
+        self.current = newest
         for listener in list(self.listeners):
             listener()
         return True

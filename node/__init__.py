@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from peerloom.datavault.schema import FieldError
-    from peerloom.netflow.errors import PeerloomError, UsageError
-    from peerloom.node.capture import Episode
-    from peerloom.node.dataset import Dataset
-    from peerloom.node.micro import MicroNode
+    from peerloom.netflow.base.errors import PeerloomError, UsageError
+    from peerloom.node.game import Episode
+    from peerloom.node.game.micro_node import MicroNode
     from peerloom.node.models.model import Model
+    from peerloom.node.studio.dataset import Dataset
 
 __all__ = ["Dataset", "Episode", "FieldError", "MicroNode", "Model", "PeerloomError", "UsageError"]
 
 _MODULES = {
-    "Dataset": "peerloom.node.dataset",
-    "Episode": "peerloom.node.capture",
+    "Dataset": "peerloom.node.studio.dataset",
+    "Episode": "peerloom.node.game",
     "FieldError": "peerloom.datavault.schema",
-    "MicroNode": "peerloom.node.micro",
+    "MicroNode": "peerloom.node.game.micro_node",
     "Model": "peerloom.node.models.model",
-    "PeerloomError": "peerloom.netflow.errors",
-    "UsageError": "peerloom.netflow.errors",
+    "PeerloomError": "peerloom.netflow.base.errors",
+    "UsageError": "peerloom.netflow.base.errors",
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import trio
 
-from peerloom.datavault.store.blob import Kind
+from peerloom.datavault.store.blob import BlobKind
 from peerloom.simnet.transport import Machine
 from peerloom.simnet.world.network import Network
 from peerloom.simnet.world.trace import Trace, Violation
@@ -49,7 +49,7 @@ class Result:
         return {key: getattr(self, key) for key in keys} | {"violations": [each._asdict() for each in self.violations]}
 
 
-class Recorder:
+class RunRecorder:
     def __init__(self, net: Network) -> None:
         self._net = net
         self._moments: list[Moment] = []
@@ -82,7 +82,7 @@ class Recorder:
             self._studio_sent.append((trio.current_time(), len(data)))
 
     def _copies(self) -> dict[int, int]:
-        held = (edge.node.keeper.inventory.select("kind = ?", Kind.SHARD) for edge in self._net.edges if edge.up)
+        held = (edge.node.edge_vault.store.select("kind = ?", BlobKind.SHARD) for edge in self._net.edges if edge.up)
         return dict(Counter(Counter(stored.cid for shards in held for stored in shards).values()))
 
     def _moment(self, copies: dict[int, int]) -> Moment:

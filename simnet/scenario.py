@@ -7,8 +7,8 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from peerloom.datavault.settings import convert, read_toml, suggest
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import Message
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import Message
 
 BUILT_IN = Path(__file__).with_name("scenarios")
 DEFAULT_PROJECT = Path(__file__).with_name("peerloom.toml")

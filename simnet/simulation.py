@@ -12,10 +12,10 @@ import msgspec
 import trio
 
 from peerloom.datavault.settings import convert
-from peerloom.netflow.errors import PeerloomError, first_cause
+from peerloom.netflow.base.errors import PeerloomError, first_cause
 from peerloom.simnet.faults import follow_schedule, strike
 from peerloom.simnet.invariants import INVARIANTS, Invariant
-from peerloom.simnet.result import Recorder, Result
+from peerloom.simnet.result import Result, RunRecorder
 from peerloom.simnet.scenario import Fault, FaultKind, Scenario, load_scenario
 from peerloom.simnet.transport import run_simulation
 from peerloom.simnet.world.game import SimGame
@@ -94,7 +94,7 @@ async def _run(
 ) -> Result:
     async with trio.open_nursery() as nursery:
         net = SimNet(Site(folder, seed, Trace(), nursery), scenario)
-        invariants, recorder = [kind(net) for kind in kinds], Recorder(net)
+        invariants, recorder = [kind(net) for kind in kinds], RunRecorder(net)
         for host in net.hosts:
             host.disk.settle(host.home)
             await host.start()

@@ -8,11 +8,11 @@ import trio
 from starlette.requests import Request
 from starlette.routing import Route
 
-from peerloom.netflow.errors import UnreachableError, UsageError
-from peerloom.netflow.wire import Count, Label, Message
-from peerloom.node.dashboard.web import api_route
-from peerloom.node.model_spec import models_of
-from peerloom.trainer.drift import measure_drift
+from peerloom.netflow.base.errors import UnreachableError, UsageError
+from peerloom.netflow.base.wire import Count, Label, Message
+from peerloom.node.http.dashboard.web import api_route
+from peerloom.node.releases.model_spec import models_of
+from peerloom.trainer.data.drift import measure_drift
 from peerloom.trainer.role import Trainer
 
 _DRIFT_EVERY_S = 5.0
@@ -30,7 +30,7 @@ def routes(trainer: Trainer, nursery: trio.Nursery) -> list[Route]:
     measured_at, measuring = -math.inf, trio.Lock()
 
     def measure() -> None:
-        for name, spec in models_of(studio.trust.trust).items():
+        for name, spec in models_of(studio.trust_store.current).items():
             try:
                 drift[name] = measure_drift(studio.catalog, name, spec) if spec.stream else None
             except UnreachableError:  # A shard is in an archive that is offline.
@@ -49,7 +49,7 @@ def routes(trainer: Trainer, nursery: trio.Nursery) -> list[Route]:
                 "drift": drift.get(name),
                 "log": registry.log(name, limit=_LOG_ENTRIES) if name in released else [],
             }
-            for name in dict.fromkeys([*models_of(studio.trust.trust), *released])
+            for name in dict.fromkeys([*models_of(studio.trust_store.current), *released])
         ]
 
     async def order(request: Request) -> object:

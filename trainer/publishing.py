@@ -14,15 +14,15 @@ import numpy as np
 import trio
 
 from peerloom.datavault.settings import suggest
-from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError, UsageError
+from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError, UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.node.cli.common import with_studio
-from peerloom.node.model_spec import models_of
 from peerloom.node.models import Version
+from peerloom.node.releases.model_spec import models_of
 from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate, Score
 from peerloom.trainer.registry import Decision, Registry, Terms
-from peerloom.trainer.rollout.times import seconds_of
+from peerloom.trainer.registry.rollout.times import seconds_of
 
 if TYPE_CHECKING:
     import torch
@@ -101,7 +101,7 @@ def _is_slip(typed: str, meant: str) -> bool:
 
 def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms) -> Decision:
     async def work(studio: Studio, peer: Peer, registry: Registry) -> Decision:
-        declared = models_of(studio.trust.trust)
+        declared = models_of(studio.trust_store.current)
         _check_name(name, [*declared, *registry.models()], terms.force)
         spec = declared.get(name)
         if spec is None or not spec.task or terms.force:
@@ -114,8 +114,8 @@ def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms)
 
             studio.catalog.refresh()
             if spec.generator:
-                from peerloom.trainer.levels import exam
-                from peerloom.trainer.timetable import project_folder_of
+                from peerloom.trainer.tasks.levels import evaluator as exam
+                from peerloom.trainer.training.timetable import project_folder_of
 
                 return exam.judge_for(name, spec, studio.catalog, project_folder_of(studio))
             return judge_for(spec, studio.catalog)

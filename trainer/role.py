@@ -10,14 +10,14 @@ from typing import Any
 
 import trio
 
-from peerloom.netflow.errors import PeerloomError, UnreachableError, UsageError
+from peerloom.netflow.base.errors import PeerloomError, UnreachableError, UsageError
+from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.peer import Peer
-from peerloom.netflow.seams import Seams
 from peerloom.node.daemon.settings import Settings
 from peerloom.node.studio import Studio
 from peerloom.node.studio.leadership import Leadership
 from peerloom.trainer.registry import Registry
-from peerloom.trainer.school import School
+from peerloom.trainer.training.scheduler import TrainingScheduler
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +39,9 @@ class Trainer:
         self._project_status = "waiting for the edges"
         self._has_read_project = False
         self.superseded: str | None = None  # Why this trainer has stopped, if it has.
-        self.peer = Peer(self.studio.trust, seams, key=self.studio.keys.member, limits=self._limits)
+        self.peer = Peer(self.studio.trust_store, seams, key=self.studio.keys.member, limits=self._limits)
         self.registry = Registry(self.studio)
-        self._school = School(self.studio, self.registry, learns)
+        self.scheduler = TrainingScheduler(self.studio, self.registry, learns)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Run until cancelled. When the studio replaces the trainer's own key, go on under the new one."""
@@ -56,7 +56,9 @@ class Trainer:
                     await trio.sleep(1)
                 nursery.cancel_scope.cancel()
             await self._wait_while_superseded()
-            self.peer = Peer(self.studio.trust, self.studio.seams, key=self.studio.keys.member, limits=self._limits)
+            self.peer = Peer(
+                self.studio.trust_store, self.studio.seams, key=self.studio.keys.member, limits=self._limits
+            )
 
     def status(self) -> dict[str, Any]:
         return {
@@ -64,13 +66,13 @@ class Trainer:
             "project_file": self._project_status,
             "superseded": self.superseded,
             "vault": self.studio.vault.status(),
-            "datasets": self._school.datasets,
-            "training": self._school.status(),
+            "datasets": self.scheduler.datasets,
+            "training": self.scheduler.status(),
             "models": self.registry.status(),
         }
 
     def close(self) -> None:
-        self._school.close()
+        self.scheduler.close()
         self.registry.close()
         self.studio.close()
 
@@ -78,7 +80,7 @@ class Trainer:
         """A restored home first learns which dataset versions exist. Without the edges, it trains on what it has."""
         with trio.move_on_after(_FIRST_SYNC_S), contextlib.suppress(PeerloomError):
             await self.studio.vault.sync(self.peer)
-        await self._school.run(self.peer)
+        await self.scheduler.run(self.peer)
 
     async def _lead(self, nursery: trio.Nursery) -> None:
         """Start the work that signs, once the network's charter names this home. Then look out for a copy."""
@@ -111,7 +113,7 @@ class Trainer:
 
     def _reason_to_stop(self) -> str | None:
         try:
-            self.studio.keyring.check_complete(self.studio.trust.trust)
+            self.studio.keyring.check_complete(self.studio.trust_store.current)
         except UsageError as error:
             return _KEYS_REPLACED.format(error)
         return _SUPERSEDED if self._leadership.is_superseded() else None
@@ -126,7 +128,7 @@ class Trainer:
                 with contextlib.suppress(OSError):
                     self._leadership.step_down()
             await trio.sleep(1)
-            self.studio.trust.reload()
+            self.studio.trust_store.reload()
         self.studio.reload_keys()
         self.superseded = None
 

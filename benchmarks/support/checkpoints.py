@@ -19,8 +19,8 @@ from torch import nn
 
 from benchmarks.harness import shared_data
 from peerloom.node.models import Version, apply_update, encode_snapshot
-from peerloom.node.project import read_project
-from peerloom.simnet.dungeon import MODEL, PROJECT_FILE, STREAM, Dungeon, Player, play
+from peerloom.node.studio.project import read_project
+from peerloom.simnet.demo.dungeon import MODEL, PROJECT_FILE, STREAM, Dungeon, Player, play
 from peerloom.trainer.export import Exporter
 from peerloom.trainer.tasks.networks import DefaultNetwork
 from peerloom.trainer.tasks.preprocessing import Preprocessor

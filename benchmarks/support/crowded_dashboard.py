@@ -15,17 +15,17 @@ from pathlib import Path
 import trio
 
 from benchmarks.support.growth import SCALE, growth, seconds
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.seams import Seams
 from peerloom.node import MicroNode
-from peerloom.node.daemon.edge import Edge
+from peerloom.node.edge.role import Edge
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.export import from_onnx
 from peerloom.trainer.publishing import with_registry
 from peerloom.trainer.registry import Terms
-from tests.browser import browser_page
-from tests.node.device.live import Live
-from tests.processes import wait_for
-from tests.releasing import linear_onnx, weight
+from tests.support.browser import browser_page
+from tests.support.live import Live
+from tests.support.processes import wait_for
+from tests.support.releasing import linear_onnx, weight
 
 USUAL = 3
 POLL_S = 2.0  # The overview asks the edges again only after a pause, and otherwise answers from memory.

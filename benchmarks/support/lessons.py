@@ -14,10 +14,10 @@ from peerloom.datavault.batch import Batch, Context, Segment
 from peerloom.datavault.schema import RowCodec, as_column, schema_of
 from peerloom.datavault.shard import seal_shard
 from peerloom.datavault.tokens import erasure_tag
-from peerloom.node.model_spec import models_of
 from peerloom.node.models import Session, Version
+from peerloom.node.releases.model_spec import models_of
 from peerloom.node.studio import Studio, create_network
-from peerloom.simnet.dungeon import Dungeon, Player, play, win_rate
+from peerloom.simnet.demo.dungeon import Dungeon, Player, play, win_rate
 from peerloom.trainer.candidate import Candidate
 
 Played = tuple[Mapping[str, Any], Mapping[str, Any]]  # An episode's columns, and its outcome.
@@ -33,7 +33,7 @@ class Classroom:
             project = create_network(folder / "peerloom.toml", folder / "studio")
         self.studio = project
         self.catalog = self.studio.catalog
-        self.stream = next(iter(schema_of(self.studio.trust.trust).streams.values()))
+        self.stream = next(iter(schema_of(self.studio.trust_store.current).streams.values()))
 
     def change(self, project: str) -> None:
         (self.folder / "peerloom.toml").write_text(project)
@@ -54,7 +54,7 @@ class Classroom:
             )
             for each, outcome in episodes
         ]
-        return Batch(self.stream, schema_of(self.studio.trust.trust).version, columns, segments)
+        return Batch(self.stream, schema_of(self.studio.trust_store.current).version, columns, segments)
 
     def store(self, batches: Iterable[Batch]) -> list[bytes]:
         tokens = self.seal(batches)
@@ -63,7 +63,7 @@ class Classroom:
 
     def seal(self, batches: Iterable[Batch]) -> list[bytes]:
         """One shard for each batch, in order. Returns their erasure tokens."""
-        trust, tokens = self.studio.trust.trust, []
+        trust, tokens = self.studio.trust_store.current, []
         for batch in batches:
             tokens.append(self.rng.randbytes(32))
             tag = erasure_tag(tokens[-1])
@@ -77,9 +77,9 @@ class Classroom:
 
     def learner(self, name: str | None = None, seed: int = 0) -> Any:
         """Its clock is `now`, which `finish` moves on whenever it waits."""
-        from peerloom.trainer.learning import Learner
+        from peerloom.trainer.training import Learner
 
-        models = models_of(self.studio.trust.trust)
+        models = models_of(self.studio.trust_store.current)
         name = name or next(iter(models))
         ticks = itertools.count()
         return Learner(

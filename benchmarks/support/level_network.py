@@ -17,11 +17,11 @@ import numpy as np
 
 from benchmarks.support.levels import Trained, open_classroom
 from peerloom.node import MicroNode
-from peerloom.node.local_network import LocalNetwork
+from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.simnet.levels import MODEL, PROJECT_FILE, STREAM
 from peerloom.simnet.levels.judge import judge
 from peerloom.simnet.levels.players import play_and_rate
-from tests.processes import wait_for
+from tests.support.processes import wait_for
 
 LIKES = "many walls"
 ROUNDS = 3

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.levels import dungeon_examples
 from benchmarks.support.levels import train
-from peerloom.node.levels.drawing import as_picture
+from peerloom.node.models.generators.drawing import as_picture
 from peerloom.simnet.levels import PROJECT_FILE
 
 PROMPTS = (

@@ -20,9 +20,9 @@ import platformdirs
 
 from benchmarks.harness import ROOT
 from benchmarks.support.lessons import Classroom
-from peerloom.node.levels.generator import Sampler
-from peerloom.node.model_spec import models_of
 from peerloom.node.models import Session, apply_update, encode_snapshot
+from peerloom.node.models.generators.generator import Sampler
+from peerloom.node.releases.model_spec import models_of
 from peerloom.trainer.candidate import Candidate
 
 _MODULES = ("coach", "diffusion", "judging", "network", "optimizer", "packaging", "policy", "taste")
@@ -47,9 +47,9 @@ def open_classroom(folder: Path, project: str, judge: Path, grids: np.ndarray) -
 
 
 def open_learner(room: Classroom):
-    from peerloom.trainer.levels.learner import LevelLearner
+    from peerloom.trainer.tasks.levels.learner import LevelLearner
 
-    spec = models_of(room.studio.trust.trust)["levels"]
+    spec = models_of(room.studio.trust_store.current)["levels"]
     folder = room.studio.home / "training" / "levels"
     return LevelLearner("levels", spec, room.catalog, folder, project_folder=room.folder)
 

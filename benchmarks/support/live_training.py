@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from benchmarks.support.lessons import Classroom
-from peerloom.node.home import Home
-from peerloom.node.invite import accept_invite
-from peerloom.node.local_network import LocalNetwork
+from peerloom.netflow.home import Home
+from peerloom.netflow.invite import accept_invite
 from peerloom.node.models import Version
 from peerloom.node.studio import Studio
+from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.trainer.registry import Registry
 
 PATIENCE_S = 1800

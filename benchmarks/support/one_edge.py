@@ -8,11 +8,11 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import ROOT
-from peerloom.netflow.disk import Disk
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.peer import Peer
-from peerloom.netflow.seams import Seams
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.local_network import LocalNetwork
+from peerloom.node.studio.local_network import LocalNetwork
 
 
 class OneEdge:
@@ -20,11 +20,11 @@ class OneEdge:
         self.network_file = network.network_file
         self.home = network.edges[0]
         self.process = psutil.Process(network.processes[self.home.path.name].pid)
-        self._trust = TrustStore(network.network_file, Disk())
-        self.key = self._trust.trust.edges[0].key
+        self._trust_store = TrustStore(network.network_file, Disk())
+        self.key = self._trust_store.current.edges[0].key
 
     def new_peer(self) -> Peer:
-        return Peer(self._trust, Seams())
+        return Peer(self._trust_store, Seams())
 
     def peer_status(self) -> dict:
         return self.home.read_status()["peer"]

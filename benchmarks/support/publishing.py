@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from peerloom.node.local_network import LocalNetwork
+from peerloom.node.studio.local_network import LocalNetwork
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The studio's datasets: which samples of the vault's shards are fit to use, and named versions of that set."""
 
-from peerloom.datavault.datasets.catalog import Catalog, Ending, Entry
-from peerloom.datavault.datasets.episodes import Episode
+from peerloom.datavault.datasets.catalog import Catalog, CatalogEntry, Ending
+from peerloom.datavault.datasets.episodes import RecordedEpisode
 from peerloom.datavault.datasets.history import DatasetVersion
 
-__all__ = ["Catalog", "DatasetVersion", "Ending", "Entry", "Episode"]
+__all__ = ["Catalog", "CatalogEntry", "DatasetVersion", "Ending", "RecordedEpisode"]

@@ -17,30 +17,30 @@ import numpy as np
 from peerloom.datavault.batch import Batch, Context, End, Segment
 from peerloom.datavault.datasets import history
 from peerloom.datavault.datasets.cleaning import Cleaning, cleaned, upgraded, widened
-from peerloom.datavault.datasets.episodes import PLAN, Episode, episodes_of, in_order, readable_values
-from peerloom.datavault.datasets.history import DatasetVersion, History
-from peerloom.datavault.datasets.index import Index, held_by
+from peerloom.datavault.datasets.episodes import PLAN, RecordedEpisode, episodes_of, in_order, readable_values
+from peerloom.datavault.datasets.history import DatasetLog, DatasetVersion
+from peerloom.datavault.datasets.index import CatalogIndex, held_by
 from peerloom.datavault.datasets.intake import StoredEnding
-from peerloom.datavault.datasets.records import Member
+from peerloom.datavault.datasets.records import VersionShard
 from peerloom.datavault.datasets.refresh import Refresher
 from peerloom.datavault.schema import RowCodec, Stream, schema_of
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.shard import open_shard
 from peerloom.datavault.store.index import StorageError
-from peerloom.netflow.errors import RefusedError, UsageError
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.errors import RefusedError, UsageError
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import decode
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.netflow.wire import decode
 
 if TYPE_CHECKING:
-    from peerloom.datavault.studio import StudioVault
+    from peerloom.datavault.mirror import StudioVault
 
 Version = str | DatasetVersion | None  # None is the current dataset.
 
 _PIECES = "pieces JOIN shards ON shards.id = shard"
 
 
-class Entry(NamedTuple):
+class CatalogEntry(NamedTuple):
     seq: int
     cid: bytes
     batch: Batch
@@ -55,20 +55,20 @@ class Ending(NamedTuple):
 
 class Catalog:
     def __init__(
-        self, folder: Path, vault: "StudioVault", trust: TrustStore, data_keys: Sequence[bytes], seams: Seams
+        self, folder: Path, vault: "StudioVault", trust_store: TrustStore, data_keys: Sequence[bytes], seams: Seams
     ) -> None:
         """`data_keys` may grow in place, as it does when the data key is rotated."""
         self.benchmarks: Callable[[], Collection[str]] = tuple  # Names the versions that models are judged on.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._folder, self._vault, self._trust, self._data_keys = folder, vault, trust, data_keys
+        self._folder, self._vault, self._trust_store, self._data_keys = folder, vault, trust_store, data_keys
         self._read_lock, self._write_lock = threading.Lock(), threading.Lock()
         self._file_lock = filelock.FileLock(folder / "catalog.lock", thread_local=False)
         with self._file_lock, self._explained():
-            self._writer = Index(seams.disk.database(folder / "catalog.db"))
+            self._writer = CatalogIndex(seams.disk.database(folder / "catalog.db"))
             self._writer.migrate(seams.now())
-            self._reader = Index(seams.disk.database(folder / "catalog.db"))
-        self._history = History(self._writer, vault, seams.now)
-        self._refresher = Refresher(self._writer, self._history, vault, trust, data_keys, seams.now)
+            self._reader = CatalogIndex(seams.disk.database(folder / "catalog.db"))
+        self._history = DatasetLog(self._writer, vault, seams.now)
+        self._refresher = Refresher(self._writer, self._history, vault, trust_store, data_keys, seams.now)
         vault.named = self.named
 
     def close(self) -> None:
@@ -84,7 +84,7 @@ class Catalog:
                 passed = self._refresher.step(passed)
 
     def stream(self, name: str) -> Stream:
-        return schema_of(self._trust.trust).stream(name)
+        return schema_of(self._trust_store.current).stream(name)
 
     # Samples
 
@@ -93,28 +93,28 @@ class Catalog:
         where = f"stream = ? AND seq > ? AND {self._held(version)}"
         return self._rows(f"SELECT seq, cid, samples FROM shards WHERE {where} ORDER BY seq", stream, after)
 
-    def entry(self, seq: int, version: Version = None) -> Entry | None:
+    def entry(self, seq: int, version: Version = None) -> CatalogEntry | None:
         """One shard, or None once it has been removed. Raises UnreachableError while its bytes cannot be had."""
         for shard, cid in self._rows(f"SELECT id, cid FROM shards WHERE seq = ? AND {self._held(version)}", seq):
             if (batch := self._read(shard)) is not None:
-                return Entry(seq, cid, batch)
+                return CatalogEntry(seq, cid, batch)
         return None
 
     def recorded(self, seq: int, version: Version = None) -> Sequence[Segment]:
         """A shard's segments as they were recorded, before cleaning dropped any sample."""
         for (cid,) in self._rows(f"SELECT cid FROM shards WHERE seq = ? AND {self._held(version)}", seq):
             with contextlib.suppress(RefusedError):  # It has just been erased or retired.
-                return open_shard(self._vault.read(cid), self._trust.trust.network, self._data_keys).segments
+                return open_shard(self._vault.read(cid), self._trust_store.current.network, self._data_keys).segments
         return ()
 
-    def batches(self, stream: str, *, after: int = 0, version: Version = None) -> Iterator[Entry]:
+    def batches(self, stream: str, *, after: int = 0, version: Version = None) -> Iterator[CatalogEntry]:
         """Shard by shard, in the order that they joined the dataset."""
         where = f"stream = ? AND seq > ? AND {self._held(version)}"
         while page := self._rows(f"SELECT id, seq, cid FROM shards WHERE {where} ORDER BY seq LIMIT 64", stream, after):
             for shard, seq, cid in page:
                 after = seq
                 if (batch := self._read(shard)) is not None:
-                    yield Entry(seq, cid, batch)
+                    yield CatalogEntry(seq, cid, batch)
 
     def removed(self, after: int = 0) -> list[tuple[int, bytes]]:
         """The shards that left the dataset, each with the seq of its leaving. One that comes back gets a new seq."""
@@ -134,7 +134,7 @@ class Catalog:
             plan = np.fromiter(index.execute(query, (self.stream(stream).name,)), np.dtype((np.int64, 2)))
         return in_order(plan, self._read, self._folder)
 
-    def episodes(self, stream: str, version: Version = None) -> Iterator[Episode]:
+    def episodes(self, stream: str, version: Version = None) -> Iterator[RecordedEpisode]:
         return episodes_of(self.ordered(stream, version), self.stream(stream))
 
     def segments(self, stream: str, episode: bytes, version: Version = None) -> list[tuple[int, int, int, End | None]]:
@@ -200,14 +200,14 @@ class Catalog:
         with self._reading() as index:
             return history.entries(index, limit)
 
-    def diff(self, old: Version, new: Version) -> tuple[list[Member], list[Member]]:
+    def diff(self, old: Version, new: Version) -> tuple[list[VersionShard], list[VersionShard]]:
         """The shards that `new` has and `old` lacks, and the reverse. Erased shards are in neither."""
         numbers = [None if version is None else self.version(version).number for version in (old, new)]
         with self._reading() as index:
             added, removed = history.difference(index, *numbers)
             return [history.member(index, each) for each in added], [history.member(index, each) for each in removed]
 
-    def added_by(self, version: str | DatasetVersion) -> list[Member]:
+    def added_by(self, version: str | DatasetVersion) -> list[VersionShard]:
         """The shards that a version has and its parent lacks."""
         number = self.version(version).number
         with self._reading() as index:
@@ -262,13 +262,13 @@ class Catalog:
             raise StorageError(f"cannot use the dataset index in {self._folder}: {error}; {advice}") from error
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[Index]:
+    def _writing(self) -> Iterator[CatalogIndex]:
         with self._write_lock, self._file_lock, self._explained():
             self._history.catch_up()
             yield self._writer
 
     @contextlib.contextmanager
-    def _committing(self) -> Iterator[Index]:
+    def _committing(self) -> Iterator[CatalogIndex]:
         """Every retirement is known before a version is made, and none begins until it has been."""
         with self._vault.retention.paused(), self._writing() as index:
             self._refresher.follow_events()
@@ -276,7 +276,7 @@ class Catalog:
             yield index
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[Index]:
+    def _reading(self) -> Iterator[CatalogIndex]:
         with self._read_lock, self._explained():
             yield self._reader
 
@@ -298,6 +298,6 @@ class Catalog:
     def _read(self, shard: int) -> Batch | None:
         for cid, verdict in self._rows("SELECT cid, cleaning FROM shards WHERE id = ? AND state = 'indexed'", shard):
             with contextlib.suppress(RefusedError):  # It has just been erased or retired.
-                batch = open_shard(self._vault.read(cid), self._trust.trust.network, self._data_keys)
+                batch = open_shard(self._vault.read(cid), self._trust_store.current.network, self._data_keys)
                 return upgraded(cleaned(batch, decode(verdict, Cleaning)), self.stream(batch.stream.name))
         return None

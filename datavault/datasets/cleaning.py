@@ -16,7 +16,7 @@ from peerloom.datavault.batch import Batch, Cut
 from peerloom.datavault.schema import Field, Schema, Stream, default_of, unfit_rows
 from peerloom.datavault.schema.declaration import conflicts
 from peerloom.datavault.schema.values import Array
-from peerloom.netflow.wire import Message
+from peerloom.netflow.base.wire import Message
 
 WIDENED_BYTES_MAX = 2**30  # A shard may declare shorter text than the schema, and is padded when it is read.
 

@@ -17,7 +17,7 @@ import numpy as np
 from peerloom.datavault.batch import Batch, Context, Cut, End, Segment, concatenate
 from peerloom.datavault.schema import RowCodec, Stream, readable
 from peerloom.datavault.schema.values import Array
-from peerloom.netflow.wire import decode, encode
+from peerloom.netflow.base.wire import decode, encode
 
 # An episode stands where its first segment arrived.
 PLAN = (
@@ -27,7 +27,7 @@ PLAN = (
 
 
 @dataclass(frozen=True)
-class Episode:
+class RecordedEpisode:
     """One episode as arrays. Text and identifiers are str."""
 
     id: bytes
@@ -95,14 +95,14 @@ def in_order(plan: Array, read: Callable[[int], Batch | None], folder: Path) -> 
                 yield _whole(batch, numbers)
 
 
-def episodes_of(batches: Iterable[Batch], stream: Stream) -> Iterator[Episode]:
+def episodes_of(batches: Iterable[Batch], stream: Stream) -> Iterator[RecordedEpisode]:
     """Whole episodes, from batches in which each episode's segments follow one another."""
     finals, outcomes = RowCodec(stream.fields), RowCodec(stream.outcome)
     parts = (part for batch in batches for part in batch.each_segment())
     for id, group in itertools.groupby(parts, lambda part: part.segments[0].episode):
         whole = concatenate(list(group))
         last = next((segment for segment in whole.segments if segment.end), whole.segments[-1])
-        yield Episode(
+        yield RecordedEpisode(
             id,
             {field.name: readable(field, np.array(whole.columns[field.name])) for field in stream.fields},
             np.concatenate([np.arange(each.offset, each.offset + each.rows) for each in whole.segments]),

@@ -13,26 +13,26 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from peerloom.datavault.datasets.cleaning import Cleaning
-from peerloom.datavault.datasets.index import Index, held_by
+from peerloom.datavault.datasets.index import CatalogIndex, held_by
 from peerloom.datavault.datasets.records import (
     LOG,
     RECORD_BYTES,
     RECORD_FORMAT,
     Commit,
     Counts,
-    Member,
     Record,
     Removal,
     Training,
+    VersionShard,
     is_kept,
 )
 from peerloom.datavault.settings import suggest
-from peerloom.netflow.cid import cid_of, cid_text
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import Message, check_format, decode, encode
+from peerloom.netflow.base.cid import cid_of, cid_text
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import Message, check_format, decode, encode
 
 if TYPE_CHECKING:
-    from peerloom.datavault.studio import StudioVault
+    from peerloom.datavault.mirror import StudioVault
 
 MESSAGE_LENGTH_MAX = 4096
 _GONE = "state IN ('erased', 'retired')"
@@ -63,12 +63,12 @@ def _time_text(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds, datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def newest(index: Index) -> DatasetVersion | None:
+def newest(index: CatalogIndex) -> DatasetVersion | None:
     summary = index.value("SELECT summary FROM log WHERE version IS NOT NULL ORDER BY version DESC LIMIT 1")
     return None if summary is None else decode(summary, DatasetVersion)
 
 
-def resolve(index: Index, name: str) -> DatasetVersion:
+def resolve(index: CatalogIndex, name: str) -> DatasetVersion:
     """A version by its name, by "v" and its number, or by its id."""
     number = re.fullmatch(r"[vV]?([0-9]{1,15})", name)
     found = index.value(
@@ -80,7 +80,7 @@ def resolve(index: Index, name: str) -> DatasetVersion:
     return decode(found, DatasetVersion)
 
 
-def difference(index: Index, old: int | None, new: int | None) -> tuple[list[int], list[int]]:
+def difference(index: CatalogIndex, old: int | None, new: int | None) -> tuple[list[int], list[int]]:
     """The shards that version `new` has and `old` lacks, and the reverse, without those that have left the vault.
 
     None is the current dataset. Only the shards that changed between the two are looked at.
@@ -97,7 +97,7 @@ def difference(index: Index, old: int | None, new: int | None) -> tuple[list[int
     return [row[0] for row in rows if row[2] > row[1]], [row[0] for row in rows if row[1] > row[2]]
 
 
-def uncommitted(index: Index) -> tuple[list[int], list[int]]:
+def uncommitted(index: CatalogIndex) -> tuple[list[int], list[int]]:
     """The shards that have joined the current dataset since the newest version, and those that have left it."""
     added = index.rows("SELECT id FROM shards INDEXED BY shards_new WHERE working AND NOT committed ORDER BY id")
     removed = index.rows(
@@ -107,7 +107,7 @@ def uncommitted(index: Index) -> tuple[list[int], list[int]]:
     return [shard for (shard,) in added], [shard for (shard,) in removed]
 
 
-def kept_shards(index: Index, also: Collection[int]) -> set[bytes]:
+def kept_shards(index: CatalogIndex, also: Collection[int]) -> set[bytes]:
     """The shards of the kept versions, and of the versions with these numbers."""
     within = "{0} >= since AND {0} < coalesce(until, 1 << 62)"
     holders = [f"EXISTS (SELECT 1 FROM log WHERE kept AND {within.format('version')})"]
@@ -116,12 +116,12 @@ def kept_shards(index: Index, also: Collection[int]) -> set[bytes]:
     return {cid for (cid,) in index.execute(query)}
 
 
-def member(index: Index, shard: int) -> Member:
+def member(index: CatalogIndex, shard: int) -> VersionShard:
     row = index.rows("SELECT cid, stream, samples, episodes, cleaning FROM shards WHERE id = ?", shard)[0]
-    return Member(row[0], row[1], row[2], row[3], decode(row[4], Cleaning))
+    return VersionShard(row[0], row[1], row[2], row[3], decode(row[4], Cleaning))
 
 
-def entries(index: Index, limit: int | None) -> list[dict[str, Any]]:
+def entries(index: CatalogIndex, limit: int | None) -> list[dict[str, Any]]:
     """The log, newest first. A version lists the models trained on it; an erasure, those that used its shards."""
     log = []
     query = "SELECT position, version, summary, kept FROM log ORDER BY position DESC LIMIT ?"
@@ -140,10 +140,10 @@ def entries(index: Index, limit: int | None) -> list[dict[str, Any]]:
     return log
 
 
-class History:
+class DatasetLog:
     """Writes the log. Its caller holds the catalog's lock, and has no transaction open."""
 
-    def __init__(self, index: Index, vault: "StudioVault", now: Callable[[], float]) -> None:
+    def __init__(self, index: CatalogIndex, vault: "StudioVault", now: Callable[[], float]) -> None:
         self._index = index
         self._vault = vault
         self._now = now
@@ -224,9 +224,11 @@ class History:
         if name and self._index.rows("SELECT 1 FROM log WHERE name = ?", name):
             raise UsageError(f"a dataset version is already named {name!r}, and versions never change")
 
-    def _parts(self, added: Sequence[int], removed: Sequence[int]) -> Iterator[tuple[list[Member], list[Member]]]:
+    def _parts(
+        self, added: Sequence[int], removed: Sequence[int]
+    ) -> Iterator[tuple[list[VersionShard], list[VersionShard]]]:
         """The change in parts that each fit a record. Removals come first, so no part holds a sample twice."""
-        part: tuple[list[Member], list[Member]] = ([], [])
+        part: tuple[list[VersionShard], list[VersionShard]] = ([], [])
         size = 0
         for side, shards in ((1, removed), (0, added)):
             for shard in shards:

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from peerloom.datavault.datasets.records import is_kept
-from peerloom.netflow.migrations import migrate
-from peerloom.netflow.wire import decode
+from peerloom.netflow.base.migrations import migrate
+from peerloom.netflow.base.wire import decode
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -86,7 +86,7 @@ def held_by(version: int | None) -> str:
     )
 
 
-class Index:
+class CatalogIndex:
     """One connection. Its owner lets one thread use it at a time."""
 
     def __init__(self, database: "Database") -> None:

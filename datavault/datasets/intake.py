@@ -13,9 +13,9 @@ import xxhash
 
 from peerloom.datavault.batch import Batch, Context, Cut, Segment
 from peerloom.datavault.datasets.cleaning import Cleaning, cleaned, cuts_of, fit_rows, unfit_values, upgraded
-from peerloom.datavault.datasets.index import Index
+from peerloom.datavault.datasets.index import CatalogIndex
 from peerloom.datavault.schema import Stream
-from peerloom.netflow.wire import Message, decode, encode
+from peerloom.netflow.base.wire import Message, decode, encode
 
 GAPS_MAX = 50_000  # Of unfit samples in one shard. Each gap costs a row of the index and some bytes of a version.
 
@@ -51,7 +51,7 @@ class _Known:
         return [(max(low, start), min(high, stop)) for low, high in touched]
 
 
-def take_in(index: Index, shard: int, opened: Batch, stream: Stream) -> None:
+def take_in(index: CatalogIndex, shard: int, opened: Batch, stream: Stream) -> None:
     """Index a shard that reads as `stream`. It joins the current dataset, unless a version has left it out."""
     batch = upgraded(opened, stream)
     named, verdict = index.rows("SELECT named, cleaning FROM shards WHERE id = ?", shard)[0]
@@ -79,7 +79,7 @@ def take_in(index: Index, shard: int, opened: Batch, stream: Stream) -> None:
     index.enter(shard)
 
 
-def _current(index: Index, stream: Stream, episodes: Collection[bytes]) -> set[bytes]:
+def _current(index: CatalogIndex, stream: Stream, episodes: Collection[bytes]) -> set[bytes]:
     """Those of the episodes that the current dataset has a part of."""
     listed = "(VALUES (NULL)" + ", (?)" * len(episodes) + ")"
     query = f"SELECT column1 FROM {listed} WHERE EXISTS (SELECT 1 {_CURRENT.format('column1')})"
@@ -91,7 +91,7 @@ def _piece(segment: Segment) -> tuple[object, ...]:
     return segment.episode, segment.offset, segment.offset + segment.rows, segment.end, ending
 
 
-def _judge(index: Index, batch: Batch, recorded: list[str], current: set[bytes]) -> Cleaning:
+def _judge(index: CatalogIndex, batch: Batch, recorded: list[str], current: set[bytes]) -> Cleaning:
     dropped: Counter[str] = Counter()
     fit = fit_rows(batch, recorded, dropped)
     if np.count_nonzero(fit[:-1] & ~fit[1:]) > GAPS_MAX:
@@ -123,7 +123,7 @@ def _judge(index: Index, batch: Batch, recorded: list[str], current: set[bytes])
     return Cleaning(None if cuts == whole else tuple(cuts), struck, dict(+dropped))
 
 
-def _replays(index: Index, batch: Batch) -> set[bytes]:
+def _replays(index: CatalogIndex, batch: Batch) -> set[bytes]:
     """The episodes whose first `drop_replays` samples equal those of another in the current dataset.
 
     An opening's digest is a sum over its samples, so it does not matter how shards cut it or in what order they come.

@@ -6,8 +6,8 @@ A version lists only how it differs from its parent, and its id is the CID of it
 import re
 
 from peerloom.datavault.datasets.cleaning import Cleaning
-from peerloom.netflow.cid import Cid
-from peerloom.netflow.wire import Message
+from peerloom.netflow.base.cid import Cid
+from peerloom.netflow.base.wire import Message
 
 LOG = "datasets"
 RECORD_FORMAT = 1
@@ -26,7 +26,7 @@ class Counts(Message):
         return Counts(self.shards + sign, self.samples + sign * samples, self.episodes + sign * episodes)
 
 
-class Member(Message, array_like=True):
+class VersionShard(Message, array_like=True):
     """A shard as a version holds it."""
 
     cid: Cid
@@ -43,7 +43,7 @@ class Commit(Message, tag="commit"):
     name: str  # Chosen by the user, or "".
     message: str
     counts: dict[str, Counts]  # By stream, after the change.
-    added: list[Member]
+    added: list[VersionShard]
     removed: list[Cid]
     kept: bool | None = None  # Whether retention must leave its shards. None in a record of version 0.2.0 or earlier.
 

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from peerloom.datavault.datasets.cleaning import schema_breach
-from peerloom.datavault.datasets.history import History, digest
-from peerloom.datavault.datasets.index import Index
+from peerloom.datavault.datasets.history import DatasetLog, digest
+from peerloom.datavault.datasets.index import CatalogIndex
 from peerloom.datavault.datasets.intake import FragmentedError, take_in
 from peerloom.datavault.schema import schema_of
 from peerloom.datavault.shard import open_shard
-from peerloom.netflow.cid import cid_text
-from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError
+from peerloom.netflow.base.cid import cid_text
+from peerloom.netflow.base.errors import MalformedError, RefusedError, UnreachableError
 from peerloom.netflow.trust_store import TrustStore
 
 if TYPE_CHECKING:
-    from peerloom.datavault.studio import StudioVault
+    from peerloom.datavault.mirror import StudioVault
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +28,15 @@ _RETRY_S = 10.0  # For shards whose bytes cannot be had, as when the archive is 
 class Refresher:
     def __init__(
         self,
-        index: Index,
-        history: History,
+        index: CatalogIndex,
+        history: DatasetLog,
         vault: "StudioVault",
-        trust: TrustStore,
+        trust_store: TrustStore,
         data_keys: Sequence[bytes],
         now: Callable[[], float],
     ) -> None:
         self._index, self._history, self._vault = index, history, vault
-        self._trust, self._data_keys, self._now = trust, data_keys, now
+        self._trust_store, self._data_keys, self._now = trust_store, data_keys, now
         self._unreadable_at: dict[int, float] = {}
 
     def step(self, passed: int) -> int | None:
@@ -44,7 +44,7 @@ class Refresher:
         self.follow_events()
         self._history.log_removals()
         # Both numbers only grow, and a shard that was refused may pass with a new key or schema.
-        knowledge = len(self._data_keys) + schema_of(self._trust.trust).version
+        knowledge = len(self._data_keys) + schema_of(self._trust_store.current).version
         self._index.execute(
             "UPDATE shards SET state = 'waiting', judged_with = NULL WHERE state = 'quarantined' AND judged_with < ?",
             (knowledge,),
@@ -109,7 +109,7 @@ class Refresher:
 
     def _admit(self, shard: int, data: bytes) -> tuple[str, str] | None:
         """Index a shard, or give the reason and the detail of why not."""
-        trust = self._trust.trust
+        trust = self._trust_store.current
         try:
             batch = open_shard(data, trust.network, self._data_keys)
         except MalformedError as error:

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from peerloom.datavault.store.blob import Kind
-from peerloom.netflow.cid import Cid
+from peerloom.datavault.store.blob import BlobKind
+from peerloom.netflow.base.cid import Cid
+from peerloom.netflow.base.wire import Bytes16, Bytes32, Count, Label, Message
 from peerloom.netflow.methods import BLOB_BYTES_MAX, Method, Topic
-from peerloom.netflow.wire import Bytes16, Bytes32, Count, Label, Message
 
 BATCH_BLOBS_MAX = 256
 BATCH_BYTES = 2 * 2**20  # Blobs share a message up to this size. A larger one travels alone.
@@ -23,7 +23,7 @@ _Page = Meta(max_length=PAGE_ITEMS_MAX)
 
 
 class Put(Message):
-    kind: Kind
+    kind: BlobKind
     blobs: Annotated[tuple[_Data, ...], Meta(min_length=1, max_length=BATCH_BLOBS_MAX)]
     ticket: Annotated[bytes, Meta(max_length=TICKET_BYTES_MAX)] = b""
 
@@ -34,7 +34,7 @@ class Receipts(Message):
 
 
 class Copy(Message):
-    blobs: Annotated[tuple[tuple[Kind, _Data], ...], _Batch]
+    blobs: Annotated[tuple[tuple[BlobKind, _Data], ...], _Batch]
 
 
 class Cursor(Message):
@@ -49,8 +49,8 @@ class Cursor(Message):
     nonce: _Nonce = b""
 
 
-class Entry(Message, array_like=True):
-    kind: Kind
+class JournalEntry(Message, array_like=True):
+    kind: BlobKind
     cid: Cid
     size: Count
 
@@ -61,14 +61,14 @@ class ReadJournal(Message):
     process: _Nonce = b""  # Drawn by the reader when it starts, so that two daemons with one key are noticed.
 
 
-class Page(Message):
+class JournalPage(Message):
     """What changed at an edge between two places in its journal, and how that edge stands."""
 
     after: Count
     cursor: Cursor
     more: bool
     release_epoch: Count  # A reader that is behind this cannot verify the newest orders.
-    held: Annotated[tuple[Entry, ...], _Page] = ()
+    held: Annotated[tuple[JournalEntry, ...], _Page] = ()
     lost: Annotated[tuple[Cid, ...], _Page] = ()
     claims: Annotated[tuple[Bytes32, ...], _Page] = ()  # Erasure tokens that matched nothing there.
     full: bool = False
@@ -87,20 +87,20 @@ class Blobs(Message):
     blobs: Annotated[tuple[bytes, ...], _Batch]
 
 
-class Offer(Message):
+class BlobOffer(Message):
     cids: Annotated[tuple[Cid, ...], _Page]
     sending: bool = True  # False only asks.
 
 
-class Reply(IntEnum):
+class OfferReply(IntEnum):
     HELD = 1
     WANTED = 2
     LATER = 3  # Another edge is sending it, it is here and not yet in the journal, or it is retired here.
     FULL = 4
 
 
-class Replies(Message):
-    replies: Annotated[tuple[Reply, ...], _Page]
+class OfferReplies(Message):
+    replies: Annotated[tuple[OfferReply, ...], _Page]
 
 
 class Challenge(Message):
@@ -116,8 +116,8 @@ class Proofs(Message):
 
 PUT = Method("vault/put/1", Put, Receipts, "anyone", _BATCH_BYTES_MAX, answer_bytes_max=4 * 2**20, timeout_s=60)
 COPY = Method("vault/copy/1", Copy, Receipts, "member", _BATCH_BYTES_MAX)
-JOURNAL = Method("vault/journal/1", ReadJournal, Page, "member")
+JOURNAL = Method("vault/journal/1", ReadJournal, JournalPage, "member")
 GET = Method("vault/get/1", Cids, Blobs, "member", answer_bytes_max=_BATCH_BYTES_MAX)
-OFFER = Method("vault/offer/1", Offer, Replies, "member")
+OFFER = Method("vault/offer/1", BlobOffer, OfferReplies, "member")
 PROVE = Method("vault/prove/1", Challenge, Proofs, "member")
-ANNOUNCEMENTS = Topic("vault/announce/1", Page)
+ANNOUNCEMENTS = Topic("vault/announce/1", JournalPage)

@@ -9,11 +9,11 @@ from typing import Annotated
 from msgspec import Meta
 
 from peerloom.datavault.exchange.methods import BATCH_BLOBS_MAX
+from peerloom.netflow.base.cid import Cid
+from peerloom.netflow.base.errors import UntrustedError
+from peerloom.netflow.base.wire import Bytes32, Message, check_format, decode, encode
 from peerloom.netflow.charter import Trust
-from peerloom.netflow.cid import Cid
-from peerloom.netflow.errors import UntrustedError
 from peerloom.netflow.signing import SigningKey, unverified_payload, verify
-from peerloom.netflow.wire import Bytes32, Message, check_format, decode, encode
 
 RECEIPT_FORMAT = 1
 

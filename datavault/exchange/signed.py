@@ -9,28 +9,28 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from peerloom.datavault.store.blob import Blob, Kind
+from peerloom.datavault.store.blob import Blob, BlobKind
+from peerloom.netflow.base.cid import Cid, cid_of
+from peerloom.netflow.base.errors import UntrustedError, UsageError
+from peerloom.netflow.base.wire import Bytes32, Count, Message, check_format, decode, encode
 from peerloom.netflow.charter import Trust
-from peerloom.netflow.cid import Cid, cid_of
-from peerloom.netflow.errors import UntrustedError, UsageError
 from peerloom.netflow.signing import SigningKey, unverified_payload, verify
-from peerloom.netflow.wire import Bytes32, Count, Message, check_format, decode, encode
 
 SIGNED_FORMAT = 1
 ORDER_BLOBS_MAX = 10_000
 
-_PURPOSES = {Kind.ORDER: "vault order", Kind.RECORD: "vault record"}
+_PURPOSES = {BlobKind.ORDER: "vault order", BlobKind.RECORD: "vault record"}
 
 Action = Literal["archive", "retire", "drop", "restore"]  # All but the last take blobs off the edges.
 
 
-class Signed(Message):
+class SignedBlob(Message):
     epoch: Count  # The number of the root that brought in the signing key.
     body: bytes
     format: int = SIGNED_FORMAT
 
 
-class Order(Message):
+class VaultOrder(Message):
     """Of the orders that name a blob, the one with the highest epoch and number holds."""
 
     number: Count
@@ -38,26 +38,26 @@ class Order(Message):
     blobs: Annotated[tuple[tuple[Cid, Bytes32], ...], Meta(max_length=ORDER_BLOBS_MAX)]  # CID and erasure tag.
 
 
-def sign(kind: Kind, body: bytes, key: SigningKey, trust: Trust) -> Blob:
+def sign(kind: BlobKind, body: bytes, key: SigningKey, trust: Trust) -> Blob:
     if key.public != trust.root.release_key:
         raise UsageError("this home's release key is not the network's current one; restore the newest key backup")
-    data = key.sign(_PURPOSES[kind], trust.network, encode(Signed(trust.release_epoch, body)))
+    data = key.sign(_PURPOSES[kind], trust.network, encode(SignedBlob(trust.release_epoch, body)))
     return Blob(kind, cid_of(data), hashlib.sha256(body).digest(), data)
 
 
-def opened(data: bytes) -> Signed:
+def opened(data: bytes) -> SignedBlob:
     """The content of an envelope that was verified when it was stored."""
-    signed = decode(unverified_payload(data), Signed)
+    signed = decode(unverified_payload(data), SignedBlob)
     check_format("a vault order or record", signed.format, SIGNED_FORMAT)
     return signed
 
 
-def verified(kind: Kind, data: bytes, trust: Trust, *, replaced_keys: bool = False) -> Blob:
+def verified(kind: BlobKind, data: bytes, trust: Trust, *, replaced_keys: bool = False) -> Blob:
     signed = opened(data)
     oldest = 1 if replaced_keys else trust.release_epoch
     if not oldest <= signed.epoch <= trust.release_epoch:
         raise UntrustedError(f"the {_PURPOSES[kind]} is not signed by the current release key")
     verify(trust.roots[signed.epoch - 1].release_key, _PURPOSES[kind], trust.network, data)
-    if kind == Kind.ORDER:
-        decode(signed.body, Order)
+    if kind == BlobKind.ORDER:
+        decode(signed.body, VaultOrder)
     return Blob(kind, cid_of(data), hashlib.sha256(signed.body).digest(), data)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from peerloom.netflow.base.wire import Bytes32, Count, Message
 from peerloom.netflow.methods import Method
-from peerloom.netflow.wire import Bytes32, Count, Message
 
 TAGS_MAX = 1000  # In one query.
 

@@ -20,8 +20,8 @@ from peerloom.datavault.schema.fields import (
 )
 from peerloom.datavault.schema.values import default_of, unfit_rows
 from peerloom.datavault.settings import convert
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import Message
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import Message
 
 _Integer = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 

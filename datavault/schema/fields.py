@@ -15,8 +15,8 @@ from msgspec import Meta
 from msgspec.structs import force_setattr
 
 from peerloom.datavault.settings import suggest
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import Count, Message
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import Count, Message
 
 SCHEMA_FORMAT = 1
 ROW_BYTES_MAX = 7 * 2**19  # A row that does not compress must still fit one shard.

@@ -26,7 +26,7 @@ from peerloom.datavault.schema.values import (
     text_converter,
 )
 from peerloom.datavault.settings import suggest
-from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.base.errors import MalformedError
 
 Packer = Callable[[Any], Any]  # Returns something with the buffer protocol.
 

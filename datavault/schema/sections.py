@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from peerloom.datavault.schema.fields import DTYPES, SCHEMA_FORMAT, Field, Schema
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import Count, Message, check_format, decode, encode
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import Count, Message, check_format, decode, encode
 
 if TYPE_CHECKING:
     from peerloom.netflow.charter import Trust

@@ -16,8 +16,8 @@ from peerloom.datavault.schema import RowCodec, Stream
 from peerloom.datavault.schema.fields import FIELDS_MAX
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.shard import transforms
-from peerloom.netflow.errors import MalformedError, UsageError
-from peerloom.netflow.wire import Count, Label, Message, decode, encode
+from peerloom.netflow.base.errors import MalformedError, UsageError
+from peerloom.netflow.base.wire import Count, Label, Message, decode, encode
 
 COLUMN_BYTES_MAX = 64 * 2**20  # Of all columns together, after decompression.
 CONTENTS_BYTES_MAX = 8 * 2**20

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from peerloom.datavault.batch import Batch
 from peerloom.datavault.shard.body import ShardTooLargeError, decode_body, encode_body
 from peerloom.datavault.shard.hpke import OVERHEAD_BYTES, open_bytes, seal_bytes
-from peerloom.netflow.errors import MalformedError
-from peerloom.netflow.wire import check_format
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.netflow.base.wire import check_format
 
 SHARD_FORMAT = 1
 SHARD_BYTES_MAX = 4 * 2**20
@@ -24,7 +24,7 @@ _HEADER_BYTES = len(_MARK) + 1 + 32
 _FRAMING_BYTES = _HEADER_BYTES + OVERHEAD_BYTES + 4
 
 
-class Header(NamedTuple):
+class ShardHeader(NamedTuple):
     format: int
     tag: bytes
 
@@ -53,12 +53,12 @@ def seal_shard(batch: Batch, *, network: bytes, data_key: bytes, tag: bytes, rng
     return header + seal_bytes(plaintext, data_key=data_key, info=_info(network, header), rng=rng)
 
 
-def read_header(data: bytes | bytearray | memoryview) -> Header:
+def read_header(data: bytes | bytearray | memoryview) -> ShardHeader:
     """What can be known of a whole shard without a key. Raises MalformedError."""
     if not _FRAMING_BYTES <= len(data) <= SHARD_BYTES_MAX or data[: len(_MARK)] != _MARK:
         raise MalformedError("not a shard")
     check_format("the shard", data[len(_MARK)], SHARD_FORMAT)
-    return Header(SHARD_FORMAT, bytes(data[len(_MARK) + 1 : _HEADER_BYTES]))
+    return ShardHeader(SHARD_FORMAT, bytes(data[len(_MARK) + 1 : _HEADER_BYTES]))
 
 
 def open_shard(data: bytes, network: bytes, private_keys: Iterable[bytes]) -> Batch:

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.base.errors import MalformedError
 
 OVERHEAD_BYTES = 32 + 16  # The encapsulated key in front, and the authentication tag behind.
 

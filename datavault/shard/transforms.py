@@ -12,7 +12,7 @@ import numpy as np
 
 from peerloom.datavault.schema import Field
 from peerloom.datavault.schema.values import Array
-from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.base.errors import MalformedError
 
 PLAIN, XOR, SUBTRACT = 0, 1, 2  # Each row by itself, or against the row before.
 ROWS, PLANES, SERIES = 0, 4, 8  # Row by row; every value's first byte, then second; each byte of a row through time.

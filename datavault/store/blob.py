@@ -4,12 +4,12 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from peerloom.datavault.tokens import erasure_tag
-from peerloom.netflow.cid import cid_of
+from peerloom.netflow.base.cid import cid_of
 
 NO_TAG = bytes(32)
 
 
-class Kind(IntEnum):
+class BlobKind(IntEnum):
     """Shards are spread over the edges. Every edge holds every chunk, record, order and token."""
 
     SHARD = 1
@@ -21,11 +21,11 @@ class Kind(IntEnum):
 
 
 class Blob(NamedTuple):
-    kind: Kind
+    kind: BlobKind
     cid: bytes
     tag: bytes  # The erasure tag of a shard or token. For a record or order, the hash of what was signed.
     data: bytes
 
 
 def token_blob(token: bytes) -> Blob:
-    return Blob(Kind.TOKEN, cid_of(token), erasure_tag(token), token)
+    return Blob(BlobKind.TOKEN, cid_of(token), erasure_tag(token), token)

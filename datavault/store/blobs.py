@@ -13,11 +13,11 @@ from typing import BinaryIO, ClassVar, NamedTuple
 
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import Blob, Kind
-from peerloom.datavault.store.index import Index
+from peerloom.datavault.store.blob import Blob, BlobKind
+from peerloom.datavault.store.index import StoreIndex
 from peerloom.datavault.store.packs import HEADER_BYTES
-from peerloom.netflow.cid import cid_of, cid_text
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.cid import cid_of, cid_text
+from peerloom.netflow.base.seams import Seams
 
 _SELECT = """SELECT blobs.id, kind, cid, tag, blobs.size, name, offset
     FROM blobs CROSS JOIN packs ON packs.id = pack WHERE """
@@ -58,9 +58,9 @@ def _sum_packs(event: str, change: str) -> str:
         BEGIN UPDATE settings SET value = value + {change} WHERE name = 'pack_bytes'; END"""
 
 
-class BlobStore(Index):
+class BlobStore(StoreIndex):
     SCHEMA: ClassVar[Sequence[str]] = (
-        *Index.SCHEMA,
+        *StoreIndex.SCHEMA,
         "CREATE TABLE packs (id INTEGER PRIMARY KEY, name TEXT UNIQUE, size INT, live INT)",
         """CREATE TABLE blobs (id INTEGER PRIMARY KEY AUTOINCREMENT,
             kind INT, cid BLOB UNIQUE, tag BLOB, size INT, pack INT, offset INT)""",
@@ -109,7 +109,7 @@ class BlobStore(Index):
     def has(self, cid: bytes) -> bool:
         return self.value("SELECT 1 FROM blobs WHERE cid = ?", cid) is not None
 
-    def of_kind(self, kind: Kind) -> list[Stored]:
+    def of_kind(self, kind: BlobKind) -> list[Stored]:
         """Not for shards, which may be millions."""
         return self.select("kind > 1 AND kind = ? ORDER BY blobs.id", kind)
 
@@ -141,7 +141,7 @@ class BlobStore(Index):
             yield from [stored and self._checked(stored, *read[stored]) for stored in run]
 
     def _checked(self, stored: Stored, head: bytes, data: bytes) -> Blob | None:
-        blob = Blob(Kind(stored.kind), stored.cid, stored.tag, data)
+        blob = Blob(BlobKind(stored.kind), stored.cid, stored.tag, data)
         intact = cid_of(data) == stored.cid
         if intact and head == packs.header(stored.pack, blob):
             return blob

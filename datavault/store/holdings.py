@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import ClassVar
 
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.methods import Cursor, Entry, Page
-from peerloom.datavault.exchange.signed import Order, opened
-from peerloom.datavault.store.blob import Blob, Kind, token_blob
+from peerloom.datavault.exchange.methods import Cursor, JournalEntry, JournalPage
+from peerloom.datavault.exchange.signed import VaultOrder, opened
+from peerloom.datavault.store.blob import Blob, BlobKind, token_blob
 from peerloom.datavault.store.blobs import BlobStore
 from peerloom.datavault.store.index import LIST_MAX
 from peerloom.datavault.store.packs import PACK_BYTES
-from peerloom.netflow.migrations import Migration
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.migrations import Migration
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import decode
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.netflow.wire import decode
 
-_CONTENT = (Kind.SHARD, Kind.CHUNK)  # What tokens and orders can take away.
+_CONTENT = (BlobKind.SHARD, BlobKind.CHUNK)  # What tokens and orders can take away.
 
 
 class Holdings(BlobStore):
@@ -33,8 +33,8 @@ class Holdings(BlobStore):
     MIGRATIONS: ClassVar[Sequence[Migration]] = ("ALTER TABLE cursors ADD COLUMN nonce BLOB DEFAULT x''",)
     TAGGED: ClassVar[Sequence[str]] = ("blobs", "orders", "missing")  # The tables that can prove a token.
 
-    def __init__(self, folder: Path, trust: TrustStore, seams: Seams) -> None:
-        self.trust = trust
+    def __init__(self, folder: Path, trust_store: TrustStore, seams: Seams) -> None:
+        self.trust_store = trust_store
         self.kept_out = 0  # Blobs that `take` left out, since this object was made.
         self._facts: list[Blob] = []  # Indexed in this transaction, and not yet acted on.
         super().__init__(folder, seams)
@@ -56,7 +56,7 @@ class Holdings(BlobStore):
         return {cid for (cid,) in self.rows_among(query, cids, self._epoch())}
 
     def erased(self, tags: Sequence[bytes]) -> set[bytes]:
-        query = f"SELECT tag FROM blobs WHERE +kind = {Kind.TOKEN} AND tag IN (%s)"
+        query = f"SELECT tag FROM blobs WHERE +kind = {BlobKind.TOKEN} AND tag IN (%s)"
         return {tag for (tag,) in self.rows_among(query, tags)}
 
     def gone(self, blobs: Sequence[Blob]) -> set[bytes]:
@@ -69,7 +69,7 @@ class Holdings(BlobStore):
         queries = (f"SELECT tag FROM {table} WHERE tag IN (%s)" for table in self.TAGGED)
         return {tag for query in queries for (tag,) in self.rows_among(query, tags)}
 
-    def lacking(self, entries: Sequence[Entry]) -> list[Entry]:
+    def lacking(self, entries: Sequence[JournalEntry]) -> list[JournalEntry]:
         cids = [entry.cid for entry in entries]
         unwanted = self.among(cids) | self.ordered_out(cids)
         return [entry for entry in entries if entry.cid not in unwanted]
@@ -79,7 +79,7 @@ class Holdings(BlobStore):
         rows = self.rows("SELECT epoch, seq, nonce FROM cursors WHERE edge = ?", edge)
         return Cursor(*rows[0]) if rows else Cursor()
 
-    def hear(self, edge: bytes, page: Page) -> None:
+    def hear(self, edge: bytes, page: JournalPage) -> None:
         """Act on a page of an edge's journal, once the blobs that it lists have been fetched."""
         with self.writing():
             claims = list(map(token_blob, page.claims))
@@ -89,12 +89,12 @@ class Holdings(BlobStore):
             self._heard(edge, page, anew=page.after == 0 and self.cursor(edge) != Cursor(cursor.epoch))
             self.change("REPLACE INTO cursors VALUES (?, ?, ?, ?)", edge, cursor.epoch, cursor.seq, cursor.nonce)
 
-    def _heard(self, edge: bytes, page: Page, anew: bool) -> None:
+    def _heard(self, edge: bytes, page: JournalPage, anew: bool) -> None:
         """`anew` says that this is the start of a journal, so all that was known of that edge is void."""
 
     def _epoch(self) -> int:
         """Orders from before this release epoch have no force."""
-        return self.trust.trust.release_epoch
+        return self.trust_store.current.release_epoch
 
     def _added(self, blobs: Sequence[Blob], first_id: int) -> None:
         self._facts += [blob for blob in blobs if blob.kind not in _CONTENT]
@@ -113,17 +113,17 @@ class Holdings(BlobStore):
             facts, self._facts = self._facts, []
             ordered: list[bytes] = []
             for blob in facts:
-                if blob.kind == Kind.ORDER:
+                if blob.kind == BlobKind.ORDER:
                     ordered += self._note_order(blob)
-                elif blob.kind == Kind.RECORD:
+                elif blob.kind == BlobKind.RECORD:
                     self._keep_newest_signature(blob)
                 self._learn(blob)
-            self._erase([blob.tag for blob in facts if blob.kind == Kind.TOKEN])
+            self._erase([blob.tag for blob in facts if blob.kind == BlobKind.TOKEN])
             self._obey(list(dict.fromkeys(ordered)))
 
     def _note_order(self, blob: Blob) -> list[bytes]:
         signed = opened(blob.data)
-        order = decode(signed.body, Order)
+        order = decode(signed.body, VaultOrder)
         self.sql.executemany(
             """INSERT INTO orders VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE
             SET epoch = ?3, number = ?4, action = ?5 WHERE (?3, ?4) > (epoch, number)""",
@@ -131,7 +131,7 @@ class Holdings(BlobStore):
         )
         if signed.epoch > (self.setting("order_epoch") or 0):  # The studio has begun to restate its orders.
             self.set_setting("order_epoch", signed.epoch)
-            for stored in self.of_kind(Kind.ORDER):
+            for stored in self.of_kind(BlobKind.ORDER):
                 if (older := self.load(stored)) and opened(older.data).epoch < signed.epoch:
                     self.remove([stored])
         return [cid for cid, _ in order.blobs]
@@ -146,8 +146,8 @@ class Holdings(BlobStore):
         """Called for each new record, order, token and note, before tokens and orders are carried out."""
 
     def _erase(self, tags: Sequence[bytes]) -> None:
-        self.remove(self.select_among(f"+kind = {Kind.SHARD} AND tag IN (%s)", tags))
-        self.rows_among(f"DELETE FROM missing WHERE kind = {Kind.SHARD} AND tag IN (%s)", tags)
+        self.remove(self.select_among(f"+kind = {BlobKind.SHARD} AND tag IN (%s)", tags))
+        self.rows_among(f"DELETE FROM missing WHERE kind = {BlobKind.SHARD} AND tag IN (%s)", tags)
 
     def _obey(self, cids: Sequence[bytes]) -> None:
         self._discard_content(sorted(self.ordered_out(cids)))

@@ -14,9 +14,9 @@ from typing import Any, ClassVar
 
 from filelock import FileLock
 
-from peerloom.netflow.disk import Disk, is_damage
-from peerloom.netflow.errors import PeerloomError
-from peerloom.netflow.migrations import Migration, migrate
+from peerloom.netflow.base.disk import Disk, is_damage
+from peerloom.netflow.base.errors import PeerloomError
+from peerloom.netflow.base.migrations import Migration, migrate
 
 LIST_MAX = 1000  # Values in one statement's list.
 _CACHE_KIB = 16 * 2**10  # CIDs and tags are random, so each blob touches pages of its own.
@@ -28,7 +28,7 @@ class StorageError(PeerloomError):
     """This machine's disk is full or failing. Nothing of the failed change was kept."""
 
 
-class Index:
+class StoreIndex:
     SCHEMA: ClassVar[Sequence[str]] = ("CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID",)
     MIGRATIONS: ClassVar[Sequence[Migration]] = ()  # Those after SCHEMA, which is format 1.
 

@@ -15,10 +15,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from peerloom.datavault.store.blob import Blob, Kind
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import MalformedError
-from peerloom.netflow.wire import check_format
+from peerloom.datavault.store.blob import Blob, BlobKind
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.netflow.base.wire import check_format
 
 PACK_FORMAT = 1
 PACK_BYTES = 32 * 2**20  # A pack is closed once it has this many. Compaction rewrites one at a time.
@@ -55,11 +55,11 @@ def parse(name: str, content: bytes | mmap.mmap, start: int = 0) -> Iterator[Fou
         if content[start + _FIELDS.size : body] == _checksum(name, fields):
             _, version, kind, size, cid, tag = _FIELDS.unpack(fields)
             check_format(f"the pack {name}", version, PACK_FORMAT)
-            if kind not in list(Kind):
+            if kind not in list(BlobKind):
                 raise MalformedError(f"the pack {name} holds a blob of kind {kind}, which this release does not know")
             data = content[body : body + size]
             if cid_of(data) == cid:
-                yield Found(start, Blob(Kind(kind), cid, tag, data))
+                yield Found(start, Blob(BlobKind(kind), cid, tag, data))
                 start = body + size
                 continue
         start += 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import trio
 
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.puller import Puller
+from peerloom.datavault.exchange.journal_reader import JournalReader
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store.blobs import size_of
 from peerloom.datavault.store.holdings import Holdings
@@ -30,49 +30,49 @@ class CheckReport:
         return not self.lost
 
 
-def _read_after(holdings: Holdings, last_id: int) -> tuple[int, int, int]:
+def _read_after(store: Holdings, last_id: int) -> tuple[int, int, int]:
     """Verify the next few blobs. Returns the last one's id, their count and their size."""
-    found = holdings.select("blobs.id > ? ORDER BY blobs.id LIMIT 256", last_id)
+    found = store.select("blobs.id > ? ORDER BY blobs.id LIMIT 256", last_id)
     step = next(batches(found, size_of, size=_STEP_BYTES), [])
-    list(holdings.load_each(step))
+    list(store.load_each(step))
     return (step[-1].id if step else 0), len(step), sum(stored.size for stored in step)
 
 
-async def scrub(holdings: Holdings) -> None:
+async def scrub(store: Holdings) -> None:
     """One paced pass, which a restart resumes."""
-    offload = holdings.seams.offload
+    offload = store.seams.offload
     await trio.sleep(_REST_S)
-    last_id = await offload(holdings.setting, "scrubbed") or 0
+    last_id = await offload(store.setting, "scrubbed") or 0
     while True:
-        last_id, count, size = await offload(_read_after, holdings, last_id)
-        await offload(holdings.set_setting, "scrubbed", last_id)
+        last_id, count, size = await offload(_read_after, store, last_id)
+        await offload(store.set_setting, "scrubbed", last_id)
         if not count:
             return
-        await trio.sleep((size + count * _SEEK_BYTES) / (policy_of(holdings.trust.trust).scrub_mb_per_s * 1e6))
+        await trio.sleep((size + count * _SEEK_BYTES) / (policy_of(store.trust_store.current).scrub_mb_per_s * 1e6))
 
 
-async def tidy(holdings: Holdings, puller: Puller, waste: float = 0.25) -> None:
+async def tidy(store: Holdings, journal_reader: JournalReader, waste: float = 0.25) -> None:
     """Wait a little, then fetch what is missing and reclaim the room of what was removed."""
     await trio.sleep(_MEND_S)
-    while await holdings.seams.offload(holdings.compact, waste):
+    while await store.seams.offload(store.compact, waste):
         pass
-    await puller.mend()
+    await journal_reader.mend()
 
 
-async def check(holdings: Holdings, puller: Puller) -> CheckReport:
+async def check(store: Holdings, journal_reader: JournalReader) -> CheckReport:
     """Verify the index and every blob, and mend from the edges."""
-    offload = holdings.seams.offload
-    await offload(holdings.check_index)
-    await offload(holdings.refresh_totals)
-    report = CheckReport(damaged=holdings.totals.damaged - holdings.damage_found, index_rebuilt=holdings.rebuilds > 0)
+    offload = store.seams.offload
+    await offload(store.check_index)
+    await offload(store.refresh_totals)
+    report = CheckReport(damaged=store.totals.damaged - store.damage_found, index_rebuilt=store.rebuilds > 0)
     last_id, count = 0, 1
     while count:
-        last_id, count, size = await offload(_read_after, holdings, last_id)
+        last_id, count, size = await offload(_read_after, store, last_id)
         report.blobs += count
         report.bytes += size
-    report.damaged += holdings.damage_found
-    await puller.mend()
-    await offload(holdings.refresh_totals)
-    report.lost = holdings.totals.damaged
+    report.damaged += store.damage_found
+    await journal_reader.mend()
+    await offload(store.refresh_totals)
+    report.lost = store.totals.damaged
     report.mended = max(0, report.damaged - report.lost)
     return report

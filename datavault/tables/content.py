@@ -18,9 +18,9 @@ import xxhash
 
 from peerloom.datavault.schema import Stream
 from peerloom.datavault.tables.formats import read_rows
-from peerloom.datavault.tables.rows import Block, Dialect
+from peerloom.datavault.tables.rows import Dialect, RowBlock
 from peerloom.datavault.tables.text_files import LINE_LENGTH_MAX
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 
 
 def file_digest(path: Path) -> bytes:
@@ -51,7 +51,7 @@ def content_digests(path: Path, format: str, stream: Stream, sizes: Collection[i
     hashes: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)  # By column, so blocks may be of any length.
     wanted, digests, size = sorted(sizes, reverse=True), {}, 0
 
-    def add(block: Block) -> None:
+    def add(block: RowBlock) -> None:
         for name, column in block.columns.items():
             if name == "_episode" or not name.startswith("_"):  # An export's other keys tell nothing more.
                 hashes[name].update(_bytes_of(column))
@@ -69,15 +69,19 @@ def content_digests(path: Path, format: str, stream: Stream, sizes: Collection[i
     return size, digests | {size: digest()}
 
 
-def _blocks(path: Path, format: str, stream: Stream) -> Iterator[Block]:
+def _blocks(path: Path, format: str, stream: Stream) -> Iterator[RowBlock]:
     if format not in ("csv", "jsonl"):
         for part in read_rows(path, format, stream, Dialect(), lambda share: None):
-            yield part if isinstance(part, Block) else Block(part[:1], {key: [each] for key, each in part[1].items()})
+            yield (
+                part
+                if isinstance(part, RowBlock)
+                else RowBlock(part[:1], {key: [each] for key, each in part[1].items()})
+            )
         return
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         try:
             while data := file.read(2**20):
-                yield Block(range(len(data)), {"text": data})
+                yield RowBlock(range(len(data)), {"text": data})
         except (gzip.BadGzipFile, EOFError, zlib.error):
             return  # Whoever reads the rows names the line.
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import h5py
 
-from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, Block, Progress
-from peerloom.netflow.errors import UsageError
+from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, Progress, RowBlock
+from peerloom.netflow.base.errors import UsageError
 
 _READ_BYTES = 8 * 2**20
 
 
-def read_d4rl(path: Path, progress: Progress) -> Iterator[Block]:
+def read_d4rl(path: Path, progress: Progress) -> Iterator[RowBlock]:
     try:
         with h5py.File(path, "r") as file:
             names: list[str] = []
@@ -36,7 +36,7 @@ def read_d4rl(path: Path, progress: Progress) -> Iterator[Block]:
                 for name in columns.keys() & {"rewards", "terminals", "timeouts"}:
                     if columns[name].shape[1:] == (1,):
                         columns[name] = columns[name][:, 0]
-                yield Block(range(start + 1, stop + 1), columns)
+                yield RowBlock(range(start + 1, stop + 1), columns)
                 progress(stop / steps)
     except (OSError, KeyError, TypeError, RuntimeError) as error:
         raise UsageError(f"{path} is not a whole HDF5 file: {error}") from None

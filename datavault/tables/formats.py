@@ -16,10 +16,10 @@ from peerloom.datavault.tables.delimited.reading import read_csv
 from peerloom.datavault.tables.delimited.writing import write_csv
 from peerloom.datavault.tables.jsonl import read_jsonl, write_jsonl
 from peerloom.datavault.tables.nesting import flattened
-from peerloom.datavault.tables.rows import Block, Dialect, Progress, Row
+from peerloom.datavault.tables.rows import Dialect, Progress, Row, RowBlock
 from peerloom.datavault.tables.text_files import read_lines
-from peerloom.netflow.disk import sync_descriptor
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.disk import sync_descriptor
+from peerloom.netflow.base.errors import UsageError
 
 _SUFFIXES = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet",
@@ -45,7 +45,7 @@ def format_of(path: Path) -> str:
 
 def read_rows(
     path: Path, format: str, stream: Stream | None, dialect: Dialect, progress: Progress
-) -> Iterator[Row | Block]:
+) -> Iterator[Row | RowBlock]:
     """Raises RowError for a fault that has a place, and UsageError for others.
 
     With no stream, as for a sample to draft one from, a CSV cell is whatever it looks like.

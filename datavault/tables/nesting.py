@@ -11,7 +11,7 @@ import numpy as np
 
 from peerloom.datavault.schema import FieldError, Stream
 from peerloom.datavault.tables.jsonl import parse_json
-from peerloom.datavault.tables.rows import Block, Row, RowError, standard_name
+from peerloom.datavault.tables.rows import Row, RowBlock, RowError, standard_name
 
 _NAME_LENGTH_MAX = 64  # No field has a longer name, so nothing deeper is taken apart.
 
@@ -23,10 +23,10 @@ def stems_of(stream: Stream | None) -> set[str]:
     return set(map(standard_name, stems)) - set(map(standard_name, names))
 
 
-def flattened(parts: Iterable[Row | Block], stream: Stream | None) -> Iterator[Row | Block]:
+def flattened(parts: Iterable[Row | RowBlock], stream: Stream | None) -> Iterator[Row | RowBlock]:
     stems = stems_of(stream)
     for part in parts:
-        if not isinstance(part, Block):
+        if not isinstance(part, RowBlock):
             yield _flat_row(*part, stems) if stems or dict in map(type, part[1].values()) else part
         elif any(_nests(key, column, stems) for key, column in part.columns.items()):
             yield from (_flat_row(*row, stems) for row in part.rows())

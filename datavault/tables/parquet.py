@@ -14,8 +14,8 @@ from peerloom.datavault.batch import Batch, concatenate
 from peerloom.datavault.schema import Field, Stream, readable
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, small_parts
-from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, CONTEXT_KEYS, ENDING_KEYS, JSON_KEYS, Block, Progress
-from peerloom.netflow.errors import UsageError
+from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, CONTEXT_KEYS, ENDING_KEYS, JSON_KEYS, Progress, RowBlock
+from peerloom.netflow.base.errors import UsageError
 
 _GROUP_BYTES = 4 * 2**20  # Writing a list takes some twenty bytes of memory for each value.
 _GROUP_ROWS = 2**16
@@ -109,7 +109,7 @@ def _block_rows(metadata: Any, stream: Stream | None) -> int:
     return max(1, min(BLOCK_ROWS_MAX, _GROUP_BYTES // width))
 
 
-def read_parquet(path: Path, stream: Stream | None, progress: Progress) -> Iterator[Block]:
+def read_parquet(path: Path, stream: Stream | None, progress: Progress) -> Iterator[RowBlock]:
     count = 0
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
@@ -121,7 +121,7 @@ def read_parquet(path: Path, stream: Stream | None, progress: Progress) -> Itera
                     if times > 1:
                         raise UsageError(f"{path} has two columns named {name!r}")
                 columns = {name: values_of(array) for name, array in leaves}
-                yield Block(range(count + 1, count + 1 + len(batch)), columns)
+                yield RowBlock(range(count + 1, count + 1 + len(batch)), columns)
                 count += len(batch)
                 progress(count / file.metadata.num_rows)
     except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 
 Row = tuple[int, dict[str, Any]]  # Its line or row number, from 1, and its values by column.
 Progress = Callable[[float], None]  # Told what share of a file has been read.
@@ -26,14 +26,14 @@ _SYNONYMS = {"observations": "observation", "obs": "observation", "actions": "ac
 _SYNONYM = re.compile(rf"^({'|'.join(map(re.escape, _SYNONYMS))})(?=$|[./\[]|_?\d+$)")
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Consecutive rows that have the same keys. A column is a list or an array."""
 
     numbers: Sequence[int]
     columns: dict[str, Any]
 
-    def slice(self, start: int, stop: int) -> "Block":
-        return Block(self.numbers[start:stop], {key: column[start:stop] for key, column in self.columns.items()})
+    def slice(self, start: int, stop: int) -> "RowBlock":
+        return RowBlock(self.numbers[start:stop], {key: column[start:stop] for key, column in self.columns.items()})
 
     def rows(self) -> Iterator[Row]:
         columns = [as_list(column) if getattr(column, "ndim", 1) == 1 else column for column in self.columns.values()]
@@ -45,9 +45,9 @@ def as_list(column: Any) -> list[Any]:
     return column if isinstance(column, list) else column.tolist()
 
 
-def each_row(parts: Iterable[Row | Block]) -> Iterator[Row]:
+def each_row(parts: Iterable[Row | RowBlock]) -> Iterator[Row]:
     for part in parts:
-        yield from part.rows() if isinstance(part, Block) else [part]
+        yield from part.rows() if isinstance(part, RowBlock) else [part]
 
 
 @dataclass(frozen=True)

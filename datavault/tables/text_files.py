@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from peerloom.datavault.tables.rows import Progress, RowError
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 
 LINE_LENGTH_MAX = 64 * 2**20  # The largest sample and its final observation, as text.
 

@@ -1,6 +1,6 @@
 """Play the dungeon while a ghost learns from you.
 
-    peerloom up simnet/dungeon/peerloom.toml --home dev
+    peerloom up simnet/demo/dungeon/peerloom.toml --home dev
     python examples/pygame/ghost.py dev/network.json
 
 Fetch the key, then reach the door. The ghost plays the same map beside you, with the newest model.
@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pygame
 
 from peerloom.node import MicroNode
-from peerloom.simnet.dungeon import MODEL, STREAM, Dungeon, Move, Tile, random_policy
-from peerloom.simnet.dungeon.game import SIGHT, STRIDE
+from peerloom.simnet.demo.dungeon import MODEL, STREAM, Dungeon, Move, Tile, random_policy
+from peerloom.simnet.demo.dungeon.game import SIGHT, STRIDE
 
 CELL, MARGIN = 36, 20
 BOARD = 11 * CELL

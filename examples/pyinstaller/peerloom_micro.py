@@ -6,10 +6,13 @@ peerloom-micro sidecar DIR                         # how a frozen Python game's 
 
 import sys
 
-from peerloom.node.cli import main, run  # noqa: F401  (PyInstaller cannot see that `main` loads `run`.)
+from peerloom.node.cli import (
+    main,
+    run,  # noqa: F401  (PyInstaller cannot see that `main` loads `run`.)
+)
 
 if sys.argv[1:2] == ["sidecar"]:
-    from peerloom.node.device import sidecar
+    from peerloom.node.sidecar import process as sidecar
 
     sidecar.main(sys.argv[2])
 sys.argv[1:1] = ["run", "--role", "micro"]

@@ -2,7 +2,7 @@
 
 from common import open_node, trained
 
-from peerloom.simnet.dungeon import Dungeon, Player, play, win_rate
+from peerloom.simnet.demo.dungeon import Dungeon, Player, play, win_rate
 
 GAMES = 4000
 

@@ -4,7 +4,7 @@ import ipaddress
 import re
 from typing import NamedTuple
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 
 _MULTIADDR = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([0-9]{1,5})/?")
 _HOST_PORT = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:/\[\]]+)):([0-9]{1,5})")

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import trio
 
-from peerloom.netflow.errors import PeerloomError, UnreachableError
-from peerloom.netflow.hardening.noise import Channel, Handshaker
-from peerloom.netflow.hardening.upgrade import upgrade
+from peerloom.netflow.base.errors import PeerloomError, UnreachableError
 from peerloom.netflow.links.address import parse_address
-from peerloom.netflow.links.line import Bandwidth, Line
+from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
+from peerloom.netflow.links.libp2p.noise import Handshaker, NoiseSession
+from peerloom.netflow.links.libp2p.upgrade import upgrade
 from peerloom.netflow.links.transport import Transport
 
 CONNECT_S = 5.0  # Long enough for two lost SYNs.
@@ -17,8 +17,8 @@ _NEXT_ADDRESS_S = 0.5  # The head start of each address over the next, unless it
 
 async def dial(
     transport: Transport, handshaker: Handshaker, bandwidth: Bandwidth, key: bytes, addresses: Sequence[str]
-) -> Channel:
-    won: list[Channel] = []
+) -> NoiseSession:
+    won: list[NoiseSession] = []
     failures: list[str] = []
 
     async def attempt(address: str, failed: trio.Event) -> None:
@@ -26,7 +26,7 @@ async def dial(
         try:
             with trio.fail_after(CONNECT_S):
                 socket = await transport.dial(parse_address(address))
-            channel = await upgrade(Line(socket, bandwidth), handshaker, key)
+            channel = await upgrade(BufferedSocket(socket, bandwidth), handshaker, key)
             if not won:
                 won.append(channel)
                 socket = None

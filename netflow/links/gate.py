@@ -8,9 +8,9 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from peerloom.netflow.limits import Limits
+from peerloom.netflow.base.limits import Limits
+from peerloom.netflow.base.rate_limits import TokenBucket
 from peerloom.netflow.links.address import source_of
-from peerloom.netflow.rationing import TokenBucket
 
 LOOPBACK = "loopback"
 TURN_S = 10.0
@@ -19,22 +19,22 @@ _SOURCES_SWEEP = 1024
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class Reservation:
     source: str
     amount: int
     since: float
     evict: Callable[[], None]
 
 
-class Shares:
+class FairShareLimit:
     def __init__(self, total_max: int, source_max: int) -> None:
         self.total = 0
         self._total_max = total_max
         self._source_max = source_max
-        self._claims: dict[str, dict[Claim, None]] = {}  # Oldest first.
+        self._claims: dict[str, dict[Reservation, None]] = {}  # Oldest first.
         self._held: dict[str, int] = {}
 
-    def claim(self, source: str, amount: int, now: float, evict: Callable[[], None]) -> Claim | None:
+    def claim(self, source: str, amount: int, now: float, evict: Callable[[], None]) -> Reservation | None:
         """Take `amount`, or return None. `evict` is called if it is later taken back."""
         source_max = self._total_max if source == LOOPBACK else min(self._source_max, self._total_max)
         amount = min(amount, source_max)
@@ -48,13 +48,13 @@ class Shares:
                 return None
             self.release(oldest)
             oldest.evict()
-        claim = Claim(source, amount, now, evict)
+        claim = Reservation(source, amount, now, evict)
         self._claims.setdefault(source, {})[claim] = None
         self._held[source] = own
         self.total += amount
         return claim
 
-    def release(self, claim: Claim | None) -> None:
+    def release(self, claim: Reservation | None) -> None:
         """A claim that is no longer held is ignored."""
         if claim is None or claim not in self._claims.get(claim.source, ()):
             return
@@ -83,7 +83,7 @@ class SourceBuckets:
         return self._buckets[source]
 
 
-class Rate:
+class RateLimiter:
     """One connection's share of something that its source also has a share of.
 
     A connection that keeps to an even split of its source's rate never waits for what its neighbours have spent.
@@ -101,10 +101,10 @@ class Rate:
         return max(min(shared_s, self._split.borrow(amount, now)), self._own.borrow(amount, now))
 
 
-class Gate:
+class ConnectionGate:
     def __init__(self, limits: Limits, secret: bytes) -> None:
-        self.connections = Shares(limits.connections_max, limits.source_connections_max)
-        self.held_bytes = Shares(limits.held_bytes_max, limits.source_held_bytes_max)
+        self.connections = FairShareLimit(limits.connections_max, limits.source_connections_max)
+        self.held_bytes = FairShareLimit(limits.held_bytes_max, limits.source_held_bytes_max)
         self._limits = limits
         self._connects = SourceBuckets(limits.source_connects_per_s, limits.source_connections_max)
         self._requests = SourceBuckets(limits.source_requests_per_s, 2 * limits.source_requests_per_s)
@@ -119,11 +119,13 @@ class Gate:
     def may_connect(self, source: str, now: float) -> bool:
         return source == LOOPBACK or self._connects.of(source, now).take(1, now)
 
-    def request_rate(self, source: str) -> Rate:
-        return Rate(self._limits.connection_requests_per_s, source, self._requests, self._limits.source_connections_max)
+    def request_rate(self, source: str) -> RateLimiter:
+        return RateLimiter(
+            self._limits.connection_requests_per_s, source, self._requests, self._limits.source_connections_max
+        )
 
-    def chore_rate(self, source: str) -> Rate:
+    def chore_rate(self, source: str) -> RateLimiter:
         """For small frames of any kind, which need not belong to a request."""
-        return Rate(
+        return RateLimiter(
             _CHORES * self._limits.connection_requests_per_s, source, self._chores, self._limits.source_connections_max
         )

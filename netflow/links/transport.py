@@ -11,7 +11,7 @@ from typing import Protocol
 import psutil
 import trio
 
-from peerloom.netflow.errors import first_cause
+from peerloom.netflow.base.errors import first_cause
 from peerloom.netflow.links.address import Address
 
 _FAMILIES = {"ip4": socket.AF_INET, "dns4": socket.AF_INET, "ip6": socket.AF_INET6, "dns6": socket.AF_INET6}

@@ -9,19 +9,19 @@ from typing import Any
 
 import trio
 
+from peerloom.netflow.base.errors import MalformedError, PeerloomError, UsageError
+from peerloom.netflow.base.rate_limits import Backoff, TokenBucket
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Member
-from peerloom.netflow.errors import MalformedError, PeerloomError, UsageError
-from peerloom.netflow.hardening.pubsub import Pubsub
-from peerloom.netflow.hardening.router import PROTOCOL
-from peerloom.netflow.hardening.stream import Stream
-from peerloom.netflow.links.line import pay
-from peerloom.netflow.links.link import Link
-from peerloom.netflow.links.switchboard import Switchboard
+from peerloom.netflow.links.buffered_socket import pay
+from peerloom.netflow.links.connection import Connection
+from peerloom.netflow.links.libp2p.pubsub import Pubsub
+from peerloom.netflow.links.libp2p.router import PROTOCOL
+from peerloom.netflow.links.libp2p.stream import YamuxStream
+from peerloom.netflow.links.manager import ConnectionManager
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, EventT, Topic
-from peerloom.netflow.rationing import Backoff, TokenBucket
-from peerloom.netflow.seams import Seams
 from peerloom.netflow.signing import SigningKey
-from peerloom.netflow.wire import decode, encode
 
 logger = logging.getLogger(__name__)
 
@@ -43,16 +43,16 @@ class _Subscription:
 
 
 class Gossip:
-    def __init__(self, key: SigningKey, board: Switchboard, seams: Seams) -> None:
-        self.pubsub = Pubsub(key, seams, board.counters, self._admit)
-        self._board = board
+    def __init__(self, key: SigningKey, manager: ConnectionManager, seams: Seams) -> None:
+        self.pubsub = Pubsub(key, seams, manager.counters, self._admit)
+        self._manager = manager
         self._rng = seams.rng
         self._subscriptions: dict[str, _Subscription] = {}
         self._pace = TokenBucket(_MESSAGES_PER_S, _BURST)
         self._authors: dict[bytes, TokenBucket] = {}
-        self._senders: dict[bytes, tuple[Link | None, trio.CancelScope]] = {}
-        board.protocols[PROTOCOL] = self._receive
-        board.on_change.append(self._on_change)
+        self._senders: dict[bytes, tuple[Connection | None, trio.CancelScope]] = {}
+        manager.protocols[PROTOCOL] = self._receive
+        manager.on_change.append(self._on_change)
 
     def subscribe(self, topic: Topic[EventT], handler: Callable[[bytes, EventT], Awaitable[None]]) -> None:
         self._subscriptions.setdefault(topic.name, _Subscription(topic)).handlers.append(handler)
@@ -69,14 +69,14 @@ class Gossip:
     def _on_change(self, key: bytes) -> None:
         if key not in self._senders:
             self._senders[key] = None, trio.CancelScope()
-            self._board.nursery.start_soon(self._send, key)
-        elif self._senders[key][0] is not self._board.best_link(key):
+            self._manager.nursery.start_soon(self._send, key)
+        elif self._senders[key][0] is not self._manager.best_link(key):
             self._senders[key][1].cancel()
 
     async def _send(self, key: bytes) -> None:
         """Keep one stream open to a member, on its best connection."""
         backoff = Backoff(0.5, 30.0)
-        while (link := self._board.best_link(key)) is not None and _gossips(link.caller.member):
+        while (link := self._manager.best_link(key)) is not None and _gossips(link.caller.member):
             with trio.CancelScope() as scope:
                 self._senders[key] = link, scope
                 stream = link.muxer.open()
@@ -88,34 +88,34 @@ class Gossip:
                 await trio.sleep(backoff.delay_s(self._rng))
         del self._senders[key]
 
-    async def _receive(self, link: Link, stream: Stream) -> None:
+    async def _receive(self, link: Connection, stream: YamuxStream) -> None:
         if link.voucher is None and _gossips(link.caller.member):
             await self.pubsub.receive_from(link.key, stream)
         else:
-            self._board.counters["gossip_forbidden"] += 1
+            self._manager.counters["gossip_forbidden"] += 1
             stream.end()
 
     def _admit(self, author: bytes, topic: str, data: bytes) -> bool:
         """The neighbour is not blamed for what an author signed: its charter may be older or newer than ours."""
-        if not _gossips(self._board.trust.trust.member(author)):
-            self._board.counters["gossip_unknown_author"] += 1
+        if not _gossips(self._manager.trust_store.current.member(author)):
+            self._manager.counters["gossip_unknown_author"] += 1
             return False
         ration = self._authors.setdefault(author, TokenBucket(2 * _MESSAGES_PER_S, 4 * _BURST))
         if not ration.take(1, trio.current_time()):
-            self._board.counters["gossip_too_fast"] += 1
+            self._manager.counters["gossip_too_fast"] += 1
             return False
         subscription = self._subscriptions[topic]
         try:
             subscription.inbox.append((author, decode(data, subscription.topic.message)))
         except MalformedError:
-            self._board.penalize(author, "gossip_malformed")
+            self._manager.penalize(author, "gossip_malformed")
             return False
         if len(subscription.inbox) > _INBOX_MAX:
             subscription.inbox.popleft()
-            self._board.counters["gossip_inbox_full"] += 1
+            self._manager.counters["gossip_inbox_full"] += 1
         if not subscription.is_draining:
             subscription.is_draining = True
-            self._board.nursery.start_soon(self._drain, subscription)
+            self._manager.nursery.start_soon(self._drain, subscription)
         return True
 
     async def _drain(self, subscription: _Subscription) -> None:
@@ -126,9 +126,9 @@ class Gossip:
                 try:
                     await handler(author, message)
                 except* PeerloomError as errors:
-                    self._board.counters["gossip_refused"] += 1
+                    self._manager.counters["gossip_refused"] += 1
                     logger.debug("a message on %s was refused: %s", subscription.topic.name, errors.exceptions[0])
                 except* Exception:
-                    self._board.counters["handler_crashed"] += 1
+                    self._manager.counters["handler_crashed"] += 1
                     logger.exception("the handler of %s failed", subscription.topic.name)
         subscription.is_draining = False

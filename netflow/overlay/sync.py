@@ -10,15 +10,15 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from peerloom.netflow.base.errors import MalformedError, RefusedError, UntrustedError
+from peerloom.netflow.base.wire import Bytes32, Count, Message, decode, encode
 from peerloom.netflow.charter import MEMBERS_MAX, Bundle, Trust
-from peerloom.netflow.errors import MalformedError, RefusedError, UntrustedError
-from peerloom.netflow.links.link import Link
-from peerloom.netflow.links.switchboard import Switchboard
+from peerloom.netflow.links.connection import Connection
+from peerloom.netflow.links.manager import ConnectionManager
 from peerloom.netflow.methods import Caller, Method
-from peerloom.netflow.overlay.directory import Directory
+from peerloom.netflow.overlay.address_book import AddressBook
 from peerloom.netflow.rpc import client
 from peerloom.netflow.signing import SigningKey, unverified_payload, verify
-from peerloom.netflow.wire import Bytes32, Count, Message, decode, encode
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Voucher(Message):
     holder: Bytes32
 
 
-class State(Message):
+class SyncState(Message):
     network: Bytes32
     root_number: Count = 0
     charter_number: Count = 0
@@ -46,39 +46,45 @@ class State(Message):
         return self.root_number, self.charter_number
 
 
-SYNC = Method("net.sync", State, State, request_bytes_max=2**22, answer_bytes_max=2**22, timeout_s=10)
+SYNC = Method("net.sync", SyncState, SyncState, request_bytes_max=2**22, answer_bytes_max=2**22, timeout_s=10)
 
 
-class Sync:
+class CharterSync:
     def __init__(
-        self, board: Switchboard, directory: Directory, vouch: SigningKey | None, on_records: Callable[[], None]
+        self,
+        manager: ConnectionManager,
+        directory: AddressBook,
+        vouch: SigningKey | None,
+        on_records: Callable[[], None],
     ) -> None:
-        self._board = board
+        self._manager = manager
         self._directory = directory
         self._on_records = on_records
         self._voucher = b""
         if vouch is not None:
-            self._voucher = vouch.sign(_VOUCHER, board.trust.trust.network, encode(Voucher(vouch.public, board.key)))
+            self._voucher = vouch.sign(
+                _VOUCHER, manager.trust_store.current.network, encode(Voucher(vouch.public, manager.key))
+            )
 
-    async def run_with(self, link: Link) -> None:
-        edges_only = not self._board.is_member
+    async def run_with(self, link: Connection) -> None:
+        edges_only = not self._manager.is_member
         theirs = await client.call(link, SYNC, self._state(None, edges_only))
         self._adopt(link.key, theirs)
         push = self._state(theirs, edges_only)
         if push.bundle is not None or (push.records and not edges_only):
             self._adopt(link.key, await client.call(link, SYNC, push))
 
-    async def read_charter(self, link: Link) -> Trust:
+    async def read_charter(self, link: Connection) -> Trust:
         """The other end's charter, even if it has the same number as ours."""
-        network = self._board.trust.trust.network
-        theirs = await client.call(link, SYNC, State(network, digest=self._directory.digest(edges_only=True)))
+        network = self._manager.trust_store.current.network
+        theirs = await client.call(link, SYNC, SyncState(network, digest=self._directory.digest(edges_only=True)))
         if theirs.bundle is None:
             raise MalformedError("the peer did not show its charter")
         self._adopt(link.key, theirs)  # Refuses one that is forged, or of another network.
         return Trust.verified(theirs.bundle)
 
-    async def answer(self, caller: Caller, theirs: State) -> State:
-        trust = self._board.trust.trust
+    async def answer(self, caller: Caller, theirs: SyncState) -> SyncState:
+        trust = self._manager.trust_store.current
         if theirs.network != trust.network:
             raise RefusedError("wrong_network", "this peer belongs to another network")
         self._adopt(caller.key, theirs)
@@ -86,12 +92,12 @@ class Sync:
             self._accept_voucher(caller.key, theirs.voucher)
         return self._state(theirs, edges_only=not self._is_member(caller.key), with_voucher=False)
 
-    def _state(self, theirs: State | None, edges_only: bool, with_voucher: bool = True) -> State:
+    def _state(self, theirs: SyncState | None, edges_only: bool, with_voucher: bool = True) -> SyncState:
         """Our state, and whatever a peer in state `theirs` lacks."""
-        trust = self._board.trust.trust
+        trust = self._manager.trust_store.current
         digest = self._directory.digest(edges_only=edges_only)
         lacks_records = theirs is not None and theirs.digest != digest
-        return State(
+        return SyncState(
             trust.network,
             *trust.order,
             digest,
@@ -100,32 +106,32 @@ class Sync:
             self._voucher if with_voucher else b"",
         )
 
-    def _adopt(self, key: bytes, theirs: State) -> None:
+    def _adopt(self, key: bytes, theirs: SyncState) -> None:
         try:
             if theirs.bundle is not None:
-                self._board.trust.offer(theirs.bundle, must_save=False)
+                self._manager.trust_store.offer(theirs.bundle, must_save=False)
             if self._is_member(key) and self._directory.offer(theirs.records):
                 self._on_records()
         except (MalformedError, UntrustedError):
-            self._board.penalize(key, "sync_forged")
+            self._manager.penalize(key, "sync_forged")
             raise
         except Exception:
-            self._board.counters["handler_crashed"] += 1
+            self._manager.counters["handler_crashed"] += 1
             logger.exception("a listener failed on a new charter")
 
     def _is_member(self, key: bytes) -> bool:
-        return any(link.caller.member for link in self._board.links.get(key, ()))
+        return any(link.caller.member for link in self._manager.links.get(key, ()))
 
     def _accept_voucher(self, key: bytes, envelope: bytes) -> None:
         try:
             voucher = decode(unverified_payload(envelope), Voucher)
-            verify(voucher.member, _VOUCHER, self._board.trust.trust.network, envelope)
+            verify(voucher.member, _VOUCHER, self._manager.trust_store.current.network, envelope)
             if voucher.holder != key:
                 raise UntrustedError("the voucher is for another peer")
         except (MalformedError, UntrustedError):
-            self._board.penalize(key, "voucher_forged")
+            self._manager.penalize(key, "voucher_forged")
             raise
-        for link in self._board.links.get(key, ()):
+        for link in self._manager.links.get(key, ()):
             if link.caller.member is None:
                 link.voucher = voucher.member
-                self._board.classify(link)
+                self._manager.classify(link)

@@ -5,13 +5,13 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from peerloom.netflow.errors import MalformedError, RefusedError, UsageError
-from peerloom.netflow.hardening.negotiation import confirm, offer
-from peerloom.netflow.hardening.stream import Stream
-from peerloom.netflow.links.link import Link
+from peerloom.netflow.base.errors import MalformedError, RefusedError, UsageError
+from peerloom.netflow.base.wire import Message, decode, encode
+from peerloom.netflow.links.connection import Connection
+from peerloom.netflow.links.libp2p.negotiation import confirm, offer
+from peerloom.netflow.links.libp2p.stream import YamuxStream
 from peerloom.netflow.methods import AnswerT, EventT, Feed, Method, RequestT
-from peerloom.netflow.rpc.frames import PROTOCOL, REFUSAL_BYTES_MAX, Kind, Refusal, pack_head, read_head
-from peerloom.netflow.wire import Message, decode, encode
+from peerloom.netflow.rpc.frames import PROTOCOL, REFUSAL_BYTES_MAX, FrameKind, Refusal, pack_head, read_head
 
 _SPARE_STREAMS_MAX = 8
 _SLACK_S = 5.0  # For the answer's way back, on top of the handler's time.
@@ -24,22 +24,26 @@ class BadAnswerError(MalformedError):
 
 
 class _Exchange:
-    def __init__(self, stream: Stream, is_new: bool) -> None:
+    def __init__(self, stream: YamuxStream, is_new: bool) -> None:
         self.stream = stream
         self._is_new = is_new
 
     async def send(self, name: str, body: bytes) -> None:
-        head = (offer(PROTOCOL) if self._is_new else b"") + pack_head(Kind.REQUEST, len(body), name)
+        head = (offer(PROTOCOL) if self._is_new else b"") + pack_head(FrameKind.REQUEST, len(body), name)
         await self.stream.write(head + body, until_finished=True)
 
-    async def receive(self, within_s: float, expected: dict[Kind, tuple[type[Message], int]]) -> tuple[Kind, Message]:
+    async def receive(
+        self, within_s: float, expected: dict[FrameKind, tuple[type[Message], int]]
+    ) -> tuple[FrameKind, Message]:
         try:
             if self._is_new:
                 self._is_new = False
                 await confirm(self.stream, PROTOCOL)
             await self.stream.wait_for_bytes(within_s)
             head = await read_head(self.stream)
-            kind, size_max = expected.get(head.kind, (Refusal, REFUSAL_BYTES_MAX if head.kind == Kind.REFUSAL else -1))
+            kind, size_max = expected.get(
+                head.kind, (Refusal, REFUSAL_BYTES_MAX if head.kind == FrameKind.REFUSAL else -1)
+            )
             if head.size > size_max:
                 raise MalformedError(f"an unexpected frame ({head.kind.name.lower()} of {head.size} bytes)")
             message = decode(await self.stream.read_exactly(head.size), kind)
@@ -58,7 +62,7 @@ def _encoded(name: str, request: Message, size_max: int) -> bytes:
 
 
 @asynccontextmanager
-async def _exchange(link: Link, window: int) -> AsyncIterator[_Exchange]:
+async def _exchange(link: Connection, window: int) -> AsyncIterator[_Exchange]:
     with link.in_use():
         async with link.slots:
             while link.spare_streams and link.spare_streams[-1].is_finished:
@@ -80,18 +84,18 @@ async def _exchange(link: Link, window: int) -> AsyncIterator[_Exchange]:
                 link.spare_streams.append(stream)
 
 
-async def call(link: Link, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
+async def call(link: Connection, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
     body = _encoded(method.name, request, method.request_bytes_max)
     async with _exchange(link, method.answer_bytes_max) as exchange:
         await exchange.send(method.name, body)
         within_s = method.timeout_s + _SLACK_S + len(body) / _QUEUED_BYTES_PER_S
-        _, answer = await exchange.receive(within_s, {Kind.ANSWER: (method.answer, method.answer_bytes_max)})
+        _, answer = await exchange.receive(within_s, {FrameKind.ANSWER: (method.answer, method.answer_bytes_max)})
     assert isinstance(answer, method.answer)
     return answer
 
 
 async def follow(
-    link: Link,
+    link: Connection,
     feed: Feed[RequestT, EventT],
     request: RequestT,
     on_event: Callable[[EventT], Awaitable[None]],
@@ -99,15 +103,15 @@ async def follow(
 ) -> None:
     """Returns if the other end finishes the feed."""
     body = _encoded(feed.name, request, feed.request_bytes_max)
-    expected: dict[Kind, tuple[type[Message], int]] = {
-        Kind.EVENT: (feed.event, feed.event_bytes_max),
-        Kind.ANSWER: (Message, _END_BYTES_MAX),
+    expected: dict[FrameKind, tuple[type[Message], int]] = {
+        FrameKind.EVENT: (feed.event, feed.event_bytes_max),
+        FrameKind.ANSWER: (Message, _END_BYTES_MAX),
     }
     async with _exchange(link, feed.event_bytes_max) as exchange:
         await exchange.send(feed.name, body)
         while True:
             kind, event = await exchange.receive(within_s, expected)
-            if kind == Kind.ANSWER:
+            if kind == FrameKind.ANSWER:
                 return
             assert isinstance(event, feed.event)
             await on_event(event)

@@ -10,10 +10,10 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from peerloom.netflow.errors import MalformedError
-from peerloom.netflow.hardening.negotiation import Reader
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.netflow.base.wire import Label, Message
+from peerloom.netflow.links.libp2p.negotiation import ByteReader
 from peerloom.netflow.methods import NAME_BYTES_MAX
-from peerloom.netflow.wire import Label, Message
 
 PROTOCOL = "/peerloom/rpc/1.0.0"
 REFUSAL_BYTES_MAX = 8192
@@ -22,15 +22,15 @@ RETRY_AFTER_S_MAX = 86400.0
 _HEAD = struct.Struct(">BBI")
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     REQUEST = 1
     ANSWER = 2
     EVENT = 3
     REFUSAL = 4
 
 
-class Head(NamedTuple):
-    kind: Kind
+class FrameHeader(NamedTuple):
+    kind: FrameKind
     name: str  # Empty except in a request.
     size: int
 
@@ -41,18 +41,18 @@ class Refusal(Message):
     retry_after_s: Annotated[float, Meta(ge=0, le=RETRY_AFTER_S_MAX)] = 0.0
 
 
-def pack_head(kind: Kind, size: int, name: str = "") -> bytes:
+def pack_head(kind: FrameKind, size: int, name: str = "") -> bytes:
     encoded = name.encode()
     return _HEAD.pack(kind, len(encoded), size) + encoded
 
 
-async def read_head(reader: Reader) -> Head:
+async def read_head(reader: ByteReader) -> FrameHeader:
     kind, name_size, size = _HEAD.unpack(await reader.read_exactly(_HEAD.size))
     if (
-        not Kind.REQUEST <= kind <= Kind.REFUSAL
+        not FrameKind.REQUEST <= kind <= FrameKind.REFUSAL
         or name_size > NAME_BYTES_MAX
-        or bool(name_size) != (kind == Kind.REQUEST)
+        or bool(name_size) != (kind == FrameKind.REQUEST)
     ):
         raise MalformedError("a frame's head is not valid")
     name = str(await reader.read_exactly(name_size), errors="replace") if name_size else ""
-    return Head(Kind(kind), name, size)
+    return FrameHeader(FrameKind(kind), name, size)

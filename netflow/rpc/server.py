@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from peerloom.netflow.errors import (
+from peerloom.netflow.base.errors import (
     MalformedError,
     PeerloomError,
     RefusedError,
@@ -15,23 +15,23 @@ from peerloom.netflow.errors import (
     UntrustedError,
     first_cause,
 )
-from peerloom.netflow.hardening.stream import Stream
-from peerloom.netflow.limits import REQUEST_BYTES
+from peerloom.netflow.base.limits import REQUEST_BYTES
+from peerloom.netflow.base.wire import Message, decode, encode
+from peerloom.netflow.links.connection import Connection
 from peerloom.netflow.links.gate import LOOPBACK
-from peerloom.netflow.links.link import Link
-from peerloom.netflow.links.switchboard import Switchboard
+from peerloom.netflow.links.libp2p.stream import YamuxStream
+from peerloom.netflow.links.manager import ConnectionManager
 from peerloom.netflow.methods import AnswerT, Caller, Empty, EventT, Feed, Method, RequestT
 from peerloom.netflow.rpc.frames import (
     DETAIL_CHARACTERS_MAX,
     PROTOCOL,
     RETRY_AFTER_S_MAX,
-    Head,
-    Kind,
+    FrameHeader,
+    FrameKind,
     Refusal,
     pack_head,
     read_head,
 )
-from peerloom.netflow.wire import Message, decode, encode
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +43,10 @@ _REASONS = ((MalformedError, "malformed"), (UntrustedError, "untrusted"), (Unrea
 
 
 class Server:
-    def __init__(self, board: Switchboard) -> None:
-        self._board = board
+    def __init__(self, manager: ConnectionManager) -> None:
+        self._manager = manager
         self._handlers: dict[str, tuple[Method[Any, Any] | Feed[Any, Any], Handler]] = {}
-        board.protocols[PROTOCOL] = self._serve
+        manager.protocols[PROTOCOL] = self._serve
 
     def add(self, service: Method[Any, Any] | Feed[Any, Any], handler: Handler) -> None:
         self._handlers[service.name] = service, handler
@@ -57,18 +57,18 @@ class Server:
         if caller.member is not None or size <= 0:
             yield
             return
-        shares = self._board.gate.held_bytes
+        shares = self._manager.gate.held_bytes
         with trio.CancelScope() as scope:
             claim = shares.claim(caller.source, size, trio.current_time(), scope.cancel)
             if claim is not None:
-                if caller.source != LOOPBACK and (link := self._board.best_link(caller.key)) is not None:
+                if caller.source != LOOPBACK and (link := self._manager.best_link(caller.key)) is not None:
                     link.requests.spend(size // REQUEST_BYTES, trio.current_time())  # Requests wait for this.
                 try:
                     yield
                 finally:
                     shares.release(claim)
                 return
-        self._board.counters["request_busy"] += 1
+        self._manager.counters["request_busy"] += 1
         raise RefusedError("busy", "too many transfers are under way", retry_after_s=1.0)
 
     async def call_here(self, caller: Caller, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
@@ -85,7 +85,7 @@ class Server:
         on_event: Callable[[EventT], Awaitable[None]],
     ) -> None:
         _, handler = self._find(caller, feed.name)
-        if not self._board.is_running:
+        if not self._manager.is_running:
             raise UnreachableError("this peer is not running")
         # The handler has a task of its own, so that neither end sees the other's errors as its own.
         sender, events = trio.open_memory_channel[bytes | RefusedError](0)
@@ -99,7 +99,7 @@ class Server:
                 except RefusedError as error:
                     await sender.send(error)
 
-        self._board.nursery.start_soon(produce)
+        self._manager.nursery.start_soon(produce)
         try:
             async for event in events:
                 if isinstance(event, RefusedError):
@@ -110,38 +110,38 @@ class Server:
 
     def _find(self, caller: Caller, name: str) -> tuple[Method[Any, Any] | Feed[Any, Any], Handler]:
         if name not in self._handlers:
-            self._board.counters["request_unknown"] += 1
+            self._manager.counters["request_unknown"] += 1
             raise RefusedError("unknown", f"this peer does not serve {name}")
         service, handler = self._handlers[name]
         if not caller.may(service.access):
-            self._board.counters["request_forbidden"] += 1
+            self._manager.counters["request_forbidden"] += 1
             raise RefusedError("forbidden", f"{service.name} is for {service.access} callers")
         return service, handler
 
     async def _answer(self, caller: Caller, method: Method[Any, Any], handler: Handler, request: Any) -> bytes:
         with trio.move_on_after(method.timeout_s), self._contained(method.name):
             return _checked(await handler(caller, request), method.answer_bytes_max)
-        self._board.counters["request_timeout"] += 1
+        self._manager.counters["request_timeout"] += 1
         raise RefusedError("timeout", f"{method.name} took more than {method.timeout_s:g} s")
 
-    async def _serve(self, link: Link, stream: Stream) -> None:
+    async def _serve(self, link: Connection, stream: YamuxStream) -> None:
         while await stream.wait_for_bytes():
             head = await read_head(stream)
-            if head.kind != Kind.REQUEST:
+            if head.kind != FrameKind.REQUEST:
                 raise MalformedError("an exchange did not begin with a request")
             try:
                 await self._exchange(link, stream, head)
             except RefusedError as error:
                 retry_after_s = min(max(0.0, float(error.retry_after_s)), RETRY_AFTER_S_MAX)
                 refusal = encode(Refusal(error.reason[:128], error.detail[:DETAIL_CHARACTERS_MAX], retry_after_s))
-                await _write(stream, Kind.REFUSAL, refusal)
+                await _write(stream, FrameKind.REFUSAL, refusal)
                 return
 
-    async def _exchange(self, link: Link, stream: Stream, head: Head) -> None:
+    async def _exchange(self, link: Connection, stream: YamuxStream, head: FrameHeader) -> None:
         caller = link.caller
         service, handler = self._find(caller, head.name)
         if head.size > service.request_bytes_max:
-            self._board.penalize(link.key, "request_too_large")
+            self._manager.penalize(link.key, "request_too_large")
             raise RefusedError("too_large", f"{service.name} takes at most {service.request_bytes_max} bytes")
         if caller.member is not None:  # Its next request of this size then needs no second round trip.
             stream.window = max(stream.window, 2 * head.size)
@@ -149,7 +149,7 @@ class Server:
             try:
                 request = decode(await stream.read_exactly(head.size), service.request)
             except MalformedError as error:
-                self._board.penalize(link.key, "request_malformed")
+                self._manager.penalize(link.key, "request_malformed")
                 raise RefusedError("malformed", str(error)) from error
             if stream.unread:
                 raise MalformedError("a request came before the last was answered")
@@ -161,17 +161,19 @@ class Server:
         if isinstance(service, Feed):
             await self._feed(caller, stream, service, handler, request)
             body = encode(Empty())
-        await self._reply(caller, stream, Kind.ANSWER, body)
+        await self._reply(caller, stream, FrameKind.ANSWER, body)
         stream.is_muted = False
 
-    async def _feed(self, caller: Caller, stream: Stream, feed: Feed[Any, Any], handler: Handler, request: Any) -> None:
+    async def _feed(
+        self, caller: Caller, stream: YamuxStream, feed: Feed[Any, Any], handler: Handler, request: Any
+    ) -> None:
         turn = trio.StrictFIFOLock()
 
         async def send(event: Message) -> None:
             body = _checked(event, feed.event_bytes_max)
             async with turn:
                 try:
-                    await self._reply(caller, stream, Kind.EVENT, body)
+                    await self._reply(caller, stream, FrameKind.EVENT, body)
                 except UnreachableError:
                     await trio.lowlevel.checkpoint()  # The stream has ended, so this cancels the handler.
                     raise
@@ -181,7 +183,7 @@ class Server:
             await handler(caller, request, send)
         stream.on_reset = None
 
-    async def _reply(self, caller: Caller, stream: Stream, kind: Kind, body: bytes) -> None:
+    async def _reply(self, caller: Caller, stream: YamuxStream, kind: FrameKind, body: bytes) -> None:
         with self.holding(caller, len(body) - _UNCOUNTED_BYTES):
             await _write(stream, kind, body)
 
@@ -196,9 +198,9 @@ class Server:
                 raise error from None
             if isinstance(error, PeerloomError):
                 reason = next((reason for kind, reason in _REASONS if isinstance(error, kind)), "failed")
-                self._board.counters[f"handler_{reason}"] += 1
+                self._manager.counters[f"handler_{reason}"] += 1
                 raise RefusedError(reason, str(error)) from error
-            self._board.counters["handler_crashed"] += 1
+            self._manager.counters["handler_crashed"] += 1
             logger.exception("the handler of %s failed", name)
             raise RefusedError("failed", "the handler failed, and the peer's log says why") from error
 
@@ -210,7 +212,7 @@ def _checked(message: Message, size_max: int) -> bytes:
     return body
 
 
-async def _write(stream: Stream, kind: Kind, body: bytes) -> None:
+async def _write(stream: YamuxStream, kind: FrameKind, body: bytes) -> None:
     try:
         await stream.write(pack_head(kind, len(body)) + body)
     except BaseException:

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from peerloom.netflow.errors import PeerloomError, first_cause
+from peerloom.netflow.base.errors import PeerloomError, first_cause
 from peerloom.node.cli.common import LazyGroup, printable
 
 _COMMANDS = {

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer

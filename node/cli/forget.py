@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError, UsageError
+from peerloom.netflow.base.errors import MalformedError, RefusedError, UnreachableError, UsageError
+from peerloom.netflow.home import Home
 from peerloom.node.cli.common import Number, home_option, json_option, report, with_studio
-from peerloom.node.home import Home
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -33,7 +33,7 @@ def _forget_at_studio(home: Path, player: str | None, code: str | None, timeout_
     import trio
 
     from peerloom.node.imports.erasure import erased_players, forget
-    from peerloom.node.sealing.codes import secret_of
+    from peerloom.node.spool.erasure_codes import secret_of
     from peerloom.node.studio.erasure_codes import forget_secret
 
     secret = None if code is None else secret_of(code)
@@ -60,8 +60,8 @@ def _forget_at_studio(home: Path, player: str | None, code: str | None, timeout_
 
 
 def _forget_at_device(home: Home, player: str | None, timeout_s: float) -> _Outcome:
-    from peerloom.node.device.erasing import forget_in
-    from peerloom.node.device.players import knows_player
+    from peerloom.node.sidecar.erasing import forget_in
+    from peerloom.node.sidecar.players import knows_player
 
     accepted = forget_in(home, player, timeout_s)
     known = player is None or knows_player(home.path, player)  # Afterwards, since the network may know more.
@@ -87,7 +87,7 @@ def forget(home: Path, player: str | None, code: str | None, everyone: bool, tim
       peerloom forget --home server --player alice
       peerloom forget --home studio --code CODE
     """
-    from peerloom.node.capture.spool.records import secrets_lost
+    from peerloom.node.spool.records import secrets_lost
 
     layout = Home(home)
     role = layout.role

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
-from peerloom.netflow.errors import UnreachableError, UsageError
+from peerloom.netflow.base.errors import UnreachableError, UsageError
 from peerloom.node.cli.common import Number, home_option, json_option, printable, report
 
 if TYPE_CHECKING:
-    from peerloom.node.levels.generator import Generator
+    from peerloom.node.models.generators.generator import Generator
 
 _KEEP_LENGTH_MAX = 2**16
 
@@ -49,7 +49,7 @@ def generate(
       peerloom generate "many enemies, long path" --home dev --seed 7 > level.txt
       peerloom generate "add enemies" --home dev --keep level.txt --png level.png
     """
-    from peerloom.node.levels import drawing
+    from peerloom.node.models.generators import drawing
 
     try:
         kept = keep.read(_KEEP_LENGTH_MAX) if keep else None
@@ -71,12 +71,12 @@ def generate(
 @contextlib.contextmanager
 def _open_generator(folder: Path, name: str | None, timeout_s: float) -> Iterator["Generator"]:
     from peerloom.datavault.settings import suggest
+    from peerloom.netflow.home import Home
     from peerloom.netflow.trust_store import read_network_file
     from peerloom.node import MicroNode
-    from peerloom.node.home import Home
-    from peerloom.node.levels.generator import Generator
-    from peerloom.node.model_spec import model_names
-    from peerloom.node.models import Shelf
+    from peerloom.node.models import ModelLoader
+    from peerloom.node.models.generators.generator import Generator
+    from peerloom.node.releases.model_spec import model_names
 
     network = Home(folder).network_file
     names = model_names(read_network_file(network), generators_only=True)
@@ -86,7 +86,7 @@ def _open_generator(folder: Path, name: str | None, timeout_s: float) -> Iterato
         raise UsageError(f"say which generator with --model: {', '.join(names)}")
     if (name := name or names[0]) not in names:
         raise UsageError(f"there is no generator {name[:80]!r}; {suggest(name, names)}")
-    if (held := Generator(Shelf(folder / "models").model(name))).version:
+    if (held := Generator(ModelLoader(folder / "models").model(name))).version:
         yield held
         return
     with tempfile.TemporaryDirectory() as home, MicroNode(network, home) as node:

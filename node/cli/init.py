@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.cli.common import FILE, json_option, printable, report
 
 
@@ -43,8 +43,8 @@ def init(
       peerloom init --sample moves.jsonl
     """
     from peerloom.datavault.schema import parse_streams
-    from peerloom.node.model_spec import parse_models
-    from peerloom.node.scaffold.draft import blank_draft, project_text
+    from peerloom.node.imports.scaffold.draft import blank_draft, project_text
+    from peerloom.node.releases.model_spec import parse_models
 
     if sum(given is not None for given in (source, env_id, sample)) > 1:
         raise UsageError("give one environment or one sample file")
@@ -53,12 +53,12 @@ def init(
     if output.exists() and not force:
         raise UsageError(f"{output} already exists; give --force to replace it")
     if env_id is not None:
-        from peerloom.node.scaffold.from_gym import gym_draft
+        from peerloom.node.imports.scaffold.from_gym import gym_draft
 
         draft = gym_draft(env_id, stream)
     elif sample is not None:
         from peerloom.datavault.tables import Dialect
-        from peerloom.node.scaffold.from_file import file_draft
+        from peerloom.node.imports.scaffold.from_file import file_draft
 
         draft = file_draft(sample, stream, Dialect(encoding, decimal))
     else:

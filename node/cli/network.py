@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 
 import click
 
-from peerloom.netflow.errors import UnreachableError, UsageError
+from peerloom.netflow.base.errors import UnreachableError, UsageError
+from peerloom.netflow.home import Home
 from peerloom.node.cli.common import FILE, home_option, json_option, report
-from peerloom.node.daemon.addresses import dialable
-from peerloom.node.home import Home
+from peerloom.node.edge.addresses import dialable
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -46,7 +46,7 @@ def _change(
     from peerloom.node.studio.authority import Authority
 
     async def visit(authority: Authority) -> tuple[T, int]:
-        async with Peer(authority.trust, authority.seams).running() as peer:
+        async with Peer(authority.trust_store, authority.seams).running() as peer:
             ignoring = [member.key] if (member := authority.member(about)) else []
             peer.extra_addresses = dict.fromkeys(ignoring, addresses)
             try:
@@ -104,7 +104,7 @@ def create(project: Path, new_root_key: Path | None, home: Path, as_json: bool) 
     from peerloom.node.studio.keyring import root_key_beside
 
     with create_network(project, home, root_file=new_root_key) as studio:
-        trust = studio.trust.trust
+        trust = studio.trust_store.current
     layout, root_file = Home(home), new_root_key or root_key_beside(home, trust.root.root_key)
     text = (
         f"Created network {trust.charter.name!r}, id {trust.network.hex()[:12]}.\n"
@@ -141,13 +141,13 @@ def invite(
     Example:
       peerloom network invite frankfurt --address edge1.example.com:4710 --home studio
     """
-    from peerloom.node.invite import write_invite
+    from peerloom.netflow.invite import write_invite
 
     addresses = [dialable(text) for text in address]
     output = output or Path("".join(letter if letter.isalnum() else "-" for letter in name) + ".invite")
 
     def admit(studio: "Authority") -> None:
-        if not addresses and not any(edge.addresses for edge in studio.trust.trust.edges):
+        if not addresses and not any(edge.addresses for edge in studio.trust_store.current.edges):
             raise UsageError("no edge has an address yet, so nobody could find the network: give an edge --address")
         output.touch(mode=0o600, exist_ok=False)  # Fail before a member is admitted whose key would be lost.
         try:

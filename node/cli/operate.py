@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.home import Home
 from peerloom.node.cli.common import home_option, json_option, printable, report
 from peerloom.node.cli.settings import settings_options
 from peerloom.node.daemon.settings import Settings, load_settings
-from peerloom.node.home import Home
 
 
 @click.command()
@@ -29,8 +29,8 @@ def doctor(home: Path, as_json: bool, overrides: dict[str, Any]) -> None:
     """
     import trio
 
-    from peerloom.netflow.seams import Seams
-    from peerloom.node.operating.doctor import examine
+    from peerloom.netflow.base.seams import Seams
+    from peerloom.node.daemon.operating.doctor import examine
 
     findings = trio.run(examine, Home(home), load_settings(Home(home), overrides), Seams())
     ok = all(finding.result != "failed" for finding in findings)
@@ -52,11 +52,11 @@ def service(home: Path, user: str | None, overrides: dict[str, Any]) -> None:
     Example:
       peerloom service --home /var/lib/peerloom | sudo tee /etc/systemd/system/peerloom.service
     """
+    from peerloom.netflow.invite import identity
     from peerloom.netflow.links.address import parse_address
     from peerloom.netflow.trust_store import read_network_file
-    from peerloom.node.daemon.addresses import edge_addresses
-    from peerloom.node.invite import identity
-    from peerloom.node.operating.unit import unit
+    from peerloom.node.daemon.operating.unit import unit
+    from peerloom.node.edge.addresses import edge_addresses
 
     layout = Home(home.absolute())
     role, settings = layout.role, load_settings(layout, overrides)
@@ -72,7 +72,7 @@ def service(home: Path, user: str | None, overrides: dict[str, Any]) -> None:
 
 
 def _archive_folders(home: Home) -> list[Path]:
-    from peerloom.datavault.studio.storage import local_folder
+    from peerloom.datavault.mirror.storage import local_folder
     from peerloom.node.studio import Studio
 
     if not (home.path / "vault").exists():
@@ -84,14 +84,14 @@ def _archive_folders(home: Home) -> list[Path]:
 async def _drain_stopped_edge(home: Path, settings: Settings) -> int:
     import trio
 
-    from peerloom.netflow.seams import Seams
-    from peerloom.node.daemon.edge import Edge
+    from peerloom.netflow.base.seams import Seams
+    from peerloom.node.edge.role import Edge
 
     with contextlib.closing(Edge(home, Seams(), settings)) as edge:
         async with trio.open_nursery() as nursery:
             await nursery.start(edge.run)
             await edge.peer.refresh_trust()
-            shards = await edge.keeper.drain()
+            shards = await edge.edge_vault.drain()
             nursery.cancel_scope.cancel()
     return shards
 
@@ -109,7 +109,7 @@ def drain(home: Path, as_json: bool, overrides: dict[str, Any]) -> None:
     """
     import trio
 
-    from peerloom.node.dashboard.access import post
+    from peerloom.node.http.dashboard.access import post
 
     layout = Home(home)
     if layout.role != "edge":
@@ -133,7 +133,7 @@ def dashboard(home: Path, as_json: bool) -> None:
     Example:
       peerloom dashboard --home dev/studio
     """
-    from peerloom.node.dashboard.access import dashboard_link
+    from peerloom.node.http.dashboard.access import dashboard_link
 
     link = dashboard_link(Home(home))
     report({"link": link}, as_json, link)

@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.home import Home
 from peerloom.node.cli.common import FILE, home_option
 from peerloom.node.cli.settings import settings_options
 from peerloom.node.daemon.settings import load_settings
-from peerloom.node.home import Home
 
 
 @click.command()
@@ -40,10 +40,10 @@ def run(
     Example:
       peerloom run --home edge --invite frankfurt.invite
     """
+    from peerloom.netflow.invite import accept_invite, read_invite
     from peerloom.netflow.trust_store import TrustStore, read_network_file
+    from peerloom.node.daemon.operating.logs import start_logging
     from peerloom.node.daemon.process import run_daemon
-    from peerloom.node.invite import accept_invite, read_invite
-    from peerloom.node.operating.logs import start_logging
 
     layout = Home(home)
     settings = load_settings(layout, overrides)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from peerloom.netflow.home import Home
 from peerloom.node.cli.common import home_option, json_option, report
-from peerloom.node.home import Home
 
 
 @click.command()

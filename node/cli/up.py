@@ -24,7 +24,7 @@ def up(project: Path, home: Path, edges: int | None, no_trainer: bool) -> None:
     Example:
       peerloom up peerloom.toml --home dev
     """
-    from peerloom.node.local_network import LocalNetwork
+    from peerloom.node.studio.local_network import LocalNetwork
 
     if not no_trainer:
         require_trainer_extra("or run only the edges with --no-trainer")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.home import Home
 from peerloom.node.cli.common import FILE, Number, home_option, json_option, report, with_studio
-from peerloom.node.home import Home
 
 if TYPE_CHECKING:
     from peerloom.datavault.store.scrub import CheckReport
@@ -28,19 +28,19 @@ def vault() -> None:
 
 
 async def _check_edge(home: Home) -> "CheckReport":
-    from peerloom.datavault.keeper.check import check_edge
-    from peerloom.datavault.keeper.inventory import Inventory
+    from peerloom.datavault.edge.check import check_edge
+    from peerloom.datavault.edge.store import EdgeStore
+    from peerloom.netflow.base.seams import Seams
+    from peerloom.netflow.invite import identity
     from peerloom.netflow.peer import Peer
-    from peerloom.netflow.seams import Seams
     from peerloom.netflow.trust_store import TrustStore
     from peerloom.node.daemon.settings import load_settings
-    from peerloom.node.invite import identity
 
     key, seams, settings = identity(home), Seams(), load_settings(home)
-    trust = TrustStore(home.network_file, seams.disk)
-    with contextlib.closing(Inventory(home.path / "vault", trust, seams, settings.quota_bytes)) as inventory:
-        async with Peer(trust, seams, vouch=key, limits=settings.limits).running() as peer:
-            return await check_edge(inventory, peer, key.public)
+    trust_store = TrustStore(home.network_file, seams.disk)
+    with contextlib.closing(EdgeStore(home.path / "vault", trust_store, seams, settings.quota_bytes)) as store:
+        async with Peer(trust_store, seams, vouch=key, limits=settings.limits).running() as peer:
+            return await check_edge(store, peer, key.public)
 
 
 @vault.command()
@@ -114,9 +114,9 @@ def ticket_key(file: Path, as_json: bool) -> None:
     Example:
       peerloom vault ticket-key login.key
     """
-    from peerloom.netflow.seams import Seams
+    from peerloom.netflow.base.key_file import key_file_bytes
+    from peerloom.netflow.base.seams import Seams
     from peerloom.netflow.signing import SigningKey
-    from peerloom.node.key_file import key_file_bytes
 
     if file.exists():
         raise UsageError(f"{file} exists already, and a key is never overwritten")
@@ -142,9 +142,9 @@ def ticket(hours: float, key: Path | None, home: Path, as_json: bool) -> None:
     import time
 
     from peerloom.datavault.exchange.tickets import issue_ticket, verify_ticket
+    from peerloom.netflow.base.key_file import read_key_file
     from peerloom.netflow.signing import SigningKey
     from peerloom.netflow.trust_store import read_network_file
-    from peerloom.node.key_file import read_key_file
     from peerloom.node.studio import Studio
 
     if not hours > 0:
@@ -153,7 +153,7 @@ def ticket(hours: float, key: Path | None, home: Path, as_json: bool) -> None:
         signer, trust = SigningKey(read_key_file(key)), read_network_file(Home(home).network_file)
     else:
         with Studio(home) as studio:
-            signer, trust = studio.keys.member, studio.trust.trust
+            signer, trust = studio.keys.member, studio.trust_store.current
     text = issue_ticket(signer, trust.network, time.time() + hours * 3600)
     expires = verify_ticket(text, trust, 0).expires
     report({"ticket": text.decode(), "expires": expires}, as_json, text.decode())

@@ -14,10 +14,10 @@ from typing import Any, Protocol, cast
 import psutil
 import trio
 
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.home import Home
 from peerloom.netflow.peer import Peer
-from peerloom.netflow.seams import Seams
 from peerloom.node.daemon.settings import Settings
-from peerloom.node.home import Home
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +40,14 @@ RoleFactory = Callable[[Path, Seams, Settings], Node]
 
 def role_factory(role: str) -> RoleFactory:
     if role in ("edge", "micro"):
-        from peerloom.node.api import serving  # A sidecar imports this file, and needs no HTTP server.
+        from peerloom.node.http.api import serving  # A sidecar imports this file, and needs no HTTP server.
 
         return serving.edge_role if role == "edge" else serving.micro_role
     return cast(RoleFactory, entry_points(group="peerloom.roles")[role].load())
 
 
 def full_status(role: str, node: Node) -> dict[str, Any]:
-    trust = node.peer.trust.trust
+    trust = node.peer.trust_store.current
     network = {"name": trust.charter.name, "id": trust.network.hex(), "charter": ".".join(map(str, trust.order))}
     peer = node.peer.status()
     counters = dict(sorted(peer.pop("counters").items()))
@@ -98,9 +98,9 @@ async def _serve(home: Home, role: str, settings: Settings, with_parent: bool, w
         with contextlib.closing(role_factory(role)(home.path, Seams(), settings)) as node:
             async with trio.open_nursery() as tasks:
                 await tasks.start(node.run)
-                log.info("running as %s of %r", role, node.peer.trust.trust.charter.name)
+                log.info("running as %s of %r", role, node.peer.trust_store.current.charter.name)
                 if role != "micro" or settings.dashboard_port is not None or settings.metrics:
-                    from peerloom.node.dashboard.service import serve_dashboard
+                    from peerloom.node.http.dashboard.service import serve_dashboard
 
                     await tasks.start(serve_dashboard, home, role, node, settings, nursery.cancel_scope.cancel)
                 gc.freeze()  # Full collections need not visit what start-up made.

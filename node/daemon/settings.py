@@ -10,13 +10,13 @@ import msgspec
 from msgspec import Meta
 
 from peerloom.datavault.settings import convert, read_toml
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.limits import Limits
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.limits import Limits
+from peerloom.netflow.base.wire import Message
+from peerloom.netflow.home import Home
 from peerloom.netflow.links.address import parse_address
-from peerloom.netflow.wire import Message
-from peerloom.node.capture.options import DeviceOptions
-from peerloom.node.daemon.addresses import dialable
-from peerloom.node.home import Home
+from peerloom.node.edge.addresses import dialable
+from peerloom.node.spool.options import DeviceOptions
 
 _DEVICE = DeviceOptions()
 _Port = Annotated[int, Meta(ge=0, le=65535)]

@@ -12,8 +12,8 @@ from gymnasium import Space
 
 from peerloom.datavault.schema import RowCodec, Schema, default_of
 from peerloom.datavault.schema.rows import Packer
-from peerloom.netflow.errors import UsageError
-from peerloom.node.capture import Episode
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.game import Episode
 from peerloom.node.gym.spaces import ACTION, OBSERVATION, REWARD, STEPS, TOTAL_REWARD, Leaf, field_of, leaves
 
 Places = list[tuple[slice, Packer, tuple[str | int, ...]]]  # Where in the row, how, and the path to the value.
@@ -35,7 +35,7 @@ def _places(codec: RowCodec, start: int) -> tuple[dict[str, tuple[slice, Packer]
     return places, start
 
 
-class Plan:
+class FieldMapping:
     """Where each of a stream's fields comes from, and where it goes in a ROW_END, which starts with a row."""
 
     def __init__(self, node: Recorder, name: str | None, observations: Space[Any], actions: Space[Any]) -> None:
@@ -79,10 +79,10 @@ class Plan:
         return {leaf.name: leaf.pick(observation) for leaf in self.observations}
 
 
-class Run:
+class EnvRecorder:
     """Follows one environment from episode to episode."""
 
-    def __init__(self, plan: Plan, index: int | None = None) -> None:
+    def __init__(self, plan: FieldMapping, index: int | None = None) -> None:
         self.episode: Episode | None = None
         self.is_lost = False  # After an error, until an observation is seen again.
         self.observations = plan.places_of(plan.observations, index)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from peerloom.datavault.schema import Field, Stream
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 
 OBSERVATION, ACTION, REWARD = "observation", "action", "reward"
 TOTAL_REWARD, STEPS = "total_reward", "steps"

@@ -14,8 +14,8 @@ from typing import Any, SupportsFloat, overload
 import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from peerloom.netflow.errors import UsageError
-from peerloom.node.gym.runs import Plan, Recorder, Run
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.gym.runs import EnvRecorder, FieldMapping, Recorder
 
 
 class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -32,8 +32,8 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
     ) -> None:
         super().__init__(env)
         self.player, self.bot = player, bot
-        self._plan = Plan(node, stream, env.observation_space, env.action_space)
-        self._run = Run(self._plan)
+        self._plan = FieldMapping(node, stream, env.observation_space, env.action_space)
+        self._run = EnvRecorder(self._plan)
         self._asks = self._plan.asks()
 
     def model_inputs(self, observation: Any) -> dict[str, Any]:
@@ -97,12 +97,12 @@ class RecordVectorEpisodes(VectorWrapper):
     ) -> None:
         super().__init__(env)
         self.player, self.bot = player, bot
-        self._plan = Plan(node, stream, env.single_observation_space, env.single_action_space)
+        self._plan = FieldMapping(node, stream, env.single_observation_space, env.single_action_space)
         self._mode = _autoreset_mode(env)
         self._asks = self._plan.asks()
         if getattr(env.unwrapped, "batch_size", env.num_envs) != env.num_envs:
             raise UsageError("a vector that steps only some of its environments at a time cannot be recorded")
-        self._runs = [Run(self._plan, index) for index in range(env.num_envs)]
+        self._runs = [EnvRecorder(self._plan, index) for index in range(env.num_envs)]
         self._single = self._plan.places_of(self._plan.observations)
         self._informed = self._plan.from_info + [name for name, *_ in self._plan.outcomes]
 

@@ -39,7 +39,7 @@ class Roles:
     player: str | None = None
 
 
-class Layout:
+class ColumnLayout:
     """What the keys of a row mean. Rows with the same keys share one."""
 
     def __init__(self, keys: Sequence[str], stream: Stream, roles: Roles) -> None:

@@ -10,8 +10,8 @@ import hmac
 from collections.abc import Callable
 
 from peerloom.datavault.tokens import erasure_tag, erasure_token
-from peerloom.netflow.wire import Bytes16, Count, Message, check_format, decode, encode
-from peerloom.node.sealing.players import player_id
+from peerloom.netflow.base.wire import Bytes16, Count, Message, check_format, decode, encode
+from peerloom.node.spool.players import player_id
 from peerloom.node.studio import Studio
 
 IMPORT_FORMAT = 1

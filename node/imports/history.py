@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from peerloom.datavault.tables import Block, Row
+from peerloom.datavault.tables import Row, RowBlock
 from peerloom.datavault.tables.content import content_digests, file_digest, line_digests
-from peerloom.netflow.wire import Bytes16, Bytes32, Count, Message, check_format, decode, encode
+from peerloom.netflow.base.wire import Bytes16, Bytes32, Count, Message, check_format, decode, encode
 from peerloom.node.imports.columns import Roles
 from peerloom.node.imports.erasure import derive, import_salts
 from peerloom.node.studio import Studio
@@ -40,7 +40,7 @@ class ImportedPart(Message):
 
 
 @dataclass(frozen=True)
-class Start:
+class ImportStart:
     """Where an import begins to look at rows, and how it names their episodes."""
 
     after: int
@@ -78,16 +78,16 @@ class FileHistory:
         self.start = self._find_start()
         self.skipped = self._last = self._rows = 0
 
-    def new_rows(self, parts: Iterable[Row | Block]) -> Iterator[Row | Block]:
+    def new_rows(self, parts: Iterable[Row | RowBlock]) -> Iterator[Row | RowBlock]:
         """Those after the start. The others are counted as `skipped`."""
         for part in parts:
-            numbers = part.numbers if isinstance(part, Block) else (part[0],)
+            numbers = part.numbers if isinstance(part, RowBlock) else (part[0],)
             old = sum(number <= self.start.after for number in numbers) if numbers[0] <= self.start.after else 0
             self.skipped += old
             self._rows += len(numbers)
             self._last = numbers[-1]
             if old < len(numbers):
-                yield part.slice(old, len(numbers)) if old and isinstance(part, Block) else part
+                yield part.slice(old, len(numbers)) if old and isinstance(part, RowBlock) else part
 
     def record(self, salt: bytes, tag: bytes) -> None:
         """Call it once every row has been read, and before the shards are stored."""
@@ -97,7 +97,7 @@ class FileHistory:
         )  # fmt: skip
         self._studio.vault.add_record(_LOG, encode(part))
 
-    def _find_start(self) -> Start:
+    def _find_start(self) -> ImportStart:
         self._source, after = self._file, 0
         if same := [part for part in self._matches if part.file == self._file or part.size == self._size]:
             # Nothing is new. Its last part is read again, which brings back what a rollback has taken out.
@@ -108,7 +108,7 @@ class FileHistory:
             after = self._unrecorded_rows()
         # No secret goes in, so that a file has the same ids, and so the same held-out episodes, in any studio.
         source = b"peerloom/1/imported episode\0%s%s%d:" % (self._source, self._options, after)
-        return Start(after, lambda number: hashlib.sha256(b"%s%d" % (source, number)).digest()[:16])
+        return ImportStart(after, lambda number: hashlib.sha256(b"%s%d" % (source, number)).digest()[:16])
 
     def _unrecorded_rows(self) -> int:
         """The number of the last row that release 0.2.0 imported. It left no record, but its episodes' ids tell."""

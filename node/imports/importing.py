@@ -11,12 +11,12 @@ from peerloom.datavault.settings import suggest
 from peerloom.datavault.tables import Dialect, RowError, read_rows
 from peerloom.datavault.tables.formats import PLACES, format_of
 from peerloom.datavault.tables.rows import Progress, standard_name
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.imports.batching import RowBatcher
 from peerloom.node.imports.columns import Roles
 from peerloom.node.imports.erasure import erased_players, first_tag, player_secret, record_import
-from peerloom.node.imports.gathering import Gatherer
 from peerloom.node.imports.history import FileHistory
-from peerloom.node.sealing.sealer import Sealer
+from peerloom.node.sidecar.sealing.sealer import Sealer
 from peerloom.node.studio import Studio
 
 
@@ -43,7 +43,7 @@ def _placed(path: Path, format: str) -> Iterator[None]:
         raise UsageError(f"{path}, {PLACES[format]} {error.number}: {error}. Nothing was imported") from None
 
 
-def _check_roles(roles: Roles, gatherer: Gatherer, path: Path) -> None:
+def _check_roles(roles: Roles, gatherer: RowBatcher, path: Path) -> None:
     used = {standard_name(column) for column in gatherer.columns.values()}
     for role, named in vars(roles).items():
         if named and standard_name(named) not in used:
@@ -70,14 +70,14 @@ def import_file(
     out of range are counted and left out, as a device's are, instead of stopping the import. A player who has
     been erased from an earlier import is left out, unless `include_erased` is set.
     """
-    path, trust, catalog = Path(path), studio.trust.trust, studio.catalog
+    path, trust, catalog = Path(path), studio.trust_store.current, studio.catalog
     declared, format = schema_of(trust).stream(stream), format or format_of(path)
     catalog.refresh()
     salt = studio.seams.rng.randbytes(16)
     shards: Counter[str | None] = Counter()
     with _placed(path, format):
         history = FileHistory(studio, path, format, stream, player, roles)
-    gatherer = Gatherer(
+    gatherer = RowBatcher(
         declared,
         schema_of(trust).version,
         roles,

@@ -11,30 +11,30 @@ import numpy as np
 
 from peerloom.datavault.schema import Field, FieldError, RowCodec, Stream, as_column, default_of
 from peerloom.datavault.schema.values import Array
-from peerloom.datavault.tables import Block, Row, RowError
+from peerloom.datavault.tables import Row, RowBlock, RowError
 from peerloom.datavault.tables.cells import Cells
 from peerloom.datavault.tables.rows import as_list
-from peerloom.node.imports.columns import Layout, Roles
+from peerloom.node.imports.columns import ColumnLayout, Roles
 
 _LAYOUTS_MAX = 1024
 _IGNORED_MAX = 100
 _BLOCK_ROWS_MIN = 16  # Fewer are packed faster one by one.
 
 # Rows that differ only in their fields and offsets: their numbers, the first one, all of them packed, and the layout.
-Stretch = tuple[Sequence[int], dict[str, Any], bytes, Layout]
+Stretch = tuple[Sequence[int], dict[str, Any], bytes, ColumnLayout]
 
 
 class FilePacker:
     def __init__(self, stream: Stream, roles: Roles) -> None:
         self._stream, self._roles = stream, roles
         self._codec, self._cells = RowCodec(stream.fields), Cells(None, ",")
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._layouts: dict[tuple[str, ...], ColumnLayout] = {}
         self.columns: dict[str, str] = {}  # By role.
         self.ignored: dict[str, None] = {}
         self.found: dict[str, str] = {}  # The column of each field that some row has.
 
-    def stretches(self, part: Row | Block) -> Iterator[Stretch]:
-        if not isinstance(part, Block):
+    def stretches(self, part: Row | RowBlock) -> Iterator[Stretch]:
+        if not isinstance(part, RowBlock):
             yield self._row(*part)
             return
         layout = self._layout(part.numbers[0], tuple(part.columns))
@@ -46,12 +46,12 @@ class FilePacker:
         else:
             yield from itertools.starmap(self._row, part.rows())
 
-    def _layout(self, number: int, keys: tuple[str, ...]) -> Layout:
+    def _layout(self, number: int, keys: tuple[str, ...]) -> ColumnLayout:
         if (layout := self._layouts.get(keys)) is None:
             if len(self._layouts) >= _LAYOUTS_MAX:
                 self._layouts.clear()
             try:
-                layout = self._layouts[keys] = Layout(keys, self._stream, self._roles)
+                layout = self._layouts[keys] = ColumnLayout(keys, self._stream, self._roles)
             except FieldError as error:
                 raise RowError(number, str(error)) from None
             self.ignored.update(dict.fromkeys(layout.ignored[: max(0, _IGNORED_MAX - len(self.ignored))]))
@@ -76,7 +76,7 @@ class FilePacker:
                 values | {each.name: self._cells.reader(each)(values[each.name]) for each in spelled}
             )
 
-    def _columns(self, block: Block, layout: Layout) -> bytes | None:
+    def _columns(self, block: RowBlock, layout: ColumnLayout) -> bytes | None:
         given = [(name, pack) for name, pack in self._codec.packers if name in layout.fields]
         try:
             return self._codec.join(
@@ -100,7 +100,7 @@ def _column(field: Field, pack: Callable[[Any], Any], values: Any) -> Array:
     return np.frombuffer(b"".join(map(pack, values)), field.storage).reshape(-1, *field.shape)
 
 
-def _spans(labels: dict[str, list[Any]], rows: int, layout: Layout) -> Iterator[tuple[int, int]]:
+def _spans(labels: dict[str, list[Any]], rows: int, layout: ColumnLayout) -> Iterator[tuple[int, int]]:
     """The stretches of a block. A row that ends an episode stands alone, and so do rows whose offsets have a gap."""
     offsets = labels.get("_offset")
     compared = [column for key, column in labels.items() if key != "_offset"]
@@ -114,7 +114,7 @@ def _spans(labels: dict[str, list[Any]], rows: int, layout: Layout) -> Iterator[
         start = stop
 
 
-def _goes_on(labels: dict[str, list[Any]], place: int, layout: Layout) -> bool:
+def _goes_on(labels: dict[str, list[Any]], place: int, layout: ColumnLayout) -> bool:
     try:
         return not layout.ending({key: column[place] for key, column in labels.items()})
     except FieldError:

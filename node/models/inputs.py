@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models.version import Array, Port, Signature
 
 MISSING = object()

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy import ndarray, vdot
 
-from peerloom.netflow.errors import PeerloomError, UsageError
+from peerloom.netflow.base.errors import PeerloomError, UsageError
 from peerloom.node.models.drift import PERIOD, STRIKES
 from peerloom.node.models.inputs import MISSING, convert_columns
-from peerloom.node.models.slot import NOT_ARRIVED, Loaded, Offer, Slot
+from peerloom.node.models.slot import NOT_ARRIVED, Loaded, ModelSlot, PendingVersion
 from peerloom.node.models.version import Array, Arrays, BadModelError, NoModelError
 
 Fallback = Callable[..., Any]
@@ -26,7 +26,7 @@ Fallback = Callable[..., Any]
 class Model:
     """Any thread may call it. A model with carried state needs a handle for each player: see `for_player`."""
 
-    def __init__(self, slot: Slot, fallback: Fallback | None = None) -> None:
+    def __init__(self, slot: ModelSlot, fallback: Fallback | None = None) -> None:
         self.name = slot.name
         self.fallback = fallback
         self._slot = slot
@@ -173,7 +173,7 @@ class Model:
         self._unwatched = 0 if far else PERIOD - 1
         return far if self._strikes >= STRIKES else None
 
-    def _give_way(self, offer: Offer, error: PeerloomError) -> Fallback:
+    def _give_way(self, offer: PendingVersion, error: PeerloomError) -> Fallback:
         self._slot.note(offer, None, str(error))
         if self.fallback is None:
             cause = (
@@ -185,7 +185,7 @@ class Model:
         self._slot.fallback_calls += 1
         return functools.partial(self._watched_fallback, offer, self.fallback) if offer.withheld else self.fallback
 
-    def _watched_fallback(self, offer: Offer, fallback: Fallback, /, **inputs: Any) -> Any:
+    def _watched_fallback(self, offer: PendingVersion, fallback: Fallback, /, **inputs: Any) -> Any:
         answer = fallback(**inputs)
         self._slot.fallback_answered(offer, answer)
         return answer

@@ -8,9 +8,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from peerloom.netflow import wire
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import MalformedError, UsageError
+from peerloom.netflow.base import wire
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.node.models.version import Port, Signature
 
 log = logging.getLogger(__name__)

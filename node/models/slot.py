@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 NOT_ARRIVED = "no version has arrived yet"
 
 
-class Buffers(threading.local):
+class InputBuffers(threading.local):
     """Where a call puts its inputs. Each thread gets its own, on its first call."""
 
     def __init__(self, session: Session) -> None:
@@ -46,7 +46,7 @@ class Loaded:
         self.session = Session(version)
         self.required = signature.required
         self.bounds = Bounds({p.name: version.ranges[p.name] for p in self.required if p.name in version.ranges})
-        self.buffers = Buffers(self.session)
+        self.buffers = InputBuffers(self.session)
         self.outputs = [(port.name, not port.shape, "float" in port.dtype) for port in signature.outputs]
         self.state = [
             (p, signature.state[p.name], sample_converter(p)) for p in signature.inputs if p.name in signature.state
@@ -54,20 +54,20 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Offer:
+class PendingVersion:
     assignment: Assignment | None = None
     choices: tuple[Loaded, ...] = ()  # A call takes the first whose inputs it has.
     misfit: str | None = None  # Why the assigned version's outputs would break this build, so that it is no choice.
     withheld: tuple[Loaded, ...] = ()  # Where no version fits what the build has had: all of them.
 
 
-class Slot:
+class ModelSlot:
     def __init__(self, name: str, expected: ExpectedOutputs, on_change: Callable[[], None]) -> None:
         self.name = name
         self.expected = expected
         self.has_fallback = False
         self.stated: tuple[str | None] | None = None  # What an engine that runs the model itself says that it runs.
-        self.current = self.newest = Offer()  # They differ while the game holds its version.
+        self.current = self.newest = PendingVersion()  # They differ while the game holds its version.
         self.answering: Loaded | None = None  # None while the fallback answers.
         self.noted: Loaded | None = None  # As `answering`, but None from a swap until the first call after it.
         self.reason: str | None = NOT_ARRIVED  # Why the assigned version is not answering, or is in doubt.
@@ -85,7 +85,7 @@ class Slot:
         answering = self.answering
         return self.stated[0] if self.stated else answering.hash if answering else None
 
-    def offer(self, offer: Offer) -> None:
+    def offer(self, offer: PendingVersion) -> None:
         with self.changed:
             self.newest = offer
             self._swap()
@@ -99,7 +99,7 @@ class Slot:
             self._holds -= 1
             self._swap()
 
-    def note(self, offer: Offer, answering: Loaded | None, reason: str | None) -> None:
+    def note(self, offer: PendingVersion, answering: Loaded | None, reason: str | None) -> None:
         """Record who answered a call that ran on `offer`."""
         with self.changed:
             if offer is not self.current:
@@ -116,14 +116,14 @@ class Slot:
                 self._on_change()
                 self.changed.notify_all()
 
-    def fallback_answered(self, offer: Offer, answer: object) -> None:
+    def fallback_answered(self, offer: PendingVersion, answer: object) -> None:
         """A game that makes do with its fallback's answer can take a withheld version that gives all of that answer."""
         if offer is self.newest and isinstance(answer, Mapping) and answer:
             signature = offer.withheld[0].session.signature
             with contextlib.suppress(TypeError, ValueError):  # It holds something that is no array.
                 if not any(signature.lacks_output(name, np.shape(value)) for name, value in answer.items()):
                     self.expected.start_over([each.session.signature for each in offer.withheld])
-                    self.offer(Offer(offer.assignment, offer.withheld))
+                    self.offer(PendingVersion(offer.assignment, offer.withheld))
 
     def status(self) -> dict[str, Any]:
         with self.changed:

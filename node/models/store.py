@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from peerloom.netflow import wire
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import MalformedError
-from peerloom.node.models.version import Hash, Layout, Version, raw_bytes
+from peerloom.netflow.base import wire
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.node.models.version import Hash, TensorLayout, Version, raw_bytes
 
 VERSION_FORMAT = 1
 ASSIGNMENTS_FORMAT = 1
@@ -35,7 +35,7 @@ class _Assignments(wire.Message):
 
 class _Header(wire.Message):
     format: int
-    layout: Layout
+    layout: TensorLayout
     probes: dict[str, bytes]
     ranges: dict[str, tuple[float, float]]
 

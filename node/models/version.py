@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from peerloom.netflow import wire
-from peerloom.netflow.errors import MalformedError, PeerloomError
+from peerloom.netflow.base import wire
+from peerloom.netflow.base.errors import MalformedError, PeerloomError
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
@@ -103,7 +103,7 @@ class TensorSpec(wire.Message, array_like=True):
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
-class Layout(wire.Message):
+class TensorLayout(wire.Message):
     """All that the hash covers, but for the tensors' values. A diff joins two versions of one layout."""
 
     graph: Annotated[bytes, msgspec.Meta(max_length=GRAPH_BYTES_MAX)]
@@ -147,9 +147,9 @@ class Version:
     ranges: Ranges = field(default_factory=dict)  # The least and greatest value of each input in training.
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> TensorLayout:
         specs = (TensorSpec(name, t.dtype.name, t.shape) for name, t in self.tensors.items())  # type: ignore[arg-type]
-        return Layout(self.graph, self.signature, tuple(specs))
+        return TensorLayout(self.graph, self.signature, tuple(specs))
 
     @cached_property
     def hash(self) -> str:

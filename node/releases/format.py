@@ -10,13 +10,13 @@ from msgspec import Meta
 from msgspec.structs import asdict, force_setattr
 
 from peerloom.datavault.artifacts import Artifact
+from peerloom.netflow.base.cid import Cid
+from peerloom.netflow.base.errors import MalformedError, UntrustedError
+from peerloom.netflow.base.wire import Bytes16, Count, Message, check_format, decode, encode
 from peerloom.netflow.charter import Trust
-from peerloom.netflow.cid import Cid
-from peerloom.netflow.errors import MalformedError, UntrustedError
 from peerloom.netflow.signing import SigningKey, unverified_payload, verify
-from peerloom.netflow.wire import Bytes16, Count, Message, check_format, decode, encode
-from peerloom.node.model_spec import MODEL_NAME, MODELS_MAX
 from peerloom.node.models.version import Hash, Signature
+from peerloom.node.releases.model_spec import MODEL_NAME, MODELS_MAX
 
 RELEASE_FORMAT = 1
 SIGNED_BYTES_MAX = 96 * 2**10  # A release with a full chain takes about 8 KiB.
@@ -55,7 +55,7 @@ class Scheduled(Message):
     at: Time
 
 
-class Plan(Message):
+class ReleasePlan(Message):
     """Which version runs where, from when."""
 
     stable: Hash | None = None  # None until a first version is due. The game's fallback answers.
@@ -69,19 +69,19 @@ class Plan(Message):
         named = (self.stable, self.trial and self.trial.version, self.scheduled and self.scheduled.version)
         return list(dict.fromkeys(version for version in (*named, *self.earlier) if version))
 
-    def for_0_2_0(self) -> "Plan":
+    def for_0_2_0(self) -> "ReleasePlan":
         """The plan without the versions whose outputs would break a game of 0.2.0, which takes any outputs."""
         stable, *earlier = [each for each in (self.stable, *self.earlier) if each not in self.hidden] or [None]
         trial = self.trial if self.trial and self.trial.version not in self.hidden and stable == self.stable else None
         scheduled = self.scheduled if self.scheduled and self.scheduled.version not in self.hidden else None
-        return Plan(stable, trial, scheduled, tuple(filter(None, earlier)))
+        return ReleasePlan(stable, trial, scheduled, tuple(filter(None, earlier)))
 
 
 Signatures = Annotated[dict[Hash, Signature], Meta(max_length=EARLIER_MAX + 3)]  # Of a plan's versions.
 
 
 class FullPlan(Message):
-    plan: Plan
+    plan: ReleasePlan
     signatures: Signatures
 
 
@@ -100,7 +100,7 @@ class Statement(Message, kw_only=True):
 class Release(Statement, kw_only=True):
     purpose: ClassVar[str] = "release"
     model: ModelName
-    plan: Plan
+    plan: ReleasePlan
     signatures: Signatures
     steps: Annotated[tuple[Step, ...], Meta(max_length=STEPS_MAX)]
     full: FullPlan | None = None  # Only in the encoding, where `plan` and `signatures` are what games of 0.2.0 may see.

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
-from peerloom.netflow.cid import Cid
+from peerloom.netflow.base.cid import Cid
+from peerloom.netflow.base.wire import Bytes16, Count, Message
 from peerloom.netflow.methods import Empty, Feed, Method, Topic
-from peerloom.netflow.wire import Bytes16, Count, Message
-from peerloom.node.model_spec import MODELS_MAX
 from peerloom.node.models.version import Hash
 from peerloom.node.releases.format import SIGNED_BYTES_MAX, SMALL_BYTES_MAX, STEPS_MAX, ModelName, Order, Time
+from peerloom.node.releases.model_spec import MODELS_MAX
 
 HEARTBEAT_EVERY_S = 30.0
 HEARTBEAT_LIFETIME_S = 300.0
@@ -28,7 +28,7 @@ class Held(Message):
     heartbeat: Order = (0, 0)
 
 
-class News(Message):
+class ReleaseUpdate(Message):
     """Nothing here is believed until it is verified, except `age_s`."""
 
     charter: Order  # The sender's root and charter numbers.
@@ -38,8 +38,8 @@ class News(Message):
     age_s: Time = 0.0  # How long ago the studio issued the heartbeat, by the senders' steady clocks.
 
 
-class AllNews(Message):
-    news: Annotated[tuple[News, ...], Meta(max_length=MODELS_MAX + 1)]
+class ReleaseUpdates(Message):
+    news: Annotated[tuple[ReleaseUpdate, ...], Meta(max_length=MODELS_MAX + 1)]
 
 
 class Following(Message):
@@ -53,7 +53,7 @@ class Report(Message):
     running: Running
 
 
-class Wanted(Message):
+class PayloadRequest(Message):
     cid: Cid
 
 
@@ -73,10 +73,12 @@ class Census(Message):
     adoption: Adoption
 
 
-TOPIC = Topic("releases/news/1", News)
-FOLLOW = Feed("releases/follow/1", Following, News, event_bytes_max=_NEWS_BYTES_MAX)
-PULL = Method("releases/pull/1", Held, AllNews, answer_bytes_max=(MODELS_MAX + 2) * SIGNED_BYTES_MAX, timeout_s=10)
-PAYLOAD = Method("releases/payload/1", Wanted, Payload, answer_bytes_max=SMALL_BYTES_MAX + 64, timeout_s=10)
+TOPIC = Topic("releases/news/1", ReleaseUpdate)
+FOLLOW = Feed("releases/follow/1", Following, ReleaseUpdate, event_bytes_max=_NEWS_BYTES_MAX)
+PULL = Method(
+    "releases/pull/1", Held, ReleaseUpdates, answer_bytes_max=(MODELS_MAX + 2) * SIGNED_BYTES_MAX, timeout_s=10
+)
+PAYLOAD = Method("releases/payload/1", PayloadRequest, Payload, answer_bytes_max=SMALL_BYTES_MAX + 64, timeout_s=10)
 REPORT = Method("releases/report/1", Report, Empty, timeout_s=10)
-PUSH = Method("releases/push/1", News, Taken, "studio", request_bytes_max=_NEWS_BYTES_MAX, timeout_s=15)
+PUSH = Method("releases/push/1", ReleaseUpdate, Taken, "studio", request_bytes_max=_NEWS_BYTES_MAX, timeout_s=15)
 CENSUS = Method("releases/census/1", Empty, Census, "studio", timeout_s=10)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from peerloom.netflow.wire import Label, Message
+from peerloom.netflow.base.wire import Label, Message
 
 Percent = Annotated[float, Meta(gt=0, le=100)]
 

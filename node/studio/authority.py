@@ -15,16 +15,16 @@ import filelock
 from msgspec.structs import replace
 
 from peerloom.datavault.schema import schema_of
+from peerloom.netflow.base.errors import MalformedError, UnreachableError, UsageError
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Bundle, Charter, Member, Role, Trust, sign_bundle
-from peerloom.netflow.errors import MalformedError, UnreachableError, UsageError
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.home import Home
+from peerloom.netflow.invite import Invite
 from peerloom.netflow.signing import SigningKey
 from peerloom.netflow.trust_store import TrustStore, network_file_bytes
-from peerloom.netflow.wire import decode, encode
-from peerloom.node.home import Home
-from peerloom.node.invite import Invite
-from peerloom.node.project import read_project
 from peerloom.node.studio.keyring import PURPOSES, Keyring, root_key_beside
+from peerloom.node.studio.project import read_project
 from peerloom.node.studio.quorum import ReadQuorum
 
 if TYPE_CHECKING:
@@ -44,15 +44,15 @@ class Authority:
         if layout.role != "trainer":
             raise UsageError(f"{home} is the home of a node with the role {layout.role}; this needs the studio's home")
         self.seams = seams or Seams()
-        self.trust = TrustStore(layout.network_file, self.seams.disk)
+        self.trust_store = TrustStore(layout.network_file, self.seams.disk)
         self.keyring = Keyring(layout.keys, self.seams)
         self._project_link = self.home / "project-path.txt"
         self._adopted_file = self.home / "project-adopted.sha256"  # Of the project as this home last adopted it.
         self.quorum = ReadQuorum(self.home, self.seams.disk)
-        self.trust.listeners.append(self.copy_for_local_games)
+        self.trust_store.listeners.append(self.copy_for_local_games)
         if not self._adopted_file.exists():
             with contextlib.suppress(OSError):
-                self.seams.disk.write(self._adopted_file, _project_digest(self.trust.trust.charter))
+                self.seams.disk.write(self._adopted_file, _project_digest(self.trust_store.current.charter))
 
     @property
     def is_local(self) -> bool:
@@ -63,7 +63,7 @@ class Authority:
         if self.is_local:
             public = self.home.resolve().parent / "network.json"
             try:
-                self.seams.disk.write(public, network_file_bytes(self.trust.trust))
+                self.seams.disk.write(public, network_file_bytes(self.trust_store.current))
                 public.chmod(0o644)
             except OSError as error:
                 log.warning("cannot update %s: %s", public, error.strerror)
@@ -73,12 +73,12 @@ class Authority:
 
         Raises UnreachableError if too few did to be sure. The edges in `ignoring` are not expected to answer.
         """
-        self.trust.reload()
+        self.trust_store.reload()
         held = await self.quorum.ask(peer, peer.exchange_charters, ignoring)
         if self._join_forks(list(held.values())):
             held = await self.quorum.ask(peer, peer.exchange_charters, ignoring)
         if not self.is_local and not self.quorum.is_met(peer, held, ignoring):
-            silent = ", ".join(edge.name for edge in self.trust.trust.edges if edge.key not in held)
+            silent = ", ".join(edge.name for edge in self.trust_store.current.edges if edge.key not in held)
             raise UnreachableError(f"cannot be sure of holding the newest charter: no answer from {silent}")
         return len(held)
 
@@ -88,7 +88,7 @@ class Authority:
         return Path(self._project_link.read_text(encoding="utf-8")) if self._project_link.exists() else None
 
     def member(self, name: str) -> Member | None:
-        return next((member for member in self.trust.trust.charter.members if member.name == name), None)
+        return next((member for member in self.trust_store.current.charter.members if member.name == name), None)
 
     def invite(self, name: str, role: Role = "edge", addresses: Sequence[str] = ()) -> Invite:
         key = SigningKey.generate(self.seams.rng)
@@ -101,7 +101,7 @@ class Authority:
             if role == "edge":
                 self.quorum.note_invited(key.public)
             self._sign(replace(charter, members=(*charter.members, Member(name, role, key.public, tuple(addresses)))))
-        return Invite(key.seed, self.trust.trust.bundle)
+        return Invite(key.seed, self.trust_store.current.bundle)
 
     def revoke(self, name: str) -> None:
         with self._editing() as charter:
@@ -122,7 +122,7 @@ class Authority:
         """
         project = read_project(project_file)
         with self._editing() as charter:
-            sections = project.sections(schema_of(self.trust.trust, whole=True))
+            sections = project.sections(schema_of(self.trust_store.current, whole=True))
             if TRAINER_SECTION in charter.sections:
                 sections[TRAINER_SECTION] = charter.sections[TRAINER_SECTION]
             wanted = replace(charter, name=project.name, sections=sections)
@@ -155,7 +155,7 @@ class Authority:
         if unknown := [purpose for purpose in purposes if purpose not in PURPOSES]:
             raise UsageError(f"there is no {unknown[0]!r} key; the keys are {', '.join(PURPOSES)}")
         with self._editing() as charter:
-            trust = self.trust.trust
+            trust = self.trust_store.current
             signer, written = self.root_signer(root_file), None
             fresh = {purpose: self.keyring.generate(purpose) for purpose in ONLINE_PURPOSES if purpose in purposes}
             if "root" in purposes:
@@ -170,11 +170,11 @@ class Authority:
             roots = (*trust.bundle.roots, signer.sign("root", trust.network, encode(root)))
             # The count starts again, since a stolen admission key may have run it up to the limit.
             first = replace(charter, root_number=root.number, number=1, members=members)
-            self.trust.offer(sign_bundle(roots, first, self.keyring.signer("admission", root.admission_key)))
+            self.trust_store.offer(sign_bundle(roots, first, self.keyring.signer("admission", root.admission_key)))
         return written
 
     def root_signer(self, file: Path | None) -> SigningKey:
-        public = self.trust.trust.root.root_key
+        public = self.trust_store.current.root.root_key
         usual = root_key_beside(self.home, public), self.keyring.path("root", public)
         if (file := file or next(filter(Path.exists, usual), None)) is None:
             raise UsageError(f"the root key is offline: name its file with --root-key. It began as {usual[0].name}")
@@ -187,7 +187,7 @@ class Authority:
         to stay, so no revocation is lost. The rest is as most edges have it.
         """
         with self._editing():
-            ours = self.trust.trust
+            ours = self.trust_store.current
             rivals = [trust for trust in held if trust.order == ours.order]
             if all(trust.charter == ours.charter for trust in rivals) or "admission" in self.keyring.lacking(ours):
                 return False
@@ -209,21 +209,23 @@ class Authority:
     def _invited(self, name: str) -> Member:
         member = self.member(name)
         if member is None or member.role == "trainer":
-            names = ", ".join(member.name for member in self.trust.trust.charter.members if member.role != "trainer")
+            names = ", ".join(
+                member.name for member in self.trust_store.current.charter.members if member.role != "trainer"
+            )
             raise UsageError(f"no invited member is named {name!r}; the network has: {names or 'none'}")
         return member
 
     @contextlib.contextmanager
     def _editing(self) -> Iterator[Charter]:
         with filelock.FileLock(self.home / "charter.lock"):
-            self.trust.reload()
-            yield self.trust.trust.charter
+            self.trust_store.reload()
+            yield self.trust_store.current.charter
 
     def _sign(self, charter: Charter) -> None:
-        trust = self.trust.trust
+        trust = self.trust_store.current
         admission = self.keyring.signer("admission", trust.root.admission_key)
         bundle = sign_bundle(trust.bundle.roots, replace(charter, number=charter.number + 1), admission)
-        self.trust.offer(within_limits(bundle).bundle)
+        self.trust_store.offer(within_limits(bundle).bundle)
 
 
 def _project_digest(charter: Charter) -> bytes:

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.key_file import read_key_file
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import encode
 from peerloom.netflow.charter import Charter, Member, Root, network_id, sign_bundle
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.home import Home
 from peerloom.netflow.signing import SigningKey
 from peerloom.netflow.trust_store import TrustStore, read_network_file
-from peerloom.netflow.wire import encode
-from peerloom.node.home import Home
-from peerloom.node.key_file import read_key_file
-from peerloom.node.project import read_project
 from peerloom.node.studio.authority import ONLINE_PURPOSES, Authority, within_limits
 from peerloom.node.studio.keyring import Keyring
 from peerloom.node.studio.leadership import Leadership
+from peerloom.node.studio.project import read_project
 from peerloom.node.studio.studio import Studio
 
 
@@ -67,7 +67,7 @@ async def recover_studio(backup: Path, network_file: Path, home: Path | str, sea
         seams.disk.write(layout.keys / path.name, path.read_bytes())
     authority = Authority(home, seams)
     Leadership(authority).request()
-    async with Peer(authority.trust, seams).running() as stranger:
+    async with Peer(authority.trust_store, seams).running() as stranger:
         await authority.learn_charter(stranger)
     studio = Studio(home, seams)
     async with studio.visit() as peer:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.shard import data_public_key
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.key_file import key_file_bytes, read_key_file
+from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.charter import Trust
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.seams import Seams
 from peerloom.netflow.signing import SigningKey
-from peerloom.node.key_file import key_file_bytes, read_key_file
 
 PURPOSES = ("root", "admission", "release", "data", "trainer")
 

@@ -5,14 +5,14 @@ home, and one that takes over, draws a new id and puts it in the charter. Two ru
 other's heartbeats. The first to notice signs a claim, and the other gives the id up.
 """
 
-from peerloom.netflow.errors import MalformedError
-from peerloom.netflow.wire import Message, decode, encode
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.netflow.base.wire import Message, decode, encode
 from peerloom.node.studio.authority import TRAINER_SECTION, Authority
 
 _ID_BYTES = 16
 
 
-class Claim(Message):
+class TrainerClaim(Message):
     """The charter's section. A network whose studio has never moved has none."""
 
     home: bytes = b""
@@ -43,7 +43,7 @@ class Leadership:
 
     def fulfil_request(self) -> None:
         if (identity := self._identity()).takes_over:
-            self._authority.name_trainer(encode(Claim(identity.home)))
+            self._authority.name_trainer(encode(TrainerClaim(identity.home)))
             self._save(_Identity(identity.home))
 
     def start_run(self) -> None:
@@ -55,14 +55,14 @@ class Leadership:
         """Stop any copy of this home that is running."""
         if self._accepted is not None and not self.is_superseded():
             self._accepted.add(nonce := self._fresh_id())
-            self._authority.name_trainer(encode(Claim(self._identity().home, nonce)))
+            self._authority.name_trainer(encode(TrainerClaim(self._identity().home, nonce)))
 
     def is_superseded(self) -> bool:
         identity, claim = self._identity(), self._claim()
         if identity.takes_over:
             return False
         if claim.home != identity.home:
-            self._authority.trust.reload()  # `network take-over` may have just changed both.
+            self._authority.trust_store.reload()  # `network take-over` may have just changed both.
             return self._claim().home != identity.home
         return self._accepted is not None and claim.nonce not in self._accepted
 
@@ -72,9 +72,9 @@ class Leadership:
             self._save(_Identity(self._fresh_id()))
         self._accepted = None
 
-    def _claim(self) -> Claim:
-        section = self._authority.trust.trust.charter.sections.get(TRAINER_SECTION)
-        return decode(section, Claim) if section else Claim()
+    def _claim(self) -> TrainerClaim:
+        section = self._authority.trust_store.current.charter.sections.get(TRAINER_SECTION)
+        return decode(section, TrainerClaim) if section else TrainerClaim()
 
     def _identity(self) -> _Identity:
         try:

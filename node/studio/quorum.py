@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import trio
 
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import PeerloomError
-from peerloom.netflow.wire import decode, encode
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import PeerloomError
+from peerloom.netflow.base.wire import decode, encode
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer

@@ -7,8 +7,8 @@ tell whether its own log is behind.
 
 from typing import TYPE_CHECKING
 
-from peerloom.netflow.errors import PeerloomError
-from peerloom.netflow.wire import decode, encode
+from peerloom.netflow.base.errors import PeerloomError
+from peerloom.netflow.base.wire import decode, encode
 from peerloom.node.releases.format import Release, opened
 from peerloom.node.releases.protocol import PULL, Held
 from peerloom.node.studio.authority import Authority
@@ -23,7 +23,7 @@ async def save_releases(authority: Authority, peer: "Peer") -> None:
     async def releases_of(edge: bytes) -> list[bytes]:
         envelopes = [news.release for news in (await peer.call(edge, PULL, Held())).news if news.release]
         for envelope in envelopes:
-            opened(envelope, Release, authority.trust.trust)
+            opened(envelope, Release, authority.trust_store.current)
         return envelopes
 
     answers = await authority.quorum.ask(peer, releases_of)

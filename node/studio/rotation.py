@@ -8,9 +8,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from peerloom.netflow.errors import UnreachableError
+from peerloom.netflow.base.errors import UnreachableError
+from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.peer import Peer
-from peerloom.netflow.seams import Seams
 from peerloom.node.studio.authority import Authority
 from peerloom.node.studio.regaining import save_releases
 from peerloom.node.studio.studio import Studio
@@ -32,10 +32,10 @@ async def rotate_keys(
 ) -> Rotation:
     """Replace the keys for `purposes`, and any current key that the home lacks."""
     authority = Authority(home, seams)
-    async with Peer(authority.trust, authority.seams).running() as stranger:
+    async with Peer(authority.trust_store, authority.seams).running() as stranger:
         await authority.learn_charter(stranger)
         authority.root_signer(root_file)  # A wrong file fails before the long work.
-        if lacking := authority.keyring.lacking(authority.trust.trust):
+        if lacking := authority.keyring.lacking(authority.trust_store.current):
             await save_releases(authority, stranger)
         else:
             with Studio(home, seams) as studio, contextlib.suppress(UnreachableError):
@@ -49,5 +49,5 @@ async def rotate_keys(
             if lacking:
                 await studio.vault.recover(peer, replaced_keys=True)
             await studio.catch_up(peer)
-    lost = authority.keyring.lost_data_keys(authority.trust.trust)
+    lost = authority.keyring.lost_data_keys(authority.trust_store.current)
     return Rotation(purposes, written, [authority.keyring.path("data", key).name for key in lost], edges)

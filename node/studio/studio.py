@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from peerloom.datavault.datasets import Catalog
-from peerloom.datavault.studio import StudioVault
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.seams import Seams
-from peerloom.node.model_spec import models_of
+from peerloom.datavault.mirror import StudioVault
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.seams import Seams
+from peerloom.node.releases.model_spec import models_of
 from peerloom.node.studio.authority import Authority
 from peerloom.node.studio.leadership import Leadership
 
@@ -26,19 +26,21 @@ class Studio(Authority):
 
     def __init__(self, home: Path | str, seams: Seams | None = None) -> None:
         super().__init__(home, seams)
-        self.keys = self.keyring.online_keys(self.trust.trust)
-        self.trust.listeners.append(self.reload_keys)
+        self.keys = self.keyring.online_keys(self.trust_store.current)
+        self.trust_store.listeners.append(self.reload_keys)
         self._opened = contextlib.ExitStack()
 
     @functools.cached_property
     def vault(self) -> StudioVault:
-        vault = StudioVault(self.home / "vault", self.trust, self.keys, self.seams)
+        vault = StudioVault(self.home / "vault", self.trust_store, self.keys, self.seams)
         return self._opened.enter_context(contextlib.closing(vault))
 
     @functools.cached_property
     def catalog(self) -> Catalog:
-        catalog = Catalog(self.home / "datasets", self.vault, self.trust, self.keys.data, self.seams)
-        catalog.benchmarks = lambda: [spec.benchmark for spec in models_of(self.trust.trust).values() if spec.benchmark]
+        catalog = Catalog(self.home / "datasets", self.vault, self.trust_store, self.keys.data, self.seams)
+        catalog.benchmarks = lambda: [
+            spec.benchmark for spec in models_of(self.trust_store.current).values() if spec.benchmark
+        ]
         return self._opened.enter_context(contextlib.closing(catalog))
 
     def take_over(self) -> None:
@@ -49,7 +51,7 @@ class Studio(Authority):
         """A short-lived peer that the edges treat as the studio."""
         from peerloom.netflow.peer import Peer  # libp2p takes longer to load than most offline commands to run.
 
-        return Peer(self.trust, self.seams, vouch=self.keys.member).running()
+        return Peer(self.trust_store, self.seams, vouch=self.keys.member).running()
 
     async def catch_up(self, peer: "Peer") -> None:
         """After a rotation or a recovery: level this home with the edges, and sign anew what the old keys signed."""
@@ -69,7 +71,7 @@ class Studio(Authority):
 
     def reload_keys(self) -> None:
         try:
-            fresh = self.keyring.online_keys(self.trust.trust)
+            fresh = self.keyring.online_keys(self.trust_store.current)
         except UsageError as error:
             log.error("the network's keys were rotated on another machine: %s", error)
             return

@@ -10,7 +10,7 @@ import sys
 import threading
 
 from peerloom.node import MicroNode
-from peerloom.simnet.dungeon import MODEL, STREAM, Dungeon, Player, play, win_rate
+from peerloom.simnet.demo.dungeon import MODEL, STREAM, Dungeon, Player, play, win_rate
 
 GAMES_SCORED = 200
 _MOVES_PER_S = 700

@@ -13,10 +13,10 @@ from typing import Any
 
 import trio
 
-from peerloom.netflow.errors import PeerloomError
-from peerloom.node.local_network import LocalNetwork
+from peerloom.netflow.base.errors import PeerloomError
 from peerloom.node.studio import Studio
-from peerloom.simnet.dungeon import MODEL, PROJECT_FILE
+from peerloom.node.studio.local_network import LocalNetwork
+from peerloom.simnet.demo.dungeon import MODEL, PROJECT_FILE
 from peerloom.trainer.registry import Registry
 
 CLIENTS = 4

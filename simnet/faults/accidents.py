@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import trio
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.simnet.world.edge import SimEdge
 from peerloom.simnet.world.game import SimGame
 from peerloom.simnet.world.host import Ending, Host

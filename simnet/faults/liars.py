@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from peerloom.datavault.exchange import methods as vault
 from peerloom.datavault.exchange.receipts import sign_receipt
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.wire import decode
 from peerloom.netflow.blobs import serve_blobs
-from peerloom.netflow.cid import cid_of
 from peerloom.netflow.methods import Caller
 from peerloom.netflow.signing import SigningKey, unverified_payload
-from peerloom.netflow.wire import decode
 from peerloom.node.releases import protocol as releases
 from peerloom.node.releases.format import Release, sign
 from peerloom.simnet.faults.accidents import only
@@ -44,7 +44,7 @@ async def lying(vice: Vice, net: Network, host: Host, amount: float | None) -> A
 
 async def wrong_bytes(edge: SimEdge) -> None:
     def spoilt(cid: bytes) -> bytes:
-        blob = edge.node.keeper.inventory.get(cid)
+        blob = edge.node.edge_vault.store.get(cid)
         data = bytearray(blob.data if blob else edge.rng.randbytes(600))
         data[edge.rng.randrange(len(data))] ^= 1
         return bytes(data)
@@ -55,7 +55,7 @@ async def wrong_bytes(edge: SimEdge) -> None:
     async def blob(caller: Caller, cid: bytes) -> bytes:
         return spoilt(cid)
 
-    async def payload(caller: Caller, wanted: releases.Wanted) -> releases.Payload:
+    async def payload(caller: Caller, wanted: releases.PayloadRequest) -> releases.Payload:
         return releases.Payload(spoilt(wanted.cid))
 
     edge.peer.serve(vault.GET, get)
@@ -69,7 +69,7 @@ async def discard(edge: SimEdge) -> None:
 
     def receipts(blobs: Iterable[bytes]) -> vault.Receipts:
         assert peer.signing_key
-        signed = sign_receipt(peer.signing_key, peer.trust.trust, list(map(cid_of, blobs)))
+        signed = sign_receipt(peer.signing_key, peer.trust_store.current, list(map(cid_of, blobs)))
         return vault.Receipts((signed, signed))  # Twice, in the hope of passing for a quorum.
 
     async def put(caller: Caller, request: vault.Put) -> vault.Receipts:
@@ -78,30 +78,30 @@ async def discard(edge: SimEdge) -> None:
     async def copy(caller: Caller, request: vault.Copy) -> vault.Receipts:
         return replace(answer := receipts(data for _, data in request.blobs), signed=answer.signed[:1])
 
-    async def offer(caller: Caller, request: vault.Offer) -> vault.Replies:
-        return vault.Replies((vault.Reply.HELD,) * len(request.cids))
+    async def offer(caller: Caller, request: vault.BlobOffer) -> vault.OfferReplies:
+        return vault.OfferReplies((vault.OfferReply.HELD,) * len(request.cids))
 
     peer.serve(vault.PUT, put)
     peer.serve(vault.COPY, copy)
     peer.serve(vault.OFFER, offer)
 
 
-def _serve_news(edge: SimEdge, news: Sequence[releases.News]) -> None:
+def _serve_news(edge: SimEdge, news: Sequence[releases.ReleaseUpdate]) -> None:
     async def follow(
-        caller: Caller, request: releases.Following, send: Callable[[releases.News], Awaitable[None]]
+        caller: Caller, request: releases.Following, send: Callable[[releases.ReleaseUpdate], Awaitable[None]]
     ) -> None:
         for each in news:
             await send(each)
         await trio.sleep_forever()
 
-    async def pull(caller: Caller, held: releases.Held) -> releases.AllNews:
-        return releases.AllNews(tuple(news))
+    async def pull(caller: Caller, held: releases.Held) -> releases.ReleaseUpdates:
+        return releases.ReleaseUpdates(tuple(news))
 
     edge.peer.serve_feed(releases.FOLLOW, follow)
     edge.peer.serve(releases.PULL, pull)
 
 
-async def _present_news(edge: SimEdge) -> tuple[releases.News, ...]:
+async def _present_news(edge: SimEdge) -> tuple[releases.ReleaseUpdate, ...]:
     return (await edge.peer.call(edge.peer.key, releases.PULL, releases.Held())).news
 
 
@@ -114,12 +114,12 @@ async def replay(edge: SimEdge) -> None:
 
 
 async def withhold(edge: SimEdge) -> None:
-    _serve_news(edge, [releases.News(edge.peer.trust.trust.order)])
+    _serve_news(edge, [releases.ReleaseUpdate(edge.peer.trust_store.current.order)])
 
 
 async def forge(edge: SimEdge) -> None:
     """It offers higher-numbered releases under a key of its own."""
-    key, trust = SigningKey.generate(edge.rng), edge.peer.trust.trust
+    key, trust = SigningKey.generate(edge.rng), edge.peer.trust_store.current
     genuine = [decode(unverified_payload(news.release), Release) for news in await _present_news(edge) if news.release]
     forged = [sign(replace(release, number=release.number + 1000), key, trust.network) for release in genuine]
-    _serve_news(edge, [releases.News(trust.order, envelope) for envelope in forged])
+    _serve_news(edge, [releases.ReleaseUpdate(trust.order, envelope) for envelope in forged])

@@ -10,8 +10,8 @@ import trio
 
 from peerloom.datavault.exchange.methods import PUT, Put
 from peerloom.datavault.shard.envelope import SHARD_FORMAT
-from peerloom.datavault.store.blob import Kind
-from peerloom.netflow.errors import PeerloomError
+from peerloom.datavault.store.blob import BlobKind
+from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.methods import Empty, Method
 from peerloom.netflow.peer import Peer
@@ -34,14 +34,14 @@ async def pestering(mischief: Mischief, net: Network, host: Host, amount: float 
     """`amount` is how many connections the stranger uses. When dropped, it comes back under a new identity."""
     edge = only(SimEdge, host)
     machine = net.machine(f"stranger-{len(net.internet.machines)}", net.scenario.game_mbit, behind_nat=True)
-    trust = TrustStore(net.site.folder / f"{machine.name}.json", SimDisk(), net.shipped)
+    trust_store = TrustStore(net.site.folder / f"{machine.name}.json", SimDisk(), net.shipped)
 
     async def pester(rng: random.Random) -> None:
         while True:
             seams = SimSeams(rng.randbytes(16), machine)
             seams.disk = SimDisk()
             with contextlib.suppress(PeerloomError, OSError):
-                async with Peer(trust, seams).running() as peer:
+                async with Peer(trust_store, seams).running() as peer:
                     await mischief(peer, machine, edge, rng)
             await trio.sleep(0.2)
 
@@ -56,7 +56,7 @@ async def flood(peer: Peer, machine: Machine, edge: SimEdge, rng: random.Random)
     """Uploads that look like shards, each as soon as the last is answered."""
     while True:
         junk = b"PLS" + bytes([SHARD_FORMAT]) + rng.randbytes(_JUNK_BYTES)
-        await peer.call(edge.key, PUT, Put(Kind.SHARD, (junk,)))
+        await peer.call(edge.key, PUT, Put(BlobKind.SHARD, (junk,)))
 
 
 async def malformed(peer: Peer, machine: Machine, edge: SimEdge, rng: random.Random) -> None:
@@ -67,7 +67,9 @@ async def malformed(peer: Peer, machine: Machine, edge: SimEdge, rng: random.Ran
         )
         await trio.sleep(0.1)
     for _ in range(12):
-        body = bytearray(msgspec.msgpack.encode(Put(rng.choice(list(Kind)), (rng.randbytes(rng.randrange(1, 99)),))))
+        body = bytearray(
+            msgspec.msgpack.encode(Put(rng.choice(list(BlobKind)), (rng.randbytes(rng.randrange(1, 99)),)))
+        )
         start = rng.randrange(len(body))
         body[start : start + rng.randrange(4)] = rng.randbytes(rng.randrange(4))
         name = rng.choice([PUT.name, PULL.name, PAYLOAD.name, FOLLOW.name, "no/such/method"])

@@ -4,7 +4,7 @@ from peerloom.simnet.invariants.base import Invariant
 from peerloom.simnet.invariants.limits import Bounded, NoCrash
 from peerloom.simnet.invariants.releases import Converged, OnlySigned
 from peerloom.simnet.invariants.samples import Erased, ExactlyOnce
-from peerloom.simnet.invariants.storage import Copies, NoPlaintext
+from peerloom.simnet.invariants.storage import EnoughCopies, NoPlaintext
 
 INVARIANTS: tuple[type[Invariant], ...] = (
     NoCrash,
@@ -13,7 +13,7 @@ INVARIANTS: tuple[type[Invariant], ...] = (
     Converged,
     ExactlyOnce,
     Erased,
-    Copies,
+    EnoughCopies,
     NoPlaintext,
 )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from peerloom.netflow.limits import Limits
+from peerloom.netflow.base.limits import Limits
 from peerloom.simnet.invariants.base import Invariant
 
 _QUEUED_BYTES_MAX = 2**28
@@ -35,7 +35,7 @@ class Bounded(Invariant):
             status = edge.peer.status()
             if status["held_bytes"] > limits.held_bytes_max or status["strangers"] > limits.connections_max:
                 yield f"{edge.name} is past its limit on messages in memory or on connections"
-            if edge.node.keeper.status()["queued_bytes"] > _QUEUED_BYTES_MAX:
+            if edge.node.edge_vault.status()["queued_bytes"] > _QUEUED_BYTES_MAX:
                 yield f"{edge.name} has queued more than {_QUEUED_BYTES_MAX:,} bytes of copies"
         for game in (game for game in self.net.games if game.up):
             status, options = game.device.status(), game.options
@@ -50,7 +50,7 @@ class Bounded(Invariant):
             if host.task_count > _TASKS_BASE + _TASKS_PER_CONNECTION * connections:
                 yield f"{host.name} has {host.task_count} tasks for {connections} connections"
         for edge in self.net.edges:
-            if edge.node.keeper.status()["queued_bytes"]:
+            if edge.node.edge_vault.status()["queued_bytes"]:
                 yield f"{edge.name} still has copies queued"
         for game in self.net.games:
             if game.device.status()["outbox_shards"] or game.device.status()["erasure_tokens"]:

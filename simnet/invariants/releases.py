@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.base.errors import MalformedError
 from peerloom.node.models import Assignment, VersionStore
 from peerloom.simnet.invariants.base import Invariant
 from peerloom.simnet.world.game import SimGame
@@ -29,7 +29,7 @@ class OnlySigned(Invariant):
     def always(self) -> Iterator[str]:
         yield from self._found
         for edge in (edge for edge in self.net.edges if edge.up):
-            if held := edge.node.board.status()["models"].get(MADE_UP_MODEL):
+            if held := edge.node.relay.status()["models"].get(MADE_UP_MODEL):
                 self._stable[held["release"]] = held["stable"][:12]
         published = [event["version"] for event in self.net.site.trace.events if event["event"] == "publish"]
         for (_, before), (number, after) in itertools.pairwise(sorted(self._stable.items())):
@@ -58,11 +58,11 @@ class Converged(Invariant):
         if studio.superseded:
             yield "the trainer is superseded"
         for host in (*self.net.edges, *self.net.games):
-            if host.peer.trust.trust.order != studio.peer.trust.trust.order:
+            if host.peer.trust_store.current.order != studio.peer.trust_store.current.order:
                 yield f"{host.name} has an old charter"
         for model, entry in studio.newest().items():
             for edge in self.net.edges:
-                board = edge.node.board.status()
+                board = edge.node.relay.status()
                 if board["models"].get(model, {}).get("release") != entry["release"] or board["payloads_missing"]:
                     yield f"{edge.name} lacks release {entry['release']} of {model}"
             for game in self.net.games if entry["live"] else ():

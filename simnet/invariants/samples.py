@@ -21,7 +21,7 @@ def _by_game(batches: Iterable[Batch]) -> dict[str, Counter[Sample]]:
 
 def dataset(net: Network, version: str | None = None) -> Iterator[Batch]:
     studio = net.studio.node
-    for stream in schema_of(studio.trust.trust).streams:
+    for stream in schema_of(studio.trust_store.current).streams:
         yield from (entry.batch for entry in studio.catalog.batches(stream, version=version))
 
 
@@ -35,7 +35,7 @@ class ExactlyOnce(Invariant):
     name = "exactly_once"
 
     def eventually(self) -> Iterator[str]:
-        streams = schema_of(self.net.studio.peer.trust.trust).streams
+        streams = schema_of(self.net.studio.peer.trust_store.current).streams
         stored = opened_on_edges(self.net) | opened_in(self.net, self.net.studio.archive_folder)
         in_dataset, on_edges = _by_game(dataset(self.net)), _by_game(stored.values())
         for game in self.net.games:

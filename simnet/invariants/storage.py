@@ -13,8 +13,8 @@ from peerloom.datavault.batch import Batch
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.shard import open_shard
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import Kind
-from peerloom.netflow.errors import MalformedError
+from peerloom.datavault.store.blob import BlobKind
+from peerloom.netflow.base.errors import MalformedError
 from peerloom.simnet.invariants.base import Invariant
 from peerloom.simnet.world.ledger import build_of
 from peerloom.simnet.world.network import Network
@@ -31,24 +31,24 @@ def opened_on_edges(net: Network) -> dict[bytes, Batch]:
 def opened_in(net: Network, folder: Path) -> dict[bytes, Batch]:
     """The same for the packs under a folder, such as the studio's mirror or its archive."""
     blobs = (found.blob for path in sorted(folder.rglob("*.pack")) for found in packs.scan(path))
-    return _opened(net, {blob.cid: blob.data for blob in blobs if blob.kind == Kind.SHARD})
+    return _opened(net, {blob.cid: blob.data for blob in blobs if blob.kind == BlobKind.SHARD})
 
 
 def _opened(net: Network, shards: dict[bytes, bytes]) -> dict[bytes, Batch]:
     studio, opened = net.studio.node, {}
     for cid, data in shards.items():
         with contextlib.suppress(MalformedError):
-            opened[cid] = open_shard(data, studio.trust.trust.network, studio.keys.data)
+            opened[cid] = open_shard(data, studio.trust_store.current.network, studio.keys.data)
     return opened
 
 
-class Copies(Invariant):
+class EnoughCopies(Invariant):
     """Each genuine shard is intact on as many edges as the policy asks. Surplus copies are not a fault."""
 
     name = "copies"
 
     def eventually(self) -> Iterator[str]:
-        target = min(policy_of(self.net.studio.peer.trust.trust).copies, len(self.net.edges))
+        target = min(policy_of(self.net.studio.peer.trust_store.current).copies, len(self.net.edges))
         copies = Counter(cid for edge in self.net.edges for cid in edge.shards())
         if short := [cid for cid in opened_on_edges(self.net) if copies[cid] < target]:
             yield f"{len(short)} shards have fewer than {target} copies, such as {short[0][4:10].hex()}"

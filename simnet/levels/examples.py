@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from peerloom.simnet.dungeon.game import SIDE
+from peerloom.simnet.demo.dungeon.game import SIDE
 from peerloom.simnet.levels.judge import judge
 
 TILES = ".#@KDE"

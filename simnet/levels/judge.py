@@ -4,7 +4,7 @@ from bisect import bisect_right
 
 import numpy as np
 
-from peerloom.simnet.dungeon.game import CELLS, STRIDE, UNREACHABLE, Dungeon, Tile, distance
+from peerloom.simnet.demo.dungeon.game import CELLS, STRIDE, UNREACHABLE, Dungeon, Tile, distance
 
 # Each property's phrases, and the values at which the second and later ones begin.
 PROPERTIES = {

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from peerloom.simnet.dungeon import Player, play
+from peerloom.simnet.demo.dungeon import Player, play
 from peerloom.simnet.levels.judge import DrawnDungeon, judge
 
 MOVE_S = 0.4

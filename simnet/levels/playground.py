@@ -15,15 +15,15 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from peerloom.datavault.schema import Field
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import Count, Label, Message
-from peerloom.node.dashboard.web import api_route, file_route
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import Count, Label, Message
+from peerloom.node.http.dashboard.web import api_route, file_route
 from peerloom.node.imports import import_file
-from peerloom.node.levels.drawing import colours_of
-from peerloom.node.levels.generator import Sampler
-from peerloom.node.model_spec import ModelSpec, models_of
 from peerloom.node.models import Session
-from peerloom.simnet.dungeon.game import CELLS, SIDE, TURNS_MAX, Move
+from peerloom.node.models.generators.drawing import colours_of
+from peerloom.node.models.generators.generator import Sampler
+from peerloom.node.releases.model_spec import ModelSpec, models_of
+from peerloom.simnet.demo.dungeon.game import CELLS, SIDE, TURNS_MAX, Move
 from peerloom.simnet.levels.examples import TILES
 from peerloom.simnet.levels.judge import DrawnDungeon, judge
 from peerloom.trainer.role import Trainer
@@ -76,7 +76,7 @@ class _Playground:
         self._samplers: dict[str, Sampler] = {}
 
     def specs(self) -> dict[str, ModelSpec]:
-        return {name: spec for name, spec in models_of(self._studio.trust.trust).items() if spec.generator}
+        return {name: spec for name, spec in models_of(self._studio.trust_store.current).items() if spec.generator}
 
     def generate(self, wish: _Wish) -> dict[str, Any]:
         spec, sampler = self._spec(wish.model), self._sampler(wish.model)

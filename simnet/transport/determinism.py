@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import trio
 import trio.testing
 
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.seams import Seams
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import sqlite_utils
 
-from peerloom.netflow.disk import Disk
+from peerloom.netflow.base.disk import Disk
 
 _FREE_BYTES = 10**11
 _PAGES_MAX = 2**30

@@ -8,10 +8,10 @@ from pathlib import Path
 import trio
 
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import Kind
-from peerloom.node.daemon.edge import Edge
-from peerloom.node.home import Home
-from peerloom.node.invite import identity
+from peerloom.datavault.store.blob import BlobKind
+from peerloom.netflow.home import Home
+from peerloom.netflow.invite import identity
+from peerloom.node.edge.role import Edge
 from peerloom.simnet.transport import Machine
 from peerloom.simnet.world.host import Host
 
@@ -53,7 +53,7 @@ class SimEdge(Host):
 
     def _stored_shards(self) -> list[tuple[Path, packs.Found]]:
         files = sorted((self.home / "vault").rglob("*.pack"))
-        return [(path, found) for path in files for found in packs.scan(path) if found.blob.kind == Kind.SHARD]
+        return [(path, found) for path in files for found in packs.scan(path) if found.blob.kind == BlobKind.SHARD]
 
     def _open(self, resources: contextlib.ExitStack) -> None:
         self.node = resources.enter_context(contextlib.closing(Edge(self.home, self.seams)))

@@ -1,4 +1,4 @@
-"""A simulated game with its micro node: the Capture, Device and Shelf of a real one, in one process."""
+"""A simulated game with its micro node: the Capture, Device and ModelLoader of a real one, in one process."""
 
 import contextlib
 import functools
@@ -9,28 +9,28 @@ from typing import Any
 import trio
 
 from peerloom.datavault.schema import schema_of
+from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.charter import Trust
-from peerloom.netflow.errors import UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.capture import Capture, DeviceOptions
-from peerloom.node.capture.episode import Episode
-from peerloom.node.device import Device
-from peerloom.node.models import Assignment, Model, Shelf, read_assignments
+from peerloom.node.game import Capture, DeviceOptions
+from peerloom.node.game.episode import Episode
+from peerloom.node.models import Assignment, Model, ModelLoader, read_assignments
+from peerloom.node.sidecar import Device
 from peerloom.simnet.transport import Machine
 from peerloom.simnet.world.host import Host, Site
-from peerloom.simnet.world.ledger import Ledger, build_of, sample_of
+from peerloom.simnet.world.ledger import SampleLedger, build_of, sample_of
 
 
 class SimGame(Host):
     capture: Capture  # These are those of the latest start.
     device: Device
-    shelf: Shelf
+    loader: ModelLoader
 
     def __init__(self, site: Site, machine: Machine, shipped: Trust, options: DeviceOptions) -> None:
         super().__init__(site, machine)
         self.options = options
-        self.ledger = Ledger()
+        self.ledger = SampleLedger()
         self.assignments: dict[str, Assignment] = {}
         self.on_assigned: Callable[[SimGame, str, Assignment | None], None] = lambda game, model, before: None
         self._shipped = shipped
@@ -66,8 +66,8 @@ class SimGame(Host):
 
     def model(self, name: str, fallback: Callable[..., Any] | None = None) -> Model:
         """As `MicroNode.model`. Ask again after a restart."""
-        model = self.shelf.model(name, fallback)
-        self.device.follower.report_running(self.shelf.status())
+        model = self.loader.model(name, fallback)
+        self.device.follower.report_running(self.loader.status())
         return model
 
     async def flush(self) -> bool:
@@ -151,15 +151,15 @@ class SimGame(Host):
     def _open(self, resources: contextlib.ExitStack) -> None:
         self.home.mkdir(exist_ok=True)
         self.peer = Peer(TrustStore(self.home / "network.json", self.disk, self._shipped), self.seams)
-        self.shelf = Shelf(self.home / "models", self._build, self.disk)
+        self.loader = ModelLoader(self.home / "models", self._build, self.disk)
         self.device = Device(self.home, self.peer, self.options, self._assigned)
         resources.callback(self.device.close)
         self.capture = Capture(
             self.home,
-            schema_of(self.peer.trust.trust),
+            schema_of(self.peer.trust_store.current),
             consent=True,
             build=self._build,
-            shelf=self.shelf,
+            loader=self.loader,
             options=self.options,
             seams=self.seams,
         )
@@ -180,8 +180,8 @@ class SimGame(Host):
 
     def _assigned(self) -> None:
         if self.up:
-            self.shelf.refresh()
-            self.device.follower.report_running(self.shelf.status())
+            self.loader.refresh()
+            self.device.follower.report_running(self.loader.status())
             self._read_assignments()
 
     def _read_assignments(self) -> None:

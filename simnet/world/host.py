@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import trio
 
-from peerloom.netflow.errors import PeerloomError, first_cause
+from peerloom.netflow.base.errors import PeerloomError, first_cause
 from peerloom.netflow.peer import Peer
 from peerloom.simnet.transport import Machine, SimSeams
 from peerloom.simnet.world.disk import SimDisk

@@ -39,7 +39,7 @@ def samples_in(batch: Batch) -> Iterator[tuple[str, Sample]]:
             yield game, (batch.stream.name, rows[start * codec.size : (start + 1) * codec.size])
 
 
-class Ledger:
+class SampleLedger:
     """The account of one player's save. Copies of the save share it, and are told apart by their hosts' names."""
 
     def __init__(self) -> None:

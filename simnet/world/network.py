@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
 from peerloom.datavault.settings import suggest
-from peerloom.netflow.errors import UnreachableError, UsageError
+from peerloom.netflow.base.errors import UnreachableError, UsageError
+from peerloom.netflow.invite import accept_invite
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.capture import DeviceOptions
-from peerloom.node.invite import accept_invite
+from peerloom.node.game import DeviceOptions
 from peerloom.node.studio import Studio, create_network
 from peerloom.simnet.scenario import Scenario
 from peerloom.simnet.transport import Internet, Machine
@@ -38,7 +38,7 @@ class Network:
         with create_network(scenario.project_file, self.studio.home, self.studio.seams) as studio:
             for _ in range(scenario.edges):
                 self._invite(studio)
-            self.shipped = studio.trust.trust  # What games have as their network.json, however old it gets.
+            self.shipped = studio.trust_store.current  # What games have as their network.json, however old it gets.
         for edge in self.edges:
             TrustStore(edge.home / "network.json", edge.disk, self.shipped)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from peerloom.netflow.errors import PeerloomError
+from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import Version
 from peerloom.node.studio import Studio
@@ -95,7 +95,7 @@ class SimStudio(Host):
     def erased_but_held(self) -> dict[str, set[bytes]]:
         """The erased shards whose samples the trainer still has, by the buffer, cache or file that has them."""
         erased = [event.cid for event in self.node.vault.events() if event.kind == "erased"]
-        return self._trainer._school.held_shards(erased)
+        return self._trainer.scheduler.held_shards(erased)
 
     def has_signed(self, model: str, version: str) -> bool:
         for studio in (self, *self._clones):

@@ -49,7 +49,7 @@ def play_episode(game: SimGame, stream: Stream, samples: int) -> None:
 async def keep_playing(game: SimGame, scenario: Scenario) -> None:
     while scenario.episode_every_s:
         await trio.sleep(game.rng.expovariate(1 / scenario.episode_every_s))
-        if game.up and (streams := list(schema_of(game.peer.trust.trust).streams.values())):
+        if game.up and (streams := list(schema_of(game.peer.trust_store.current).streams.values())):
             play_episode(game, game.rng.choice(streams), scenario.episode_samples)
             if game.rng.random() < 0.3:  # The rest wait to be sealed by age.
                 game.start_soon(game.flush)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from peerloom.netflow.errors import PeerloomError
+from peerloom.netflow.base.errors import PeerloomError
 
 TARGETS = {}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.netflow.services import serve_echo
-from tests.networks import open_network
+from tests.support.networks import open_network
 
 
 @pytest.fixture

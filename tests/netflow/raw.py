@@ -5,17 +5,17 @@ import random
 
 import trio
 
-from peerloom.netflow.errors import PeerloomError
-from peerloom.netflow.hardening.negotiation import confirm, offer
-from peerloom.netflow.hardening.noise import Handshaker
-from peerloom.netflow.hardening.upgrade import upgrade
-from peerloom.netflow.hardening.yamux import Muxer
-from peerloom.netflow.limits import Limits
+from peerloom.netflow.base.errors import PeerloomError
+from peerloom.netflow.base.limits import Limits
+from peerloom.netflow.base.wire import decode
 from peerloom.netflow.links.address import parse_address
-from peerloom.netflow.links.line import Bandwidth, Line
-from peerloom.netflow.rpc.frames import Kind, Refusal, pack_head, read_head
+from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
+from peerloom.netflow.links.libp2p.negotiation import confirm, offer
+from peerloom.netflow.links.libp2p.noise import Handshaker
+from peerloom.netflow.links.libp2p.upgrade import upgrade
+from peerloom.netflow.links.libp2p.yamux import Muxer
+from peerloom.netflow.rpc.frames import FrameKind, Refusal, pack_head, read_head
 from peerloom.netflow.signing import SigningKey
-from peerloom.netflow.wire import decode
 
 _rng = random.Random(1)
 
@@ -69,7 +69,7 @@ async def connect(nursery, transport, target, key=None):
     socket = await transport.dial(parse_address(target.addresses()[0]))
     with contextlib.ExitStack() as stack:
         stack.callback(socket.close)
-        channel = await upgrade(Line(socket, Bandwidth(Limits())), Handshaker(key, _rng), target.key)
+        channel = await upgrade(BufferedSocket(socket, Bandwidth(Limits())), Handshaker(key, _rng), target.key)
         stack.pop_all()
     client = RawClient(channel, key)
     nursery.start_soon(client.run)
@@ -77,10 +77,10 @@ async def connect(nursery, transport, target, key=None):
 
 
 def request(name, body, size=None):
-    return pack_head(Kind.REQUEST, len(body) if size is None else size, name) + body
+    return pack_head(FrameKind.REQUEST, len(body) if size is None else size, name) + body
 
 
 async def refusal(stream):
     head = await read_head(stream)
-    assert head.kind == Kind.REFUSAL
+    assert head.kind == FrameKind.REFUSAL
     return decode(await stream.read_exactly(head.size), Refusal).reason

@@ -1,7 +1,7 @@
 """Small methods, feeds and topics for tests."""
 
+from peerloom.netflow.base.wire import Message
 from peerloom.netflow.methods import BLOB_BYTES_MAX, Feed, Method, Topic
-from peerloom.netflow.wire import Message
 
 
 class Note(Message):

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peerloom.netflow.cid import check_cid, cid_of, cid_text, parse_cid
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import MalformedError, UntrustedError, UsageError
-from peerloom.netflow.limits import Limits
-from peerloom.netflow.rationing import Backoff, TokenBucket
+from peerloom.netflow.base.cid import check_cid, cid_of, cid_text, parse_cid
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import MalformedError, UntrustedError, UsageError
+from peerloom.netflow.base.limits import Limits
+from peerloom.netflow.base.rate_limits import Backoff, TokenBucket
+from peerloom.netflow.base.wire import Count, Label, Message, decode, encode
 from peerloom.netflow.signing import SigningKey, verify
-from peerloom.netflow.wire import Count, Label, Message, decode, encode
 
 KEY = SigningKey(bytes(range(32)))
 NETWORK = bytes(32)

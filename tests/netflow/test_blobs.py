@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 import trio
 
-from peerloom.netflow.blobs import BLOB, PIECE_BYTES, Piece, fetch_blob, serve_blobs
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError, RefusedError, UnreachableError
+from peerloom.netflow.blobs import BLOB, PIECE_BYTES, BlobPiece, fetch_blob, serve_blobs
 from peerloom.netflow.methods import BLOB_BYTES_MAX
 from tests.netflow import raw
-from tests.networks import until
+from tests.support.networks import until
 
 DATA = random.Random(0).randbytes(BLOB_BYTES_MAX)
 CID = cid_of(DATA)
@@ -67,9 +67,9 @@ async def test_a_flipped_bit_is_refused_and_counted(net, autojump_clock):
 async def test_a_bad_source_does_not_spoil_or_blame_a_good_one(net, trick, autojump_clock):
     async def cheat(caller, wanted, send):
         if trick == "wrong start" and not wanted.offset:
-            await send(Piece(len(DATA), bytes(PIECE_BYTES)))
+            await send(BlobPiece(len(DATA), bytes(PIECE_BYTES)))
         while trick in ("endless", "crumbs"):
-            await send(Piece(len(DATA), bytes(PIECE_BYTES if trick == "endless" else 1)))
+            await send(BlobPiece(len(DATA), bytes(PIECE_BYTES if trick == "endless" else 1)))
             await trio.sleep(0.001)
         if trick == "silence":
             await trio.sleep_forever()

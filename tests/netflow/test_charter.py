@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import MalformedError, UntrustedError, UsageError
+from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Bundle, Member, Trust, sign_bundle
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import MalformedError, UntrustedError, UsageError
 from peerloom.netflow.trust_store import TrustStore, network_file_bytes, read_network_file
-from peerloom.netflow.wire import decode, encode
-from tests.networks import Keys, make_root, make_trust
+from tests.support.networks import Keys, make_root, make_trust
 
 KEYS, OTHER, THIRD = (Keys.generate(random.Random(seed)) for seed in range(3))
 FIRST = make_trust(KEYS)
@@ -88,12 +88,12 @@ def test_a_network_file_may_have_a_byte_order_mark_and_windows_line_ends(tmp_pat
 def test_a_store_never_goes_back(tmp_path):
     path, calls = tmp_path / "network.json", []
     store, beside = TrustStore(path, Disk(), FIRST), TrustStore(path, Disk())
-    store.listeners.append(lambda: calls.append(store.trust.order))
+    store.listeners.append(lambda: calls.append(store.trust_store.order))
     beside.offer(numbered(5))
     assert store.offer(numbered(3))
     assert not store.offer(numbered(4))
     assert calls == [(1, 5)]
-    assert TrustStore(path, Disk(), FIRST).trust.order == (1, 5)
+    assert TrustStore(path, Disk(), FIRST).current.order == (1, 5)
     with pytest.raises(UsageError, match="another network"):
         TrustStore(path, Disk(), make_trust(OTHER))
 

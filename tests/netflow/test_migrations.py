@@ -8,16 +8,16 @@ from contextlib import closing
 
 import pytest
 
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import MalformedError, UsageError
-from peerloom.netflow.migrations import migrate
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import MalformedError, UsageError
+from peerloom.netflow.base.migrations import migrate
 
 FIRST = "CREATE TABLE items (n INTEGER); INSERT INTO items VALUES (1), (2);"
 SECOND = "ALTER TABLE items ADD COLUMN twice INTEGER; UPDATE items SET n = n + 10;"
 KILLED_HALFWAY = f"""
 import os, pathlib, signal, sys
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.migrations import migrate
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.migrations import migrate
 db = Disk().database(pathlib.Path(sys.argv[1]))
 db.execute("PRAGMA cache_size = 1")  # So that the unfinished change reaches the disk.
 fill = "CREATE TABLE large AS SELECT randomblob(1000000)"

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peerloom.netflow.errors import UsageError
-from peerloom.node.daemon.addresses import dialable, listening_for
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.edge.addresses import dialable, listening_for
 
 
 @pytest.mark.parametrize(

@@ -9,17 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from peerloom.datavault.policy import Policy
+from peerloom.datavault.policy import VaultPolicy
 from peerloom.datavault.schema import DTYPES, ROW_BYTES_MAX, Field, Schema, Stream, schema_of, schema_sections
 from peerloom.datavault.schema import fields as limits
 from peerloom.datavault.schema.declaration import conflicts
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import encode
 from peerloom.netflow.charter import Member, Role
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import encode
-from peerloom.node.model_spec import ModelSpec, model_names, models_of
-from peerloom.node.project import Project, read_project
-from tests.networks import Keys, make_trust
+from peerloom.node.releases.model_spec import ModelSpec, model_names, models_of
+from peerloom.node.studio.project import Project, read_project
 from tests.node import reader_0_2_0
+from tests.support.networks import Keys, make_trust
 
 KEYS = Keys.generate(random.Random(0))
 PROJECTS = sorted(Path(__file__).parents[2].glob("[est]*/**/peerloom.toml"))
@@ -38,7 +38,7 @@ class LaterField(Field):
 
 
 def trust_of(streams, models=None, members=()):
-    return make_trust(KEYS, members, Project("later", streams, models or {}, Policy()).sections(None))
+    return make_trust(KEYS, members, Project("later", streams, models or {}, VaultPolicy()).sections(None))
 
 
 def as_0_2_0_reads(trust):

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peerloom.datavault.schema import parse_streams
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import decode, encode
-from peerloom.node.model_spec import ModelSpec, key_fields, parse_models
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import decode, encode
+from peerloom.node.releases.model_spec import ModelSpec, key_fields, parse_models
 
 FIELDS = {
     "seen": {"dtype": "float32", "shape": [3]},

@@ -5,18 +5,18 @@ import pytest
 from click.testing import CliRunner
 
 from peerloom.datavault.schema import schema_of
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.home import Home
+from peerloom.netflow.invite import accept_invite, identity, read_invite, write_invite
 from peerloom.netflow.trust_store import TrustStore, read_network_file
 from peerloom.node.cli import cli
-from peerloom.node.daemon.edge import Edge
-from peerloom.node.home import Home
-from peerloom.node.invite import accept_invite, identity, read_invite, write_invite
-from peerloom.node.local_network import LocalNetwork
-from peerloom.node.project import read_project
+from peerloom.node.edge.role import Edge
 from peerloom.node.studio import Studio, create_network
 from peerloom.node.studio.keyring import root_keys_beside
-from tests.whole.projects import STREAMS, write_project
+from peerloom.node.studio.local_network import LocalNetwork
+from peerloom.node.studio.project import read_project
+from tests.support.projects import STREAMS, write_project
 
 ADDRESS = "/ip4/127.0.0.1/tcp/4710"
 
@@ -49,10 +49,10 @@ def test_an_edge_logs_its_revocation(studio, tmp_path, caplog):
     accept_invite(tmp_path / "edge", studio.invite("a", "edge", [ADDRESS]))
     with contextlib.closing(Edge(tmp_path / "edge", Seams())) as edge:
         studio.invite("b")
-        assert edge.peer.trust.offer(studio.trust.trust.bundle)
+        assert edge.peer.trust_store.offer(studio.trust_store.current.bundle)
         assert "revoked" not in caplog.text
         studio.revoke("a")
-        edge.peer.trust.offer(studio.trust.trust.bundle)
+        edge.peer.trust_store.offer(studio.trust_store.current.bundle)
     assert "revoked this edge" in caplog.text
 
 
@@ -80,11 +80,11 @@ def test_two_processes_of_one_home_keep_each_others_changes(studio):
     with Studio(studio.home) as other:
         other.invite("a")
     studio.invite("b")
-    assert [edge.name for edge in studio.trust.trust.edges] == ["a", "b"]
+    assert [edge.name for edge in studio.trust_store.current.edges] == ["a", "b"]
 
 
 def test_rotation_with_an_offline_root(studio, tmp_path):
-    shipped = TrustStore(tmp_path / "game.json", studio.seams.disk, studio.trust.trust)
+    shipped = TrustStore(tmp_path / "game.json", studio.seams.disk, studio.trust_store.current)
     old_release, data_keys = studio.keys.release.public, studio.keys.data
     offline = shutil.move(root_keys_beside(studio.home)[0], tmp_path / "root.key")
     studio.invite("a")  # Daily work needs no root.
@@ -93,9 +93,9 @@ def test_rotation_with_an_offline_root(studio, tmp_path):
     with pytest.raises(UsageError, match="not this network's current root key"):
         studio.rotate_key(root_file=next(Home(studio.home).keys.glob("release-*")))
     studio.rotate_key(root_file=offline)
-    assert shipped.offer(studio.trust.trust.bundle)
-    assert shipped.trust.root.release_key == studio.keys.release.public != old_release
-    assert shipped.trust.member(studio.keys.member.public).role == "trainer"
+    assert shipped.offer(studio.trust_store.current.bundle)
+    assert shipped.current.root.release_key == studio.keys.release.public != old_release
+    assert shipped.current.member(studio.keys.member.public).role == "trainer"
     assert len(data_keys) == 2
 
 
@@ -107,9 +107,9 @@ def test_a_root_key_never_enters_the_home_or_replaces_a_file(studio, tmp_path):
             studio.rotate_key(["root"], new_root_file=taken)
     second = studio.rotate_key(["root"])
     assert set(root_keys_beside(studio.home)) == {first, second}
-    second.rename(studio.keyring.path("root", studio.trust.trust.root.root_key))  # Where 0.2.0 kept it.
+    second.rename(studio.keyring.path("root", studio.trust_store.current.root.root_key))  # Where 0.2.0 kept it.
     studio.rotate_key()
-    assert studio.trust.trust.root.number == 3
+    assert studio.trust_store.current.root.number == 3
 
 
 def test_a_local_network_file_follows_the_charter(tmp_path):
@@ -126,7 +126,7 @@ def test_update_adds_and_refuses(studio, tmp_path):
     assert studio.update(write_project(tmp_path, STREAMS + 'extra = { dtype = "uint8", default = 3 }'))
     with pytest.raises(UsageError, match="serial"):
         studio.update(write_project(tmp_path, STREAMS.replace("uint32", "bool")))
-    assert schema_of(studio.trust.trust).version == 2
+    assert schema_of(studio.trust_store.current).version == 2
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peerloom.datavault.schema import RowCodec
-from peerloom.node.project import read_project
-from peerloom.simnet.dungeon import (
+from peerloom.node.studio.project import read_project
+from peerloom.simnet.demo.dungeon import (
     MODEL,
     PROJECT_FILE,
     STREAM,

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.simnet import simulate
-from tests.browser import browser_page
-from tests.processes import run_cli
-from tests.whole.projects import WITH_MODEL, write_project
+from tests.support.browser import browser_page
+from tests.support.processes import run_cli
+from tests.support.projects import WITH_MODEL, write_project
 
 GUIDE = Path(__file__).resolve().parents[2] / "docs" / "simnet.md"
 EVERY_TYPE = """

@@ -4,18 +4,18 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from peerloom.datavault.keeper.repair import Repair
+from peerloom.datavault.edge.repair import Repair
+from peerloom.datavault.mirror.archive import Archive
 from peerloom.datavault.shard import envelope
 from peerloom.datavault.store.holdings import Holdings
-from peerloom.datavault.studio.archive import Archive
 from peerloom.netflow.methods import Empty
+from peerloom.node.edge.probes import CLOCK
 from peerloom.node.models import Assignment, VersionStore, write_assignments
-from peerloom.node.operating.probes import CLOCK
-from peerloom.node.releases.follower import Follower
+from peerloom.node.sidecar.releases.follower import Follower
 from peerloom.simnet import made_up_version, simulate
 from peerloom.simnet.world.workload import MADE_UP_MODEL
-from peerloom.trainer.timetable import Timetable
-from tests.whole.projects import WITH_MODEL, write_project
+from peerloom.trainer.training.timetable import Timetable
+from tests.support.projects import WITH_MODEL, write_project
 
 SAMPLE = {"state": list(range(32)), "action": 1}
 

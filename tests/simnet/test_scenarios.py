@@ -15,7 +15,7 @@ from peerloom.simnet.world.workload import play_episode
 
 
 async def play_and_flush(game, samples=5):
-    play_episode(game, schema_of(game.peer.trust.trust).stream("play"), samples)
+    play_episode(game, schema_of(game.peer.trust_store.current).stream("play"), samples)
     assert await game.flush()
 
 
@@ -75,7 +75,7 @@ def test_play_after_an_erasure_is_kept_when_a_power_cut_took_the_spool(simnet):
         async with game.down():
             for segment in (game.home / "spool").glob("0*"):
                 segment.unlink()
-        play_episode(game, schema_of(game.peer.trust.trust).stream("play"), 5)
+        play_episode(game, schema_of(game.peer.trust_store.current).stream("play"), 5)
         assert await game.forget()
         await play_and_flush(game)
 
@@ -96,10 +96,9 @@ def test_the_trainer_waits_out_a_disk_error(simnet, monkeypatch):
 
 
 def test_ten_edges_survive_the_loss_of_any_two(simnet):
-    def survives(holdings, losses):
+    def survives(store, losses):
         return all(
-            set().union(*kept) == set().union(*holdings)
-            for kept in itertools.combinations(holdings, len(holdings) - losses)
+            set().union(*kept) == set().union(*store) for kept in itertools.combinations(store, len(store) - losses)
         )
 
     async def story(net):
@@ -107,10 +106,10 @@ def test_ten_edges_survive_the_loss_of_any_two(simnet):
             await play_and_flush(net.games[0])
         assert survives([set(edge.shards()) for edge in net.edges], 1)
         await net.sleep(10)
-        holdings = [set(edge.shards()) for edge in net.edges]
-        assert len(set().union(*holdings)) == 30
-        assert survives(holdings, 2)
-        assert not survives(holdings, 3)
+        store = [set(edge.shards()) for edge in net.edges]
+        assert len(set().union(*store)) == 30
+        assert survives(store, 2)
+        assert not survives(store, 3)
         most = max(
             itertools.combinations(net.edges, 2), key=lambda pair: len(pair[0].shards().keys() & pair[1].shards())
         )

@@ -3,11 +3,11 @@
 import contextlib
 
 from benchmarks.support.lessons import Classroom
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.seams import Seams
 from peerloom.node.studio import create_network
 from peerloom.trainer.registry.admission import admit
-from peerloom.trainer.registry.book import Book
-from peerloom.trainer.timetable import Timetable
+from peerloom.trainer.registry.signer import ReleaseSigner
+from peerloom.trainer.training.timetable import Timetable
 
 DAY_S = 86400
 
@@ -22,7 +22,7 @@ class MovableClock(Seams):
 class ReleasingTrainer:
     def __init__(self, room, name):
         self.room, self.name, self.clock = room, name, room.studio.seams
-        self.book, self.timetable = Book(room.studio), Timetable(room.studio)
+        self.signer, self.timetable = ReleaseSigner(room.studio), Timetable(room.studio)
 
     @property
     def learner(self):
@@ -42,10 +42,10 @@ class ReleasingTrainer:
         while (report := self.turn())["state"] != "idle":
             assert report["state"] != "failed", report
         self.candidate = self.timetable.candidates.pop(self.name)
-        decision = admit(self.book, self.clock, self.name, self.candidate, self.learner.judge, None)
+        decision = admit(self.signer, self.clock, self.name, self.candidate, self.learner.judge, None)
         self.learner.settle()
         assert decision.released, decision.reason
-        return self.book.known(self.name)
+        return self.signer.known(self.name)
 
 
 @contextlib.contextmanager
@@ -57,4 +57,4 @@ def releasing_trainer(folder, project, name="bot"):
             yield trainer
         finally:
             trainer.timetable.close()
-            trainer.book.history.close()
+            trainer.signer.history.close()

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.processes import started
+from tests.support.processes import started
 
 _TOOLS = ("ip", "nft", "unshare", "nsenter")
 _TRIAL = "ip link add name bridge0 type bridge && ip link add name port0 type veth && nft add table inet trial"

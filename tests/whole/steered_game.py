@@ -4,7 +4,7 @@ import json
 import sys
 
 from peerloom.node import MicroNode
-from tests.whole.projects import play
+from tests.support.projects import play
 
 if __name__ == "__main__":
     with MicroNode(sys.argv[1], home=sys.argv[2], consent=True) as node:

@@ -9,12 +9,12 @@ import subprocess
 
 import pytest
 
+from peerloom.netflow.home import Home
 from peerloom.netflow.trust_store import read_network_file
 from peerloom.node import MicroNode
-from peerloom.node.home import Home
 from tests.manual import ROOT
-from tests.processes import PEERLOOM, cli_json, export, run_cli, started, wait_for
-from tests.whole.projects import play, write_project
+from tests.support.processes import PEERLOOM, cli_json, export, run_cli, started, wait_for
+from tests.support.projects import play, write_project
 
 SECTIONS = re.split(r"^#+ (.*)\n", (ROOT / "docs" / "backups.md").read_text(), flags=re.MULTILINE)
 BLOCKS = {

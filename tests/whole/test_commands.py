@@ -6,10 +6,10 @@ import socket
 
 import pytest
 
+from peerloom.netflow.home import Home
 from peerloom.node import MicroNode
-from peerloom.node.home import Home
-from tests.processes import PEERLOOM, cli_json, export, run_cli, started, up, wait_for
-from tests.whole.projects import play, write_project
+from tests.support.processes import PEERLOOM, cli_json, export, run_cli, started, up, wait_for
+from tests.support.projects import play, write_project
 
 
 def test_create_invite_run_rotate_and_recover(tmp_path):

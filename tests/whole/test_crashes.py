@@ -1,9 +1,9 @@
 """kill -9 of an edge or the trainer while samples flow. The game and its sidecar are killed in tests/node."""
 
 from peerloom.node import MicroNode
-from peerloom.node.local_network import LocalNetwork
-from tests.processes import cli_json, export, wait_for
-from tests.whole.projects import WITH_MODEL, play, write_project
+from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.processes import cli_json, export, wait_for
+from tests.support.projects import WITH_MODEL, play, write_project
 
 
 def test_no_sample_is_lost_or_doubled_and_the_model_returns(tmp_path):

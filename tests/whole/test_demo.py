@@ -1,4 +1,4 @@
-from tests.processes import cli_json
+from tests.support.processes import cli_json
 
 
 def test_the_bot_learns_to_win():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from peerloom.datavault.shard import open_shard
 from peerloom.node.studio import Studio
-from tests.processes import export, up
+from tests.support.processes import export, up
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "hanabi" / "replay.py"
 
@@ -36,7 +36,7 @@ def test_moves_go_in_and_a_model_comes_back(hanabi, tmp_path):
 
     with Studio(dev / "studio") as studio:
         shards = [studio.vault.read(event.cid) for event in studio.vault.events()]
-        opened = [open_shard(shard, studio.trust.trust.network, studio.keys.data) for shard in shards]
+        opened = [open_shard(shard, studio.trust_store.current.network, studio.keys.data) for shard in shards]
     assert {name for batch in opened for name in batch.columns} == set(fields)
     everything = repr([(batch.stream, batch.segments) for batch in opened]) + json.dumps(exported)
     assert "player_name" not in everything

@@ -10,15 +10,15 @@ import urllib.request
 import pytest
 from PIL import Image
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node import MicroNode
-from peerloom.node.api.serving import API_FILE
-from peerloom.node.local_network import LocalNetwork
+from peerloom.node.http.api.serving import API_FILE
 from peerloom.node.models import NoModelError
+from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.simnet.levels import PROJECT_FILE
 from peerloom.simnet.levels.judge import judge
-from tests.browser import browser_page, expect
-from tests.processes import cli_json, run_cli, wait_for
+from tests.support.browser import browser_page, expect
+from tests.support.processes import cli_json, run_cli, wait_for
 
 TORCHLESS_GAME = """
 import sys

@@ -7,13 +7,13 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from peerloom.node.home import Home
-from peerloom.node.invite import accept_invite
+from peerloom.netflow.home import Home
+from peerloom.netflow.invite import accept_invite
 from peerloom.node.studio import create_network
 from tests.node.models.examples import FLOAT, onnx_model
-from tests.processes import PEERLOOM, wait_for
+from tests.support.processes import PEERLOOM, wait_for
+from tests.support.projects import WITH_MODEL, write_project
 from tests.whole.namespaces import bridged_hosts, why_unavailable
-from tests.whole.projects import WITH_MODEL, write_project
 
 
 @pytest.fixture

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from peerloom.node.home import Home
-from peerloom.simnet.dungeon import PROJECT_FILE
-from tests.processes import started, wait_for
+from peerloom.netflow.home import Home
+from peerloom.simnet.demo.dungeon import PROJECT_FILE
+from tests.support.processes import started, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDERS = ("netflow", "datavault", "node", "trainer", "simnet")
 GAME = """
 import sys
 from peerloom.node import MicroNode
-from peerloom.simnet.dungeon import Dungeon, Player, play
+from peerloom.simnet.demo.dungeon import Dungeon, Player, play
 
 with MicroNode("dev/network.json", home="game", consent=True) as node:
     with node.episode("play") as episode:

@@ -6,13 +6,13 @@ import socket
 import socketserver
 import threading
 
+from peerloom.netflow.home import Home
+from peerloom.netflow.invite import accept_invite
 from peerloom.netflow.links.address import parse_address
 from peerloom.node import MicroNode
-from peerloom.node.home import Home
-from peerloom.node.invite import accept_invite
 from peerloom.node.studio import create_network
-from tests.processes import PEERLOOM, export, started, wait_for
-from tests.whole.projects import write_project
+from tests.support.processes import PEERLOOM, export, started, wait_for
+from tests.support.projects import write_project
 
 PROJECT = """
 name = "secrets"

@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session, Version
 from peerloom.node.models.version import Array, Arrays
 
@@ -38,12 +38,12 @@ class Fidelity:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class FidelityResult:
     errors: dict[str, float]  # By output, in the gate's units.
     load: float  # The worst mean loss plus three standard errors, where 1 is the gate.
 
 
-class Judge:
+class FidelityCheck:
     """Compares versions with a target, on one set of inputs."""
 
     def __init__(self, target: Version, inputs: Arrays, gate: Fidelity) -> None:
@@ -55,7 +55,7 @@ class Judge:
         self.kinds = _kinds(self._expected)
         self.spreads = {name: _spread(self._expected[name]) for name, kind in self.kinds.items() if kind == "values"}
 
-    def on(self, inputs: Arrays) -> "Judge":
+    def on(self, inputs: Arrays) -> "FidelityCheck":
         """The same measures on other inputs. The target runs on them only when a verdict is wanted."""
         judge = copy.copy(self)
         judge._first_inputs, judge._expected = inputs, {}
@@ -65,14 +65,14 @@ class Judge:
         """Those of the call whose outputs are compared, with the state that the target has carried to it."""
         return _rolled(self._session, self._first_inputs)
 
-    def verdict(self, version: Version) -> Verdict:
+    def verdict(self, version: Version) -> FidelityResult:
         return self._verdict(_play(_session(version), self._first_inputs))
 
-    def verdict_on(self, tensors: Arrays) -> Verdict:
+    def verdict_on(self, tensors: Arrays) -> FidelityResult:
         """On the target with some of its tensors replaced."""
         return self.verdict(dataclasses.replace(self._target, tensors={**self._target.tensors, **tensors}))
 
-    def passed(self, version: Version) -> Verdict | None:
+    def passed(self, version: Version) -> FidelityResult | None:
         """The verdict, if it is inside the gate. No loss is negative, so the first samples alone may rule that out."""
         session = _session(version)
         if not version.signature.state:
@@ -82,7 +82,7 @@ class Judge:
         verdict = self._verdict(_play(session, self._first_inputs))
         return verdict if verdict.load <= 1 else None
 
-    def _verdict(self, outputs: Arrays, errors_added: int = 3) -> Verdict:
+    def _verdict(self, outputs: Arrays, errors_added: int = 3) -> FidelityResult:
         self._expected = self._expected or _play(self._session, self._first_inputs)
         errors, load = {}, 0.0
         for name, kind in self.kinds.items():
@@ -91,7 +91,7 @@ class Judge:
             errors[name] = float(losses.mean()) ** (1 / power)
             upper = float(losses.mean()) + errors_added * _standard_error(losses)
             load = max(load, upper / self.gate.limit(kind) ** power)
-        return Verdict(errors, load)
+        return FidelityResult(errors, load)
 
     def _losses(self, name: str, found: Array) -> Array:
         """One for each sample."""

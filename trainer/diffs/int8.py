@@ -12,14 +12,14 @@ from onnx.helper import get_attribute_value, make_node
 
 from peerloom.node.models import Version
 from peerloom.node.models.version import Array
-from peerloom.trainer.diffs.fidelity import Judge, Verdict
+from peerloom.trainer.diffs.fidelity import FidelityCheck, FidelityResult
 from peerloom.trainer.export.lifting import inputs_of
 
 _WEIGHTS_MIN = 4096  # A smaller layer runs no faster for it.
 _OPSET_MIN = 11  # DynamicQuantizeLinear
 
 
-def int8_variant(version: Version, judge: Judge) -> tuple[Version, Verdict] | None:
+def int8_variant(version: Version, judge: FidelityCheck) -> tuple[Version, FidelityResult] | None:
     """With as many layers in int8 as the gate allows, or None if it allows none. The variant has no probes yet."""
     layers = list(_layers(onnx.load_model_from_string(version.graph), version))
     ranked = False

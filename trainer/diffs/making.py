@@ -16,7 +16,7 @@ from peerloom.node.models.drift import finite_rows
 from peerloom.node.models.inputs import convert_columns
 from peerloom.node.models.updates.payload import apply_update, encode_update
 from peerloom.node.models.version import Arrays
-from peerloom.trainer.diffs.fidelity import Fidelity, Judge
+from peerloom.trainer.diffs.fidelity import Fidelity, FidelityCheck
 from peerloom.trainer.diffs.int8 import int8_variant
 
 SAMPLES_MIN = 100  # With fewer, a mean over the checked part says too little, and the diff is lossless.
@@ -52,14 +52,14 @@ def make_diff(
     inputs = _usable(target, samples) if samples else None
     if inputs is None:
         return _lossless(base, target)
-    if int8 and (variant := int8_variant(target, Judge(target, inputs, gate))):
+    if int8 and (variant := int8_variant(target, FidelityCheck(target, inputs, gate))):
         return dataclasses.replace(_lossless(base, with_probes(variant[0])[0]), fidelity=variant[1].errors)
     if base is None or base.layout != target.layout or base.hash == target.hash:
         return _lossless(base, target)
 
     split = int(len(next(iter(inputs.values()))) * _FITTED_SHARE)
     fitted, checked = ({name: column[rows] for name, column in inputs.items()} for rows in np.s_[:split, split:])
-    judge = Judge(target, checked, gate)
+    judge = FidelityCheck(target, checked, gate)
     if set(judge.kinds.values()) <= {"labels"}:  # Nothing shows how close a changed answer came.
         return _lossless(base, target)
     if verdict := judge.passed(base):

@@ -16,7 +16,7 @@ from peerloom.node.models.updates.payload import Change
 from peerloom.node.models.version import Array, Arrays
 from peerloom.trainer.diffs.algebra import Map, dot
 from peerloom.trainer.diffs.codecs import Option, TensorCoder
-from peerloom.trainer.diffs.fidelity import Judge, Verdict
+from peerloom.trainer.diffs.fidelity import FidelityCheck, FidelityResult
 from peerloom.trainer.diffs.sensitivity import measure
 
 log = logging.getLogger(__name__)
@@ -30,15 +30,17 @@ _EXACT_BITS = 28  # For each float32 that is sent exactly.
 
 
 @dataclass(frozen=True)
-class Trial:
+class SearchPoint:
     version: Version
     changes: dict[str, Change]
     bits: float
-    verdict: Verdict
+    verdict: FidelityResult
     hint: float  # The factor on the first price that would have hit the aim.
 
 
-def search(base: Version, target: Version, fitted: Arrays, checked: Judge, hint: float, each: Map) -> Trial | None:
+def search(
+    base: Version, target: Version, fitted: Arrays, checked: FidelityCheck, hint: float, each: Map
+) -> SearchPoint | None:
     """Codecs learn from `fitted` alone. `checked` only says how far each try is from the gate."""
     differences = {}
     for name, new in target.tensors.items():
@@ -59,8 +61,8 @@ def search(base: Version, target: Version, fitted: Arrays, checked: Judge, hint:
 
 
 def _best_trial(
-    base: Version, target: Version, coders: Mapping[str, TensorCoder], checked: Judge, hint: float, each: Map
-) -> Trial | None:
+    base: Version, target: Version, coders: Mapping[str, TensorCoder], checked: FidelityCheck, hint: float, each: Map
+) -> SearchPoint | None:
     guess, best = _first_price(coders), None
     price = guess * hint
     passed, failed = 0.0, math.inf  # The prices nearest the gate, on each side.
@@ -69,7 +71,7 @@ def _best_trial(
         verdict = checked.verdict(version)
         aimed = price * min(max((_AIMED_LOAD / max(verdict.load, 1e-9)) ** (1 / _SLOPE), 0.02), 20)
         if verdict.load <= 1 and (best is None or bits < best.bits):
-            best = Trial(version, changes, bits, verdict, min(max(aimed / guess, 1 / _HINT_MAX), _HINT_MAX))
+            best = SearchPoint(version, changes, bits, verdict, min(max(aimed / guess, 1 / _HINT_MAX), _HINT_MAX))
         if best and (best.verdict.load >= _CLOSE_LOAD or attempt >= _TRIES):
             break
         passed, failed = (price, failed) if verdict.load <= 1 else (passed, price)

@@ -18,7 +18,7 @@ from peerloom.node.models import Version
 from peerloom.node.models.updates.deltas import matrix_shape
 from peerloom.node.models.version import Array, Arrays
 from peerloom.trainer.diffs.algebra import Map
-from peerloom.trainer.diffs.fidelity import Judge, chunks
+from peerloom.trainer.diffs.fidelity import FidelityCheck, chunks
 from peerloom.trainer.diffs.gradients import TorchGraph, Use
 from peerloom.trainer.diffs.metrics import Metric
 from peerloom.trainer.diffs.operators import padded
@@ -51,7 +51,7 @@ class _Evidence:
         return all(0 < sum(np.square(part).sum() for part in side) < np.inf for side in sides)
 
 
-def measure(target: Version, changes: Arrays, judge: Judge, each: Map = map) -> dict[str, Sensitivity]:
+def measure(target: Version, changes: Arrays, judge: FidelityCheck, each: Map = map) -> dict[str, Sensitivity]:
     """For each changed tensor, seen as a matrix."""
     try:
         graph = TorchGraph(target, list(changes))
@@ -75,7 +75,7 @@ def measure(target: Version, changes: Arrays, judge: Judge, each: Map = map) -> 
     return found
 
 
-def _gather(graph: TorchGraph, judge: Judge, batched: bool, each: Map) -> dict[str, _Evidence]:
+def _gather(graph: TorchGraph, judge: FidelityCheck, batched: bool, each: Map) -> dict[str, _Evidence]:
     played = judge.last_inputs()
     count = len(next(iter(played.values())))
     stride = 1 if batched else -(-count // _SINGLE_SAMPLES_MAX)
@@ -110,7 +110,7 @@ def _gather(graph: TorchGraph, judge: Judge, batched: bool, each: Map) -> dict[s
     return evidence
 
 
-def _random_projection(values: Mapping[str, Tensor], judge: Judge, rng: np.random.Generator) -> Tensor:
+def _random_projection(values: Mapping[str, Tensor], judge: FidelityCheck, rng: np.random.Generator) -> Tensor:
     """A sum whose gradient has, as its covariance, the curvature of the gate's losses."""
     total = torch.zeros(())
     for name, kind in judge.kinds.items():
@@ -158,7 +158,7 @@ def _from_squares(squares: Array | float, change: Array) -> Sensitivity:
     return Sensitivity(Metric.diagonal(matrix.mean(axis=1) / matrix.mean()), Metric.diagonal(matrix.mean(axis=0)))
 
 
-def _by_moving(name: str, tensor: Array, change: Array, judge: Judge) -> Sensitivity:
+def _by_moving(name: str, tensor: Array, change: Array, judge: FidelityCheck) -> Sensitivity:
     """Move the tensor by noise about as large as a coder leaves, and take the same cost for every weight."""
     noise = 0.25 * change * np.random.default_rng(0).choice(np.array([-1, 1], np.float32), change.shape)
     moved = (tensor + noise.reshape(tensor.shape)).astype(tensor.dtype)

@@ -8,7 +8,7 @@ import onnx
 import onnx.inliner
 from onnx import numpy_helper
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models.graph import ELEMENT_TYPES, INLINE_BYTES_MAX
 from peerloom.node.models.version import Array
 

@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import BadModelError, Port, Session, Signature, Version
 from peerloom.node.models.checks import PROBES, check_weights, run_probes, with_probes
 from peerloom.node.models.drift import measure_ranges

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import torch
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models.version import Array, Arrays
 from peerloom.trainer.export.lifting import rename
 

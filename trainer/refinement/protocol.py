@@ -7,9 +7,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from peerloom.netflow.base.wire import Bytes16, Count, Label, Message
 from peerloom.netflow.methods import BLOB_BYTES_MAX, Empty, Feed, Method
-from peerloom.netflow.wire import Bytes16, Count, Label, Message
-from peerloom.node.model_spec import ModelSpec
+from peerloom.node.releases.model_spec import ModelSpec
 
 JOB_FORMAT = 1
 PURPOSE = "refinement"
@@ -37,20 +37,20 @@ class Answer(Message):
     diff: bytes  # From the job's version.
 
 
-class Part(Message):
+class JobPart(Message):
     job: Bytes16
     offset: Annotated[int, Meta(ge=0, le=JOB_BYTES_MAX)]
     data: bytes
 
 
-class Start(Message):
+class JobStart(Message):
     job: Bytes16
 
 
-class News(Message):
+class JobEvent(Message):
     steps: Count = 0
     data: bytes = b""  # The next part of the signed answer.
 
 
-SEND = Method("refinement/send/1", Part, Empty, access="studio", request_bytes_max=BLOB_BYTES_MAX)
-RUN = Feed("refinement/run/1", Start, News, access="studio", event_bytes_max=BLOB_BYTES_MAX)
+SEND = Method("refinement/send/1", JobPart, Empty, access="studio", request_bytes_max=BLOB_BYTES_MAX)
+RUN = Feed("refinement/run/1", JobStart, JobEvent, access="studio", event_bytes_max=BLOB_BYTES_MAX)

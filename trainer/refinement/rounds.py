@@ -10,28 +10,28 @@ import numpy as np
 import trio
 
 from peerloom.datavault.datasets import Catalog
+from peerloom.netflow.base.errors import MalformedError, PeerloomError, UntrustedError, UsageError
+from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Member, Trust
-from peerloom.netflow.errors import MalformedError, PeerloomError, UntrustedError, UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.signing import verify
-from peerloom.netflow.wire import decode, encode
-from peerloom.node.model_spec import trained_model
 from peerloom.node.models import Version, apply_update, check_version, encode_snapshot
 from peerloom.node.models.checks import with_probes
+from peerloom.node.releases.model_spec import trained_model
 from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate
+from peerloom.trainer.data.examples import EPISODE, SOURCE, Array, Examples, joined
+from peerloom.trainer.data.reading import ExampleReader
 from peerloom.trainer.refinement import protocol
-from peerloom.trainer.refinement.protocol import Answer, Job, News, Part, Start
+from peerloom.trainer.refinement.protocol import Answer, Job, JobEvent, JobPart, JobStart
 from peerloom.trainer.registry import Registry
-from peerloom.trainer.tasks.examples import EPISODE, SOURCE, Array, Examples, joined
 from peerloom.trainer.tasks.held_out import examples_of, held_out_of
-from peerloom.trainer.tasks.reading import Reader
 
 SILENCE_S = 300.0  # A worker reports every few steps, so one that says nothing for this long has hung.
 
 
 @dataclass(frozen=True)
-class Order:
+class RoundSettings:
     model: str
     workers: Sequence[str] = ()  # By name. None named is all of them.
     dataset: str | None = None  # None is the current dataset.
@@ -40,7 +40,7 @@ class Order:
 
 def cut(examples: Examples, catalog: Catalog, dataset: str, count: int, seed: int) -> list[Array]:
     """Whole episodes for each worker, none of them held out. Past the model's memory limit, random shards."""
-    spec, reader = examples.spec, Reader(examples, catalog, dataset)
+    spec, reader = examples.spec, ExampleReader(examples, catalog, dataset)
     pinned = reader.pinned()
     rows_max = min(spec.buffers.memory_mb * 2**20, protocol.SEGMENT_BYTES_MAX) // examples.dtype.itemsize
     parts: list[list[Array]] = [[] for _ in range(count)]
@@ -91,9 +91,9 @@ def _chosen(trust: Trust, names: Sequence[str]) -> list[Member]:
 async def _ask(peer: Peer, worker: Member, job: Job, base: Version, on_steps: Callable[[int], None]) -> Version:
     name, data, signed = peer.seams.rng.randbytes(16), encode(job), bytearray()
     for offset in range(0, len(data), protocol.PART_BYTES):
-        await peer.call(worker.key, protocol.SEND, Part(name, offset, data[offset : offset + protocol.PART_BYTES]))
+        await peer.call(worker.key, protocol.SEND, JobPart(name, offset, data[offset : offset + protocol.PART_BYTES]))
 
-    async def hear(news: News) -> None:
+    async def hear(news: JobEvent) -> None:
         silence.deadline = trio.current_time() + SILENCE_S
         signed.extend(news.data)
         if len(signed) > 2 * len(job.snapshot) + 2 * base.size_bytes + 2**20:
@@ -101,19 +101,23 @@ async def _ask(peer: Peer, worker: Member, job: Job, base: Version, on_steps: Ca
         on_steps(min(news.steps, job.steps) or job.steps)
 
     with trio.move_on_after(SILENCE_S) as silence:
-        await peer.read_feed(worker.key, protocol.RUN, Start(name), hear)
+        await peer.read_feed(worker.key, protocol.RUN, JobStart(name), hear)
     if silence.cancelled_caught:
         raise MalformedError(f"it said nothing for {SILENCE_S:g} seconds")
-    return await peer.seams.offload(opened_answer, bytes(signed), worker, peer.trust.trust.network, name, base)
+    return await peer.seams.offload(opened_answer, bytes(signed), worker, peer.trust_store.current.network, name, base)
 
 
 async def run_round(
-    studio: Studio, peer: Peer, registry: Registry, order: Order, on_progress: Callable[[float], None] = lambda _: None
+    studio: Studio,
+    peer: Peer,
+    registry: Registry,
+    order: RoundSettings,
+    on_progress: Callable[[float], None] = lambda _: None,
 ) -> dict[str, Any]:
     """A worker that fails is left out of the merge. Raises UsageError if all do."""
     offload, catalog = studio.seams.offload, studio.catalog
-    name, spec = trained_model(studio.trust.trust, order.model)
-    workers = _chosen(studio.trust.trust, order.workers)
+    name, spec = trained_model(studio.trust_store.current, order.model)
+    workers = _chosen(studio.trust_store.current, order.workers)
     await studio.vault.sync(peer)
     await registry.catch_up(peer)
     await offload(catalog.refresh)

@@ -8,16 +8,16 @@ import lz4.block
 import numpy as np
 import torch
 
-from peerloom.netflow.errors import MalformedError, UsageError
+from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.node.models import apply_update
 from peerloom.node.models.checks import with_probes
+from peerloom.trainer.data.examples import Examples
+from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
 from peerloom.trainer.diffs import make_diff
-from peerloom.trainer.learning.fitting import fit
-from peerloom.trainer.learning.replay import Replay
-from peerloom.trainer.learning.student import Student
 from peerloom.trainer.refinement.protocol import SEGMENT_BYTES_MAX, Job
 from peerloom.trainer.tasks.deployed import TENSOR_PREFIX
-from peerloom.trainer.tasks.examples import Examples
+from peerloom.trainer.training.fitting import fit
+from peerloom.trainer.training.state import TrainState
 
 STEPS_A_REPORT = 16
 
@@ -31,7 +31,7 @@ def refine(job: Job, examples: Examples, project_folder: Path) -> Iterator[int |
         rows = np.frombuffer(lz4.block.decompress(job.rows, size), examples.dtype)
     except (lz4.block.LZ4BlockError, ValueError) as error:
         raise MalformedError(f"the segment does not decompress: {error}") from error
-    base, student = apply_update(None, job.snapshot), Student(examples, project_folder, job.seed)
+    base, student = apply_update(None, job.snapshot), TrainState(examples, project_folder, job.seed)
     shared = {
         name: torch.tensor(base.tensors[TENSOR_PREFIX + name])
         for name, ours in student.live.state_dict().items()
@@ -41,7 +41,7 @@ def refine(job: Job, examples: Examples, project_folder: Path) -> Iterator[int |
     if missing := [name for name in released if name not in shared]:
         raise UsageError(f"the live version has no weight {missing[0]!r}, so it is not this model's network in float")
     student.start_from(shared, rows[:: len(rows) // 1024 + 1])
-    replay = Replay(examples.dtype, rows.nbytes, lambda _: (), job.seed)
+    replay = ShuffleBuffer(examples.dtype, rows.nbytes, lambda _: (), job.seed)
     replay.add(rows)
     yield from fit(student, replay, job.steps, examples.spec.training.batch_size, job.steps // STEPS_A_REPORT + 1)
     trained = {TENSOR_PREFIX + name: value.numpy(force=True) for name, value in student.average.state_dict().items()}

@@ -8,19 +8,19 @@ from typing import Any
 import trio
 
 from peerloom.datavault.schema import schema_of
-from peerloom.netflow.errors import PeerloomError, RefusedError
+from peerloom.netflow.base.errors import PeerloomError, RefusedError
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import check_format, decode, encode
+from peerloom.netflow.home import Home
 from peerloom.netflow.methods import Caller, Empty
-from peerloom.netflow.seams import Seams
-from peerloom.netflow.wire import check_format, decode, encode
 from peerloom.node.cli.common import require_trainer_extra
-from peerloom.node.daemon.edge import listening_peer
 from peerloom.node.daemon.settings import Settings
-from peerloom.node.home import Home
-from peerloom.node.model_spec import models_of
+from peerloom.node.edge.role import listening_peer
+from peerloom.node.releases.model_spec import models_of
+from peerloom.trainer.data.examples import Examples
 from peerloom.trainer.refinement import protocol
-from peerloom.trainer.refinement.protocol import Answer, Job, News, Part, Start
-from peerloom.trainer.tasks.examples import Examples
-from peerloom.trainer.timetable import leave_cores_free
+from peerloom.trainer.refinement.protocol import Answer, Job, JobEvent, JobPart, JobStart
+from peerloom.trainer.training.timetable import leave_cores_free
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Worker:
     def close(self) -> None:
         """A worker has no open files."""
 
-    async def _take_part(self, caller: Caller, part: Part) -> Empty:
+    async def _take_part(self, caller: Caller, part: JobPart) -> Empty:
         if self._running is not None:
             raise RefusedError("busy", "it is running another job")
         if part.offset == 0:
@@ -65,7 +65,7 @@ class Worker:
         self._heard_at = trio.current_time()
         return Empty()
 
-    async def _run_job(self, caller: Caller, start: Start, send: Callable[[News], Awaitable[None]]) -> None:
+    async def _run_job(self, caller: Caller, start: JobStart, send: Callable[[JobEvent], Awaitable[None]]) -> None:
         if start.job != self._job:
             raise RefusedError("missing", "another job has taken this one's place")
         data, self._job, self._received, self._running = self._received, b"", bytearray(), {}
@@ -80,15 +80,15 @@ class Worker:
             self._running = None
         assert self.peer.signing_key is not None
         signed = self.peer.signing_key.sign(
-            protocol.PURPOSE, self.peer.trust.trust.network, encode(Answer(start.job, diff))
+            protocol.PURPOSE, self.peer.trust_store.current.network, encode(Answer(start.job, diff))
         )
         for offset in range(0, len(signed), protocol.PART_BYTES):
-            await send(News(data=signed[offset : offset + protocol.PART_BYTES]))
+            await send(JobEvent(data=signed[offset : offset + protocol.PART_BYTES]))
         self._jobs_done += 1
 
-    async def _train(self, job: Job, send: Callable[[News], Awaitable[None]]) -> bytes:
+    async def _train(self, job: Job, send: Callable[[JobEvent], Awaitable[None]]) -> bytes:
         check_format("the job", job.format, protocol.JOB_FORMAT)
-        trust = self.peer.trust.trust
+        trust = self.peer.trust_store.current
         if models_of(trust).get(job.model) != job.spec:
             raise RefusedError("unknown", f"its charter describes {job.model!r} otherwise")
         self._running = {"model": job.model, "samples": job.count, "steps": 0, "of": job.steps}
@@ -101,5 +101,5 @@ class Worker:
         steps = work()
         while isinstance(result := await self.peer.seams.offload(steps.__next__), int):
             self._running["steps"] = result
-            await send(News(result))
+            await send(JobEvent(result))
         return result

@@ -6,18 +6,25 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.seams import Seams
-from peerloom.node.model_spec import MODEL_NAME
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.seams import Seams
 from peerloom.node.models import check_version
 from peerloom.node.releases.format import Scheduled
+from peerloom.node.releases.model_spec import MODEL_NAME
 from peerloom.node.releases.spec import RolloutSpec
 from peerloom.trainer.candidate import Candidate, Score
-from peerloom.trainer.registry.book import Book
 from peerloom.trainer.registry.erasures import erasure_note, honours_more
-from peerloom.trainer.registry.gate import Gate, Judge
-from peerloom.trainer.registry.history import Record
-from peerloom.trainer.rollout.state import State, chosen_by_hand, hold_reason, made_stable, scheduled, staged
+from peerloom.trainer.registry.gate import Judge, OfflineGate
+from peerloom.trainer.registry.model_log import VersionRecord
+from peerloom.trainer.registry.rollout.state import (
+    ModelReleaseState,
+    chosen_by_hand,
+    hold_reason,
+    made_stable,
+    scheduled,
+    staged,
+)
+from peerloom.trainer.registry.signer import ReleaseSigner
 
 if TYPE_CHECKING:
     from peerloom.trainer.diffs import Diff
@@ -45,7 +52,7 @@ class Decision:
     state: dict[str, Any] = field(default_factory=dict)  # Which versions are live afterwards, and where.
 
 
-def obstacle(model: str, state: State, spec: RolloutSpec) -> str:
+def obstacle(model: str, state: ModelReleaseState, spec: RolloutSpec) -> str:
     """Why the trainer's candidates must wait, if they must. They may challenge what a person released, in play."""
     can_challenge = state.hold == "released" and spec.metric is not None and spec.stages[0] < 100
     if not can_challenge and (reason := hold_reason(model, state)):
@@ -53,7 +60,7 @@ def obstacle(model: str, state: State, spec: RolloutSpec) -> str:
     return f"version {state.plan.trial.version[:12]} is still rolling out" if state.plan.trial else ""
 
 
-def check_unpinned(model: str, state: State) -> None:
+def check_unpinned(model: str, state: ModelReleaseState) -> None:
     if state.hold == "pinned":
         raise UsageError(f"{model!r} is pinned; `peerloom model pin {model} --off` lets it change again")
 
@@ -64,46 +71,48 @@ def check_future(at: float, now: float) -> None:
 
 
 def admit(
-    book: Book, seams: Seams, model: str, candidate: Candidate, judge: Judge | None, terms: Terms | None
+    signer: ReleaseSigner, seams: Seams, model: str, candidate: Candidate, judge: Judge | None, terms: Terms | None
 ) -> Decision:
     """The gate and the diff take seconds, so they run outside the lock and the state is looked at again after."""
     if not MODEL_NAME.fullmatch(model):
         raise UsageError(f"{model!r} cannot name a model: use 1 to 64 letters, digits, '_' or '-'")
     if terms and terms.at is not None:
         check_future(terms.at, seams.now())
-    with book.editing(model) as before:
-        record = book.history.find(model, candidate.version.hash)
-        if early := _settled(book, model, before, record, terms):
+    with signer.editing(model) as before:
+        record = signer.history.find(model, candidate.version.hash)
+        if early := _settled(signer, model, before, record, terms):
             return early
-    if terms is None and (twin := _withdrawn_twin(book, model, candidate)):
+    if terms is None and (twin := _withdrawn_twin(signer, model, candidate)):
         return Decision(f"version {twin[:12]}, from the same data and settings, was rolled back", refused=True)
     stable = before.plan.stable
-    live = book.weights.version(model, stable) if stable else None
+    live = signer.weights.version(model, stable) if stable else None
     judge = None if terms and terms.force else judge
-    retrained = terms is None and honours_more(book.history, model, candidate.settings, stable)
-    gate = Gate(judge, live is not None, judge(live) if judge and live else None, retrained and candidate.is_final)
-    score = gate.score(book.weights.version(model, record.hash) if record else candidate.version)
+    retrained = terms is None and honours_more(signer.history, model, candidate.settings, stable)
+    gate = OfflineGate(
+        judge, live is not None, judge(live) if judge and live else None, retrained and candidate.is_final
+    )
+    score = gate.score(signer.weights.version(model, record.hash) if record else candidate.version)
     if not gate.passes(score):
         waits = retrained and not candidate.is_final
         return Decision(gate.reason(score), retry=waits, refused=not waits)
     if record is None:
         base = None if retrained else live  # A diff would keep part of the old weights.
-        hint = book.history.record(model, stable).hint if stable else 1.0
-        diff, score = gate.compress(candidate, score, base, book.spec(model).diffs, hint)
-        record = _recorded(book, model, candidate, stable, diff, score)
+        hint = signer.history.record(model, stable).hint if stable else 1.0
+        diff, score = gate.compress(candidate, score, base, signer.spec(model).diffs, hint)
+        record = _recorded(signer, model, candidate, stable, diff, score)
     verdict = gate.reason(score)
-    with book.editing(model) as state:
-        known = book.history.find(model, record.hash)
-        if early := _settled(book, model, state, known, terms):
+    with signer.editing(model) as state:
+        known = signer.history.find(model, record.hash)
+        if early := _settled(signer, model, state, known, terms):
             return early
         if terms is None and state.plan.stable != before.plan.stable:
             return Decision("the stable version changed while this one was judged", retry=True)
         by_hand, terms = terms is not None, terms or Terms()
-        new, signature_of = (None if known else record), book.signature_of(model, record)
+        new, signature_of = (None if known else record), signer.signature_of(model, record)
         if terms.register_only:
-            entry = book.append(model, "register", verdict, state, record=new)
+            entry = signer.append(model, "register", verdict, state, record=new)
         elif terms.at is not None:
-            entry = book.append(
+            entry = signer.append(
                 model, "schedule", verdict, scheduled(state, Scheduled(record.hash, terms.at)), record=new
             )
         else:
@@ -111,15 +120,17 @@ def admit(
             if terms.everyone:
                 state = made_stable(state, record.hash, signature_of)
             else:
-                state = staged(state, record.hash, book.spec(model).rollout, signature_of, seams.now(), seams.rng)
+                state = staged(state, record.hash, signer.spec(model).rollout, signature_of, seams.now(), seams.rng)
             if retrained:
                 verdict += f"; {erasure_note(candidate.settings, everyone=state.plan.trial is None)}"
-            entry = book.append(model, "publish", verdict, state, record=new)
+            entry = signer.append(model, "publish", verdict, state, record=new)
     size = new.origin.size if new else 0
     return Decision(verdict, not terms.register_only, version=record.hash, release=entry.number, payload_bytes=size)
 
 
-def _settled(book: Book, model: str, state: State, record: Record | None, terms: Terms | None) -> Decision | None:
+def _settled(
+    signer: ReleaseSigner, model: str, state: ModelReleaseState, record: VersionRecord | None, terms: Terms | None
+) -> Decision | None:
     """The answer, where the state alone gives one."""
     plan = state.plan
     if record is not None:
@@ -128,30 +139,30 @@ def _settled(book: Book, model: str, state: State, record: Record | None, terms:
             return Decision(
                 "it is live already, or differs from what is live by less than the fidelity gate", version=record.hash
             )
-        if record.hash in book.history.withdrawn(model) and not (terms and terms.force):
+        if record.hash in signer.history.withdrawn(model) and not (terms and terms.force):
             return Decision(f"version {record.hash[:12]} was rolled back before", refused=True, version=record.hash)
     if terms is None:
-        return Decision(why, retry=True) if (why := obstacle(model, state, book.spec(model).rollout)) else None
+        return Decision(why, retry=True) if (why := obstacle(model, state, signer.spec(model).rollout)) else None
     if not terms.register_only:
         check_unpinned(model, state)
     return None
 
 
-def _withdrawn_twin(book: Book, model: str, candidate: Candidate) -> str | None:
+def _withdrawn_twin(signer: ReleaseSigner, model: str, candidate: Candidate) -> str | None:
     """More steps on the same data teach the same habits, so such a candidate is not tried on players again."""
-    for version in book.history.withdrawn(model)[-16:] if candidate.dataset_version else ():
-        record = book.history.record(model, version)
+    for version in signer.history.withdrawn(model)[-16:] if candidate.dataset_version else ():
+        record = signer.history.record(model, version)
         if (record.dataset_version, record.settings) == (candidate.dataset_version, _plain(candidate.settings)):
             return version
     return None
 
 
 def _recorded(
-    book: Book, model: str, candidate: Candidate, parent: str | None, diff: "Diff", score: Score | None
-) -> Record:
+    signer: ReleaseSigner, model: str, candidate: Candidate, parent: str | None, diff: "Diff", score: Score | None
+) -> VersionRecord:
     """`score` is that of the diff's result. It replaces what the candidate says of itself in the same measures."""
     version = diff.version
-    if known := book.history.find(model, version.hash):
+    if known := signer.history.find(model, version.hash):
         return known
     check_version(version)
     try:
@@ -159,8 +170,8 @@ def _recorded(
     except (TypeError, ValueError) as error:
         raise UsageError(f"each score must be a number: {error}") from error
     scores = stated | (score.means() if score else {})
-    return Record(
-        book.weights.add(None if diff.is_snapshot else parent, version, diff.payload),
+    return VersionRecord(
+        signer.weights.add(None if diff.is_snapshot else parent, version, diff.payload),
         parent,
         candidate.version.hash,
         version.signature,

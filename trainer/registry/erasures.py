@@ -6,14 +6,14 @@ The trainer states them in each candidate's settings, so the model log keeps the
 from collections.abc import Mapping
 from typing import Any
 
-from peerloom.trainer.registry.history import History
-from peerloom.trainer.rollout.state import State, hold_reason
+from peerloom.trainer.registry.model_log import ModelLog
+from peerloom.trainer.registry.rollout.state import ModelReleaseState, hold_reason
 
 LAST_ERASURE = "last_erasure"  # Its position in the dataset log.
 TRAINING_BEGAN = "training_began"
 
 
-def honours_more(history: History, model: str, settings: Mapping[str, Any], stable: str | None) -> bool:
+def honours_more(history: ModelLog, model: str, settings: Mapping[str, Any], stable: str | None) -> bool:
     """Whether a version with these settings honours an erasure that the trainer's stable version does not."""
     if stable is None or not isinstance(ours := settings.get(LAST_ERASURE), int):
         return False
@@ -26,7 +26,9 @@ def honours_more(history: History, model: str, settings: Mapping[str, Any], stab
     return isinstance(theirs, int) and ours > theirs
 
 
-def unreleased_erasure(history: History, model: str, settings: Mapping[str, Any], state: State) -> str | None:
+def unreleased_erasure(
+    history: ModelLog, model: str, settings: Mapping[str, Any], state: ModelReleaseState
+) -> str | None:
     if not honours_more(history, model, settings, state.plan.stable):
         return None
     warning = "the stable version has learned from erased samples, and the retrained one has not replaced it yet"

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from peerloom.node.model_spec import DiffSpec
 from peerloom.node.models import Version
+from peerloom.node.releases.model_spec import DiffSpec
 from peerloom.trainer.candidate import MATCH_TOLERANCE, Candidate, Score
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _TIGHTENINGS = (1, 3, 10)  # How many times smaller the error of each try is.
 
 
 @dataclass(frozen=True)
-class Gate:
+class OfflineGate:
     judge: Judge | None
     has_stable: bool
     stable_score: Score | None

@@ -10,23 +10,23 @@ import logging
 from msgspec.structs import replace
 
 from peerloom.node.releases.format import Release
-from peerloom.node.releases.ledger import Signed
-from peerloom.trainer.registry.book import STOLEN_KEY_ADVICE, Book, release_in
-from peerloom.trainer.registry.history import Entry
-from peerloom.trainer.rollout.state import FALLBACK, State, made_stable, rolled_back
+from peerloom.node.releases.trusted import SignedStatement
+from peerloom.trainer.registry.model_log import LogEntry
+from peerloom.trainer.registry.rollout.state import FALLBACK, ModelReleaseState, made_stable, rolled_back
+from peerloom.trainer.registry.signer import STOLEN_KEY_ADVICE, ReleaseSigner, release_in
 
 log = logging.getLogger(__name__)
 
 
-def merge(book: Book, entries: list[Entry]) -> None:
+def merge(signer: ReleaseSigner, entries: list[LogEntry]) -> None:
     entries = sorted(entries, key=lambda entry: (entry.model, entry.order))
-    with book.history.locked():
+    with signer.history.locked():
         for model, theirs in itertools.groupby(entries, lambda entry: entry.model):
-            _merge_model(book, model, list(theirs))
+            _merge_model(signer, model, list(theirs))
 
 
-def _merge_model(book: Book, model: str, entries: list[Entry]) -> None:
-    history = book.history
+def _merge_model(signer: ReleaseSigner, model: str, entries: list[LogEntry]) -> None:
+    history = signer.history
     ours, head = history.last(model), history.heads().get(model)
     added = [entry for entry in entries if history.append(entry)]
     if not added:
@@ -37,24 +37,26 @@ def _merge_model(book: Book, model: str, entries: list[Entry]) -> None:
         our_rank = (pushed.order if pushed else (0, 0), 0.0) if is_unsent else (ours.order, ours.at)
         if (theirs.order, theirs.at) < our_rank:
             reason = "older entries from another copy of the studio were added to the log"
-            history.append(book.restated(ours, reason))
+            history.append(signer.restated(ours, reason))
             if theirs.order == ours.order and theirs.state.plan != ours.state.plan:
                 history.drop_head(model)  # Edges may hold either, so the winner is signed again.
             return
         if is_unsent:
             log.warning("release %d of %r was never sent, and the network has moved on without it", ours.number, model)
-    on_edges = book.newest_seen(model) or ([Signed(pushed, head.pushed)] if head and head.pushed and pushed else [])
+    on_edges = signer.newest_seen(model) or (
+        [SignedStatement(pushed, head.pushed)] if head and head.pushed and pushed else []
+    )
     history.drop_head(model)
     if len(on_edges) == 1 and theirs.states(on_edges[0].statement) and not is_unsent:
         history.set_head(model, on_edges[0].envelope)
         history.set_pushed(model, on_edges[0].envelope)
 
 
-def settle(book: Book, release: Release, may_replace: bool) -> None:
+def settle(signer: ReleaseSigner, release: Release, may_replace: bool) -> None:
     """Sign above a release that no log explains: its own plan if that is safe, or with `may_replace` this home's."""
-    model, history = release.model, book.history
-    with book.editing(model) as state:
-        if history.last(model) is None or release not in [each.statement for each in book.find_unlogged()]:
+    model, history = release.model, signer.history
+    with signer.editing(model) as state:
+        if history.last(model) is None or release not in [each.statement for each in signer.find_unlogged()]:
             return
         withdrawn = history.withdrawn(model)
         found = f"an edge held a release {release.number} that no log explains"
@@ -64,15 +66,17 @@ def settle(book: Book, release: Release, may_replace: bool) -> None:
             and (version not in withdrawn or version in state.plan.versions)
             for version in release.plan.versions
         ):
-            state, dropped = _moved_to(book, state, release)
-            book.append(model, "re-sign", f"{found}, and its plan was kept", state, withdrawn=dropped, outranks=True)
+            state, dropped = _moved_to(signer, state, release)
+            signer.append(model, "re-sign", f"{found}, and its plan was kept", state, withdrawn=dropped, outranks=True)
         elif may_replace:
-            book.append(model, "re-sign", f"{found}. {STOLEN_KEY_ADVICE}", state, outranks=True)
+            signer.append(model, "re-sign", f"{found}. {STOLEN_KEY_ADVICE}", state, outranks=True)
 
 
-def _moved_to(book: Book, state: State, release: Release) -> tuple[State, str | None]:
+def _moved_to(
+    signer: ReleaseSigner, state: ModelReleaseState, release: Release
+) -> tuple[ModelReleaseState, str | None]:
     """The state that has the release's plan, and the version that was rolled back on the way there, if any."""
-    old, new, signature_of, withdrawn = state.plan, release.plan, book.signature_of(release.model), None
+    old, new, signature_of, withdrawn = state.plan, release.plan, signer.signature_of(release.model), None
     if new.stable == old.stable:
         withdrawn = old.trial.version if old.trial and not new.trial else None
     elif new.stable is None or new.stable in state.previous:

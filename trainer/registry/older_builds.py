@@ -7,12 +7,12 @@ inputs, so a release hides from it the versions that would take away an output.
 from collections.abc import Iterable
 
 from peerloom.node.models import Signature
-from peerloom.node.releases.format import Plan
-from peerloom.trainer.rollout.state import SignatureOf
+from peerloom.node.releases.format import ReleasePlan
+from peerloom.trainer.registry.rollout.state import SignatureOf
 
 
 def hidden_versions(
-    plan: Plan, history: Iterable[Plan], added: str | None, signature_of: SignatureOf
+    plan: ReleasePlan, history: Iterable[ReleasePlan], added: str | None, signature_of: SignatureOf
 ) -> tuple[str, ...]:
     """The versions of `plan` that games of 0.2.0 must not see. `history` holds the former plans, newest first.
 
@@ -39,7 +39,7 @@ def _breaks(new: Signature, old: Signature) -> bool:
     return takes and new.lacks_outputs(old.game_outputs) is not None
 
 
-def builds_left_behind(version: str, before: Plan, after: Plan, signature_of: SignatureOf) -> list[str]:
+def builds_left_behind(version: str, before: ReleasePlan, after: ReleasePlan, signature_of: SignatureOf) -> list[str]:
     """A sentence for each kind of build that will not follow `version`."""
     new, sentences = signature_of(version), []
     for former in dict.fromkeys(each for each in (before.stable, *before.earlier) if each and each != version):

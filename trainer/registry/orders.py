@@ -2,87 +2,94 @@
 
 from msgspec.structs import replace
 
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.seams import Seams
 from peerloom.node.releases.format import Scheduled
 from peerloom.trainer.registry.admission import check_future, check_unpinned
-from peerloom.trainer.registry.book import Book
-from peerloom.trainer.registry.history import Entry
-from peerloom.trainer.rollout.state import FALLBACK, chosen_by_hand, made_stable, rolled_back, scheduled, staged
+from peerloom.trainer.registry.model_log import LogEntry
+from peerloom.trainer.registry.rollout.state import (
+    FALLBACK,
+    chosen_by_hand,
+    made_stable,
+    rolled_back,
+    scheduled,
+    staged,
+)
+from peerloom.trainer.registry.signer import ReleaseSigner
 
 BY_HAND = "by hand"
 
 
-def _hash(book: Book, model: str, prefix: str | None) -> str | None:
-    book.known(model)
-    return None if prefix is None else book.history.record(model, prefix).hash
+def _hash(signer: ReleaseSigner, model: str, prefix: str | None) -> str | None:
+    signer.known(model)
+    return None if prefix is None else signer.history.record(model, prefix).hash
 
 
-def promote(book: Book, seams: Seams, model: str, version: str | None, everyone: bool) -> Entry:
-    version = _hash(book, model, version)
-    with book.editing(model) as state:
+def promote(signer: ReleaseSigner, seams: Seams, model: str, version: str | None, everyone: bool) -> LogEntry:
+    version = _hash(signer, model, version)
+    with signer.editing(model) as state:
         check_unpinned(model, state)
         plan = state.plan
         version = version or (plan.trial.version if plan.trial else None)
         if version is None or version == plan.stable:
             live = f"everyone already runs {plan.stable[:12]}" if plan.stable else "no version is live"
             raise UsageError(f"{model!r} has nothing to promote: {live}; name another version with --version")
-        state, signature_of = chosen_by_hand(state, version), book.signature_of(model)
+        state, signature_of = chosen_by_hand(state, version), signer.signature_of(model)
         if everyone:
             state = made_stable(state, version, signature_of)
         else:
-            state = staged(state, version, book.spec(model).rollout, signature_of, seams.now(), seams.rng)
-        return book.append(model, "promote", BY_HAND, state)
+            state = staged(state, version, signer.spec(model).rollout, signature_of, seams.now(), seams.rng)
+        return signer.append(model, "promote", BY_HAND, state)
 
 
-def roll_back(book: Book, model: str, to: str | None) -> Entry:
+def roll_back(signer: ReleaseSigner, model: str, to: str | None) -> LogEntry:
     """The trainer's next candidate would be much like the withdrawn one, so its candidates are held back."""
-    book.known(model)
-    to = to if to == FALLBACK else _hash(book, model, to)
-    with book.editing(model) as state:
-        state, withdrawn = rolled_back(state, book.signature_of(model), to)
+    signer.known(model)
+    to = to if to == FALLBACK else _hash(signer, model, to)
+    with signer.editing(model) as state:
+        state, withdrawn = rolled_back(state, signer.signature_of(model), to)
         if state.plan.scheduled and state.plan.scheduled.version == withdrawn:
             state = scheduled(state, None)
         state = replace(state, hold="pinned" if state.hold == "pinned" else "rolled back")
-        return book.append(model, "rollback", BY_HAND, state, withdrawn=withdrawn)
+        return signer.append(model, "rollback", BY_HAND, state, withdrawn=withdrawn)
 
 
-def pin(book: Book, model: str, version: str | None) -> Entry:
-    version = _hash(book, model, version)
-    with book.editing(model) as state:
+def pin(signer: ReleaseSigner, model: str, version: str | None) -> LogEntry:
+    version = _hash(signer, model, version)
+    with signer.editing(model) as state:
         version = version or state.plan.stable
         if version is None:
             raise UsageError(f"no version of {model!r} is live; name the one to pin")
         reason = BY_HAND + (", which cancels the scheduled version" if state.plan.scheduled else "")
-        state = scheduled(made_stable(state, version, book.signature_of(model)), None)
-        return book.append(model, "pin", reason, replace(state, hold="pinned"))
+        state = scheduled(made_stable(state, version, signer.signature_of(model)), None)
+        return signer.append(model, "pin", reason, replace(state, hold="pinned"))
 
 
-def unpin(book: Book, model: str) -> Entry:
-    last = book.known(model)
-    with book.editing(model) as state:
+def unpin(signer: ReleaseSigner, model: str) -> LogEntry:
+    last = signer.known(model)
+    with signer.editing(model) as state:
         free = replace(state, hold=None, chosen=None)
-        return last if free == state else book.append(model, "unpin", BY_HAND, free)
+        return last if free == state else signer.append(model, "unpin", BY_HAND, free)
 
 
-def schedule(book: Book, seams: Seams, model: str, version: str | None, at: float | None) -> Entry:
+def schedule(signer: ReleaseSigner, seams: Seams, model: str, version: str | None, at: float | None) -> LogEntry:
     """With no time, cancel. With no version, take the one scheduled already, or else the newest."""
-    version = _hash(book, model, version)
-    with book.editing(model) as state:
+    version = _hash(signer, model, version)
+    with signer.editing(model) as state:
         order = state.plan.scheduled
         if at is None:
             if order is None:
                 raise UsageError(f"no version of {model!r} is scheduled")
-            return book.append(model, "schedule", "cancelled", scheduled(state, None))
+            return signer.append(model, "schedule", "cancelled", scheduled(state, None))
         check_unpinned(model, state)
         check_future(at, seams.now())
         if version is None:
-            newest = book.history.newest(model)
-            if order is None and newest in book.history.withdrawn(model):
+            newest = signer.history.newest(model)
+            if order is None and newest in signer.history.withdrawn(model):
                 raise UsageError(f"the newest version, {newest[:12]}, was rolled back; name the one to schedule")
             version = order.version if order else newest
         if version == state.plan.stable:
             raise UsageError(
                 f"everyone already runs {version[:12]}; `model publish FILE --at TIME` schedules a new one"
             )
-        return book.append(model, "schedule", BY_HAND, scheduled(state, Scheduled(version, at)))
+        return signer.append(model, "schedule", BY_HAND, scheduled(state, Scheduled(version, at)))

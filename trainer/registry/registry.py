@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import Version
 from peerloom.node.releases.protocol import HEARTBEAT_EVERY_S
@@ -23,15 +23,15 @@ from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import orders
 from peerloom.trainer.registry.admission import Decision, Terms, admit, obstacle
 from peerloom.trainer.registry.backup import Backup
-from peerloom.trainer.registry.book import Book, OutrankedError
 from peerloom.trainer.registry.controller import Controller
-from peerloom.trainer.registry.courier import Courier
 from peerloom.trainer.registry.erasures import unreleased_erasure
 from peerloom.trainer.registry.gate import Judge
-from peerloom.trainer.registry.history import Entry
+from peerloom.trainer.registry.model_log import LogEntry
 from peerloom.trainer.registry.older_builds import builds_left_behind
+from peerloom.trainer.registry.publisher import ReleasePublisher
 from peerloom.trainer.registry.reconciler import Reconciler
 from peerloom.trainer.registry.reports import describe, describe_comparison, describe_record, describe_state
+from peerloom.trainer.registry.signer import OutrankedError, ReleaseSigner
 
 log = logging.getLogger(__name__)
 
@@ -46,21 +46,21 @@ class Registry:
     def __init__(self, studio: Studio) -> None:
         self._studio = studio
         self._offload = studio.seams.offload
-        self._book = Book(studio)
-        self._courier = Courier(studio, self._book)
-        self._backup = Backup(studio, self._book, self._courier)
-        self._reconciler = Reconciler(studio, self._book, self._backup)
-        self._controller = Controller(studio, self._book)
+        self._signer = ReleaseSigner(studio)
+        self._publisher = ReleasePublisher(studio, self._signer)
+        self._backup = Backup(studio, self._signer, self._publisher)
+        self._reconciler = Reconciler(studio, self._signer, self._backup)
+        self._controller = Controller(studio, self._signer)
         self._refreshing = trio.Lock()
-        self._last: dict[str, Entry] = {}
+        self._last: dict[str, LogEntry] = {}
         self._reports: dict[str, dict[str, Any]] = {}
         self._decisions: dict[str, str] = {}
         self._problems: dict[str, str] = {}
         self._in_touch_since: float | None = None
-        self._note({model: self._book.known(model) for model in self._book.history.models()})
+        self._note({model: self._signer.known(model) for model in self._signer.history.models()})
 
     def close(self) -> None:
-        self._book.history.close()
+        self._signer.history.close()
 
     async def submit(
         self, peer: Peer, name: str, candidate: Candidate, judge: Judge | None = None, terms: Terms | None = None
@@ -76,14 +76,14 @@ class Registry:
 
     def accepts(self, name: str) -> bool:
         """Whether nothing was in the way of the trainer's candidates a moment ago."""
-        if not self._reconciler.informed or name in self._book.unlogged:
+        if not self._reconciler.informed or name in self._signer.unlogged:
             return False
-        return name not in self._last or not obstacle(name, self._last[name].state, self._book.spec(name).rollout)
+        return name not in self._last or not obstacle(name, self._last[name].state, self._signer.spec(name).rollout)
 
     def unreleased_erasure(self, name: str, settings: dict[str, Any]) -> str | None:
         """A warning if training with these settings honours an erasure that players' version does not. It blocks."""
         last = self._last.get(name)
-        return unreleased_erasure(self._book.history, name, settings, last.state) if last else None
+        return unreleased_erasure(self._signer.history, name, settings, last.state) if last else None
 
     async def promote(
         self, peer: Peer, name: str, version: str | None = None, *, everyone: bool = False
@@ -108,33 +108,33 @@ class Registry:
 
     def models(self) -> list[str]:
         """Those that have a log."""
-        return self._book.history.models()
+        return self._signer.history.models()
 
     def unsent(self) -> list[str]:
         """The models whose newest release no edge has taken."""
-        return [model for model, head in self._book.history.heads().items() if head.pushed != head.envelope]
+        return [model for model, head in self._signer.history.heads().items() if head.pushed != head.envelope]
 
     def log(self, name: str, *, at: float | None = None, limit: int | None = None) -> list[dict[str, Any]]:
         """Entries, newest first. With `at`, only the one that was in force then."""
-        self._book.known(name)
-        entries = (entry for entry in self._book.history.entries(name) if at is None or entry.at < at + 0.001)
+        self._signer.known(name)
+        entries = (entry for entry in self._signer.history.entries(name) if at is None or entry.at < at + 0.001)
         return [describe(entry) for entry in itertools.islice(entries, limit if at is None else 1)]
 
     def version(self, name: str, version: str | None = None) -> Version:
         """Any version, exactly as nodes held it. By default, the stable one."""
-        last = self._book.known(name)
-        prefix = version if version is not None else last.state.plan.stable or self._book.history.newest(name)
-        return self._book.weights.version(name, self._book.history.record(name, prefix).hash)
+        last = self._signer.known(name)
+        prefix = version if version is not None else last.state.plan.stable or self._signer.history.newest(name)
+        return self._signer.weights.version(name, self._signer.history.record(name, prefix).hash)
 
     def status(self) -> dict[str, Any]:
         """Each model's state, by name."""
         return {
             name: {
                 **report,
-                "adoption": self._courier.adoption.get(name, {}),
+                "adoption": self._publisher.adoption.get(name, {}),
                 "comparison": report["trial"] and describe_comparison(self._controller.comparisons.get(name)),
                 "last_candidate": self._decisions.get(name),
-                "problems": list(dict.fromkeys(filter(None, [*self._problems.values(), self._book.problem(name)]))),
+                "problems": list(dict.fromkeys(filter(None, [*self._problems.values(), self._signer.problem(name)]))),
             }
             for name, report in self._reports.items()
         }
@@ -149,7 +149,7 @@ class Registry:
 
         The edges are not asked again if they answered within `max_age_s`.
         """
-        self._studio.trust.reload()
+        self._studio.trust_store.reload()
         await self._reconciler.catch_up(peer, max_age_s)
         await self._refresh()
 
@@ -162,7 +162,7 @@ class Registry:
 
     async def survey(self, peer: Peer) -> None:
         """Fill in what `status` says of adoption and of running stages, in a process that does not `run`."""
-        await self._courier.take_census(peer)
+        await self._publisher.take_census(peer)
         if trials := [entry for entry in self._last.values() if entry.state.plan.trial]:
             await self._studio.vault.sync(peer)
             await self._offload(self._studio.catalog.refresh)
@@ -179,10 +179,10 @@ class Registry:
 
     async def _change(self, peer: Peer, change: Callable[..., T], *arguments: object) -> T:
         await self.catch_up(peer)
-        result = await self._offload(change, self._book, *arguments)
+        result = await self._offload(change, self._signer, *arguments)
         unsent = await self._offload(self.unsent)
         try:
-            if self._studio.trust.trust.edges:  # Before the first is invited, there is nobody to tell.
+            if self._studio.trust_store.current.edges:  # Before the first is invited, there is nobody to tell.
                 await self._push(peer)
         except OutrankedError as error:
             with contextlib.suppress(PeerloomError):
@@ -196,12 +196,12 @@ class Registry:
         with contextlib.suppress(UnreachableError, RefusedError):  # `run` or `deliver` tries again.
             await self._tidy(peer)
             if not unsent:  # As for a pin. Other copies of the home read the log when they see the heartbeat.
-                await self._courier.beat(peer)
+                await self._publisher.beat(peer)
         return result
 
     def _left_behind(self, name: str, version: str) -> list[str]:
-        after, *before = (entry.state.plan for entry in itertools.islice(self._book.history.entries(name), 2))
-        return builds_left_behind(version, before[0], after, self._book.signature_of(name)) if before else []
+        after, *before = (entry.state.plan for entry in itertools.islice(self._signer.history.entries(name), 2))
+        return builds_left_behind(version, before[0], after, self._signer.signature_of(name)) if before else []
 
     async def _push(self, peer: Peer) -> None:
         unsent = await self._offload(self.unsent)
@@ -209,15 +209,15 @@ class Registry:
             await self.catch_up(peer)  # An edge that has only now come back may know better.
             if peer.edges() and not self._reconciler.heard:
                 raise UnreachableError("no edge answers")
-        await self._courier.push(peer)
+        await self._publisher.push(peer)
 
     async def _refresh(self) -> None:
         async with self._refreshing:  # In turn, so that an older reading never replaces a newer.
-            await self._offload(lambda: self._note(self._book.bring_up_to_date(self._reconciler.heard)))
+            await self._offload(lambda: self._note(self._signer.bring_up_to_date(self._reconciler.heard)))
 
-    def _note(self, last: dict[str, Entry]) -> None:
+    def _note(self, last: dict[str, LogEntry]) -> None:
         if last != self._last:
-            record = self._book.history.record
+            record = self._signer.history.record
             self._last, self._reports = (
                 last,
                 {
@@ -230,38 +230,38 @@ class Registry:
             )
 
     async def _steer(self, peer: Peer) -> None:
-        has_news = set(await self._offload(self.unsent)).difference(self._book.unlogged)
+        has_news = set(await self._offload(self.unsent)).difference(self._signer.unlogged)
         await self.catch_up(peer, 0.0 if has_news else _CENSUS_EVERY_S)
         await self._push(peer)
-        steerable = [entry for model, entry in self._last.items() if model not in self._book.unlogged]
+        steerable = [entry for model, entry in self._last.items() if model not in self._signer.unlogged]
         trials = [entry for entry in steerable if entry.state.plan.trial and self._reconciler.informed]
         if trials:
             await self._offload(self._studio.catalog.refresh)
         for entry in trials:
             in_touch_s = 0.0 if self._in_touch_since is None else trio.current_time() - self._in_touch_since
-            await self._offload(self._controller.steer, entry, self._courier.followers, in_touch_s)
+            await self._offload(self._controller.steer, entry, self._publisher.followers, in_touch_s)
             await self._push(peer)
 
     async def _tidy(self, peer: Peer) -> None:
         live = [version for entry in self._last.values() for version in entry.state.plan.versions]
-        await self._offload(self._book.weights.keep_rebuilt, live)
+        await self._offload(self._signer.weights.keep_rebuilt, live)
         if await self._backup.copy(peer):
             await self._studio.vault.push(
                 peer
             )  # At once: a release without its log entry leaves other copies guessing.
-        if self._reconciler.informed and not self._book.unlogged:  # A release that is unknown here may list them.
-            await self._courier.drop_old_payloads(peer)
+        if self._reconciler.informed and not self._signer.unlogged:  # A release that is unknown here may list them.
+            await self._publisher.drop_old_payloads(peer)
 
     async def _count(self, peer: Peer) -> None:
-        await self._courier.take_census(peer)
-        if not self._courier.edges_counted:
+        await self._publisher.take_census(peer)
+        if not self._publisher.edges_counted:
             self._in_touch_since = None
         elif self._in_touch_since is None:
             self._in_touch_since = trio.current_time()
 
     async def _beat(self, peer: Peer) -> None:
         await self.catch_up(peer)
-        await self._courier.beat(peer)
+        await self._publisher.beat(peer)
 
     async def _repeat(self, job: Callable[[Peer], Awaitable[None]], peer: Peer, every_s: float) -> None:
         while True:

@@ -4,20 +4,20 @@ from typing import Any
 
 import msgspec
 
-from peerloom.node.releases.format import Plan
-from peerloom.trainer.registry.history import Entry, Record
-from peerloom.trainer.rollout.comparison import Comparison
-from peerloom.trainer.rollout.state import hold_reason
-from peerloom.trainer.rollout.times import time_text
+from peerloom.node.releases.format import ReleasePlan
+from peerloom.trainer.registry.model_log import LogEntry, VersionRecord
+from peerloom.trainer.registry.rollout.comparison import Comparison
+from peerloom.trainer.registry.rollout.state import hold_reason
+from peerloom.trainer.registry.rollout.times import time_text
 
 
-def _shares(plan: Plan) -> dict[str, float]:
+def _shares(plan: ReleasePlan) -> dict[str, float]:
     """The percentage of players on each version."""
     on_trial = {plan.trial.version: plan.trial.percent} if plan.trial else {}
     return {plan.stable: 100 - sum(on_trial.values()), **on_trial} if plan.stable else {}
 
 
-def describe_state(entry: Entry) -> dict[str, Any]:
+def describe_state(entry: LogEntry) -> dict[str, Any]:
     plan = entry.state.plan
     return {
         "release": entry.number,
@@ -42,7 +42,7 @@ def describe_comparison(comparison: Comparison | None) -> dict[str, Any] | None:
     return None if comparison is None else msgspec.structs.asdict(comparison)
 
 
-def describe_record(record: Record) -> dict[str, Any]:
+def describe_record(record: VersionRecord) -> dict[str, Any]:
     return {
         "version": record.hash,
         "parent": record.parent,
@@ -58,7 +58,7 @@ def describe_record(record: Record) -> dict[str, Any]:
     }
 
 
-def _subject(entry: Entry) -> str | None:
+def _subject(entry: LogEntry) -> str | None:
     """The version that the entry's action was about. The log does not keep which schedule was cancelled."""
     plan = entry.state.plan
     if entry.record or entry.withdrawn:
@@ -70,7 +70,7 @@ def _subject(entry: Entry) -> str | None:
     return None if entry.action == "register" else plan.stable
 
 
-def describe(entry: Entry) -> dict[str, Any]:
+def describe(entry: LogEntry) -> dict[str, Any]:
     return {
         "model": entry.model,
         "time": time_text(entry.at),

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from peerloom.datavault.artifacts import SALT_BYTES, artifact_of
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import MalformedError
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.netflow.base.seams import Seams
 from peerloom.node.models import Version, VersionStore, encode_snapshot
-from peerloom.node.releases.builder import applied
 from peerloom.node.releases.format import SMALL_BYTES_MAX, Step
-from peerloom.trainer.registry.history import History
+from peerloom.node.sidecar.releases.builder import applied
+from peerloom.trainer.registry.model_log import ModelLog
 
 
 class Weights:
-    def __init__(self, folder: Path, seams: Seams, history: History) -> None:
+    def __init__(self, folder: Path, seams: Seams, history: ModelLog) -> None:
         self._folder = folder / "payloads"
         self._folder.mkdir(exist_ok=True)
         self._seams = seams

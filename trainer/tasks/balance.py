@@ -9,25 +9,25 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from peerloom.node.model_spec import class_count
-from peerloom.trainer.tasks.examples import KEY, Array, Examples
+from peerloom.node.releases.model_spec import class_count
+from peerloom.trainer.data.examples import KEY, Array, Examples
 
 ABSENT = -40.0  # The offset of a class that cannot be in the batch.
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingBatch:
     """One batch, and how to correct for the way it was drawn."""
 
     rows: Array
     offsets: dict[str, Array] = field(default_factory=dict)  # Added to a target's logits.
     weights: Array | None = None  # For each target that has no offsets.
 
-    def split(self, count: int) -> list["Lesson"]:
+    def split(self, count: int) -> list["TrainingBatch"]:
         """Rows are dealt in turn, so each part keeps the balance of the whole."""
         parts = [slice(first, None, count) for first in range(count)]
         return [
-            Lesson(
+            TrainingBatch(
                 self.rows[part],
                 {name: offsets[part] for name, offsets in self.offsets.items()},
                 None if self.weights is None else self.weights[part],
@@ -36,16 +36,16 @@ class Lesson:
         ]
 
 
-def balanced_lesson(examples: Examples, rows: Array, arrived: Array, kept: Array) -> Lesson:
+def balanced_lesson(examples: Examples, rows: Array, arrived: Array, kept: Array) -> TrainingBatch:
     """`arrived` and `kept` count each key's samples, before and after thinning."""
     spec, keys = examples.spec, rows[KEY]
     hidden = [axis for axis, key in enumerate(examples.keys) if key.name not in spec.inputs]
     if not hidden and spec.task != "anomaly":
-        return Lesson(rows)
+        return TrainingBatch(rows)
     weights = (arrived[keys] + 1) / (kept[keys] + 1) * (kept.sum() + 1) / (arrived.sum() + 1)
     key = examples.keys[hidden[0]] if len(hidden) == 1 else None
     if key is None or key not in examples.targets or key.name in spec.buffers.bins or spec.loss:
-        return Lesson(rows, {}, weights.astype(np.float32))
+        return TrainingBatch(rows, {}, weights.astype(np.float32))
     drawn = np.bincount(keys, minlength=len(arrived))
     with np.errstate(divide="ignore", invalid="ignore"):
         table = np.log(drawn / len(rows) * arrived.sum() / arrived).clip(ABSENT, -ABSENT)
@@ -53,4 +53,4 @@ def balanced_lesson(examples: Examples, rows: Array, arrived: Array, kept: Array
     stride = int(np.prod(examples.key_shape[hidden[0] + 1 :]))
     others = keys - rows[key.name].astype(np.int64) * stride
     offsets = table[others[:, None] + np.arange(class_count(key) or 0) * stride]
-    return Lesson(rows, {key.name: offsets.astype(np.float32)}, weights.astype(np.float32))
+    return TrainingBatch(rows, {key.name: offsets.astype(np.float32)}, weights.astype(np.float32))

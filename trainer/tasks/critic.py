@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerloom.datavault.schema import Field
-from peerloom.node.model_spec import class_count
-from peerloom.trainer.tasks.examples import EPISODE, OFFSET, Array
+from peerloom.node.releases.model_spec import class_count
+from peerloom.trainer.data.examples import EPISODE, OFFSET, Array
 from peerloom.trainer.tasks.networks import DefaultNetwork, Shapes
 from peerloom.trainer.tasks.preprocessing import soften
 

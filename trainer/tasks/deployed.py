@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from peerloom.node.models import Version
-from peerloom.trainer.tasks.examples import NEXT, PREVIOUS, STARTED, Array, Examples
+from peerloom.trainer.data.examples import NEXT, PREVIOUS, STARTED, Array, Examples
 from peerloom.trainer.tasks.objectives import Objective
 
 if TYPE_CHECKING:

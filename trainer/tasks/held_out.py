@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from peerloom.datavault.datasets import Catalog
-from peerloom.netflow.errors import PeerloomError
-from peerloom.node.model_spec import ModelSpec
+from peerloom.netflow.base.errors import PeerloomError
 from peerloom.node.models import Session, Version
+from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.trainer.candidate import Score
-from peerloom.trainer.tasks.examples import EPISODE, OFFSET, SOURCE, Array, Examples, joined
+from peerloom.trainer.data.examples import EPISODE, OFFSET, SOURCE, Array, Examples, joined
+from peerloom.trainer.data.reading import ExampleReader
 from peerloom.trainer.tasks.measures import guess_score, measure, weighted_by_return
-from peerloom.trainer.tasks.reading import Reader
 from peerloom.trainer.tasks.suspicion import suspect_episodes
 
 ROWS_MAX = 8192
@@ -59,7 +59,7 @@ class HeldOut:
         self.changes = 0
 
     @classmethod
-    def read(cls, examples: Examples, reader: Reader, *, whole: bool) -> "HeldOut":
+    def read(cls, examples: Examples, reader: ExampleReader, *, whole: bool) -> "HeldOut":
         """From all that `reader` has, or from its held-out episodes only."""
         held = cls(examples)
         for seq, _ in reader.listing():
@@ -140,7 +140,7 @@ def examples_of(spec: ModelSpec, catalog: Catalog) -> Examples:
 
 def held_out_of(spec: ModelSpec, catalog: Catalog) -> HeldOut:
     examples = examples_of(spec, catalog)
-    return HeldOut.read(examples, Reader(examples, catalog, spec.benchmark), whole=spec.benchmark is not None)
+    return HeldOut.read(examples, ExampleReader(examples, catalog, spec.benchmark), whole=spec.benchmark is not None)
 
 
 def judge_for(spec: ModelSpec, catalog: Catalog) -> Callable[[Version], Score | None]:

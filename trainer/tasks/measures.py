@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from peerloom.node.model_spec import ModelSpec, class_count
-from peerloom.trainer.tasks.examples import EPISODE, RETURN, Examples
+from peerloom.node.releases.model_spec import ModelSpec, class_count
+from peerloom.trainer.data.examples import EPISODE, RETURN, Examples
 from peerloom.trainer.tasks.suspicion import guess_loss
 
 Array = NDArray[Any]

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerloom.datavault.schema import Field
-from peerloom.netflow.errors import UsageError
-from peerloom.node.model_spec import class_count
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.releases.model_spec import class_count
+from peerloom.trainer.data.examples import RETURN, Array, Examples
 from peerloom.trainer.tasks import user_code
-from peerloom.trainer.tasks.balance import Lesson
+from peerloom.trainer.tasks.balance import TrainingBatch
 from peerloom.trainer.tasks.critic import Critic, halves
-from peerloom.trainer.tasks.examples import RETURN, Array, Examples
 from peerloom.trainer.tasks.measures import probabilities_name, return_weights
 from peerloom.trainer.tasks.networks import DefaultNetwork
 from peerloom.trainer.tasks.preprocessing import VECTOR, Normalizer, Preprocessor
@@ -141,7 +141,7 @@ class Supervised(Objective):
                 answers[field.name] = values if field.min is field.max is None else values.clamp(field.min, field.max)
         return answers
 
-    def forward(self, lesson: Lesson) -> Tensor:
+    def forward(self, lesson: TrainingBatch) -> Tensor:
         batch, count = self.tensors(lesson.rows), len(lesson.rows)
         prepared = self.preprocessor(batch)
         outputs, truth, losses, gains = {}, {}, {}, np.zeros(count)
@@ -207,7 +207,7 @@ class Anomaly(Objective):
         error = (self._run(prepared) - self._flat(prepared)).square().mean(1)
         return {"anomaly": self.errors(self._log(error)).abs()[:, 0], "error": error}
 
-    def forward(self, lesson: Lesson) -> Tensor:
+    def forward(self, lesson: TrainingBatch) -> Tensor:
         prepared = self.preprocessor(self.tensors(lesson.rows))
         rebuilt, wanted = self._run(prepared), self._flat(prepared).detach()
         weights = None if lesson.weights is None else self._tensor(lesson.weights)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from peerloom.datavault.schema import Field
-from peerloom.netflow.errors import UsageError
-from peerloom.node.model_spec import ModelSpec
-from peerloom.trainer.tasks.examples import exact_float
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.releases.model_spec import ModelSpec
+from peerloom.trainer.data.examples import exact_float
 from peerloom.trainer.tasks.measures import plain_moments, robust_moments
 
 VECTOR = "_vector"  # No field's name starts with "_".

@@ -7,7 +7,7 @@ little, but never for nothing: honest play in a new part of the game is still le
 
 import numpy as np
 
-from peerloom.trainer.tasks.examples import EPISODE, OFFSET, Array
+from peerloom.trainer.data.examples import EPISODE, OFFSET, Array
 
 GAIN_SHARE = 0.2  # Of the usual gain.
 STANDARD_ERRORS = 2.5

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from peerloom.netflow.errors import UsageError
-from peerloom.node.model_spec import ModelSpec
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.releases.model_spec import ModelSpec
 
 
 def source(reference: str, folder: Path) -> tuple[Path, bytes]:

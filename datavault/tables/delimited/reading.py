@@ -13,7 +13,7 @@ import numpy as np
 from peerloom.datavault.schema import Field, FieldError, Stream
 from peerloom.datavault.tables.cells import Cells, unescape
 from peerloom.datavault.tables.nesting import stems_of
-from peerloom.datavault.tables.rows import Block, RowError, standard_name
+from peerloom.datavault.tables.rows import RowBlock, RowError, standard_name
 from peerloom.datavault.tables.text_files import LINE_LENGTH_MAX
 
 _DELIMITERS = ",;\t|"
@@ -97,7 +97,7 @@ class _Header:
             raise ValueError(f"it has {len(cells)} cells, and the header has {width}")
         return (cells + [""] * width)[:width]
 
-    def block(self, rows: dict[int, list[str]]) -> Block:
+    def block(self, rows: dict[int, list[str]]) -> RowBlock:
         """From fitted rows by line number. A blank cell is None, but for a text field with no default."""
         texts: list[Any] = list(zip(*rows.values(), strict=True))
         values: dict[int, list[Any]] = {}
@@ -123,10 +123,10 @@ class _Header:
         for field, places in self._spread.items():
             spread = np.array([values[place] for place in places], object)
             columns[field.name] = spread.T.reshape(len(rows), *field.shape).tolist()
-        return Block(list(rows), columns)
+        return RowBlock(list(rows), columns)
 
 
-def read_csv(lines: Iterator[str], stream: Stream | None, decimal: str | None) -> Iterator[Block]:
+def read_csv(lines: Iterator[str], stream: Stream | None, decimal: str | None) -> Iterator[RowBlock]:
     """Skips a title above the header, empty rows, and the header where it is repeated."""
     first = list(itertools.islice(lines, _TITLE_LINES_MAX))
     if not any(map(str.strip, first)):

@@ -8,7 +8,7 @@ import numpy as np
 from peerloom.datavault.schema import Field, Stream
 from peerloom.datavault.schema.values import integer_range
 from peerloom.datavault.tables.rows import plain_name, standard_name
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 
 Place = tuple[str, ...]
 

@@ -17,9 +17,9 @@ from peerloom.datavault.schema import Field, Stream
 from peerloom.datavault.tables.minari import hdf5
 from peerloom.datavault.tables.minari.places import NOTE, NOTE_FORMAT, Place, dotted, import_places
 from peerloom.datavault.tables.parquet import values_of
-from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, Block, Progress, as_list
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import check_format
+from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, Progress, RowBlock, as_list
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import check_format
 
 _READ_BYTES = 8 * 2**20
 _ROOTS = ("observations", "actions", "infos")
@@ -135,7 +135,7 @@ def _data_folder(path: Path) -> Path:
     raise UsageError(f"{path} is not a Minari dataset: it has no data/metadata.json")
 
 
-def read_minari(path: Path, stream: Stream, progress: Progress) -> Iterator[Block]:
+def read_minari(path: Path, stream: Stream, progress: Progress) -> Iterator[RowBlock]:
     """Steps are numbered through the whole dataset."""
     data, count = _data_folder(path), 0
     try:
@@ -152,7 +152,7 @@ def read_minari(path: Path, stream: Stream, progress: Progress) -> Iterator[Bloc
             for steps, columns in _blocks(
                 episode, number, fields, max(1, min(BLOCK_ROWS_MAX, _READ_BYTES // stream.row_bytes))
             ):
-                yield Block(range(count + 1, count + 1 + steps), columns)
+                yield RowBlock(range(count + 1, count + 1 + steps), columns)
                 count += steps
             progress(episode.share)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, pa.ArrowException) as error:

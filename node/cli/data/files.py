@@ -138,7 +138,7 @@ def export(
     """
     from peerloom.datavault.tables import write_batches
     from peerloom.datavault.tables.formats import format_of, is_outlet
-    from peerloom.node.dataset import prepare
+    from peerloom.node.studio.dataset import prepare
 
     format = format or format_of(output).replace("d4rl", "minari")  # The one HDF5 layout that is written.
     samples = 0

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.cli.common import Number, home_option, json_option, report
 from peerloom.node.cli.data.shared import offline_option, open_studio, try_edges
 
 if TYPE_CHECKING:
-    from peerloom.datavault.studio.retention import Moved
+    from peerloom.datavault.mirror.retention import Moved
     from peerloom.node.studio import Studio
 
 _AMOUNT = Number(min=0)
@@ -65,7 +65,7 @@ def archive(
     from peerloom.datavault.policy import policy_of
 
     def work(studio: "Studio") -> "Moved":
-        retention, policy = studio.vault.retention, policy_of(studio.trust.trust)
+        retention, policy = studio.vault.retention, policy_of(studio.trust_store.current)
         if (target := retention.url if url is None else url) is None:
             raise UsageError("say where the archive is: a folder, or a URL such as s3://bucket/shards")
         choices = [(older_than, keep_gb), (policy.keep_days, policy.keep_gb), (None, 0.0)]
@@ -96,7 +96,7 @@ def restore(version: str | None, offline: bool, home: Path, as_json: bool) -> No
     def work(studio: "Studio") -> "Moved":
         cids = studio.vault.retention.archived()
         if version is not None:
-            streams = schema_of(studio.trust.trust).streams
+            streams = schema_of(studio.trust_store.current).streams
             held = {cid for stream in streams for _, cid, _ in studio.catalog.listing(stream, version=version)}
             cids = [cid for cid in cids if cid in held]
         return studio.vault.retention.restore(cids)
@@ -131,8 +131,8 @@ def retire(
     Example:
       peerloom data retire --quarantined --home studio
     """
-    from peerloom.datavault.studio.retention import Moved
-    from peerloom.netflow.cid import parse_cid
+    from peerloom.datavault.mirror.retention import Moved
+    from peerloom.netflow.base.cid import parse_cid
 
     if not (cids or quarantined or retired_elsewhere) and older_than is None and keep_gb is None:
         raise UsageError("say which shards to retire: CIDs, --quarantined, --older-than or --keep-gb")

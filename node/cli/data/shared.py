@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from peerloom.netflow.errors import RefusedError, UnreachableError
+from peerloom.netflow.base.errors import RefusedError, UnreachableError
 
 if TYPE_CHECKING:
     from peerloom.node.studio import Studio
@@ -32,8 +32,8 @@ def open_studio(home: Path) -> Iterator["Studio"]:
 
 def try_edges(studio: "Studio", offline: bool, otherwise: str) -> bool:
     """Catch up with the edges, or say on standard error what it means that they cannot be reached."""
-    from peerloom.datavault.studio.mirror import MirrorFullError
-    from peerloom.node.dataset import catch_up
+    from peerloom.datavault.mirror.mirror import MirrorFullError
+    from peerloom.node.studio.dataset import catch_up
 
     if offline:
         return False
@@ -44,7 +44,7 @@ def try_edges(studio: "Studio", offline: bool, otherwise: str) -> bool:
     except (UnreachableError, RefusedError) as error:
         click.echo(f"Warning: {error}. {otherwise}", err=True)
         return False
-    return bool(studio.trust.trust.edges)
+    return bool(studio.trust_store.current.edges)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from peerloom.netflow.cid import cid_text
+from peerloom.netflow.base.cid import cid_text
 from peerloom.node.cli.common import home_option, json_option, printable, report
 from peerloom.node.cli.data.shared import offline_option, open_studio, try_edges, version_option
 
@@ -55,11 +55,11 @@ def stats(stream: str | None, version: str | None, offline: bool, home: Path, as
     """
     from peerloom.datavault.datasets.stats import stream_stats
     from peerloom.datavault.schema import schema_of
-    from peerloom.node.dataset import prepare
+    from peerloom.node.studio.dataset import prepare
 
     with open_studio(home) as studio:
         catalog = studio.catalog
-        names = [catalog.stream(stream).name] if stream else list(schema_of(studio.trust.trust).streams)
+        names = [catalog.stream(stream).name] if stream else list(schema_of(studio.trust_store.current).streams)
         try_edges(studio, offline, "These figures are of what the studio holds.")
         prepare(studio, version, offline=True)
         with_figures = {name: stream_stats(catalog, name, version) for name in names}

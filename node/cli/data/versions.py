@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from peerloom.netflow.cid import cid_text, parse_cid
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.cid import cid_text, parse_cid
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.cli.common import home_option, json_option, printable, report
 from peerloom.node.cli.data.shared import offline_option, open_studio, try_edges
 
 if TYPE_CHECKING:
     from peerloom.datavault.datasets import Catalog, DatasetVersion
-    from peerloom.datavault.datasets.records import Member
+    from peerloom.datavault.datasets.records import VersionShard
 
 message_option = click.option("--message", "-m", default="", metavar="TEXT", help="Why, for the log.")
 
@@ -125,7 +125,7 @@ def log(limit: int | None, offline: bool, home: Path, as_json: bool) -> None:
     report(entries, as_json, "\n".join(lines) or "There are no versions yet; `peerloom data commit` makes one.")
 
 
-def _side(members: "Sequence[Member]") -> dict[str, Any]:
+def _side(members: "Sequence[VersionShard]") -> dict[str, Any]:
     streams: dict[str, int] = {}
     for member in members:
         streams[member.stream] = streams.get(member.stream, 0) + member.samples

@@ -12,8 +12,8 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from peerloom.netflow import wire
-from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.base import wire
+from peerloom.netflow.base.errors import MalformedError
 from peerloom.node.models.updates.rans import LEVELS
 from peerloom.node.models.version import Array
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import zstandard
 
-from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.base.errors import MalformedError
 from peerloom.node.models.version import Array, TensorSpec, raw_bytes
 
 _OWN_BLOCK_BYTES = 512  # A longer plane is worth a Huffman table of its own.

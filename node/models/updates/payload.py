@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 import zstandard
 
-from peerloom.netflow import wire
-from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.base import wire
+from peerloom.netflow.base.errors import MalformedError
 from peerloom.node.models.updates.deltas import Delta, Dot, add_delta, all_levels
 from peerloom.node.models.updates.exact import decode_exact, decompress, encode_exact, same_bits
 from peerloom.node.models.updates.rans import Coded, decode_numbers, encode_numbers
-from peerloom.node.models.version import GRAPH_BYTES_MAX, TENSORS_MAX, Array, Arrays, Layout, Version
+from peerloom.node.models.version import GRAPH_BYTES_MAX, TENSORS_MAX, Array, Arrays, TensorLayout, Version
 
 UPDATE_FORMAT = 1
 _HEAD_BYTES_MAX = 2 * GRAPH_BYTES_MAX
@@ -27,7 +27,7 @@ Change = tuple[Delta, Sequence[Array]]  # With its factors.
 
 class _Head(wire.Message, array_like=True):
     base: bytes
-    layout: Layout | None
+    layout: TensorLayout | None
     probes: tuple[bytes | None, ...]  # In the order of the outputs.
     ranges: tuple[tuple[float, float] | None, ...]  # In the order of the inputs.
     codecs: Annotated[tuple[Literal[0, 1] | Delta, ...], msgspec.Meta(max_length=TENSORS_MAX)]

@@ -7,8 +7,8 @@ zstandard cannot go below a bit for each symbol, and most of these symbols are w
 
 import numpy as np
 
-from peerloom.netflow import wire
-from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.base import wire
+from peerloom.netflow.base.errors import MalformedError
 from peerloom.node.models.version import Array
 
 LEVELS = 32

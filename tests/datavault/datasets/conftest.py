@@ -1,6 +1,6 @@
 import pytest
 
-from tests.samples import new_studio
+from tests.support.samples import new_studio
 
 
 @pytest.fixture

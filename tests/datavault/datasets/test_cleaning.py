@@ -12,7 +12,7 @@ from peerloom.datavault.datasets.stats import stream_stats
 from peerloom.datavault.schema import Field, Stream
 from peerloom.node import Dataset
 from peerloom.node.studio import Studio
-from tests.samples import PLAY, add, episode_id, new_studio, play, sealed, write_streams, xs
+from tests.support.samples import PLAY, add, episode_id, new_studio, play, sealed, write_streams, xs
 
 
 def dropped(studio):
@@ -111,7 +111,7 @@ def test_a_shard_from_ahead_of_this_process_is_taken_once_it_catches_up(studio, 
         studio.vault.add_shards([sealed(other, play(other, "a", [-1 if change == "schema" else 1]))])
     studio.catalog.refresh()
     assert len(studio.catalog.quarantined()) == 1
-    studio.trust.reload()
+    studio.trust_store.reload()
     studio.catalog.refresh()
     assert (len(xs(studio)), studio.catalog.quarantined()) == (1, [])
 

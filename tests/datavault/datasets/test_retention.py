@@ -8,10 +8,10 @@ import threading
 import pytest
 
 from peerloom.datavault.datasets.records import LOG, is_kept
-from peerloom.datavault.store.blob import Kind
-from peerloom.netflow.errors import UsageError
+from peerloom.datavault.store.blob import BlobKind
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.studio import Studio
-from tests.samples import PLAY, add, play, write_streams, xs
+from tests.support.samples import PLAY, add, play, write_streams, xs
 
 COMMIT = """
 import sys
@@ -94,7 +94,7 @@ def test_racing_commits_and_retirements_leave_every_version_whole(studio):
 def exchange(*studios):
     """Give each home the others' shards and records, as the edges would."""
     mirrors = [studio.vault.mirror for studio in studios]
-    blobs = [mirror.load(stored) for mirror in mirrors for stored in mirror.select("kind != ?", Kind.NOTE)]
+    blobs = [mirror.load(stored) for mirror in mirrors for stored in mirror.select("kind != ?", BlobKind.NOTE)]
     for studio in studios:
         studio.vault.mirror.take(blobs)
         studio.catalog.refresh()

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from peerloom.datavault.datasets import history
 from peerloom.datavault.datasets.records import LOG, Record
-from peerloom.netflow.errors import MalformedError, PeerloomError, UsageError
-from peerloom.netflow.wire import decode, encode
+from peerloom.netflow.base.errors import MalformedError, PeerloomError, UsageError
+from peerloom.netflow.base.wire import decode, encode
 from peerloom.node.studio import Studio
-from tests.samples import PLAY, add, episode_id, play, write_streams, xs
+from tests.support.samples import PLAY, add, episode_id, play, write_streams, xs
 
 TOKEN = b"t" * 32
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from peerloom.datavault.schema import DTYPES, RowCodec, Schema, evolve, parse_streams
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.wire import decode, encode
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import decode, encode
 
 BASE = """
 [play.fields]

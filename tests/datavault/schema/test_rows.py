@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from peerloom.datavault.schema import Field, FieldError, RowCodec, readable
 from peerloom.datavault.schema.values import as_value
-from tests.samples import random_batch, streams
+from tests.support.samples import random_batch, streams
 
 NUMBERS = ("bool", "int8", "int64", "uint8", "uint16", "uint64", "float16", "float32", "float64")
 
@@ -147,7 +147,7 @@ def test_rows_and_columns_hold_the_same_bytes(stream, rows, seed):
 
 def test_the_games_modules_load_nothing_heavy():
     code = (
-        "import sys, peerloom.datavault.batch, peerloom.node.sealing.players, peerloom.node.sealing.repeats;"
+        "import sys, peerloom.datavault.batch, peerloom.node.spool.players, peerloom.node.spool.repeats;"
         "print({'trio', 'sqlite_utils', 'pyarrow', 'click', 'zstandard', 'cryptography'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -18,8 +18,8 @@ from peerloom.datavault.shard import data_public_key, open_bytes, open_shard, re
 from peerloom.datavault.shard import transforms as t
 from peerloom.datavault.shard.body import decode_body, encode_body
 from peerloom.datavault.shard.envelope import SHARD_BYTES_MAX, padded_size
-from peerloom.netflow.errors import MalformedError
-from tests.samples import content, random_batch, streams
+from peerloom.netflow.base.errors import MalformedError
+from tests.support.samples import content, random_batch, streams
 
 KEY, NETWORK, TAG = b"k" * 32, b"n" * 32, b"t" * 32
 SAY = Stream("chat", (Field("say", "text", max_bytes=16),), (Field("won", "bool"),))

@@ -20,9 +20,9 @@ from peerloom.datavault.tables import exporting, write_batches
 from peerloom.datavault.tables.cells import escape, unescape
 from peerloom.datavault.tables.formats import format_of
 from peerloom.datavault.tables.minari import writing
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.imports import import_file, packing
-from tests.samples import add, content, episode_id, new_studio, play
+from tests.support.samples import add, content, episode_id, new_studio, play
 
 EVERYTHING = """
 [streams.play.fields]

@@ -7,11 +7,11 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from peerloom.datavault.store.blob import Kind
-from peerloom.datavault.studio import StudioVault, archive, storage
-from peerloom.netflow.errors import UnreachableError, UsageError
-from tests.datavault.vault.support import cids, datas, lone_studio, make_shards, on_disk, spoil
-from tests.processes import started
+from peerloom.datavault.mirror import StudioVault, archive, storage
+from peerloom.datavault.store.blob import BlobKind
+from peerloom.netflow.base.errors import UnreachableError, UsageError
+from tests.support.processes import started
+from tests.support.vaults import cids, datas, lone_studio, make_shards, on_disk, spoil
 
 SYSTEM_PYTHON = Path("/usr/bin/python3")
 
@@ -224,6 +224,6 @@ def test_a_restore_brings_back_what_is_intact_and_names_what_is_not(vault, folde
 
 def test_retiring_takes_no_record_of_the_history(vault):
     vault.add_record("log", b"entry")
-    (record,) = vault.mirror.of_kind(Kind.RECORD)
+    (record,) = vault.mirror.of_kind(BlobKind.RECORD)
     vault.retention.retire([record.cid])
     assert vault.mirror.get(record.cid)

@@ -5,9 +5,9 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peerloom.datavault.studio import StudioVault
-from peerloom.datavault.studio.clock import CONFIRM_S, DAY_S, GAP_MAX_S, ClockState
-from tests.datavault.vault.support import datas, lone_studio, make_shards, open_vaults
+from peerloom.datavault.mirror import StudioVault
+from peerloom.datavault.mirror.clock import CONFIRM_S, DAY_S, GAP_MAX_S, ClockState
+from tests.support.vaults import datas, lone_studio, make_shards, open_vaults
 
 YEAR_S = 365 * DAY_S
 

@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 from peerloom.node import MicroNode
 from peerloom.node.cli.data import retention
-from peerloom.node.local_network import LocalNetwork
-from tests.processes import cli_json, export, run_cli, wait_for
-from tests.whole.projects import STREAMS, play, write_project
+from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.processes import cli_json, export, run_cli, wait_for
+from tests.support.projects import STREAMS, play, write_project
 
 
 def shards_on(home):

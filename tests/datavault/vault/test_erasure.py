@@ -2,11 +2,11 @@ import pytest
 import trio
 
 from peerloom.datavault.client import erase, upload, upload_many
-from peerloom.datavault.keeper import inventory
+from peerloom.datavault.edge import store as inventory
 from peerloom.datavault.tokens import erasure_tag
-from peerloom.netflow.errors import RefusedError, UnreachableError
-from tests.datavault.vault.support import cids, datas, make_shards, on_disk, open_vaults
-from tests.networks import until
+from peerloom.netflow.base.errors import RefusedError, UnreachableError
+from tests.support.networks import until
+from tests.support.vaults import cids, datas, make_shards, on_disk, open_vaults
 
 
 def tokens(shards):
@@ -49,7 +49,7 @@ async def test_a_token_waits_for_holders_that_were_all_down_and_for_a_late_uploa
         await vaults.start(*holders)
         await until(lambda: not vaults.holders(stored.cid))
         await upload(micro, late.data)
-        await until(lambda: [keeper.status()["erased"] for keeper in vaults.keepers] == [2] * 5)
+        await until(lambda: [edge_vault.status()["erased"] for edge_vault in vaults.edge_vaults] == [2] * 5)
         assert not on_disk(tmp_path, stored)
         assert not on_disk(tmp_path, late)
 
@@ -71,9 +71,9 @@ async def test_made_up_tokens_neither_fill_an_edge_nor_block_a_real_erasure(tmp_
             await erase(flooder, made_up)
         await erase(player, [real.token])
         await trio.sleep(10)
-        for keeper in vaults.keepers:
-            assert keeper.inventory.value("SELECT count(*) FROM claims") == 300
-            assert (keeper.status()["shards"], keeper.status()["erased"]) == (0, 1)
+        for edge_vault in vaults.edge_vaults:
+            assert edge_vault.store.value("SELECT count(*) FROM claims") == 300
+            assert (edge_vault.status()["shards"], edge_vault.status()["erased"]) == (0, 1)
         for edge in vaults.net.edges:
             edge.seams.clock_error_s = 700
         await erase(player, made_up[-200:])  # Old ones that every edge has read make room.
@@ -86,7 +86,7 @@ async def test_erasure_makes_room_on_a_full_edge(tmp_path, autojump_clock):
         with pytest.raises(RefusedError, match="full"):
             await upload_many(micro, datas(shards))
         await erase(micro, tokens(shards[:15]))
-        await until(lambda: not vaults.keepers[0].status()["full"])
+        await until(lambda: not vaults.edge_vaults[0].status()["full"])
         await upload_many(micro, datas(shards))
         assert vaults.copies(shards[15:]) == {1}
         assert sum(path.stat().st_size for path in vaults.folder(0).rglob("*.pack")) < 100_000

@@ -5,13 +5,23 @@ import pytest
 import trio
 
 from peerloom.datavault.client import upload_many
-from peerloom.datavault.exchange.methods import COPY, GET, OFFER, PROVE, Blobs, Proofs, Receipts, Replies, Reply
+from peerloom.datavault.edge.placement import ranked
+from peerloom.datavault.exchange.methods import (
+    COPY,
+    GET,
+    OFFER,
+    PROVE,
+    Blobs,
+    OfferReplies,
+    OfferReply,
+    Proofs,
+    Receipts,
+)
 from peerloom.datavault.exchange.receipts import sign_receipt
-from peerloom.datavault.keeper.placement import ranked
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import UnreachableError
-from tests.datavault.vault.support import cids, datas, make_shards, on_disk, open_vaults, spoil
-from tests.networks import until
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import UnreachableError
+from tests.support.networks import until
+from tests.support.vaults import cids, datas, make_shards, on_disk, open_vaults, spoil
 
 
 def placed(vaults, shards):
@@ -81,7 +91,7 @@ async def test_a_wiped_edge_is_filled_again_and_a_restarted_one_costs_only_the_d
         await vaults.stop(1)
         shutil.rmtree(vaults.folder(1))
         await vaults.start(1)
-        await until(lambda: vaults.keepers[1].status()["shards"] == len(shards))
+        await until(lambda: vaults.edge_vaults[1].status()["shards"] == len(shards))
         await trio.sleep(15)
 
         await vaults.stop(2)
@@ -98,9 +108,9 @@ async def test_the_scrub_finds_rot_and_mends_it(tmp_path, autojump_clock):
         await upload_many(await vaults.net.micro(), datas(shards))
         spoil(vaults.folder(0), shards[4])
         assert not on_disk(vaults.folder(0), shards[4])
-        await until(lambda: vaults.keepers[0].status()["damage_found"] and vaults.copies(shards) == {3})
+        await until(lambda: vaults.edge_vaults[0].status()["damage_found"] and vaults.copies(shards) == {3})
         assert on_disk(vaults.folder(0), shards[4])
-        assert vaults.keepers[0].status()["damaged"] == 0
+        assert vaults.edge_vaults[0].status()["damaged"] == 0
 
 
 @pytest.mark.parametrize("proof", [b"", bytes(32)])
@@ -113,7 +123,7 @@ async def test_an_edge_that_acknowledges_and_discards_is_found_out(tmp_path, aut
             return Receipts((sign_receipt(cheat.signing_key, net.trust, [cid_of(data) for _, data in copy.blobs]),))
 
         async def boast(caller, offer):
-            return Replies((Reply.HELD,) * len(offer.cids))
+            return OfferReplies((OfferReply.HELD,) * len(offer.cids))
 
         async def bluff(caller, challenge):
             return Proofs((proof,) * len(challenge.cids))
@@ -145,7 +155,7 @@ async def test_wrong_bytes_are_refused_and_fetched_elsewhere(tmp_path, autojump_
 
 async def test_a_record_served_with_a_flipped_signature_is_not_passed_over(tmp_path, autojump_clock):
     async with open_vaults(tmp_path, 1) as vaults:
-        net, studio, store = vaults.net, vaults.studio(), vaults.keepers[0].inventory
+        net, studio, store = vaults.net, vaults.studio(), vaults.edge_vaults[0].store
         studio.add_record("versions", b"first")
         await studio.sync(net.trainer)
 
@@ -160,17 +170,17 @@ async def test_a_record_served_with_a_flipped_signature_is_not_passed_over(tmp_p
 async def test_drain_ends_with_three_copies_elsewhere_or_leaves_the_edge_in_service(tmp_path, autojump_clock):
     shards, later = make_shards(40), make_shards(20, seed=1)
     async with open_vaults(tmp_path, 4, repair_grace_s=600) as vaults:
-        micro, keeper = await vaults.net.micro(), vaults.keepers[0]
+        micro, edge_vault = await vaults.net.micro(), vaults.edge_vaults[0]
         await upload_many(micro, datas(shards))
         await vaults.stop(2, 3)
         with pytest.raises(UnreachableError, match="stays in service"):
-            await keeper.drain()
-        assert not keeper.status()["leaving"]
+            await edge_vault.drain()
+        assert not edge_vault.status()["leaving"]
 
         await vaults.start(2, 3)
-        held = await keeper.drain()
+        held = await edge_vault.drain()
         await upload_many(vaults.net.edges[0], datas(later))
         await trio.sleep(20)
-        assert held == keeper.status()["shards"] > 0
+        assert held == edge_vault.status()["shards"] > 0
         await vaults.stop(0)
         assert vaults.copies(shards + later) == {3}

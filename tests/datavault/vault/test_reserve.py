@@ -2,10 +2,10 @@ import pytest
 import trio
 
 from peerloom.datavault.client import erase, upload_many
-from peerloom.datavault.studio.mirror import RESERVE_BYTES_MIN, MirrorFullError
-from peerloom.netflow.disk import Disk
-from tests.datavault.vault.support import cids, datas, make_shards, on_disk, open_vaults
-from tests.networks import until
+from peerloom.datavault.mirror.mirror import RESERVE_BYTES_MIN, MirrorFullError
+from peerloom.netflow.base.disk import Disk
+from tests.support.networks import until
+from tests.support.vaults import cids, datas, make_shards, on_disk, open_vaults
 
 MIB = 2**20
 

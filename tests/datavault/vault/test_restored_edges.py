@@ -7,11 +7,12 @@ import pytest
 import trio
 
 from peerloom.datavault.client import upload_many
+from peerloom.datavault.edge import EdgeVault
+from peerloom.datavault.edge import store as inventory
 from peerloom.datavault.exchange.methods import JOURNAL, Cursor, ReadJournal
-from peerloom.datavault.keeper import Keeper, inventory
-from peerloom.node.operating.health import edge_problems
-from tests.datavault.vault.support import cids, datas, make_shards, open_vaults
-from tests.networks import until
+from peerloom.node.daemon.operating.health import edge_problems
+from tests.support.networks import until
+from tests.support.vaults import cids, datas, make_shards, open_vaults
 
 
 async def back_up(vaults, place):
@@ -74,26 +75,26 @@ async def test_a_cursor_costs_a_fresh_start_only_when_its_batch_is_forgotten(tmp
             page = await net.trainer.call(net.edges[0].key, JOURNAL, ReadJournal(cursors[-1], flush=True))
             assert [entry.cid for entry in page.held] == [shard.cid]
             cursors.append(page.cursor)
-        store = vaults.keepers[0].inventory
+        store = vaults.edge_vaults[0].store
         assert [store.page(cursor).after for cursor in cursors] == [0, 0, 0, 0, 4, 5, 6, 7]
         assert store.page(Cursor(cursors[5].epoch, 5)).after == 5  # As version 0.2.0 asks, with no nonce.
 
 
 async def test_missing_copies_stay_reported_until_they_are_made_up(tmp_path, autojump_clock):
     def health():
-        status = vaults.keepers[0].status()
+        status = vaults.edge_vaults[0].status()
         return status["short"], status["unsettled"], status["copies_fewest"], status["copies_target"]
 
     async with open_vaults(tmp_path) as vaults:
         await upload_many(vaults.net.edges[0], datas(make_shards(3)))
-        await until(lambda: vaults.keepers[0].inventory.head().seq)
+        await until(lambda: vaults.edge_vaults[0].store.head().seq)
         await trio.sleep(10)
         await vaults.stop(2)
         await upload_many(vaults.net.edges[0], datas(make_shards(4, seed=1)))
         await until(lambda: health() == (4, 4, 2, 3), 20)  # In the grace period, the older shards' third copies count.
         await trio.sleep(120)
         assert health() == (7, 7, 2, 3)
-        (problem,) = edge_problems({"edge-1": vaults.keepers[0].status(), "edge-2": vaults.keepers[1].status()})
+        (problem,) = edge_problems({"edge-1": vaults.edge_vaults[0].status(), "edge-2": vaults.edge_vaults[1].status()})
         assert problem.text.startswith("At edge-1, edge-2: 7 shards have fewer than 3 copies, some only 2.")
         await vaults.join()
         await until(lambda: health() == (0, 0, 3, 3))
@@ -106,11 +107,11 @@ async def test_two_daemons_with_one_key_are_reported_and_restarts_are_not(tmp_pa
             await vaults.stop(0)
             await vaults.start(0)
             await trio.sleep(15)
-        assert not any(keeper.status()["cloned"] for keeper in vaults.keepers)
+        assert not any(edge_vault.status()["cloned"] for edge_vault in vaults.edge_vaults)
 
         twin = await net.start("twin", key=net.signing_key(net.edges[0]), listen=["0.0.0.0:4001"])
-        with contextlib.closing(Keeper(net.folder(twin) / "vault", twin)) as keeper:
-            net.start_soon(twin, keeper.run)
-            await until(lambda: all(one.status()["cloned"] == ["edge-1"] for one in [*vaults.keepers, keeper]))
+        with contextlib.closing(EdgeVault(net.folder(twin) / "vault", twin)) as edge_vault:
+            net.start_soon(twin, edge_vault.run)
+            await until(lambda: all(one.status()["cloned"] == ["edge-1"] for one in [*vaults.edge_vaults, edge_vault]))
             await net.stop(twin)
-        await until(lambda: not any(keeper.status()["cloned"] for keeper in vaults.keepers), 700)
+        await until(lambda: not any(edge_vault.status()["cloned"] for edge_vault in vaults.edge_vaults), 700)

@@ -3,8 +3,8 @@
 import shutil
 
 from peerloom.datavault.client import erase, upload_many
-from tests.datavault.vault.support import cids, datas, make_shards, on_disk, open_vaults
-from tests.networks import until
+from tests.support.networks import until
+from tests.support.vaults import cids, datas, make_shards, on_disk, open_vaults
 
 
 def backup(studio, folder):

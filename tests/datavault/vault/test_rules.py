@@ -6,23 +6,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from peerloom.datavault.edge.placement import PlacementView, is_surplus, plan, ranked
+from peerloom.datavault.edge.uploads.quorum_write import QuorumWrite
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.receipts import sign_receipt, verify_receipt
-from peerloom.datavault.exchange.signed import Order, sign
+from peerloom.datavault.exchange.signed import VaultOrder, sign
 from peerloom.datavault.exchange.tickets import issue_ticket, verify_ticket
-from peerloom.datavault.keeper.placement import View, is_surplus, plan, ranked
-from peerloom.datavault.keeper.uploads.spread import Spread
-from peerloom.datavault.policy import Policy
+from peerloom.datavault.mirror.retention import DAY_S, Listed, expired
+from peerloom.datavault.policy import VaultPolicy
 from peerloom.datavault.settings import convert
-from peerloom.datavault.store.blob import NO_TAG, Blob, Kind
-from peerloom.datavault.studio.retention import DAY_S, Listed, expired
+from peerloom.datavault.store.blob import NO_TAG, Blob, BlobKind
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError, UntrustedError, UsageError
+from peerloom.netflow.base.wire import encode
 from peerloom.netflow.charter import Member
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import MalformedError, UntrustedError, UsageError
 from peerloom.netflow.signing import SigningKey
-from peerloom.netflow.wire import encode
-from tests.networks import Keys, make_trust
+from tests.support.networks import Keys, make_trust
 
 EDGES = tuple(bytes([number]) * 32 for number in range(10))
 KEYS, EDGE_KEY = Keys.generate(random.Random(0)), SigningKey(bytes(32))
@@ -44,15 +44,15 @@ def test_ranking_spreads_evenly_and_a_new_edge_moves_only_its_share():
 def test_the_three_best_holders_never_let_go_whatever_each_believes(cid, holders, beliefs):
     """A copy goes only once its keepers have proved theirs, which only true holders can."""
     for me, (lost, down, full, doubted) in zip(ranked(cid, holders)[:3], beliefs, strict=False):
-        view = View(me, 3, tuple(edge for edge in EDGES if edge not in lost), down, full, doubted - {me})
+        view = PlacementView(me, 3, tuple(edge for edge in EDGES if edge not in lost), down, full, doubted - {me})
         found = plan(cid, EDGES, view)
         assert not (is_surplus(found, view) and holders.issuperset(found.keepers))
 
 
 @given(some_cid, some_edges, some_edges, some_edges)
 def test_an_upload_finds_a_quorum_whenever_there_is_one_and_makes_no_spare_copy(cid, working, down, full):
-    blob = Blob(Kind.SHARD, cid, NO_TAG, b"")
-    spread, stored = Spread([blob], EDGES, View(EDGES[0], 3, EDGES, down, full), 2), []
+    blob = Blob(BlobKind.SHARD, cid, NO_TAG, b"")
+    spread, stored = QuorumWrite([blob], EDGES, PlacementView(EDGES[0], 3, EDGES, down, full), 2), []
     while sends := spread.next_sends():
         for edge in sends:
             stored += [edge] * (edge in working)
@@ -62,8 +62,8 @@ def test_an_upload_finds_a_quorum_whenever_there_is_one_and_makes_no_spare_copy(
 
 
 def test_a_silent_edge_is_passed_over_once_it_is_overdue():
-    blob = Blob(Kind.SHARD, cid_of(b""), NO_TAG, b"")
-    spread = Spread([blob], EDGES, View(EDGES[0], 3, EDGES), 2)
+    blob = Blob(BlobKind.SHARD, cid_of(b""), NO_TAG, b"")
+    spread = QuorumWrite([blob], EDGES, PlacementView(EDGES[0], 3, EDGES), 2)
     first, *_ = spread.next_sends()
     spread.answered(first, [blob], [blob.cid])
     assert not spread.next_sends()
@@ -88,16 +88,16 @@ def test_retention_takes_the_oldest(days, gb, count):
 @pytest.mark.parametrize("table", [{"copies": 1}, {"keep_day": 3}, {"keep_gb": float("nan")}, {"ticket_keys": ["ab"]}])
 def test_a_bad_policy_is_refused_by_its_key(table):
     with pytest.raises(UsageError, match=next(iter(table))):
-        convert(table, Policy, "vault")
+        convert(table, VaultPolicy, "vault")
 
 
 SIGNED = [
     (sign_receipt(EDGE_KEY, TRUST, [cid_of(b"")]), lambda data: verify_receipt(data, TRUST)),
     (issue_ticket(KEYS.member, TRUST.network, 9, random.Random(0)), lambda data: verify_ticket(data, TRUST, 0)),
-    (sign(Kind.RECORD, b"sealed", KEYS.release, TRUST).data, lambda data: admit(Kind.RECORD, data, TRUST)),
+    (sign(BlobKind.RECORD, b"sealed", KEYS.release, TRUST).data, lambda data: admit(BlobKind.RECORD, data, TRUST)),
     (
-        sign(Kind.ORDER, encode(Order(1, "drop", ())), KEYS.release, TRUST).data,
-        lambda data: admit(Kind.ORDER, data, TRUST),
+        sign(BlobKind.ORDER, encode(VaultOrder(1, "drop", ())), KEYS.release, TRUST).data,
+        lambda data: admit(BlobKind.ORDER, data, TRUST),
     ),
 ]
 
@@ -110,13 +110,13 @@ def test_an_altered_envelope_is_refused_or_says_the_same(genuine, parse, place, 
         assert parse(genuine[:place] + noise + genuine[place + cut :]) == expected
 
 
-@given(st.sampled_from(Kind), st.binary(max_size=200))
+@given(st.sampled_from(BlobKind), st.binary(max_size=200))
 def test_admission_names_a_blob_by_its_bytes_or_refuses_it(kind, data):
     with suppress(MalformedError, UntrustedError):
         assert admit(kind, data, TRUST)[:2] == (kind, cid_of(data))
-        assert kind != Kind.NOTE
+        assert kind != BlobKind.NOTE
 
 
 def test_a_record_is_no_order():
     with pytest.raises(UntrustedError):
-        admit(Kind.ORDER, sign(Kind.RECORD, encode(Order(1, "drop", ())), KEYS.release, TRUST).data, TRUST)
+        admit(BlobKind.ORDER, sign(BlobKind.RECORD, encode(VaultOrder(1, "drop", ())), KEYS.release, TRUST).data, TRUST)

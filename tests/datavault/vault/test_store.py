@@ -9,18 +9,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.exchange.admission import shard_blob
 from peerloom.datavault.exchange.methods import Cursor
-from peerloom.datavault.exchange.signed import Order, sign
-from peerloom.datavault.keeper.inventory import Inventory
+from peerloom.datavault.exchange.signed import VaultOrder, sign
+from peerloom.datavault.mirror import StudioVault
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import Kind, token_blob
+from peerloom.datavault.store.blob import BlobKind, token_blob
 from peerloom.datavault.store.index import StorageError
-from peerloom.datavault.studio import StudioVault
 from peerloom.datavault.tokens import erasure_tag
-from peerloom.netflow.errors import MalformedError, UnreachableError
-from peerloom.netflow.wire import encode
-from tests.datavault.vault.support import cids, datas, lone_studio, make_shards, on_disk, spoil
+from peerloom.netflow.base.errors import MalformedError, UnreachableError
+from peerloom.netflow.base.wire import encode
+from tests.support.vaults import cids, datas, lone_studio, make_shards, on_disk, spoil
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def opened(tmp_path, monkeypatch):
     trust, keys, seams = lone_studio(tmp_path)
     with contextlib.ExitStack() as stack:
 
-        def open_one(kind=Inventory):
-            arguments = (trust, seams) if kind is Inventory else (trust, keys, seams)
+        def open_one(kind=EdgeStore):
+            arguments = (trust, seams) if kind is EdgeStore else (trust, keys, seams)
             return stack.enter_context(contextlib.closing(kind(tmp_path / "vault", *arguments)))
 
         yield open_one
@@ -166,9 +166,9 @@ def test_threads_with_vaults_of_their_own_share_a_folder(opened):
 KILLED_IN_MID_WRITE = """
 import os, pathlib, sys
 from peerloom.datavault.store import packs
-from peerloom.datavault.studio import StudioVault
+from peerloom.datavault.mirror import StudioVault
 from peerloom.datavault.store.blobs import BlobStore
-from tests.datavault.vault.support import datas, lone_studio, make_shards
+from tests.support.vaults import datas, lone_studio, make_shards
 packs.PACK_BYTES = 5000
 folder = pathlib.Path(sys.argv[1])
 vault = StudioVault(folder / "vault", *lone_studio(folder))
@@ -208,13 +208,13 @@ def test_tokens_and_orders_give_one_outcome_in_any_order_of_arrival(tmp_path_fac
     kept, erased, retired, restored = shards = make_shards(4)
 
     def order(number, action, *named):
-        body = Order(number, action, tuple((shard.cid, erasure_tag(shard.token)) for shard in named))
-        return sign(Kind.ORDER, encode(body), keys.release, trust.trust)
+        body = VaultOrder(number, action, tuple((shard.cid, erasure_tag(shard.token)) for shard in named))
+        return sign(BlobKind.ORDER, encode(body), keys.release, trust.current)
 
     blobs = [*map(shard_blob, datas(shards)), token_blob(erased.token)]
     blobs += [order(1, "archive", retired, restored, erased), order(2, "restore", restored, erased)]
     rng.shuffle(blobs)
-    with contextlib.closing(Inventory(folder / "vault", trust, seams)) as store:
+    with contextlib.closing(EdgeStore(folder / "vault", trust, seams)) as store:
         for blob in blobs:
             store.accept([blob])
         put(store, shards)  # As repair would.

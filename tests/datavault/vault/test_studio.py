@@ -4,14 +4,14 @@ import pytest
 import trio
 
 from peerloom.datavault.client import deliver, erase, upload_many
-from peerloom.datavault.exchange.signed import Order, sign
-from peerloom.datavault.store.blob import NO_TAG, Kind
-from peerloom.datavault.studio.records import PART_BYTES
-from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError, UsageError
+from peerloom.datavault.exchange.signed import VaultOrder, sign
+from peerloom.datavault.mirror.records import PART_BYTES
+from peerloom.datavault.store.blob import NO_TAG, BlobKind
+from peerloom.netflow.base.errors import MalformedError, RefusedError, UnreachableError, UsageError
+from peerloom.netflow.base.wire import encode
 from peerloom.netflow.signing import SigningKey
-from peerloom.netflow.wire import encode
-from tests.datavault.vault.support import cids, datas, make_shards, on_disk, open_vaults, spoil
-from tests.networks import until
+from tests.support.networks import until
+from tests.support.vaults import cids, datas, make_shards, on_disk, open_vaults, spoil
 
 
 def listed(studio):
@@ -109,17 +109,18 @@ async def test_what_a_stolen_key_ordered_is_undone_by_a_rotation(tmp_path, autoj
         await studio.sync(net.trainer)
         stolen, before = net.keys.release, net.trust
         orders = [
-            sign(Kind.ORDER, encode(Order(2**62, "retire", ((cid, NO_TAG),))), stolen, before) for cid in cids(shards)
+            sign(BlobKind.ORDER, encode(VaultOrder(2**62, "retire", ((cid, NO_TAG),))), stolen, before)
+            for cid in cids(shards)
         ]
-        await deliver(net.trainer, Kind.ORDER, [orders[0].data])
+        await deliver(net.trainer, BlobKind.ORDER, [orders[0].data])
         thief.add_record("versions", b"forged")
         assert not vaults.holders(shards[0].cid)
 
         net.rotate(release=SigningKey(bytes(range(32))))
         studio.mirror.keys.release = net.keys.release
         for kind, data in [
-            (Kind.ORDER, orders[1].data),
-            (Kind.RECORD, thief.mirror.load(thief.mirror.of_kind(Kind.RECORD)[0]).data),
+            (BlobKind.ORDER, orders[1].data),
+            (BlobKind.RECORD, thief.mirror.load(thief.mirror.of_kind(BlobKind.RECORD)[0]).data),
         ]:
             with pytest.raises(RefusedError, match="current release key"):
                 await deliver(net.trainer, kind, [data])
@@ -137,9 +138,9 @@ async def test_a_thiefs_order_that_the_studio_has_seen_is_not_signed_again(tmp_p
         studio.add_shards([shard.data])
         await studio.sync(net.trainer)
         order = sign(
-            Kind.ORDER, encode(Order(2**63 - 1, "retire", ((shard.cid, NO_TAG),))), net.keys.release, net.trust
+            BlobKind.ORDER, encode(VaultOrder(2**63 - 1, "retire", ((shard.cid, NO_TAG),))), net.keys.release, net.trust
         )
-        await deliver(net.trainer, Kind.ORDER, [order.data])
+        await deliver(net.trainer, BlobKind.ORDER, [order.data])
         await studio.sync(net.trainer)
         assert (studio.read(shard.cid), vaults.holders(shard.cid)) == (shard.data, [])
         net.rotate(release=SigningKey(bytes(range(32))))
@@ -161,7 +162,7 @@ async def test_history_left_under_a_replaced_key_comes_back_only_on_request(tmp_
         await second.recover(net.trainer, replaced_keys=True)
         await third.sync(net.trainer)
         assert third.records("versions") == [b"genuine"]
-        assert vaults.keepers[0].status()["records"] == 1
+        assert vaults.edge_vaults[0].status()["records"] == 1
 
 
 async def test_the_studio_refills_a_network_that_lost_everything(tmp_path, autojump_clock):
@@ -175,7 +176,7 @@ async def test_the_studio_refills_a_network_that_lost_everything(tmp_path, autoj
         await vaults.stop(0)
         shutil.rmtree(vaults.folder(0))
         await vaults.start(0)
-        await until(lambda: vaults.copies(shards) == {1} and vaults.keepers[0].status()["records"] == 1)
+        await until(lambda: vaults.copies(shards) == {1} and vaults.edge_vaults[0].status()["records"] == 1)
 
 
 async def test_the_policy_retires_only_unnamed_shards_until_there_is_an_archive(tmp_path, autojump_clock):

@@ -3,16 +3,16 @@ import trio
 
 from peerloom.datavault.artifacts import fetch_artifact
 from peerloom.datavault.client import deliver, upload, upload_many
+from peerloom.datavault.edge.placement import ranked
 from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, COPY, GET, PUT, Cids, Put, Receipts
 from peerloom.datavault.exchange.receipts import sign_receipt
 from peerloom.datavault.exchange.tickets import issue_ticket
-from peerloom.datavault.keeper.placement import ranked
-from peerloom.datavault.store.blob import Kind
+from peerloom.datavault.store.blob import BlobKind
+from peerloom.netflow.base.errors import RefusedError, UnreachableError
 from peerloom.netflow.blobs import fetch_blob
-from peerloom.netflow.errors import RefusedError, UnreachableError
 from peerloom.netflow.signing import SigningKey
-from tests.datavault.vault.support import cids, datas, make_shards, open_vaults
-from tests.networks import until
+from tests.support.networks import until
+from tests.support.vaults import cids, datas, make_shards, open_vaults
 
 
 async def test_a_shard_reaches_its_three_edges_once_and_the_studio_follows(tmp_path, autojump_clock):
@@ -30,8 +30,8 @@ async def test_a_shard_reaches_its_three_edges_once_and_the_studio_follows(tmp_p
         await until(lambda: len(shards) in woken)
         assert [studio.read(shard.cid) for shard in shards] == datas(shards)
         await trio.sleep(10)
-        assert sum(keeper.status()["shards"] for keeper in vaults.keepers) == 3 * len(shards)
-        assert [keeper.status()["unsettled"] for keeper in vaults.keepers] == [0] * 5
+        assert sum(edge_vault.status()["shards"] for edge_vault in vaults.edge_vaults) == 3 * len(shards)
+        assert [edge_vault.status()["unsettled"] for edge_vault in vaults.edge_vaults] == [0] * 5
         assert vaults.counted("shards_copied") == 0
 
 
@@ -101,9 +101,9 @@ async def test_full_edges_are_skipped_then_refuse_and_drop_nothing(tmp_path, aut
         assert vaults.copies(taken[:20]) == {3}
         await trio.sleep(20)
         assert min(vaults.copies(taken)) >= 2
-        for keeper in vaults.keepers[:3]:
-            assert keeper.status()["full"]
-            assert keeper.status()["used_bytes"] <= keeper.status()["quota_bytes"]
+        for edge_vault in vaults.edge_vaults[:3]:
+            assert edge_vault.status()["full"]
+            assert edge_vault.status()["used_bytes"] <= edge_vault.status()["quota_bytes"]
         await upload(micro, taken[-1].data)  # A retry of what is stored needs no room.
 
 
@@ -173,9 +173,9 @@ async def test_a_player_may_fetch_artifacts_and_store_nothing_but_shards(tmp_pat
         with pytest.raises(RefusedError):
             await micro.call(edge, GET, Cids((shard.cid,)))
         with pytest.raises(RefusedError, match="only the studio"):
-            await deliver(micro, Kind.CHUNK, [b"PLch\x01 free storage"])
+            await deliver(micro, BlobKind.CHUNK, [b"PLch\x01 free storage"])
         with pytest.raises(RefusedError, match="not a shard"):
-            await micro.call(edge, PUT, Put(Kind.SHARD, (b"plain text",)))
+            await micro.call(edge, PUT, Put(BlobKind.SHARD, (b"plain text",)))
         assert vaults.counted("malformed_upload") == 1
 
 

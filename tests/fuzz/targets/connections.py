@@ -11,29 +11,29 @@ from libp2p.pubsub.pb import rpc_pb2
 from libp2p.utils.varint import encode_varint_prefixed
 
 from peerloom.datavault.artifacts import cut_chunks
+from peerloom.datavault.edge import EdgeVault
 from peerloom.datavault.exchange import methods as vault
 from peerloom.datavault.exchange import signed as orders
-from peerloom.datavault.keeper import Keeper
-from peerloom.datavault.store.blob import Kind
+from peerloom.datavault.store.blob import BlobKind
 from peerloom.netflow import blobs
-from peerloom.netflow.errors import PeerloomError
-from peerloom.netflow.hardening.negotiation import offer
-from peerloom.netflow.links.standing import Standing
-from peerloom.netflow.overlay.sync import SYNC, State, Voucher
+from peerloom.netflow.base.errors import PeerloomError
+from peerloom.netflow.base.wire import decode, encode
+from peerloom.netflow.links.libp2p.negotiation import offer
+from peerloom.netflow.links.scores import PeerScores
+from peerloom.netflow.overlay.sync import SYNC, SyncState, Voucher
 from peerloom.netflow.rpc.frames import PROTOCOL as RPC
-from peerloom.netflow.wire import decode, encode
+from peerloom.node.edge.relay import ReleaseRelay
 from peerloom.node.releases import protocol as releases
-from peerloom.node.releases.board import Board
 from peerloom.node.releases.format import sign
 from peerloom.simnet.transport import run_simulation
-from tests.datavault.vault.support import make_shards
 from tests.fuzz.target import TARGETS, Target, target
 from tests.fuzz.targets.models import HEARTBEAT, RELEASE
 from tests.netflow import raw
-from tests.netflow.hardening.test_hostile_bytes import LAYERS, feed
+from tests.netflow.libp2p.test_hostile_bytes import LAYERS, feed
 from tests.netflow.overlay.test_gossip import signed
 from tests.netflow.services import ECHO, NEWS, Note, call_edge, listen, serve_echo
-from tests.networks import open_network
+from tests.support.networks import open_network
+from tests.support.vaults import make_shards
 
 
 @contextlib.contextmanager
@@ -51,7 +51,7 @@ def live_edge(folder, prepare):
                 send, seeds = prepare(net, stack)
                 results.put(seeds)
                 for data in iter(inputs.get, None):
-                    edge._board.standing = Standing()  # A ban would keep the later inputs from the parser.
+                    edge._board.standing = PeerScores()  # A ban would keep the later inputs from the parser.
                     await send(data)
                     results.put([edge.counters.pop(name) for name in list(edge.counters) if "crashed" in name])
                 await trio.sleep(1)
@@ -82,7 +82,10 @@ def _layer(layer, net, _):
         "noise": [b"\x00\x20" + bytes(range(32)) + b"\x00\x60" + bytes(96)],
         "yamux": [header(1, 1, 1, 0) + header(0, 0, 1, 2) + b"hi" + header(1, 4, 1, 0), header(2, 1, 0, 7)],
         "stream": [offer("/ipfs/ping/1.0.0") + bytes(32), offer("/ipfs/id/1.0.0")],
-        "rpc": [raw.request(ECHO.name, encode(Note(b"x"))), raw.request(SYNC.name, encode(State(net.trust.network)))],
+        "rpc": [
+            raw.request(ECHO.name, encode(Note(b"x"))),
+            raw.request(SYNC.name, encode(SyncState(net.trust.network))),
+        ],
         "gossip": [encode_varint_prefixed(control.SerializeToString()), signed(member, member.public, encode(Note()))],
     }[layer]
 
@@ -94,30 +97,36 @@ for _name in LAYERS:
 def _requests(net):
     trust, keys, [shard, other] = net.trust, net.keys, make_shards(2, 100)
     voucher = keys.member.sign("voucher", trust.network, encode(Voucher(keys.member.public, bytes(32))))
-    order = orders.sign(Kind.ORDER, encode(orders.Order(1, "retire", ((other.cid, bytes(32)),))), keys.release, trust)
+    order = orders.sign(
+        BlobKind.ORDER, encode(orders.VaultOrder(1, "retire", ((other.cid, bytes(32)),))), keys.release, trust
+    )
     release, heartbeat = (sign(each, keys.release, trust.network) for each in (RELEASE, HEARTBEAT))
-    copied = (Kind.SHARD, other.data), (Kind.ORDER, order.data), (Kind.CHUNK, next(cut_chunks(b"x", bytes(16))))
+    copied = (
+        (BlobKind.SHARD, other.data),
+        (BlobKind.ORDER, order.data),
+        (BlobKind.CHUNK, next(cut_chunks(b"x", bytes(16)))),
+    )
     running = {RELEASE.model: RELEASE.plan.stable}
     return {
-        SYNC: State(trust.network, 1, 1, bundle=trust.bundle, voucher=voucher),
-        vault.PUT: vault.Put(Kind.SHARD, (shard.data,)),
-        vault.COPY: vault.Copy((*copied, (Kind.TOKEN, other.token))),
+        SYNC: SyncState(trust.network, 1, 1, bundle=trust.bundle, voucher=voucher),
+        vault.PUT: vault.Put(BlobKind.SHARD, (shard.data,)),
+        vault.COPY: vault.Copy((*copied, (BlobKind.TOKEN, other.token))),
         vault.JOURNAL: vault.ReadJournal(vault.Cursor(), flush=True),
         vault.GET: vault.Cids((shard.cid, other.cid)),
-        vault.OFFER: vault.Offer((shard.cid, other.cid)),
+        vault.OFFER: vault.BlobOffer((shard.cid, other.cid)),
         vault.PROVE: vault.Challenge(bytes(32), (shard.cid,)),
-        blobs.BLOB: blobs.Wanted(shard.cid, 1),
-        releases.PUSH: releases.News((1, 1), release, (b"payload",), heartbeat, 1.0),
+        blobs.BLOB: blobs.BlobRequest(shard.cid, 1),
+        releases.PUSH: releases.ReleaseUpdate((1, 1), release, (b"payload",), heartbeat, 1.0),
         releases.FOLLOW: releases.Following(releases.Held({RELEASE.model: (1, 0)}), bytes(16), running),
         releases.PULL: releases.Held(),
-        releases.PAYLOAD: releases.Wanted(RELEASE.steps[0].cid),
+        releases.PAYLOAD: releases.PayloadRequest(RELEASE.steps[0].cid),
         releases.REPORT: releases.Report(bytes(16), running),
     }
 
 
 def _methods(net, stack):
     edge = net.edges[0]
-    for part in (Keeper(net.folder(edge) / "vault", edge), Board(net.folder(edge) / "releases", edge)):
+    for part in (EdgeVault(net.folder(edge) / "vault", edge), ReleaseRelay(net.folder(edge) / "releases", edge)):
         net.start_soon(edge, stack.enter_context(contextlib.closing(part)).run)
 
     async def send(data):

@@ -8,16 +8,16 @@ import tomllib
 from peerloom.datavault.schema import times
 from peerloom.datavault.tables import Dialect, read_rows
 from peerloom.datavault.tables.formats import write_batches
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.home import Home
 from peerloom.node.daemon.settings import load_settings
-from peerloom.node.home import Home
+from peerloom.node.imports.batching import RowBatcher
 from peerloom.node.imports.columns import Roles
-from peerloom.node.imports.gathering import Gatherer
-from peerloom.node.project import read_project
-from peerloom.node.scaffold.draft import project_text
-from peerloom.node.scaffold.from_file import file_draft
-from peerloom.simnet.dungeon import PROJECT_FILE
-from peerloom.trainer.rollout import times as schedule
+from peerloom.node.imports.scaffold.draft import project_text
+from peerloom.node.imports.scaffold.from_file import file_draft
+from peerloom.node.studio.project import read_project
+from peerloom.simnet.demo.dungeon import PROJECT_FILE
+from peerloom.trainer.registry.rollout import times as schedule
 from tests.fuzz.target import Target, target, text, written
 from tests.fuzz.targets.samples import BATCH, STREAM, STREAMS
 
@@ -29,7 +29,7 @@ _TYPED = (
 
 def _import(path, format, data, place=None):
     written(place or path, data)
-    gatherer = Gatherer(STREAM, 1, Roles(), episode_id=lambda number: number.to_bytes(16), held=lambda id: [])
+    gatherer = RowBatcher(STREAM, 1, Roles(), episode_id=lambda number: number.to_bytes(16), held=lambda id: [])
     batches = gatherer.batches(read_rows(path, format, STREAM, Dialect(), lambda share: None))
     assert sum(batch.rows for _, batch in batches) == gatherer.counts["samples"]
 

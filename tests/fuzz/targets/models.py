@@ -7,30 +7,30 @@ import zstandard
 from onnx import helper
 
 from peerloom.datavault.artifacts import artifact_of
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import MalformedError, UsageError
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError, UsageError
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.netflow.wire import decode, encode
-from peerloom.node.levels.legend import Legend, Trait
-from peerloom.node.levels.prompts import PromptReader
 from peerloom.node.models import VersionStore, apply_update, check_version, encode_snapshot, read_assignments, to_onnx
+from peerloom.node.models.generators.legend import Legend, Trait
+from peerloom.node.models.generators.prompts import PromptReader
 from peerloom.node.models.graph import check_graph
 from peerloom.node.models.store import ASSIGNMENTS_FILE
-from peerloom.node.releases.cohorts import in_cohort
-from peerloom.node.releases.format import Heartbeat, Plan, Release, Scheduled, Step, Trial, sign
-from peerloom.node.releases.ledger import Ledger
-from peerloom.node.releases.paths import cheapest_path
-from peerloom.node.releases.protocol import Held, News
-from peerloom.trainer.registry.history import Entry, parse_entry
-from peerloom.trainer.rollout.state import State
+from peerloom.node.releases.format import Heartbeat, Release, ReleasePlan, Scheduled, Step, Trial, sign
+from peerloom.node.releases.protocol import Held, ReleaseUpdate
+from peerloom.node.releases.trusted import TrustedReleases
+from peerloom.node.sidecar.releases.cohorts import in_cohort
+from peerloom.node.sidecar.releases.paths import cheapest_path
+from peerloom.trainer.registry.model_log import LogEntry, parse_entry
+from peerloom.trainer.registry.rollout.state import ModelReleaseState
 from tests.fuzz.target import Target, target, text, written
 from tests.fuzz.targets.network import KEYS, TRUST
 from tests.node.models import examples
 from tests.node.models.test_updates import BASE, DIFF, NEXT, SIGNATURE
 
 _OLD, _NEW = "1" * 64, "2" * 64
-_PLAN = Plan(_OLD, Trial(_NEW, 5.0, bytes(16), bytes(16)), Scheduled(_NEW, 9.0))
+_PLAN = ReleasePlan(_OLD, Trial(_NEW, 5.0, bytes(16), bytes(16)), Scheduled(_NEW, 9.0))
 _STEPS = Step(None, _OLD, 7, cid_of(b"payload")), Step(_OLD, _NEW, 1, cid_of(b"x"), artifact_of(b"x", bytes(16)))
 _SIGNATURES = dict.fromkeys((_OLD, _NEW), SIGNATURE)
 RELEASE = Release(epoch=1, number=1, issued_at=1.0, model="bot", plan=_PLAN, signatures=_SIGNATURES, steps=_STEPS)
@@ -39,7 +39,7 @@ LEGEND = Legend((2, 3), (".", "#", "E"), ("E",), ("", "long path"), {"far": "lon
 
 
 def _ledger(folder):
-    return Ledger(folder / "ledger", TrustStore(folder / "network.json", Seams().disk, TRUST), Seams())
+    return TrustedReleases(folder / "ledger", TrustStore(folder / "network.json", Seams().disk, TRUST), Seams())
 
 
 def _use(ledger):
@@ -54,7 +54,7 @@ def _use(ledger):
 def _statement(folder, seed):
     def parse(data):
         ledger = _ledger(folder)
-        ledger.admit(News((1, 1), **{seed.purpose: KEYS.release.sign(seed.purpose, TRUST.network, data)}), 0.0)
+        ledger.admit(ReleaseUpdate((1, 1), **{seed.purpose: KEYS.release.sign(seed.purpose, TRUST.network, data)}), 0.0)
         _use(ledger)
 
     return Target(parse, [encode(seed)])
@@ -80,13 +80,15 @@ def stored_releases(folder):
         _ledger(folder),
         (sign(each, KEYS.release, TRUST.network) for each in (RELEASE, HEARTBEAT)),
     )
-    ledger.admit(News((1, 1), release, (), beat), 0.0)
+    ledger.admit(ReleaseUpdate((1, 1), release, (), beat), 0.0)
     yield Target(parse, [ledger.encoded(0.0)], ())
 
 
 @target
 def model_log(_):
-    entry = Entry(bytes(16), "bot", 0.0, "publish", "", 1, 1, State(_PLAN, (_OLD,), 0.0, "pinned", _STEPS))
+    entry = LogEntry(
+        bytes(16), "bot", 0.0, "publish", "", 1, 1, ModelReleaseState(_PLAN, (_OLD,), 0.0, "pinned", _STEPS)
+    )
     yield Target(lambda data: parse_entry(data).state.plan.versions, [encode(entry)], MalformedError)
 
 

@@ -4,29 +4,29 @@ import random
 
 from msgspec.structs import replace
 
-from peerloom.datavault.policy import Policy, policy_of
+from peerloom.datavault.policy import VaultPolicy, policy_of
 from peerloom.datavault.schema import RowCodec, schema_of
+from peerloom.netflow.base.cid import cid_of, cid_text, parse_cid
+from peerloom.netflow.base.errors import MalformedError, UsageError
+from peerloom.netflow.base.key_file import key_file_bytes, read_key_file
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Bundle, Charter, Member, Trust, network_id
-from peerloom.netflow.cid import cid_of, cid_text, parse_cid
-from peerloom.netflow.errors import MalformedError, UsageError
+from peerloom.netflow.invite import Invite, read_invite, write_invite
 from peerloom.netflow.links.address import parse_address
-from peerloom.netflow.overlay.directory import Directory, Record
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.overlay.address_book import AddressBook, AddressRecord
 from peerloom.netflow.signing import SigningKey, verify
 from peerloom.netflow.trust_store import TrustStore, network_file_bytes, read_network_file
-from peerloom.netflow.wire import decode, encode
-from peerloom.node.daemon.addresses import listening_for
-from peerloom.node.invite import Invite, read_invite, write_invite
-from peerloom.node.key_file import key_file_bytes, read_key_file
-from peerloom.node.model_spec import models_of
-from peerloom.node.project import read_project
-from peerloom.simnet.dungeon import PROJECT_FILE
+from peerloom.node.edge.addresses import listening_for
+from peerloom.node.releases.model_spec import models_of
+from peerloom.node.studio.project import read_project
+from peerloom.simnet.demo.dungeon import PROJECT_FILE
 from tests.fuzz.target import Target, target, text, written
-from tests.networks import Keys, make_root, make_trust
+from tests.support.networks import Keys, make_root, make_trust
 
 KEYS, EDGE = Keys.generate(random.Random(0)), SigningKey(bytes(32))
 MEMBERS = (Member("studio", "trainer", KEYS.member.public), Member("a", "edge", EDGE.public, ("/ip4/127.0.0.1/tcp/1",)))
-TRUST = make_trust(KEYS, MEMBERS, {"vault": encode(Policy())})
+TRUST = make_trust(KEYS, MEMBERS, {"vault": encode(VaultPolicy())})
 
 
 @target
@@ -74,15 +74,15 @@ def address(_):
 
 @target
 def address_record(folder):
-    trust = TrustStore(folder / "network.json", Seams().disk, TRUST)
+    trust_store = TrustStore(folder / "network.json", Seams().disk, TRUST)
 
     def parse(data):
         (folder / "network.addresses").unlink(missing_ok=True)
-        directory = Directory(trust, Seams())
+        directory = AddressBook(trust_store, Seams())
         directory.offer([EDGE.sign("addresses", TRUST.network, data)])
-        assert Directory(trust, Seams()).addresses(EDGE.public) == directory.addresses(EDGE.public)
+        assert AddressBook(trust_store, Seams()).addresses(EDGE.public) == directory.addresses(EDGE.public)
 
-    yield Target(parse, [encode(Record(EDGE.public, 1, ("/ip4/127.0.0.1/tcp/2",)))])
+    yield Target(parse, [encode(AddressRecord(EDGE.public, 1, ("/ip4/127.0.0.1/tcp/2",)))])
 
 
 @target

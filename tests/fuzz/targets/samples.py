@@ -18,18 +18,18 @@ from peerloom.datavault.shard.body import decode_body, encode_body
 from peerloom.datavault.tables.delimited.writing import write_csv
 from peerloom.datavault.tables.jsonl import write_jsonl
 from peerloom.datavault.tokens import erasure_tag
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import MalformedError, UsageError
-from peerloom.netflow.wire import decode, encode
-from peerloom.node.api import messages, recording, routes
-from peerloom.node.capture.episode import Layout
-from peerloom.node.capture.spool import records
-from peerloom.node.capture.spool.reader import START, SpoolReader
-from peerloom.node.device.gathering import Gathering
-from peerloom.node.sealing.sealer import Sealer
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import MalformedError, UsageError
+from peerloom.netflow.base.wire import decode, encode
+from peerloom.node.game.episode import StreamLayout
+from peerloom.node.http.api import messages, recording, routes
+from peerloom.node.sidecar.batch_builder import BatchBuilder
+from peerloom.node.sidecar.sealing.sealer import Sealer
+from peerloom.node.spool import records
+from peerloom.node.spool.reader import START, SpoolReader
 from tests.fuzz.target import Target, target
 from tests.fuzz.targets.network import KEYS, TRUST
-from tests.samples import content, new_studio
+from tests.support.samples import content, new_studio
 
 STREAMS = """
 [streams.play]
@@ -105,7 +105,7 @@ def shard_in_dataset(folder):
         token, catalog = next(tokens), studio.catalog
         with contextlib.suppress(MalformedError):
             data = _body(data)
-        studio.vault.add_shards([_sealed(_plaintext(data), studio.trust.trust, token)])
+        studio.vault.add_shards([_sealed(_plaintext(data), studio.trust_store.current, token)])
         try:
             catalog.refresh()
             write_jsonl(io.BytesIO(), STREAM, catalog.ordered("play"))
@@ -131,7 +131,7 @@ def spool(folder):
                 label = slot % 256 << 8 | kind % 256
                 written += [records.HEAD.pack(label, len(payload), sound * xxh3_64_intdigest(payload, label)), payload]
         (folder / records.segment_name(1, b"\0")).write_bytes(b"".join([*written, tail]))
-        gathering = Gathering({}, START, rng)
+        gathering = BatchBuilder({}, START, rng)
         gathering.take(SpoolReader(folder, Disk()).records(START), 2**20)
         for player, batch in gathering.batches():
             with contextlib.suppress(MalformedError):  # The outbox drops and counts what cannot be sealed.
@@ -149,7 +149,7 @@ def spool(folder):
 
 @target
 def http_record(_):
-    layout = Layout(STREAM, 1)
+    layout = StreamLayout(STREAM, 1)
 
     def parse(data):
         request = routes._parse(data, "json" if data.startswith(b"{") else "msgpack", messages.Record)

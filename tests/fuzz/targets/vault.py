@@ -5,24 +5,24 @@ import contextlib
 import random
 
 from peerloom.datavault.datasets.cleaning import Cleaning
-from peerloom.datavault.datasets.records import Commit, Counts, Member, Record, Removal, Training
+from peerloom.datavault.datasets.records import Commit, Counts, Record, Removal, Training, VersionShard
 from peerloom.datavault.exchange import signed
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.receipts import Receipt, verify_receipt
-from peerloom.datavault.exchange.tickets import Ticket, issue_ticket, verify_ticket
+from peerloom.datavault.exchange.tickets import UploadTicket, issue_ticket, verify_ticket
+from peerloom.datavault.mirror import StudioVault, records
+from peerloom.datavault.mirror.mirror import MANIFEST_LOG, Manifest
 from peerloom.datavault.shard import seal_bytes
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import Kind, token_blob
-from peerloom.datavault.studio import StudioVault, records
-from peerloom.datavault.studio.mirror import MANIFEST_LOG, Manifest
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import MalformedError
-from peerloom.netflow.seams import Seams
+from peerloom.datavault.store.blob import BlobKind, token_blob
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.netflow.wire import decode, encode
-from tests.datavault.vault.support import studio_keys
 from tests.fuzz.target import Target, target
 from tests.fuzz.targets.network import EDGE, KEYS, TRUST
+from tests.support.vaults import studio_keys
 
 CID = cid_of(b"")
 
@@ -44,7 +44,7 @@ def ticket(_):
         assert verify_ticket(data, TRUST, 100).expires >= 100
 
     issued = issue_ticket(KEYS.member, TRUST.network, 200, random.Random(0))
-    yield Target(parse, [encode(Ticket(bytes(16), KEYS.member.public, 200)), issued])
+    yield Target(parse, [encode(UploadTicket(bytes(16), KEYS.member.public, 200)), issued])
 
 
 @target
@@ -66,13 +66,13 @@ def pack(_):
 @contextlib.contextmanager
 def _signed_for_studio(folder, kind, seeds, sealed=lambda data: data):
     """An input is signed as the studio would sign it, checked as an edge would, and stored as a recovery would."""
-    trust = TrustStore(folder / "network.json", Seams().disk, TRUST)
+    trust_store = TrustStore(folder / "network.json", Seams().disk, TRUST)
 
     def parse(data):
         mirror.add([admit(kind, signed.sign(kind, sealed(data), KEYS.release, TRUST).data, TRUST)])
         return vault.records("datasets"), vault.status()
 
-    with contextlib.closing(StudioVault(folder, trust, studio_keys(KEYS), Seams())) as vault:
+    with contextlib.closing(StudioVault(folder, trust_store, studio_keys(KEYS), Seams())) as vault:
         mirror = vault.mirror
         yield Target(parse, seeds)
 
@@ -80,8 +80,8 @@ def _signed_for_studio(folder, kind, seeds, sealed=lambda data: data):
 @target
 def order(folder):
     actions = ("archive", "retire", "drop", "restore")
-    seeds = [encode(signed.Order(number, action, ((CID, bytes(32)),))) for number, action in enumerate(actions)]
-    with _signed_for_studio(folder, Kind.ORDER, seeds) as made:
+    seeds = [encode(signed.VaultOrder(number, action, ((CID, bytes(32)),))) for number, action in enumerate(actions)]
+    with _signed_for_studio(folder, BlobKind.ORDER, seeds) as made:
         yield made
 
 
@@ -92,8 +92,8 @@ def record(folder):
 
     manifest = encode(Manifest("memory://a", "1-0123456789abcdef.pack", ((CID, bytes(32), 0, 1),)))
     parts = [("datasets", b"entry"), (MANIFEST_LOG, manifest)]
-    seeds = [encode(records.Part(log, 1, cid_of(data)[-32:], 0, 1, data)) for log, data in parts]
-    with _signed_for_studio(folder, Kind.RECORD, seeds, sealed) as made:
+    seeds = [encode(records.RecordPart(log, 1, cid_of(data)[-32:], 0, 1, data)) for log, data in parts]
+    with _signed_for_studio(folder, BlobKind.RECORD, seeds, sealed) as made:
         yield made
 
 
@@ -102,6 +102,6 @@ def dataset_record(_):
     def parse(data):
         assert encode(decode(written := encode(decode(data, Record)), Record)) == written
 
-    added = [Member(CID, "play", 1, 1, Cleaning(None, (), {"duplicate": 1}))]
+    added = [VersionShard(CID, "play", 1, 1, Cleaning(None, (), {"duplicate": 1}))]
     entries = Commit(1, 0.0, "", "", "first", {"play": Counts()}, added, [CID]), Removal(1, 0.0, "erased", [CID], 1)
     yield Target(parse, [*map(encode, entries), encode(Training(1, 0.0, "bot", "a", "b"))], MalformedError)

@@ -5,13 +5,13 @@ import contextlib
 import pytest
 import trio
 
-from peerloom.netflow.errors import PeerloomError, RefusedError
-from peerloom.netflow.limits import STRANGER_STREAMS_MAX, Limits
+from peerloom.netflow.base.errors import PeerloomError, RefusedError
+from peerloom.netflow.base.limits import STRANGER_STREAMS_MAX, Limits
 from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.rpc.frames import PROTOCOL
 from tests.netflow import raw
 from tests.netflow.services import ECHO, Note, call_edge, serve_echo
-from tests.networks import open_network, until
+from tests.support.networks import open_network, until
 
 SMALL = Limits(
     connections_max=12,

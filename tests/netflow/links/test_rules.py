@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.limits import Limits
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.links.address import parse_address
-from peerloom.netflow.links.gate import LOOPBACK, TURN_S, Gate, Shares
-from peerloom.netflow.links.standing import Standing
+from peerloom.netflow.links.gate import LOOPBACK, TURN_S, ConnectionGate, FairShareLimit
+from peerloom.netflow.links.scores import PeerScores
 
 
 @pytest.mark.parametrize(
@@ -48,15 +48,15 @@ def test_an_address_is_refused_or_has_a_stable_form(parts):
 
 
 def test_a_source_is_an_address_or_a_64_and_is_not_the_same_next_run():
-    source = Gate(Limits(), b"secret").source
+    source = ConnectionGate(Limits(), b"secret").source
     assert source("2001:db8::1") == source("2001:db8::ffff:1") != source("2001:db8:0:1::1")
-    assert source("::ffff:192.0.2.1") == source("192.0.2.1") != Gate(Limits(), b"other").source("192.0.2.1")
+    assert source("::ffff:192.0.2.1") == source("192.0.2.1") != ConnectionGate(Limits(), b"other").source("192.0.2.1")
     assert source("::1") == source("127.0.0.2") == LOOPBACK
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(1, 12), st.floats(0, 6), st.booleans()), max_size=60))
 def test_shares_keep_to_their_limits_and_turn_away_no_light_source(steps):
-    shares, held, now = Shares(20, 8), {}, 0.0
+    shares, held, now = FairShareLimit(20, 8), {}, 0.0
     for number, (source, amount, pause, releases) in enumerate(steps):
         now += pause
         if claim := shares.claim(source, amount, now, lambda number=number: held.pop(number)):
@@ -73,7 +73,7 @@ def test_shares_keep_to_their_limits_and_turn_away_no_light_source(steps):
 
 
 def test_faults_fade():
-    standing = Standing()
+    standing = PeerScores()
     assert not any(standing.add_fault(b"seldom", 300.0 * number) for number in range(100))
     assert [standing.add_fault(b"often", number) for number in range(10)] == [False] * 9 + [True]
     assert not standing.is_banned(b"often", 70)

@@ -5,14 +5,14 @@ import psutil
 import pytest
 import trio
 
-from peerloom.netflow.errors import UnreachableError, UsageError
+from peerloom.netflow.base.errors import UnreachableError, UsageError
 from peerloom.netflow.links.address import parse_address
-from peerloom.netflow.links.link import Link
+from peerloom.netflow.links.connection import Connection
 from peerloom.netflow.links.transport import Tcp
 from tests.netflow import raw
-from tests.netflow.hardening.hosts import admit, free_address
+from tests.netflow.libp2p.hosts import admit, free_address
 from tests.netflow.services import ECHO, Note, call_edge, serve_echo
-from tests.networks import open_network, until
+from tests.support.networks import open_network, until
 
 
 def has_ipv6():
@@ -54,7 +54,7 @@ async def test_errors_name_the_address_and_the_cause(tmp_path):
 async def test_closed_connections_leave_nothing_behind(tmp_path):
     def usage():
         gc.collect()
-        links = sum(type(thing) is Link and thing._board is edge._board for thing in gc.get_objects())
+        links = sum(type(thing) is Connection and thing._manager is edge._manager for thing in gc.get_objects())
         return trio.lowlevel.current_statistics().tasks_living, psutil.Process().num_fds(), links
 
     async with open_network(tmp_path, edges=1, trainer=False) as net:

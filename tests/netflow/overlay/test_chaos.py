@@ -6,12 +6,12 @@ import random
 import pytest
 import trio
 
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import RefusedError, UnreachableError
 from peerloom.netflow.blobs import fetch_blob, serve_blobs
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import RefusedError, UnreachableError
 from peerloom.simnet.transport import run_simulation
 from tests.netflow.services import ECHO, NEWS, Note, echo, listen
-from tests.networks import open_network, until
+from tests.support.networks import open_network, until
 
 BLOB = random.Random(0).randbytes(600_000)
 
@@ -67,7 +67,7 @@ async def chaos(folder, seed):
         net.internet.heal()
         await trio.sleep(70)
         await net.connected()
-        assert all(edge.trust.trust == net.trust for edge in net.edges)
+        assert all(edge.trust_store.current == net.trust for edge in net.edges)
         for author in [net.trainer, *net.edges]:
             await author.gossip(NEWS, Note(b"last"))
             others = [heard[edge.key] for edge in net.edges if edge is not author]

@@ -3,15 +3,15 @@ import trio
 from libp2p.pubsub.pb import rpc_pb2
 from libp2p.utils.varint import encode_varint_prefixed
 
-from peerloom.netflow.hardening.identity import peer_id, private_key
-from peerloom.netflow.hardening.negotiation import choose, read_varint
-from peerloom.netflow.hardening.router import MESH_MAX, PROTOCOL
+from peerloom.netflow.base.wire import encode
+from peerloom.netflow.links.libp2p.identity import peer_id, private_key
+from peerloom.netflow.links.libp2p.negotiation import choose, read_varint
+from peerloom.netflow.links.libp2p.router import MESH_MAX, PROTOCOL
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX
 from peerloom.netflow.signing import SigningKey
-from peerloom.netflow.wire import encode
 from tests.netflow import raw
 from tests.netflow.services import NEWS, Note, listen
-from tests.networks import open_network, until
+from tests.support.networks import open_network, until
 
 
 def signed(signer, author, data, number=0):

@@ -6,17 +6,17 @@ from dataclasses import replace
 import pytest
 import trio
 
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import RefusedError, UnreachableError
+from peerloom.netflow.base.wire import encode
 from peerloom.netflow.charter import Bundle, Member
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import RefusedError, UnreachableError
-from peerloom.netflow.overlay.directory import Record
-from peerloom.netflow.overlay.sync import SYNC, State, Voucher
+from peerloom.netflow.overlay.address_book import AddressRecord
+from peerloom.netflow.overlay.sync import SYNC, SyncState, Voucher
 from peerloom.netflow.signing import SigningKey
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.netflow.wire import encode
 from peerloom.simnet.transport import SimSeams
 from tests.netflow.services import ECHO, Note, echo, serve_echo
-from tests.networks import open_network, until
+from tests.support.networks import open_network, until
 
 FORGER = SigningKey(b"f" * 32)
 MEMBERS_ONLY = replace(ECHO, name="members", access="member")
@@ -73,10 +73,10 @@ async def test_an_edge_behind_a_router_keeps_its_lan_address_to_itself(net, auto
 async def test_a_charter_written_by_another_process_reaches_everyone(net, autojump_clock):
     micro = await net.micro()
     newer = net.update(sections={"schema": b"2"}, tell=[])
-    TrustStore(net.trainer.trust.path, Disk()).offer(newer.bundle)
-    await until(lambda: all(edge.trust.trust == newer for edge in net.edges), 3)
+    TrustStore(net.trainer.trust_store.path, Disk()).offer(newer.bundle)
+    await until(lambda: all(edge.trust_store.current == newer for edge in net.edges), 3)
     await micro.refresh_trust()
-    assert micro.trust.trust == newer
+    assert micro.trust_store.current == newer
 
 
 async def test_a_visitor_pushes_its_charter_and_a_full_disk_does_not_stop_it(net, monkeypatch, autojump_clock):
@@ -88,7 +88,7 @@ async def test_a_visitor_pushes_its_charter_and_a_full_disk_does_not_stop_it(net
     for edge in net.edges:
         monkeypatch.setattr(edge.seams.disk, "write", full)
     await visitor.refresh_trust()
-    await until(lambda: all(peer.trust.trust == newer for peer in [*net.edges, net.trainer]), 2)
+    await until(lambda: all(peer.trust_store.current == newer for peer in [*net.edges, net.trainer]), 2)
 
 
 async def test_a_revoked_edge_loses_its_rights_and_learns_of_it(net, autojump_clock):
@@ -96,7 +96,7 @@ async def test_a_revoked_edge_loses_its_rights_and_learns_of_it(net, autojump_cl
     kept.serve(MEMBERS_ONLY, echo)
     await revoked.call(kept.key, MEMBERS_ONLY, Note())
     newer = net.revoke(revoked, tell=[net.trainer])
-    await until(lambda: revoked.trust.trust == newer, 30)
+    await until(lambda: revoked.trust_store.current == newer, 30)
     await trio.sleep(5)
     with pytest.raises(RefusedError, match="forbidden"):
         await revoked.call(kept.key, MEMBERS_ONLY, Note())
@@ -108,10 +108,10 @@ async def test_a_revoked_edge_loses_its_rights_and_learns_of_it(net, autojump_cl
 async def test_one_edge_cannot_hide_its_revocation(net, autojump_clock):
     micro = await net.micro()
     [hider] = [edge for edge in net.edges if edge.key == micro.edges()[0]]
-    hider.serve(SYNC, lambda caller, state: echo(caller, State(net.trust.network)))
+    hider.serve(SYNC, lambda caller, state: echo(caller, SyncState(net.trust.network)))
     newer = net.revoke(hider, tell=[edge for edge in net.edges if edge is not hider])
     await micro.refresh_trust()
-    assert micro.trust.trust == newer
+    assert micro.trust_store.current == newer
 
 
 async def test_refreshing_needs_one_edge_that_answers(net, autojump_clock):
@@ -127,19 +127,19 @@ async def test_refreshing_needs_one_edge_that_answers(net, autojump_clock):
 async def test_forged_vouchers_records_and_charters_are_refused(net, autojump_clock):
     micro, edge, network = await net.micro(), net.edges[0], net.trust.network
     studio = net.keys.member
-    record = FORGER.sign("addresses", network, encode(Record(net.edges[1].key, 2**40, ("/dns/evil/tcp/1",))))
+    record = FORGER.sign("addresses", network, encode(AddressRecord(net.edges[1].key, 2**40, ("/dns/evil/tcp/1",))))
     bundle = Bundle(net.trust.bundle.roots, FORGER.sign("charter", network, encode(net.trust.charter)))
     for sender, state in [
-        (micro, State(network, voucher=FORGER.sign("voucher", network, encode(Voucher(studio.public, micro.key))))),
-        (micro, State(network, voucher=studio.sign("voucher", network, encode(Voucher(studio.public, bytes(32)))))),
-        (micro, State(network, bundle=bundle)),
-        (net.edges[2], State(network, records=(record,))),
+        (micro, SyncState(network, voucher=FORGER.sign("voucher", network, encode(Voucher(studio.public, micro.key))))),
+        (micro, SyncState(network, voucher=studio.sign("voucher", network, encode(Voucher(studio.public, bytes(32)))))),
+        (micro, SyncState(network, bundle=bundle)),
+        (net.edges[2], SyncState(network, records=(record,))),
     ]:
         with pytest.raises(RefusedError, match="untrusted"):
             await sender.call(edge.key, SYNC, state)
     assert (edge.counters["voucher_forged"], edge.counters["sync_forged"], edge.status()["strangers"]) == (2, 2, 1)
     with pytest.raises(RefusedError, match="wrong_network"):
-        await micro.call(edge.key, SYNC, State(bytes(32)))
+        await micro.call(edge.key, SYNC, SyncState(bytes(32)))
 
 
 async def test_a_lost_edge_is_noticed_redialled_with_backoff_and_announced(net, autojump_clock):

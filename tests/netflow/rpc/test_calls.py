@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import trio
 
-from peerloom.netflow.errors import MalformedError, RefusedError, UnreachableError, UntrustedError, UsageError
+from peerloom.netflow.base.errors import MalformedError, RefusedError, UnreachableError, UntrustedError, UsageError
+from peerloom.netflow.base.wire import Message
 from peerloom.netflow.methods import Method
-from peerloom.netflow.wire import Message
 from tests.netflow.services import ECHO, Note, call_edge, echo
-from tests.networks import until
+from tests.support.networks import until
 
 
 class Number(Message):

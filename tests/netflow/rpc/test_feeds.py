@@ -1,9 +1,9 @@
 import pytest
 import trio
 
-from peerloom.netflow.errors import RefusedError, UnreachableError
+from peerloom.netflow.base.errors import RefusedError, UnreachableError
 from tests.netflow.services import NOTES, Note
-from tests.networks import until
+from tests.support.networks import until
 
 
 @pytest.fixture(params=["remote", "itself"])

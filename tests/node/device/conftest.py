@@ -1,6 +1,6 @@
 import pytest
 
-from tests.node.device.live import Live
+from tests.support.live import Live
 
 
 @pytest.fixture(scope="session")

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 from peerloom.datavault.schema import RowCodec, evolve, parse_streams
 from peerloom.datavault.shard import open_shard
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.wire import encode
-from peerloom.node.capture import Capture, DeviceOptions
-from peerloom.node.capture.wishes import Wishes
-from peerloom.node.device.outbox import Outbox
-from tests.networks import Keys, make_trust
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.wire import encode
+from peerloom.node.game import Capture, DeviceOptions
+from peerloom.node.sidecar.outbox import Outbox
+from peerloom.node.spool.privacy import PrivacyRequests
+from tests.support.networks import Keys, make_trust
 
 PROJECT = """
 name = "device"
@@ -89,10 +89,10 @@ class Rig:
         self.outbox = Outbox(self.home, Disk(), self.rng)
 
     def seal(self, bytes_max=2**25):
-        wishes = Wishes(self.home, Disk())
-        for request, erasure in wishes.erasures().items():
+        privacy = PrivacyRequests(self.home, Disk())
+        for request, erasure in privacy.erasures().items():
             self.outbox.erase(erasure, request.name)
-            wishes.settle(request)
+            privacy.settle(request)
         gathering = self.outbox.gather(bytes_max)
         self.counts += self.outbox.seal(gathering, self.trust, 0.0)
         return gathering.exhausted

@@ -18,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openapi_spec_validator import validate
 
-from peerloom.node.home import Home
+from peerloom.netflow.home import Home
 from peerloom.node.models.session import onnx_runtime
-from tests.processes import PEERLOOM, started, wait_for
+from tests.support.processes import PEERLOOM, started, wait_for
 
 
 def client(home):

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from peerloom.datavault.schema import FieldError
-from peerloom.netflow.errors import UsageError
-from peerloom.netflow.seams import Seams
-from peerloom.node.capture import DeviceOptions, journal
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.seams import Seams
+from peerloom.node.game import DeviceOptions
+from peerloom.node.game import episode_writer as journal
 from tests.node.device.rig import Rig, steps
 
 
@@ -106,10 +107,10 @@ def test_the_next_session_abandons_what_a_dead_game_left_open(rig):
 
 
 def test_each_sample_carries_its_context(rig):
-    shelf = SimpleNamespace(epoch=0, context=lambda: {"fallback": ("echo",)})
-    with rig.capture(build="1.4", shelf=shelf).episode("steps") as episode:
+    loader = SimpleNamespace(epoch=0, context=lambda: {"fallback": ("echo",)})
+    with rig.capture(build="1.4", loader=loader).episode("steps") as episode:
         steps(episode, [0])
-        shelf.epoch, shelf.context = 1, lambda: {"versions": {"echo": "ab"}}
+        loader.epoch, loader.context = 1, lambda: {"versions": {"echo": "ab"}}
         steps(episode, [1])
         episode.bot = True
         steps(episode, [2])

@@ -7,14 +7,14 @@ import sqlite3
 import pytest
 import trio
 
-from peerloom.datavault.keeper.uploads import rations
+from peerloom.datavault.edge.uploads import rate_limit as rations
 from peerloom.datavault.shard import open_shard, read_header
-from peerloom.node.capture import Capture
-from peerloom.node.capture.spool.records import secrets_lost
-from peerloom.node.device import Device, device
-from tests.datavault.vault import support
-from tests.networks import open_network
+from peerloom.node.game import Capture
+from peerloom.node.sidecar import Device, device
+from peerloom.node.spool.records import secrets_lost
 from tests.node.device.rig import SCHEMA, SECTIONS, steps
+from tests.support import vaults as support
+from tests.support.networks import open_network
 
 
 class Game:

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import trio
 
+from peerloom.datavault.edge import EdgeVault
 from peerloom.datavault.exchange.methods import PUT
-from peerloom.datavault.keeper import Keeper
 from peerloom.datavault.shard import open_shard, read_header
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import MalformedError, RefusedError
-from peerloom.node.capture import Capture, DeviceOptions
-from peerloom.node.device import Device, device
-from tests.networks import open_network, until
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError, RefusedError
+from peerloom.node.game import Capture, DeviceOptions
+from peerloom.node.sidecar import Device, device
 from tests.node.device.rig import SCHEMA, SECTIONS, damage, episodes_in, steps
+from tests.support.networks import open_network, until
 
 NOISE = np.random.default_rng(3).integers(0, 256, (400, 2, 64, 64), np.uint8)
 
@@ -35,11 +35,11 @@ def world(tmp_path, monkeypatch):
                 world.sent += shards
 
             def keep():
-                world.keeper = Keeper(tmp_path / "vault", net.edges[0])
-                net.start_soon(net.edges[0], world.keeper.run)
+                world.edge_vault = EdgeVault(tmp_path / "vault", net.edges[0])
+                net.start_soon(net.edges[0], world.edge_vault.run)
 
             async def mend():
-                world.keeper.close()
+                world.edge_vault.close()
                 await net.restart(net.edges[0])
                 keep()
 
@@ -126,7 +126,7 @@ async def test_an_outbox_that_is_damaged_while_it_runs_is_rebuilt(world, autojum
         assert (w.episodes()[0].values, w.peer.counters["outbox_rebuilt"]) == ([1, 2], 1)
         w.capture.ask_erasure()
         await w.device.forgotten()
-        assert len(w.keeper.inventory.erased([read_header(shard).tag for shard in w.sent])) == len(w.sent) == 2
+        assert len(w.edge_vault.store.erased([read_header(shard).tag for shard in w.sent])) == len(w.sent) == 2
 
 
 async def test_an_erasure_waits_out_an_outage_and_spares_later_play(world, autojump_clock):
@@ -143,6 +143,6 @@ async def test_an_erasure_waits_out_an_outage_and_spares_later_play(world, autoj
         await w.device.forgotten()
         assert await w.device.flush()
         erased, later = w.sent
-        assert w.keeper.inventory.erased([read_header(erased).tag])
-        assert w.keeper.inventory.has(cid_of(later))
+        assert w.edge_vault.store.erased([read_header(erased).tag])
+        assert w.edge_vault.store.has(cid_of(later))
         assert [episode.values for episode in w.episodes()] == [[1], [2]], "nothing links the two"

@@ -5,14 +5,14 @@ import shutil
 import tarfile
 from pathlib import Path
 
+from peerloom.netflow.home import Home
 from peerloom.node import Dataset, MicroNode
-from peerloom.node.device.players import has_named_players, knows_player
-from peerloom.node.home import Home
-from peerloom.node.local_network import LocalNetwork
-from peerloom.node.sealing.erasure_key import erasure_code
-from tests.processes import run_cli
-from tests.samples import new_studio
-from tests.whole.projects import sample
+from peerloom.node.sidecar.players import has_named_players, knows_player
+from peerloom.node.spool.erasure_key import erasure_code
+from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.processes import run_cli
+from tests.support.projects import sample
+from tests.support.samples import new_studio
 
 RELEASED = Path(__file__).parents[2] / "fixtures" / "0.2.0"
 

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from peerloom.netflow.disk import Disk
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.home import Home
 from peerloom.node import MicroNode
-from peerloom.node.capture.wishes import Wishes
-from peerloom.node.home import Home
-from peerloom.simnet.dungeon import PROJECT_FILE
-from tests.node.device.live import Live
+from peerloom.node.spool.privacy import PrivacyRequests
+from peerloom.simnet.demo.dungeon import PROJECT_FILE
 from tests.node.device.rig import steps
 from tests.node.device.test_api import client, micro
-from tests.processes import PEERLOOM, run_cli, started, wait_for
+from tests.support.live import Live
+from tests.support.processes import PEERLOOM, run_cli, started, wait_for
 
 ROOT = Path(__file__).resolve().parents[3]
 EXAMPLES = ROOT / "examples"
@@ -179,12 +179,12 @@ static class Game { static void Main() {
 @pytest.mark.parametrize("engine", ["godot", "csharp"])
 def test_a_refusal_holds_though_the_daemon_has_not_started(chase, tmp_path, engine):
     command, home = BUILDERS[engine](tmp_path, REFUSING[engine]), tmp_path / "home"
-    Wishes(home, Disk()).set_consent(True)  # In the last run.
+    PrivacyRequests(home, Disk()).set_consent(True)  # In the last run.
     known = {episode.id for episode in chase.episodes("chase")}
     environment = {"PEERLOOM_HOME": str(home), "XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path)}
     with started(command, env=os.environ | environment, stderr=subprocess.PIPE) as game:
         assert "refused\n" in game.stderr
-        assert not Wishes(home, Disk()).consent, "the game may quit now, and the next daemon still knows"
+        assert not PrivacyRequests(home, Disk()).consent, "the game may quit now, and the next daemon still knows"
         with micro(chase, home):
             printed = game.stderr.read().lower()
     assert "consent false" in printed

@@ -14,12 +14,12 @@ from gymnasium.wrappers import TransformObservation
 
 from peerloom.datavault.datasets.episodes import episodes_of
 from peerloom.datavault.schema import Field, Stream, evolve
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node import MicroNode
 from peerloom.node.gym import record, stream_of
 from peerloom.node.gym.spaces import leaves
 from tests.node.device.rig import SCHEMA, Rig
-from tests.samples import new_studio
+from tests.support.samples import new_studio
 
 
 class Everything(gymnasium.Env):

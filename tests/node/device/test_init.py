@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peerloom.datavault.tables import Dialect
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.cli import cli
 from peerloom.node.gym import stream_of
-from peerloom.node.project import read_project
-from peerloom.node.scaffold import from_file
-from peerloom.node.scaffold.draft import project_text
-from peerloom.node.scaffold.from_file import file_draft
+from peerloom.node.imports.scaffold import from_file
+from peerloom.node.imports.scaffold.draft import project_text
+from peerloom.node.imports.scaffold.from_file import file_draft
+from peerloom.node.studio.project import read_project
 
 ROWS = [
     {"game": 1, "chat": "hi", "steam_id": 765, "at": "2024-05-01", "hand": [1, 2], "speed": 0.5, "action": 3},

@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
+from peerloom.netflow.home import Home
 from peerloom.node import MicroNode, UsageError
-from peerloom.node.home import Home
-from tests.node.device.live import Live
 from tests.node.device.rig import steps
-from tests.processes import cli_json, run_cli, started, wait_for
+from tests.support.live import Live
+from tests.support.processes import cli_json, run_cli, started, wait_for
 
 OPENING = """
 import os, sys

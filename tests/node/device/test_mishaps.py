@@ -8,10 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from peerloom.node import MicroNode, micro
-from peerloom.node.home import Home
+from peerloom.netflow.home import Home
+from peerloom.node import MicroNode
+from peerloom.node.game import micro_node as micro
 from tests.node.device.rig import Rig, steps
-from tests.processes import PEERLOOM, started, wait_for
+from tests.support.processes import PEERLOOM, started, wait_for
 
 
 @pytest.fixture(scope="module")

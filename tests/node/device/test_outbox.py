@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from peerloom.datavault.tokens import erasure_token
-from peerloom.node.capture.spool.records import secrets_lost
-from peerloom.node.capture.wishes import Erasure
-from peerloom.node.device import outbox
-from peerloom.node.sealing.erasure_key import read_sequences
+from peerloom.node.sidecar import outbox
+from peerloom.node.spool.erasure_key import read_sequences
+from peerloom.node.spool.privacy import ErasureRequest
+from peerloom.node.spool.records import secrets_lost
 from tests.node.device.rig import Rig, damage, steps
 
 
@@ -83,7 +83,7 @@ def test_the_secrets_of_0_2_0_come_through_a_migration_that_goes_wrong(tmp_path,
             with pytest.raises(KeyboardInterrupt):
                 Rig(home)
     rig = Rig(home)
-    rig.outbox.erase(Erasure(None, None))
+    rig.outbox.erase(ErasureRequest(None, None))
     tokens = [erasure_token(old.secret, counter) for counter in range(old.used)]
     assert tokens
     assert list(rig.outbox.next_tokens(999).values()) == tokens

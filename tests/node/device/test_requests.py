@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peerloom.datavault.schema import FieldError, evolve, parse_streams
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import UsageError
-from peerloom.node.api.body_limits import TooLargeError, check_value_count, count_msgpack_values
-from peerloom.node.api.messages import Record
-from peerloom.node.api.recording import NamedEpisodes, pack
-from peerloom.node.api.retries import RetryLog
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.http.api.body_limits import TooLargeError, check_value_count, count_msgpack_values
+from peerloom.node.http.api.messages import Record
+from peerloom.node.http.api.recording import NamedEpisodes, pack
+from peerloom.node.http.api.retries import RetryLog
 from tests.node.device.rig import Rig
 
 FIELDS = {

@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 
-from peerloom.netflow.disk import Disk
-from peerloom.node.api.messages import Record
-from peerloom.node.api.recording import NamedEpisodes, pack
-from peerloom.node.api.retries import RetryLog
+from peerloom.netflow.base.disk import Disk
+from peerloom.node.http.api.messages import Record
+from peerloom.node.http.api.recording import NamedEpisodes, pack
+from peerloom.node.http.api.retries import RetryLog
 from tests.node.device.rig import Rig
 
 

@@ -10,10 +10,10 @@ from xxhash import xxh3_64_intdigest
 
 from peerloom.datavault.shard import read_header
 from peerloom.datavault.tokens import erasure_tag
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import MalformedError
-from peerloom.node.capture.spool.records import HEAD, MAGIC
-from peerloom.node.capture.wishes import Wishes
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.node.spool.privacy import PrivacyRequests
+from peerloom.node.spool.records import HEAD, MAGIC
 from tests.node.device.rig import Rig, steps
 
 MARK = 0x5EC2E700
@@ -73,7 +73,7 @@ def test_forgetting_offline_leaves_no_trace_and_spares_the_others(tmp_path):
     steps(bob, [MARK + 2])
     capture.ask_erasure("ada")
     steps(ada, [MARK + 3])
-    [erasure] = Wishes(tmp_path, Disk()).erasures().values()
+    [erasure] = PrivacyRequests(tmp_path, Disk()).erasures().values()
     rig.outbox.erase(erasure)  # It runs again below, as after a crash.
     assert [marked(MARK + n) in rig.spooled() for n in range(4)] == [False, False, True, True]
     assert not any(sealed[-64:] in path.read_bytes() for path in (tmp_path / "spool").iterdir())

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from peerloom.datavault.datasets import Catalog
 from peerloom.node.cli import cli
 from peerloom.node.studio import create_network
-from tests.samples import content, new_studio, play
+from tests.support.samples import content, new_studio, play
 
 
 def run(studio, *arguments, ok=True):

@@ -13,9 +13,9 @@ import pytest
 
 from peerloom.node.imports import forget, import_file, importing
 from peerloom.node.imports.erasure import derive
-from peerloom.node.imports.history import Start
-from tests.processes import cli_json, export, up
-from tests.samples import PLAY, new_studio, write_streams, xs
+from peerloom.node.imports.history import ImportStart
+from tests.support.processes import cli_json, export, up
+from tests.support.samples import PLAY, new_studio, write_streams, xs
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_a_file_has_the_same_episode_ids_in_any_studio(studio, tmp_path):
 def test_a_file_that_0_2_0_imported_is_known(studio, tmp_path, name):
     path = write(tmp_path / name, log(range(6)))
     source = hashlib.sha256(hashlib.sha256(path.read_bytes()).digest()).digest() + b"('play', None, None, None, None)"
-    start = Start(0, lambda number: derive(studio, b"episode", b"%s%d" % (source, number))[:16])
+    start = ImportStart(0, lambda number: derive(studio, b"episode", b"%s%d" % (source, number))[:16])
     with mock.patch.multiple(importing.FileHistory, record=mock.DEFAULT, _find_start=lambda _: start):
         import_file(studio, path, "play")
     forget(studio, "a")

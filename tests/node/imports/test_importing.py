@@ -17,10 +17,11 @@ from peerloom.datavault.tables import Dialect, RowError
 from peerloom.datavault.tables.delimited.reading import read_csv
 from peerloom.datavault.tables.jsonl import read_jsonl
 from peerloom.datavault.tables.rows import CONTEXT_KEYS, ENDING_KEYS
-from peerloom.netflow.errors import UsageError
-from peerloom.node.imports import Roles, forget, gathering, import_file
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.imports import Roles, forget, import_file
+from peerloom.node.imports import batching as gathering
 from peerloom.node.studio import Studio
-from tests.samples import new_studio, xs
+from tests.support.samples import new_studio, xs
 
 STREAMS = """
 [streams.play.fields]
@@ -198,7 +199,7 @@ def test_an_import_is_anonymized_and_thinned_like_play(tmp_path):
         ]
         assert load(studio, "a.jsonl", lines(*rows)).idle_repeats == 1
         (event,) = studio.vault.events()
-        batch = open_shard(studio.vault.read(event.cid), studio.trust.trust.network, studio.keys.data)
+        batch = open_shard(studio.vault.read(event.cid), studio.trust_store.current.network, studio.keys.data)
         assert (batch.columns["x"].tolist(), set(batch.columns["at"])) == ([1, 2], {1711908000})
         assert "secret" not in repr(batch)
         assert not any(b"secret-" in path.read_bytes() for path in studio.home.rglob("*") if path.is_file())
@@ -242,6 +243,6 @@ def test_any_text_is_read_or_refused_by_line(untouched, text, objects):
         read_jsonl(text_lines),
         read_jsonl(lines(*({"x": 1} | each for each in objects)).splitlines()),
     ):
-        gatherer = gathering.Gatherer(stream, 1, Roles(), episode_id=lambda number: bytes(16), held=lambda id: [])
+        gatherer = gathering.RowBatcher(stream, 1, Roles(), episode_id=lambda number: bytes(16), held=lambda id: [])
         with contextlib.suppress(RowError):
             assert sum(batch.rows for _, batch in gatherer.batches(rows)) == gatherer.counts["samples"]

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from peerloom.datavault.batch import Batch, Segment
 from peerloom.datavault.schema import RowCodec, Stream
 from peerloom.datavault.tables import write_batches
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.gym.spaces import Leaf, field_of
 from peerloom.node.imports import Roles, import_file
-from tests.samples import new_studio
+from tests.support.samples import new_studio
 
 STEPS = """
 [streams.play.fields]

@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from peerloom.datavault.schema import Field, Stream
-from peerloom.datavault.tables import Block, Dialect, RowError, read_rows
+from peerloom.datavault.tables import Dialect, RowBlock, RowError, read_rows
 from peerloom.datavault.tables.cells import Cells
 from peerloom.datavault.tables.delimited.reading import read_csv
 from peerloom.datavault.tables.rows import each_row
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.imports import Roles, packing
-from peerloom.node.imports.gathering import Gatherer
-from tests.samples import content
+from peerloom.node.imports.batching import RowBatcher
+from tests.support.samples import content
 
 FIELDS = (
     Field("x", "float32"),
@@ -43,7 +43,7 @@ FAULTS = [None, "2", "a\0", -1, 1e39, [1], 2]
 
 
 def gathered(parts, held=()):
-    gatherer = Gatherer(STREAM, 1, Roles(), episode_id=lambda number: number.to_bytes(16), held=lambda id: held)
+    gatherer = RowBatcher(STREAM, 1, Roles(), episode_id=lambda number: number.to_bytes(16), held=lambda id: held)
     try:
         return [(player, content([batch])) for player, batch in gatherer.batches(parts)], gatherer.counts
     except RowError as error:
@@ -63,7 +63,7 @@ def blocks(draw):
         columns["_offset"] = list(map(rng.choice([int, str]), offsets))
     if draw(st.booleans()):
         columns[rng.choice(list(columns))][rng.randrange(rows)] = rng.choice(FAULTS)
-    return Block(range(1, rows + 1), columns)
+    return RowBlock(range(1, rows + 1), columns)
 
 
 @settings(max_examples=200)
@@ -74,7 +74,9 @@ def test_a_block_gives_the_samples_or_the_error_that_its_rows_give(block, held):
 
 
 def test_only_the_offsets_that_the_dataset_lacks_are_imported():
-    ((_, (rows, _)),), counts = gathered([Block(range(20), {"x": [0] * 20})], [(9, 20), (1, 3), (3, 4), (5, 5), (6, 8)])
+    ((_, (rows, _)),), counts = gathered(
+        [RowBlock(range(20), {"x": [0] * 20})], [(9, 20), (1, 3), (3, 4), (5, 5), (6, 8)]
+    )
     assert ([offset for _, offset, _, _ in rows], counts["already_held"]) == ([0, 4, 5, 8], 16)
 
 

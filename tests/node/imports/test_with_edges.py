@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from peerloom.node import Dataset
-from tests.processes import cli_json, export, run_cli, up
-from tests.samples import PLAY, write_streams
+from tests.support.processes import cli_json, export, run_cli, up
+from tests.support.samples import PLAY, write_streams
 
 
 @pytest.mark.slow

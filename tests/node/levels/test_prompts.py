@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peerloom.netflow.errors import UsageError
-from peerloom.node.levels.prompts import PromptReader
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.models.generators.prompts import PromptReader
 from peerloom.simnet.levels import PROJECT_FILE
 from peerloom.simnet.levels.judge import PROPERTIES
 

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from peerloom.netflow.disk import Disk
+from peerloom.netflow.base.disk import Disk
 from peerloom.node.models import Assignment, VersionStore, write_assignments
 from peerloom.node.models.checks import with_probes
 from peerloom.trainer.export.onnx_files import from_model

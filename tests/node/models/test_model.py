@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from peerloom.netflow.errors import UsageError
-from peerloom.node.models import BadModelError, NoModelError, Session, Shelf
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.models import BadModelError, ModelLoader, NoModelError, Session
 from peerloom.node.models.drift import PERIOD, STRIKES, measure_ranges
 from tests.node.models.examples import FLOAT, assign, counter, mlp, mlp_model, node, onnx_model, scaled_sum, version_of
 
@@ -18,7 +18,7 @@ def fallback(**inputs):
 def open_model(tmp_path):
     def opened(*versions, fallback=None):
         assign(tmp_path, *versions)
-        return Shelf(tmp_path).model("bot", fallback)
+        return ModelLoader(tmp_path).model("bot", fallback)
 
     return opened
 
@@ -64,7 +64,7 @@ def test_an_answer_is_not_overwritten_by_the_next(open_model):
 
 
 def test_with_neither_model_nor_fallback_the_error_says_what_to_do(tmp_path):
-    model = Shelf(tmp_path).model("bot")
+    model = ModelLoader(tmp_path).model("bot")
     with pytest.raises(NoModelError, match=r"'bot'.*no version has arrived.*fallback"):
         model(x=1)
     assert model.version is None
@@ -72,7 +72,7 @@ def test_with_neither_model_nor_fallback_the_error_says_what_to_do(tmp_path):
 
 
 def test_the_fallback_gets_the_same_arguments_alone_and_in_a_batch(tmp_path):
-    model = Shelf(tmp_path).model("bot", lambda x, extra: {"y": x + extra})
+    model = ModelLoader(tmp_path).model("bot", lambda x, extra: {"y": x + extra})
     assert model(x=1, extra=2) == {"y": 3}
     assert model.batch(x=[1, 2], extra=np.array([2, 2]))["y"].tolist() == [3, 4]
 
@@ -173,12 +173,12 @@ def test_state_is_carried_for_each_player_until_reset(open_model):
 
 def test_state_outlives_a_swap_unless_its_shape_changes(tmp_path):
     assign(tmp_path, counter())
-    shelf = Shelf(tmp_path)
-    model = shelf.model("bot")
+    loader = ModelLoader(tmp_path)
+    model = loader.model("bot")
     model(x=[1])
     for version, expected in ((counter(10), [11]), (counter(10, width=2), [10, 10])):
         assign(tmp_path, version)
-        shelf.refresh()
+        loader.refresh()
         assert model(x=[1])["total"].tolist() == expected
 
 
@@ -199,8 +199,8 @@ def test_a_ragged_batch_is_refused(open_model):
 
 def test_threads_get_whole_answers_while_versions_swap(tmp_path):
     assign(tmp_path, scaled_sum(1, shape=(2,)))
-    shelf = Shelf(tmp_path)
-    model = shelf.model("bot")
+    loader = ModelLoader(tmp_path)
+    model = loader.model("bot")
     seen = [[] for _ in range(4)]
 
     def play(index):
@@ -212,7 +212,7 @@ def test_threads_get_whole_answers_while_versions_swap(tmp_path):
         thread.start()
     for factor in (2, 3, 5, 20):
         assign(tmp_path, scaled_sum(factor, shape=(2,)), release=factor)
-        shelf.refresh()
+        loader.refresh()
     for thread in threads:
         thread.join()
     for answers in seen:

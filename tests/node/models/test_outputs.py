@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from peerloom.node.models import NoModelError, Shelf
+from peerloom.node.models import ModelLoader, NoModelError
 from tests.node.models.examples import FLOAT, assign, node, onnx_model, version_of
 
 
@@ -19,13 +19,13 @@ OLD, RENAMED = giving(1, "y"), giving(2, "logits")
 
 def opened(folder, *versions, fallback=None, **options):
     assign(folder, *versions)
-    shelf = Shelf(folder)
-    return shelf, shelf.model("bot", fallback, **options)
+    loader = ModelLoader(folder)
+    return loader, loader.model("bot", fallback, **options)
 
 
-def release(shelf, folder, *versions):
+def release(loader, folder, *versions):
     assign(folder, *versions, release=2)
-    shelf.refresh()
+    loader.refresh()
 
 
 @pytest.mark.parametrize(
@@ -37,20 +37,20 @@ def release(shelf, folder, *versions):
     ],
 )
 def test_a_changed_output_reaches_only_a_new_build(tmp_path, new, why):
-    shelf, model = opened(tmp_path, OLD)
-    release(shelf, tmp_path, new, OLD)
+    loader, model = opened(tmp_path, OLD)
+    release(loader, tmp_path, new, OLD)
     assert model(x=[1])["y"].tolist() == [1, 1]
     assert model.batch(x=[[1]])["y"].tolist() == [[1, 1]]
     assert why in model.status()["reason"]
-    assert shelf.context()["versions"] == {"bot": OLD.hash}
-    assert Shelf(tmp_path).model("bot").version == OLD.hash, "after a restart"
-    assert Shelf(tmp_path, "2.0").model("bot").version == new.hash
+    assert loader.context()["versions"] == {"bot": OLD.hash}
+    assert ModelLoader(tmp_path).model("bot").version == OLD.hash, "after a restart"
+    assert ModelLoader(tmp_path, "2.0").model("bot").version == new.hash
 
 
 def test_an_added_output_is_followed_and_can_be_rolled_back(tmp_path):
-    shelf, model = opened(tmp_path, OLD, fallback=lambda x: None)
+    loader, model = opened(tmp_path, OLD, fallback=lambda x: None)
     for version in (giving(2, "y", "value"), OLD):
-        release(shelf, tmp_path, version)
+        release(loader, tmp_path, version)
         assert model(x=[1]) is not None
         assert model.version == version.hash
 
@@ -65,36 +65,36 @@ def test_a_fresh_install_that_names_its_outputs_gets_them(tmp_path):
 
 def test_a_fresh_install_with_old_inputs_has_the_old_outputs(tmp_path):
     wider = giving(2, "logits", takes="wider")
-    shelf, model = opened(tmp_path, wider, OLD)
+    loader, model = opened(tmp_path, wider, OLD)
     assert "y" in model(x=[1])
-    release(shelf, tmp_path, RENAMED, wider, OLD)
+    release(loader, tmp_path, RENAMED, wider, OLD)
     assert "y" in model(x=[1])
 
 
 def test_where_a_rollback_takes_its_outputs_away_the_fallback_answers(tmp_path):
-    shelf, model = opened(tmp_path, RENAMED, fallback=lambda x: {"logits": [0, 0]})
-    release(shelf, tmp_path, OLD)
+    loader, model = opened(tmp_path, RENAMED, fallback=lambda x: {"logits": [0, 0]})
+    release(loader, tmp_path, OLD)
     assert [model(x=[1]) for _ in range(2)] == [{"logits": [0, 0]}] * 2
     assert model.version is None
 
 
 def test_a_fallback_shows_that_the_build_reads_the_outputs_that_came_back(tmp_path):
-    shelf, model = opened(tmp_path, RENAMED, fallback=lambda x: {"y": [0, 0]})
-    release(shelf, tmp_path, OLD)
+    loader, model = opened(tmp_path, RENAMED, fallback=lambda x: {"y": [0, 0]})
+    release(loader, tmp_path, OLD)
     assert [list(model(x=[1])["y"]) for _ in range(2)] == [[0, 0], [1, 1]]
-    assert Shelf(tmp_path).model("bot", lambda x: None).version == OLD.hash
+    assert ModelLoader(tmp_path).model("bot", lambda x: None).version == OLD.hash
 
 
 def test_with_no_fallback_a_withdrawn_version_answers_until_the_game_restarts(tmp_path):
-    shelf, model = opened(tmp_path, RENAMED)
-    release(shelf, tmp_path, OLD)
+    loader, model = opened(tmp_path, RENAMED)
+    release(loader, tmp_path, OLD)
     assert "logits" in model(x=[1])
-    assert Shelf(tmp_path).model("bot").version == OLD.hash
+    assert ModelLoader(tmp_path).model("bot").version == OLD.hash
 
 
 def test_an_engine_states_the_version_that_is_counted_and_credited(tmp_path):
-    shelf, _ = opened(tmp_path, OLD)
+    loader, _ = opened(tmp_path, OLD)
     for stated, versions, fallback in ((RENAMED.hash, {"bot": RENAMED.hash}, ()), (None, {}, ("bot",))):
-        shelf.set_engine_version("bot", stated)
-        assert (shelf.context()["versions"], shelf.context()["fallback"]) == (versions, fallback)
-        assert shelf.status()["bot"]["version"] == stated
+        loader.set_engine_version("bot", stated)
+        assert (loader.context()["versions"], loader.context()["fallback"]) == (versions, fallback)
+        assert loader.status()["bot"]["version"] == stated

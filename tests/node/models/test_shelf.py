@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peerloom.netflow.disk import Disk
-from peerloom.netflow.errors import MalformedError
-from peerloom.node.models import NoModelError, Shelf, VersionStore, read_assignments, write_assignments
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.node.models import ModelLoader, NoModelError, VersionStore, read_assignments, write_assignments
 from peerloom.node.models.store import ASSIGNMENTS_FILE
 from tests.node.models.examples import assign, mlp, scaled_sum
 
@@ -16,89 +16,89 @@ ONE, TWO = scaled_sum(1), scaled_sum(2)
 
 
 @pytest.fixture
-def shelf(tmp_path):
+def loader(tmp_path):
     assign(tmp_path, ONE)
-    return Shelf(tmp_path)
+    return ModelLoader(tmp_path)
 
 
-def test_a_restarted_game_has_its_last_model_at_once(shelf):
-    model = shelf.model("bot")
+def test_a_restarted_game_has_its_last_model_at_once(loader):
+    model = loader.model("bot")
     assert (model.version, model(x=3)) == (ONE.hash, {"y": 3})
-    assert shelf.model("bot") is model
+    assert loader.model("bot") is model
 
 
-def test_wait_ends_when_a_newer_version_is_in_use(shelf, tmp_path):
-    model = shelf.model("bot")
+def test_wait_ends_when_a_newer_version_is_in_use(loader, tmp_path):
+    model = loader.model("bot")
     assert not model.wait(0, newer_than=ONE.hash)
     assign(tmp_path, TWO, release=2)
-    loader = threading.Thread(target=shelf.refresh)
+    loader = threading.Thread(target=loader.refresh)
     loader.start()
     assert model.wait(60, newer_than=ONE.hash)
     loader.join()
     assert model(x=3) == {"y": 6}
 
 
-def test_a_held_version_stays_until_the_last_hold_ends(shelf, tmp_path):
-    model = shelf.model("bot")
+def test_a_held_version_stays_until_the_last_hold_ends(loader, tmp_path):
+    model = loader.model("bot")
     with model.hold():
         with model.hold():
             assign(tmp_path, TWO, release=2)
             VersionStore(tmp_path, Disk()).prune([TWO.hash])
-            shelf.refresh()
+            loader.refresh()
         assert (model(x=1)["y"], model.status()["waiting"]) == (1, TWO.hash)
-        assert shelf.context()["assigned"] == {"bot": ONE.hash}
+        assert loader.context()["assigned"] == {"bot": ONE.hash}
     assert (model(x=1)["y"], model.status()["waiting"]) == (2, None)
 
 
-def test_the_context_follows_who_answers(shelf, tmp_path):
-    assert shelf.context() == {"versions": {}, "assigned": {}, "fallback": (), "units": {}}
-    model = shelf.model("bot", lambda **_: None)
+def test_the_context_follows_who_answers(loader, tmp_path):
+    assert loader.context() == {"versions": {}, "assigned": {}, "fallback": (), "units": {}}
+    model = loader.model("bot", lambda **_: None)
     assign(tmp_path, TWO, release=2, unit=b"unit")
-    shelf.refresh()
-    epoch = shelf.epoch
+    loader.refresh()
+    epoch = loader.epoch
     model(x=1)
-    shelf.refresh()
-    assert shelf.epoch == epoch
+    loader.refresh()
+    assert loader.epoch == epoch
     given = {"assigned": {"bot": TWO.hash}, "units": {"bot": b"unit"}}
-    assert shelf.context() == {"versions": {"bot": TWO.hash}, "fallback": (), **given}
+    assert loader.context() == {"versions": {"bot": TWO.hash}, "fallback": (), **given}
     model(wrong=1)
-    assert shelf.epoch != epoch
-    assert shelf.context() == {"versions": {}, "fallback": ("bot",), **given}
+    assert loader.epoch != epoch
+    assert loader.context() == {"versions": {}, "fallback": ("bot",), **given}
 
 
 def test_an_old_build_reports_its_own_version_across_a_swap(tmp_path):
     assign(tmp_path, scaled_sum(3, ("x", "z")), ONE)
-    shelf = Shelf(tmp_path)
-    model = shelf.model("bot")
+    loader = ModelLoader(tmp_path)
+    model = loader.model("bot")
     model(x=1)
     assign(tmp_path, scaled_sum(4, ("x", "z")), ONE, release=2)
-    shelf.refresh()
+    loader.refresh()
     assert model.version == ONE.hash
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-70], lambda data: data[:-64] + bytes(64), lambda _: b""])
-def test_a_damaged_version_leaves_the_last_good_one_running(shelf, tmp_path, damage):
-    model = shelf.model("bot")
+def test_a_damaged_version_leaves_the_last_good_one_running(loader, tmp_path, damage):
+    model = loader.model("bot")
     assign(tmp_path, TWO, release=2)
     path = tmp_path / f"{TWO.hash}.version"
     path.write_bytes(damage(path.read_bytes()))
-    shelf.refresh()
+    loader.refresh()
     assert (model(x=1)["y"], model.version) == (1, ONE.hash)
-    assert "cannot be loaded" in shelf.status()["bot"]["reason"]
+    assert "cannot be loaded" in loader.status()["bot"]["reason"]
     with pytest.raises(NoModelError, match="cannot be loaded"):
-        Shelf(tmp_path).model("bot")(x=1)
+        ModelLoader(tmp_path).model("bot")(x=1)
     assign(tmp_path, TWO, release=2)
-    shelf.refresh()
-    assert (model(x=1)["y"], shelf.status()["bot"]["reason"]) == (2, None)
+    loader.refresh()
+    assert (model(x=1)["y"], loader.status()["bot"]["reason"]) == (2, None)
 
 
-def test_damaged_assignments_change_nothing_and_a_withdrawn_model_stops(shelf, tmp_path):
-    model = shelf.model("bot")
+def test_damaged_assignments_change_nothing_and_a_withdrawn_model_stops(loader, tmp_path):
+    model = loader.model("bot")
     (tmp_path / ASSIGNMENTS_FILE).write_bytes(b"\xc1")
-    shelf.refresh()
+    loader.refresh()
     assert model.version == ONE.hash
     write_assignments(tmp_path, Disk(), {})
-    shelf.refresh()
+    loader.refresh()
     assert model.version is None
 
 
@@ -122,7 +122,7 @@ def test_stored_files_with_any_damage_load_the_same_or_are_refused(tmp_path):
     def check(at, patch):
         for path, data in originals.items():
             path.write_bytes(data[: at % len(data)] + patch + data[at % len(data) + len(patch) :])
-        model = Shelf(tmp_path).model("bot", lambda x: {"y": x})
+        model = ModelLoader(tmp_path).model("bot", lambda x: {"y": x})
         assert model(x=5) == {"y": 5}
         try:
             read_assignments(tmp_path)
@@ -143,8 +143,8 @@ class Spy:
         if name == "onnxruntime":
             print(os.environ.get("ORT_DISABLE_TELEMETRY"))
 sys.meta_path.insert(0, Spy())
-from peerloom.node.models import Shelf
-shelf = Shelf(pathlib.Path(sys.argv[1]))
+from peerloom.node.models import ModelLoader
+shelf = ModelLoader(pathlib.Path(sys.argv[1]))
 assert "onnxruntime" not in sys.modules
 threads = lambda: len(list(pathlib.Path("/proc/self/task").glob("*")))
 shelf.model("other")

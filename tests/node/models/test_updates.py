@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from peerloom.netflow import wire
-from peerloom.netflow.errors import MalformedError
+from peerloom.netflow.base import wire
+from peerloom.netflow.base.errors import MalformedError
 from peerloom.node.models import Port, Signature, Version, apply_update, encode_snapshot
 from peerloom.node.models.graph import ELEMENT_TYPES
 from peerloom.node.models.updates.deltas import RANK_MAX, STEP_MAX, Delta, Levels, add_delta, expand

@@ -13,16 +13,16 @@ import pytest
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
+from peerloom.netflow.home import Home
+from peerloom.netflow.invite import accept_invite
 from peerloom.netflow.links.address import parse_address
 from peerloom.node import MicroNode
 from peerloom.node.cli import cli
-from peerloom.node.dashboard.access import dashboard_link
-from peerloom.node.home import Home
-from peerloom.node.invite import accept_invite
-from peerloom.node.local_network import LocalNetwork
+from peerloom.node.http.dashboard.access import dashboard_link
 from peerloom.node.studio import Studio, create_network
-from tests.processes import PEERLOOM, cli_json, export, run_cli, started, wait_for
-from tests.whole.projects import play, write_project
+from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.processes import PEERLOOM, cli_json, export, run_cli, started, wait_for
+from tests.support.projects import play, write_project
 
 
 def doctor(home, *options, ok):

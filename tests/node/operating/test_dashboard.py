@@ -8,13 +8,13 @@ import pytest
 from playwright.sync_api import expect
 
 from peerloom.node import MicroNode
-from peerloom.node.dashboard.access import dashboard_link
-from peerloom.node.local_network import LocalNetwork
+from peerloom.node.http.dashboard.access import dashboard_link
 from peerloom.node.studio import Studio
-from tests.browser import browser_page
-from tests.processes import cli_json, run_cli, wait_for
-from tests.releasing import linear_onnx, weight
-from tests.whole.projects import WITH_MODEL, play, write_project
+from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.browser import browser_page
+from tests.support.processes import cli_json, run_cli, wait_for
+from tests.support.projects import WITH_MODEL, play, write_project
+from tests.support.releasing import linear_onnx, weight
 
 MARKUP = "<img src=x onerror=alert(1)></title>&lt;'"
 # The names of streams, fields and models cannot hold markup. Those of networks, members and datasets can.

@@ -9,13 +9,13 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.home import Home
 from peerloom.node.cli.settings import settings_options
+from peerloom.node.daemon.operating.doctor import check_clock
+from peerloom.node.daemon.operating.logs import Formatter, without_addresses
 from peerloom.node.daemon.settings import load_settings
-from peerloom.node.home import Home
-from peerloom.node.operating.doctor import check_clock
-from peerloom.node.operating.logs import Formatter, without_addresses
-from peerloom.trainer.drift import shift
+from peerloom.trainer.data.drift import shift
 
 
 def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):

@@ -1,8 +1,8 @@
 import shutil
 import subprocess
 
-from tests.processes import run_cli
-from tests.samples import new_studio
+from tests.support.processes import run_cli
+from tests.support.samples import new_studio
 
 
 def test_a_trainers_unit_may_write_to_the_archive(tmp_path):

@@ -8,23 +8,23 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import RefusedError, UsageError
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import RefusedError, UsageError
 from peerloom.netflow.signing import SigningKey
 from peerloom.node.models import encode_snapshot
 from peerloom.node.releases import protocol
-from peerloom.node.releases.follower import PATIENCE_S, WITHHOLDING_S
-from peerloom.node.releases.format import SMALL_BYTES_MAX, Plan, Step, sign
-from peerloom.node.releases.protocol import HEARTBEAT_LIFETIME_S, News, Payload
-from peerloom.trainer.registry.book import release_in
-from tests.networks import until
-from tests.releasing import linear, open_world
+from peerloom.node.releases.format import SMALL_BYTES_MAX, ReleasePlan, Step, sign
+from peerloom.node.releases.protocol import HEARTBEAT_LIFETIME_S, Payload, ReleaseUpdate
+from peerloom.node.sidecar.releases.follower import PATIENCE_S, WITHHOLDING_S
+from peerloom.trainer.registry.signer import release_in
+from tests.support.networks import until
+from tests.support.releasing import linear, open_world
 
 STRANGER = SigningKey.generate(random.Random(1))
 
 
 def news(world, release=None, *payloads, heartbeat=None):
-    return News(world.studio.trust.trust.order, release, payloads, heartbeat)
+    return ReleaseUpdate(world.studio.trust_store.current.order, release, payloads, heartbeat)
 
 
 def release_of(world, version, key=None, *, number, signature=None, **changes):
@@ -32,7 +32,7 @@ def release_of(world, version, key=None, *, number, signature=None, **changes):
     payload = encode_snapshot(version)
     step = Step(None, version.hash, len(payload), cid_of(payload))
     signatures = {version.hash: signature or version.signature}
-    fields = {"plan": Plan(version.hash), "signatures": signatures, "steps": (step,), "number": number}
+    fields = {"plan": ReleasePlan(version.hash), "signatures": signatures, "steps": (step,), "number": number}
     return news(world, world.signed(key, **fields | changes), payload)
 
 
@@ -145,7 +145,7 @@ async def test_a_frozen_device_says_so_plays_on_and_finds_a_better_edge(tmp_path
 async def test_an_edge_that_passes_heartbeats_but_withholds_the_release_is_left(tmp_path, autojump_clock):
     async with open_world(tmp_path) as world:
         version = (await world.submit(linear(0))).version
-        device, _ = await under_a_bad_edge(world, news(world, heartbeat=world.registry._book.heartbeat()[1]))
+        device, _ = await under_a_bad_edge(world, news(world, heartbeat=world.registry._signer.heartbeat()[1]))
         await until(lambda: "newer release" in (device.part.status()["stale_reason"] or ""))
         await device.comes_to_run(version, timeout_s=WITHHOLDING_S + 2)
         assert device.peer.counters["release_withheld"] == 1
@@ -183,7 +183,7 @@ async def test_a_signature_cannot_be_moved_to_another_model_network_or_purpose(t
         tricks = [
             news(world, theirs.replace(b"\xa3top", b"\xa3bot")),
             news(world, sign(replace(release_in(theirs), model="bot", number=7), key, bytes(32))),
-            news(world, world.registry._book.heartbeat()[1]),
+            news(world, world.registry._signer.heartbeat()[1]),
         ]
         for trick in tricks:
             device, bad = await under_a_bad_edge(world, trick)
@@ -222,11 +222,11 @@ async def test_a_bad_model_is_refused_even_if_signed(tmp_path, autojump_clock, f
 async def test_a_revoked_edge_that_passes_releases_on_cannot_hide_its_revocation(tmp_path, autojump_clock):
     async with open_world(tmp_path) as world:
         await world.submit(linear(0))
-        old_charter, later = world.studio.trust.trust.order, []
+        old_charter, later = world.studio.trust_store.current.order, []
         device, bad = await under_a_bad_edge(world)
 
         async def relay(caller, request, send):
-            await send(News(old_charter))
+            await send(ReleaseUpdate(old_charter))
             await send(await until(lambda: later and later[0]))
             await trio.sleep_forever()
 
@@ -235,6 +235,6 @@ async def test_a_revoked_edge_that_passes_releases_on_cannot_hide_its_revocation
         assert await world.edge_of(device) is bad
         world.studio.revoke(bad.name)
         version = (await world.submit(linear(1))).version
-        later.append(News(old_charter, world.envelope(), (), world.registry._book.heartbeat()[1]))
+        later.append(ReleaseUpdate(old_charter, world.envelope(), (), world.registry._signer.heartbeat()[1]))
         await device.comes_to_run(version, timeout_s=10)
-        assert device.peer.trust.trust.member(bad.peer.key) is None
+        assert device.peer.trust_store.current.member(bad.peer.key) is None

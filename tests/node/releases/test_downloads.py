@@ -1,7 +1,7 @@
 """A game that quits in the middle of a large model."""
 
-from tests.networks import until
-from tests.releasing import linear, open_world
+from tests.support.networks import until
+from tests.support.releasing import linear, open_world
 
 
 async def test_a_download_goes_on_after_a_restart_and_leaves_nothing_behind(tmp_path, autojump_clock):

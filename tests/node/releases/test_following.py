@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import trio
 
-from peerloom.node.models import Shelf
-from peerloom.node.releases.follower import Follower
+from peerloom.node.models import ModelLoader
 from peerloom.node.releases.format import SMALL_BYTES_MAX
+from peerloom.node.sidecar.releases.follower import Follower
 from peerloom.trainer.registry import Terms
-from tests.networks import until
-from tests.releasing import linear, open_world, weight
+from tests.support.networks import until
+from tests.support.releasing import linear, open_world, weight
 
 
 async def test_a_diff_arrives_with_its_release_and_the_game_runs_it(tmp_path, autojump_clock):
@@ -23,12 +23,12 @@ async def test_a_diff_arrives_with_its_release_and_the_game_runs_it(tmp_path, au
                 await device.comes_to_run(version, timeout_s=2)
         assert [device.part.status()["fetched_bytes"] for device in devices] == [0, 0, 0]
         assert not devices[0].part.status()["stale"]
-        answer = Shelf(devices[0].home / "models").model("bot")(x=np.eye(16, dtype=np.float32)[0])
+        answer = ModelLoader(devices[0].home / "models").model("bot")(x=np.eye(16, dtype=np.float32)[0])
         assert np.array_equal(answer["y"], weight(2)[0])
         for device in devices:
-            shelf = Shelf(device.home / "models")
-            shelf.model("bot")
-            device.part.report_running(shelf.status())
+            loader = ModelLoader(device.home / "models")
+            loader.model("bot")
+            device.part.report_running(loader.status())
         await until(lambda: world.registry.status()["bot"]["adoption"] == {version: 3})
         await devices[0].stop()
         await until(lambda: world.registry.status()["bot"]["adoption"] == {version: 2})
@@ -60,7 +60,7 @@ async def test_a_laggard_takes_a_snapshot_when_that_is_cheaper_and_old_ones_are_
         laggard = await world.device("laggard")
         await laggard.comes_to_run(diffs[-1].version)
         assert laggard.part.status()["fetched_bytes"] < 2 * first.payload_bytes < sum(d.payload_bytes for d in diffs)
-        assert len(world.registry._book.history.expendable("bot")) == 1
+        assert len(world.registry._signer.history.expendable("bot")) == 1
 
 
 async def test_an_edge_pulls_what_it_missed_and_keeps_it_over_a_restart(tmp_path, autojump_clock):
@@ -108,7 +108,7 @@ async def test_a_device_fails_over_and_mends_a_rotten_version(tmp_path, autojump
         device = await world.device("player")
         await until(lambda: device.part.status()["fetched_bytes"])
         await trio.sleep(1)
-        assert Shelf(device.home / "models").model("bot").version == version
+        assert ModelLoader(device.home / "models").model("bot").version == version
 
 
 async def test_an_old_build_keeps_the_last_version_that_it_can_run(tmp_path, autojump_clock):
@@ -119,7 +119,7 @@ async def test_an_old_build_keeps_the_last_version_that_it_can_run(tmp_path, aut
         new = (await world.submit(linear(3, name="wider"))).version
         newcomer = await world.device()
         await until(lambda: newcomer.runs(new) and newcomer.assignment().earlier == (old,))
-        answer = Shelf(newcomer.home / "models").model("bot")(x=np.eye(16, dtype=np.float32)[0])
+        answer = ModelLoader(newcomer.home / "models").model("bot")(x=np.eye(16, dtype=np.float32)[0])
         assert np.array_equal(answer["y"], weight(1)[0])
 
 

@@ -8,16 +8,16 @@ from pathlib import Path
 import pytest
 import trio
 
-from peerloom.netflow.seams import Seams
-from peerloom.node.daemon.edge import Edge
-from peerloom.node.invite import accept_invite
-from peerloom.node.local_network import _free_address
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.invite import accept_invite
+from peerloom.node.edge.role import Edge
 from peerloom.node.releases import protocol
-from peerloom.node.releases.protocol import AllNews, News
+from peerloom.node.releases.protocol import ReleaseUpdate, ReleaseUpdates
 from peerloom.node.studio import create_network
+from peerloom.node.studio.local_network import _free_address
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import Registry
-from tests.releasing import PROJECT, linear
+from tests.support.releasing import PROJECT, linear
 
 CLIENT = Path(__file__).resolve().parents[3] / "examples" / "js-client"
 
@@ -54,7 +54,9 @@ async def test_it_verifies_a_release_across_a_change_of_key_and_refuses_a_forger
     (news,) = (await edge.peer.call(edge.peer.key, protocol.PULL, protocol.Held())).news
 
     async def forge(caller, held):
-        return AllNews((News(news.charter, news.release.replace(linear(0).hash.encode(), linear(1).hash.encode())),))
+        return ReleaseUpdates(
+            (ReleaseUpdate(news.charter, news.release.replace(linear(0).hash.encode(), linear(1).hash.encode())),)
+        )
 
     edge.peer.serve(protocol.PULL, forge)
     done = await fetch()

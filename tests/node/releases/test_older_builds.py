@@ -5,13 +5,13 @@ import numpy as np
 import trio
 
 from peerloom.netflow.signing import unverified_payload
-from peerloom.node.models import Shelf
+from peerloom.node.models import ModelLoader
 from peerloom.node.models.checks import with_probes
 from peerloom.trainer.export.lifting import rename
 from peerloom.trainer.export.onnx_files import from_model
 from peerloom.trainer.registry import Terms
-from tests.networks import until
-from tests.releasing import linear, linear_onnx, open_world, weight
+from tests.support.networks import until
+from tests.support.releasing import linear, linear_onnx, open_world, weight
 
 X = np.eye(16, dtype=np.float32)[0]
 
@@ -39,17 +39,17 @@ async def test_a_renamed_output_reaches_new_builds_alone_and_publish_says_so(tmp
         old = await world.submit(linear(0))
         device = await world.device()
         await device.comes_to_run(old.version)
-        shelf = Shelf(device.home / "models")
-        model = shelf.model("bot")
+        loader = ModelLoader(device.home / "models")
+        model = loader.model("bot")
         for seed in (1, 2):
             new = await world.submit(renamed(seed, "logits"))
             await device.comes_to_run(new.version)
-            shelf.refresh()
+            loader.refresh()
             assert np.array_equal(model(x=X)["y"], weight(0)[0])
             assert as_0_2_0_reads(world) == [old.version]
             (sentence,) = new.state["left_behind"]
             assert f"{old.version[:12]} will not follow, since there is no output 'y'. They keep" in sentence
-        assert Shelf(device.home / "models", "new build").model("bot").version == new.version
+        assert ModelLoader(device.home / "models", "new build").model("bot").version == new.version
 
         mended = await world.submit(linear(3))
         assert as_0_2_0_reads(world) == [mended.version]
@@ -76,7 +76,7 @@ async def test_adoption_counts_what_each_game_runs(tmp_path, autojump_clock):
         first = (await world.submit(linear(0))).version
         second = (await world.submit(linear(1))).version
         devices = {name: await world.device(name) for name in ("follows", "holds", "on-fallback", "never-opened")}
-        shelves = {name: Shelf(device.home / "models") for name, device in devices.items()}
+        shelves = {name: ModelLoader(device.home / "models") for name, device in devices.items()}
         for device in devices.values():
             await device.comes_to_run(second)
         shelves["follows"].model("bot")

@@ -8,20 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peerloom.netflow.cid import cid_of
-from peerloom.netflow.errors import MalformedError, UntrustedError
-from peerloom.netflow.seams import Seams
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError, UntrustedError
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.wire import encode
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.netflow.wire import encode
 from peerloom.node.models import Port, Signature
-from peerloom.node.releases.cohorts import in_cohort, unit_of
-from peerloom.node.releases.format import SMALL_BYTES_MAX, Heartbeat, Plan, Release, Step, Trial, opened, sign
-from peerloom.node.releases.ledger import Ledger
-from peerloom.node.releases.paths import cheapest_path, cost
-from peerloom.node.releases.protocol import News
+from peerloom.node.releases.format import SMALL_BYTES_MAX, Heartbeat, Release, ReleasePlan, Step, Trial, opened, sign
+from peerloom.node.releases.protocol import ReleaseUpdate
+from peerloom.node.releases.trusted import TrustedReleases
+from peerloom.node.sidecar.releases.cohorts import in_cohort, unit_of
+from peerloom.node.sidecar.releases.paths import cheapest_path, cost
 from peerloom.trainer.registry.chains import CHAIN_MAX, listed_steps
-from peerloom.trainer.registry.history import parse_entry
-from tests.networks import Keys, make_trust
+from peerloom.trainer.registry.model_log import parse_entry
+from tests.support.networks import Keys, make_trust
 
 KEYS = Keys.generate(random.Random(0))
 TRUST = make_trust(KEYS)
@@ -37,7 +37,7 @@ def step(base, target, size=100):
 
 
 def release(number, model="bot", **changes):
-    fields = {"plan": Plan(name(1)), "signatures": {name(1): PORTS}, "steps": (step(None, 1),)}
+    fields = {"plan": ReleasePlan(name(1)), "signatures": {name(1): PORTS}, "steps": (step(None, 1),)}
     return Release(epoch=1, number=number, issued_at=0.0, model=model, **fields | changes)
 
 
@@ -84,17 +84,19 @@ def test_a_ledger_holds_the_highest_that_it_was_offered(trust, tmp_path_factory,
     path = tmp_path_factory.getbasetemp() / "ledger"
     path.unlink(missing_ok=True)
     for model, number in offers:
-        ledger = Ledger(path, trust, Seams())
-        ledger.admit(News((1, 1), signed(release(number, model))), 0.0)
+        ledger = TrustedReleases(path, trust, Seams())
+        ledger.admit(ReleaseUpdate((1, 1), signed(release(number, model))), 0.0)
         path.write_bytes(ledger.encoded(0.0))
-    assert Ledger(path, trust, Seams()).held().releases == {model: (1, number) for model, number in sorted(offers)}
+    assert TrustedReleases(path, trust, Seams()).held().releases == {
+        model: (1, number) for model, number in sorted(offers)
+    }
 
 
 @given(damage=st.binary(max_size=60))
 def test_a_damaged_ledger_starts_empty(trust, tmp_path_factory, damage):
     path = tmp_path_factory.getbasetemp() / "damaged"
     path.write_bytes(damage)
-    assert Ledger(path, trust, Seams()).status(0.0)["stale"]
+    assert TrustedReleases(path, trust, Seams()).status(0.0)["stale"]
 
 
 @given(

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from peerloom.netflow.errors import UsageError
-from peerloom.node.sealing.codes import SECRET_BYTES, code_of, secret_of
-from peerloom.node.sealing.erasure_key import erasure_code, protect, recover
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.spool.erasure_codes import SECRET_BYTES, code_of, secret_of
+from peerloom.node.spool.erasure_key import erasure_code, protect, recover
 
 
 @pytest.mark.parametrize("size", [SECRET_BYTES, 32])

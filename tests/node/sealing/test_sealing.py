@@ -7,12 +7,12 @@ from peerloom.datavault.batch import Batch, Segment
 from peerloom.datavault.schema import ROW_BYTES_MAX, Field, RowCodec, Stream
 from peerloom.datavault.shard import SEGMENTS_MAX, SHARD_BYTES_MAX, open_shard, read_header
 from peerloom.datavault.tokens import erasure_tag
-from peerloom.netflow.disk import Disk
-from peerloom.node.sealing.players import player_id
-from peerloom.node.sealing.repeats import RepeatFilter
-from peerloom.node.sealing.sealer import PSEUDONYM_KEY_LIFE_S, Sealer
-from tests.networks import Keys, make_trust
-from tests.samples import content, episode_id, random_batch
+from peerloom.netflow.base.disk import Disk
+from peerloom.node.sidecar.sealing.sealer import PSEUDONYM_KEY_LIFE_S, Sealer
+from peerloom.node.spool.players import player_id
+from peerloom.node.spool.repeats import RepeatFilter
+from tests.support.networks import Keys, make_trust
+from tests.support.samples import content, episode_id, random_batch
 
 KEYS = Keys.generate(random.Random(0))
 TRUST = make_trust(KEYS)

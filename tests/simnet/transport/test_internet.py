@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import trio
 
-from peerloom.netflow.errors import PeerloomError
+from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.links.address import parse_address
 from peerloom.simnet.transport import Internet, run_simulation
 from tests.netflow.services import ECHO, NEWS, Note, listen, serve_echo
-from tests.networks import open_network
+from tests.support.networks import open_network
 
 
 async def connect(client, server):

@@ -3,11 +3,11 @@ import pytest
 import torch
 from onnx import TensorProto
 
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import BadModelError, Session, apply_update, check_version
 from peerloom.node.models.checks import with_probes
 from peerloom.trainer.diffs import Fidelity, make_diff
-from peerloom.trainer.diffs.fidelity import Judge
+from peerloom.trainer.diffs.fidelity import FidelityCheck
 from tests.node.models.examples import FLOAT, mlp, mlp_model, node, nudged, onnx_model, version_of, with_weights
 
 MIXING = np.random.default_rng(0).standard_normal((6, 48)) / 2.5
@@ -87,8 +87,8 @@ def test_error_does_not_build_up_along_a_chain():
 
 
 def test_a_hint_starts_the_search_where_the_last_one_ended(monkeypatch):
-    first, tries, verdict = make_diff(BASE, TARGET, SAMPLES, hint=30), [], Judge.verdict
-    monkeypatch.setattr(Judge, "verdict", lambda *arguments: tries.append(1) or verdict(*arguments))
+    first, tries, verdict = make_diff(BASE, TARGET, SAMPLES, hint=30), [], FidelityCheck.verdict
+    monkeypatch.setattr(FidelityCheck, "verdict", lambda *arguments: tries.append(1) or verdict(*arguments))
     assert divergence(TARGET, rebuilt(BASE, make_diff(BASE, TARGET, SAMPLES, hint=first.hint))) < 0.002
     assert len(tries) == 1
 

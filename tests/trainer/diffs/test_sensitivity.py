@@ -5,7 +5,7 @@ from onnx import TensorProto
 from peerloom.node.models import Session
 from peerloom.node.models.updates.deltas import expand, matrix_shape, step_sizes
 from peerloom.trainer.diffs.codecs import TensorCoder
-from peerloom.trainer.diffs.fidelity import Fidelity, Judge
+from peerloom.trainer.diffs.fidelity import Fidelity, FidelityCheck
 from peerloom.trainer.diffs.gradients import TorchGraph
 from peerloom.trainer.diffs.metrics import Metric
 from peerloom.trainer.diffs.operators import OPERATORS
@@ -97,7 +97,7 @@ def convolution():
 @pytest.mark.parametrize("version", [mlp((600, 40, 30, 4)), convolution()], ids=["classes", "values"])
 def test_the_estimated_cost_of_an_error_is_near_its_measured_load(version):
     shape = version.signature.inputs[0].shape
-    judge = Judge(version, {"x": RNG.standard_normal((1500, *shape), np.float32)}, Fidelity())
+    judge = FidelityCheck(version, {"x": RNG.standard_normal((1500, *shape), np.float32)}, Fidelity())
     errors = {n: 0.005 * RNG.standard_normal(matrix_shape(t.shape), np.float32) for n, t in version.tensors.items()}
     for name, sensitivity in measure(version, errors, judge).items():
         tensor = version.tensors[name]

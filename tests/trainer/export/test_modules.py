@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from peerloom.netflow.errors import UsageError
-from peerloom.node.models import BadModelError, Session, Shelf, apply_update, check_version, encode_snapshot
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.models import BadModelError, ModelLoader, Session, apply_update, check_version, encode_snapshot
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.export import Exporter, from_onnx, to_onnx, to_version
 from tests.node.models.examples import assign
@@ -110,7 +110,7 @@ def test_a_gru_carries_its_state_as_torch_does_before_and_after_a_diff(tmp_path)
     expected = module.head(module.gru(torch.tensor(VECTORS["x"])[None])[0][0]).detach().numpy()
     for version, share in ((second, 1e-4), (apply_update(first, diff.payload), 0.01)):
         assign(tmp_path, version)
-        model = Shelf(tmp_path).model("bot")
+        model = ModelLoader(tmp_path).model("bot")
         found = np.array([model(x=x)["y"] for x in VECTORS["x"]])
         assert np.sqrt(np.mean(np.square((found - expected) / expected.std(0)))) < share
 

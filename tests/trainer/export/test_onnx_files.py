@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from peerloom.netflow.errors import PeerloomError, UsageError
-from peerloom.node.models import BadModelError, Session, Shelf, check_version
+from peerloom.netflow.base.errors import PeerloomError, UsageError
+from peerloom.node.models import BadModelError, ModelLoader, Session, check_version
 from peerloom.trainer.export import from_onnx
 from tests.node.models.examples import FLOAT, assign, mlp, mlp_model, node, onnx_model
 
@@ -72,7 +72,7 @@ def test_an_axis_of_any_length_stays_free(read, tmp_path):
     version = read(onnx_model([node("Neg", ["x"], ["y"])], {"x": (FLOAT, ("length",))}, {"y": FLOAT}, {}))
     check_version(version)
     assign(tmp_path, version)
-    assert Shelf(tmp_path).model("bot")(x=[1, 2, 3])["y"].tolist() == [-1, -2, -3]
+    assert ModelLoader(tmp_path).model("bot")(x=[1, 2, 3])["y"].tolist() == [-1, -2, -3]
 
 
 @pytest.mark.parametrize(

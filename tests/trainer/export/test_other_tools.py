@@ -13,11 +13,11 @@ from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from torch import nn
 
-from peerloom.node.models import Session, Shelf, check_version, to_onnx
+from peerloom.node.models import ModelLoader, Session, check_version, to_onnx
 from peerloom.trainer.export import from_onnx
 from peerloom.trainer.registry import Terms
 from tests.node.models.examples import FLOAT, assign, node, onnx_model, version_of
-from tests.releasing import open_world
+from tests.support.releasing import open_world
 
 BOX = spaces.Box(-1, 1, (5,))
 
@@ -38,7 +38,7 @@ def published(tmp_path, autojump_clock):
             decision = await world.submit(version, terms=Terms(), samples=samples)
             device = await world.device()
             await device.comes_to_run(decision.version)
-        return Shelf(device.home / "models").model("bot")
+        return ModelLoader(device.home / "models").model("bot")
 
     return publish
 
@@ -178,4 +178,4 @@ def test_each_sample_gets_its_own_answer_whatever_the_outputs_layout(nodes, expe
 
 def test_an_input_may_have_no_batch_axis(tmp_path):
     assign(tmp_path, version_of(onnx_model([node("Neg", ["x"], ["y"])], {"x": (FLOAT, ())}, {"y": FLOAT}, {}, batch=3)))
-    assert Shelf(tmp_path).model("bot")(x=[1, 2, 3])["y"].tolist() == [-1, -2, -3]
+    assert ModelLoader(tmp_path).model("bot")(x=[1, 2, 3])["y"].tolist() == [-1, -2, -3]

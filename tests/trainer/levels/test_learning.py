@@ -7,14 +7,14 @@ import torch
 
 from benchmarks.support.lessons import Classroom
 from benchmarks.support.levels import open_learner
-from peerloom.netflow.errors import UsageError
-from peerloom.node.levels.generator import Generator, Sampler
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session
 from peerloom.node.models.checks import with_probes
+from peerloom.node.models.generators.generator import Generator, Sampler
 from peerloom.trainer.diffs import make_diff
-from peerloom.trainer.levels import diffusion
-from peerloom.trainer.levels.exam import judge_for
-from peerloom.trainer.levels.network import TRIALS, Heads
+from peerloom.trainer.tasks.levels import diffusion
+from peerloom.trainer.tasks.levels.evaluator import judge_for
+from peerloom.trainer.tasks.levels.network import TRIALS, Heads
 from tests.node.models.examples import scaled_sum
 from tests.trainer.levels.conftest import PROJECT, columns, is_rich, rated, sketches
 
@@ -109,7 +109,7 @@ def test_the_loss_is_least_when_pieces_stop_as_often_as_in_the_examples():
     has_one = (masked == 1).sum(axis=(1, 2)) == 1
     count, upcoming = has_one.sum(), torch.zeros(2, requires_grad=True)
     heads = Heads(torch.zeros(count, 6, 2), upcoming.expand(count, 2), torch.zeros(count, 6, 2, TRIALS))
-    lesson = diffusion.Lesson(masked[has_one], grids[has_one], np.ones(count), np.full((count, TRIALS), np.nan))
+    lesson = diffusion.DiffusionBatch(masked[has_one], grids[has_one], np.ones(count), np.full((count, TRIALS), np.nan))
     diffusion.loss(heads, lesson, [1]).backward()
     assert upcoming.grad.abs().max() < 0.1  # Half stop at one piece, as the logits say. Edits account for a little.
 

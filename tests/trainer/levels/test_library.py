@@ -5,9 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from peerloom.datavault.batch import Context, Cut
-from peerloom.node.model_spec import models_of
-from peerloom.trainer.levels.judging import Referee, agrees, referee_for
-from peerloom.trainer.levels.library import Library
+from peerloom.node.releases.model_spec import models_of
+from peerloom.trainer.tasks.levels.dataset import LevelDataset
+from peerloom.trainer.tasks.levels.judging import Referee, agrees, referee_for
 from tests.trainer.levels.conftest import PROJECT, columns, is_rich, rated, sketches
 
 
@@ -19,8 +19,8 @@ def caught_up(library):
 
 
 def open_library(room):
-    spec = models_of(room.studio.trust.trust)["levels"]
-    return caught_up(Library("levels", spec, room.catalog, referee_for(spec, room.catalog, room.folder)))
+    spec = models_of(room.studio.trust_store.current)["levels"]
+    return caught_up(LevelDataset("levels", spec, room.catalog, referee_for(spec, room.catalog, room.folder)))
 
 
 def test_only_playable_examples_are_kept_once_each_and_within_the_limit(room):
@@ -72,7 +72,7 @@ def test_taste_depends_on_context_and_leaves_with_an_erased_player(room):
 
 @pytest.mark.parametrize("verdict", [True, (True, "rich"), (True, [3]), (True, [""]), (True, list("abcdefghi"))])
 def test_a_judge_that_answers_wrongly_is_named_and_passes_nothing(room, verdict):
-    legend = referee_for(models_of(room.studio.trust.trust)["levels"], room.catalog, room.folder).legend
+    legend = referee_for(models_of(room.studio.trust_store.current)["levels"], room.catalog, room.folder).legend
     referee = Referee(lambda rows: verdict, legend)
     assert not referee.judge(referee.rows(sketches(2)))["playable"].any()
     assert "must return (playable, phrases)" in referee.error

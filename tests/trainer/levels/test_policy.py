@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from peerloom.node.levels.generator import prompt_numbers
-from peerloom.node.levels.legend import Legend
-from peerloom.node.levels.sampling import HIDDEN, unmask
-from peerloom.trainer.levels.judging import Referee
-from peerloom.trainer.levels.network import TRIALS, LevelNetwork
-from peerloom.trainer.levels.packaging import GUIDANCE
-from peerloom.trainer.levels.policy import Policy
+from peerloom.node.models.generators.generator import prompt_numbers
+from peerloom.node.models.generators.legend import Legend
+from peerloom.node.models.generators.sampling import HIDDEN, unmask
+from peerloom.trainer.tasks.levels.judging import Referee
+from peerloom.trainer.tasks.levels.network import TRIALS, LevelNetwork
+from peerloom.trainer.tasks.levels.packaging import GUIDANCE
+from peerloom.trainer.tasks.levels.policy import LevelPolicy
 
 TILES = tuple(".#~@")
 
@@ -30,7 +30,7 @@ def policy_for(side, shares, success=(0, 0, 0, 0)):
     network = LevelNetwork(referee.legend, 8).requires_grad_(False)
     network.actions.zero_()
     network.overall[-1].bias[:] = torch.tensor([*np.log([*shares, 1]), *np.repeat(success, TRIALS)])
-    policy = Policy(network, referee.legend, GUIDANCE)
+    policy = LevelPolicy(network, referee.legend, GUIDANCE)
     return policy.study(examples[(examples["description"] != both).any(axis=1)]), referee.legend
 
 

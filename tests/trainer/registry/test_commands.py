@@ -12,15 +12,15 @@ import pytest
 from click.testing import CliRunner
 
 from peerloom.node.cli import cli
-from peerloom.node.local_network import LocalNetwork
 from peerloom.node.models import Session
 from peerloom.node.studio import create_network
+from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.export import from_onnx
 from peerloom.trainer.publishing import publish_candidate
 from peerloom.trainer.registry import Terms
-from tests.processes import wait_for
-from tests.releasing import PROJECT, linear, linear_onnx, weight
+from tests.support.processes import wait_for
+from tests.support.releasing import PROJECT, linear, linear_onnx, weight
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +178,6 @@ async def test_a_training_loop_publishes_its_module(network, model, tmp_path):
 
 
 def test_the_registry_and_its_commands_load_neither_torch_nor_onnx():
-    code = "import sys, peerloom.trainer.commands; from peerloom.trainer import publish; print(*sys.modules)"
+    code = "import sys, peerloom.trainer.cli; from peerloom.trainer import publish; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "onnx"} & set(loaded)

@@ -12,9 +12,9 @@ from peerloom.trainer.candidate import Score
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.registry import Terms
 from peerloom.trainer.registry.erasures import LAST_ERASURE, TRAINING_BEGAN
-from peerloom.trainer.rollout.comparison import Goal
-from tests.networks import until
-from tests.releasing import PROJECT, linear, open_world
+from peerloom.trainer.registry.rollout.comparison import Goal
+from tests.support.networks import until
+from tests.support.releasing import PROJECT, linear, open_world
 
 SAMPLES = {"x": np.random.default_rng(0).normal(size=(500, 16)).astype(np.float32)}
 OLD = {"task": "imitation"}

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import trio
 
+from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError, UsageError
 from peerloom.netflow.blobs import fetch_blob
-from peerloom.netflow.errors import PeerloomError, RefusedError, UnreachableError, UsageError
-from peerloom.node.models import BadModelError, Session, Shelf
+from peerloom.node.models import BadModelError, ModelLoader, Session
 from peerloom.node.studio import recover_studio
 from peerloom.trainer.candidate import Score
-from peerloom.trainer.registry import Terms, history
-from tests.networks import until
-from tests.releasing import PROJECT, linear, open_world
+from peerloom.trainer.registry import Terms
+from peerloom.trainer.registry import model_log as history
+from tests.support.networks import until
+from tests.support.releasing import PROJECT, linear, open_world
 
 
 def judge(version):
@@ -73,12 +74,12 @@ async def test_rollback_and_pin_hold_back_the_trainer(tmp_path, autojump_clock):
         with pytest.raises(UsageError, match="pinned"):
             await world.submit(linear(5), terms=Terms())
 
-        shelf = Shelf(device.home / "models")
-        bot = shelf.model("bot", fallback=lambda x: {"y": 0})
+        loader = ModelLoader(device.home / "models")
+        bot = loader.model("bot", fallback=lambda x: {"y": 0})
         assert bot.version == versions[1]
         await world.order("rollback", "bot", "fallback")
         await until(lambda: device.assignment() is None)
-        shelf.refresh()
+        loader.refresh()
         assert bot(x=np.zeros(16)) == {"y": 0}
 
 
@@ -157,7 +158,7 @@ async def test_a_release_that_no_edge_took_is_sent_later(tmp_path, autojump_cloc
 async def test_a_full_disk_at_the_studio_is_named_and_changes_nothing(tmp_path, autojump_clock):
     async with open_world(tmp_path, 1, daemon=False) as world:
         await world.submit(linear(0))
-        database = world.registry._book.history._db
+        database = world.registry._signer.history._db
         database.execute("PRAGMA max_page_count = 1")  # No more than it has.
         with pytest.raises(PeerloomError, match=r"model log.*full"):
             await world.submit(linear(1), settings={"notes": "long" * 9000})
@@ -191,10 +192,10 @@ async def test_edges_keep_only_the_newest_large_payloads(tmp_path, autojump_cloc
     async with open_world(tmp_path, 1, daemon=False) as world:
         versions = [(await world.submit(linear(seed, 290, changed_rows=290))).version for seed in range(8)]
         await world.order("deliver")
-        edge, book = world.edges[0].peer.key, world.registry._book
+        edge, signer = world.edges[0].peer.key, world.registry._signer
         with pytest.raises(RefusedError, match="does not have"):
             await fetch_blob(
-                world.trainer.peer, book.history.record("bot", versions[1]).origin.artifact.chunks[0], [edge]
+                world.trainer.peer, signer.history.record("bot", versions[1]).origin.artifact.chunks[0], [edge]
             )
         await world.order("rollback", "bot", versions[1])
         await (await world.device()).comes_to_run(versions[1])

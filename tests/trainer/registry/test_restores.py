@@ -6,16 +6,16 @@ import pytest
 import trio
 
 from peerloom.datavault.policy import policy_of
-from peerloom.netflow.errors import UnreachableError, UsageError
-from peerloom.node.daemon.edge import Edge
+from peerloom.netflow.base.errors import UnreachableError, UsageError
+from peerloom.node.edge.role import Edge
 from peerloom.node.studio import Studio, recover_studio
 from peerloom.node.studio.keyring import root_keys_beside
 from peerloom.node.studio.rotation import rotate_keys
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import Terms
 from peerloom.trainer.role import Trainer
-from tests.networks import until
-from tests.releasing import PROJECT, linear, open_world
+from tests.support.networks import until
+from tests.support.releasing import PROJECT, linear, open_world
 
 EVERYONE = Terms(everyone=True)
 
@@ -170,12 +170,12 @@ async def test_a_restored_trainer_adopts_no_stale_project_file(tmp_path, autojum
         await lose_studio(world)
         trainer = await start(world, "backup")
         await until(lambda: trainer.part.status()["project_file"].startswith("not adopted"))
-        assert policy_of(trainer.part.studio.trust.trust).keep_days == 9
+        assert policy_of(trainer.part.studio.trust_store.current).keep_days == 9
 
         await trainer.stop()
         (tmp_path / "newer.toml").write_text(PROJECT + "[vault]\nkeep_days = 10\n")
         await start(world, "studio")  # This home is up to date, so the edit is taken.
-        await until(lambda: policy_of(world.edges[0].peer.trust.trust).keep_days == 10)
+        await until(lambda: policy_of(world.edges[0].peer.trust_store.current).keep_days == 10)
 
 
 async def test_a_restored_home_revokes_only_on_the_newest_charter(tmp_path, autojump_clock):
@@ -193,7 +193,7 @@ async def test_a_restored_home_revokes_only_on_the_newest_charter(tmp_path, auto
         await world.studio.learn_charter(world.trainer.peer)
         world.studio.revoke("edge-3")
         assert await world.studio.learn_charter(world.trainer.peer) == 2
-        names = [member.name for member in world.edges[0].peer.trust.trust.charter.members]
+        names = [member.name for member in world.edges[0].peer.trust_store.current.charter.members]
         assert names == ["studio", "edge-1", "edge-2", "worker-1", "worker-2"]
 
 
@@ -202,10 +202,10 @@ async def test_a_fork_of_the_charter_is_joined_with_both_revocations(tmp_path, a
         with Studio(copy(world, "copy"), world.seams("copy")) as other:
             other.revoke("edge-3")
             world.studio.revoke("edge-4")
-            world.edges[0].peer.trust.offer(other.trust.trust.bundle)
+            world.edges[0].peer.trust_store.offer(other.trust_store.current.bundle)
         await world.studio.learn_charter(world.trainer.peer)
         for edge in world.edges[:2]:
-            assert [each.name for each in edge.peer.trust.trust.edges] == ["edge-1", "edge-2"]
+            assert [each.name for each in edge.peer.trust_store.current.edges] == ["edge-1", "edge-2"]
 
 
 async def test_edges_that_have_all_moved_find_each_other_again(tmp_path, autojump_clock):

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.rollout import even, play_end_to_end, play_rules
-from peerloom.netflow.errors import UsageError
+from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Port, Signature
 from peerloom.node.releases.format import EARLIER_MAX
 from peerloom.node.releases.spec import RolloutSpec
-from peerloom.trainer.rollout.comparison import Goal, Tally, Verdict, t_quantile
-from peerloom.trainer.rollout.state import State, made_stable, rolled_back, staged
-from peerloom.trainer.rollout.times import seconds_of, time_text
-from tests.releasing import PROJECT
+from peerloom.trainer.registry.rollout.comparison import Goal, StageVerdict, Tally, t_quantile
+from peerloom.trainer.registry.rollout.state import ModelReleaseState, made_stable, rolled_back, staged
+from peerloom.trainer.registry.rollout.times import seconds_of, time_text
+from tests.support.releasing import PROJECT
 
 SPEC = RolloutSpec(metric="won")
 
@@ -44,12 +44,12 @@ def test_a_small_network_lets_an_equal_model_through_within_three_time_limits():
 @pytest.mark.parametrize(
     ("goal", "gain", "verdict"),
     [
-        (Goal.MATCH, 0, Verdict.NOT_WORSE),
-        (Goal.MATCH, -0.07, Verdict.WORSE),
-        (Goal.BEAT, 0, Verdict.NOT_BETTER),
-        (Goal.BEAT, 0.07, Verdict.BETTER),
-        (Goal.COME_NEAR, -0.07, Verdict.NOT_WORSE),
-        (Goal.COME_NEAR, -0.2, Verdict.WORSE),
+        (Goal.MATCH, 0, StageVerdict.NOT_WORSE),
+        (Goal.MATCH, -0.07, StageVerdict.WORSE),
+        (Goal.BEAT, 0, StageVerdict.NOT_BETTER),
+        (Goal.BEAT, 0.07, StageVerdict.BETTER),
+        (Goal.COME_NEAR, -0.07, StageVerdict.NOT_WORSE),
+        (Goal.COME_NEAR, -0.2, StageVerdict.WORSE),
     ],
 )
 def test_the_goal_says_how_good_a_candidate_must_be(goal, gain, verdict):
@@ -84,7 +84,7 @@ def test_an_equal_model_survives_any_number_of_looks_in_a_small_uneven_network(d
         levels, activity = [rng.random() for _ in range(40)], [rng.lognormvariate(0, 1) for _ in range(40)]
         for player in rng.choices(range(40), activity, k=400):
             tally.add(bytes([player]), player < 10, draw(rng, levels[player]))
-        condemned += tally.verdict(50, time_up=True, online=40)[0] is Verdict.WORSE
+        condemned += tally.verdict(50, time_up=True, online=40)[0] is StageVerdict.WORSE
     assert condemned <= 5
 
 
@@ -97,7 +97,7 @@ def test_one_player_counts_once_however_much_or_wildly_they_play():
     assert tally.comparison.low < 0 < tally.comparison.high
 
 
-@pytest.mark.parametrize(("direction", "verdict"), [("higher", Verdict.NOT_WORSE), ("lower", Verdict.WORSE)])
+@pytest.mark.parametrize(("direction", "verdict"), [("higher", StageVerdict.NOT_WORSE), ("lower", StageVerdict.WORSE)])
 def test_the_direction_says_which_way_is_worse(direction, verdict):
     rng, tally = random.Random(0), Tally(RolloutSpec(metric="seconds", direction=direction))
     for player in range(200):
@@ -112,7 +112,7 @@ def test_one_busy_player_does_not_widen_a_stage_in_a_large_network():
     for _ in range(30):
         tally.add(b"first", False, 1.0)
     assert tally.verdict(5, time_up=False, online=500)[0] is None
-    assert tally.verdict(5, time_up=False, online=1)[0] is Verdict.NEEDS_PLAYERS
+    assert tally.verdict(5, time_up=False, online=1)[0] is StageVerdict.NEEDS_PLAYERS
     assert tally.verdict(50, time_up=False, online=1)[0] is None
 
 
@@ -123,7 +123,7 @@ def test_t_quantiles_match_the_table(tail, freedom, exact):
 
 @given(st.lists(st.tuples(st.sampled_from(["stage", "everyone", "back", "back to"]), st.integers(0, 11)), max_size=40))
 def test_any_orders_leave_a_coherent_plan(orders):
-    state, rng = State(), random.Random(0)
+    state, rng = ModelReleaseState(), random.Random(0)
 
     def signature_of(version):
         return Signature((Port("x", "float32", (int(version) % 3,)),), (Port("y", "float32", (int(version) % 2,)),))

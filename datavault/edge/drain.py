@@ -1,0 +1,58 @@
+"""Handing an edge's shards over before it leaves. It deletes nothing, so stopping half way is safe."""
+
+import trio
+
+from peerloom.datavault.edge.repair import Repair
+from peerloom.datavault.edge.states import EdgeStates
+from peerloom.datavault.edge.store import EdgeStore, ShardCopies
+from peerloom.datavault.edge.uploads.replication import ReplicationQueue
+from peerloom.datavault.exchange.methods import PAGE_ITEMS_MAX
+from peerloom.netflow.base.errors import UnreachableError
+from peerloom.netflow.peer import Peer
+
+_TRIES = 8
+_RETRY_S = 3.0  # With the tries, outlasts a shunning and another edge's promise to send.
+
+
+class Drain:
+    def __init__(
+        self, peer: Peer, store: EdgeStore, edge_states: EdgeStates, replication: ReplicationQueue, repair: Repair
+    ) -> None:
+        self._peer = peer
+        self._store = store
+        self._edge_states = edge_states
+        self._replication = replication
+        self._repair = repair
+        self._offload = peer.seams.offload
+
+    async def run(self) -> int:
+        self._store.leaving = True
+        try:
+            await self._replication.deliver(self._peer.key, [])  # What was being stored is in the index after this.
+            last_id = total = short = 0
+            where = f"blob > ? ORDER BY blob LIMIT {PAGE_ITEMS_MAX}"
+            while shards := await self._offload(self._store.copies, where, last_id):
+                last_id, total = shards[-1].id, total + len(shards)
+                short += await self._hand_out(shards, 2 if short else _TRIES)
+            if short:
+                raise UnreachableError(
+                    f"{short} of {total} shards could not be given enough copies, since too few other edges are up "
+                    "and have room; this edge stays in service"
+                )
+        except BaseException:
+            self._store.leaving = False
+            raise
+        return total
+
+    async def _hand_out(self, shards: list[ShardCopies], tries: int) -> int:
+        """Returns how many stay short of copies elsewhere. An edge that is down does not lower the number wanted."""
+        for attempt in range(tries):
+            await trio.sleep(_RETRY_S if attempt > 1 else 0)
+            await self._repair.place(shards)
+            view = self._edge_states.view()
+            wanted = max(1, min(2, len(self._peer.edges())), min(view.copies, len(view.standing)))
+            proven = await self._repair.proven(shards, view)
+            lacking = [shard.id for shard in shards if proven[shard.cid] < wanted]
+            if not (shards := await self._offload(self._store.copies_by_id, lacking)):
+                break
+        return len(shards)

@@ -1,0 +1,137 @@
+"""Taking uploads and questions about tags from anyone, and copies from other edges.
+
+A caller's address is used for its ration and goes no further than `put`.
+"""
+
+import functools
+from collections.abc import Iterable
+
+import trio
+
+from peerloom.datavault.edge.states import EdgeStates
+from peerloom.datavault.edge.uploads.quorum_write import QuorumWrite
+from peerloom.datavault.edge.uploads.rate_limit import UploadRateLimiter
+from peerloom.datavault.edge.uploads.replication import Delivery, ReplicationQueue
+from peerloom.datavault.edge.uploads.tags import TagLookup
+from peerloom.datavault.exchange.admission import admit
+from peerloom.datavault.exchange.methods import COPY, PUT, Copy, Put, Receipts
+from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagStates
+from peerloom.datavault.policy import quorum_of
+from peerloom.datavault.store.blob import Blob, BlobKind
+from peerloom.datavault.tokens import erasure_tag
+from peerloom.netflow.base.errors import MalformedError, RefusedError, UntrustedError
+from peerloom.netflow.methods import Caller
+from peerloom.netflow.peer import Peer
+
+_LINGER_S = 0.5  # For the last copies, once there is a quorum. They go on travelling after the answer.
+_OVERDUE_S = 3.0  # Then further edges are asked. A guess: several round trips and a sync.
+_OVERDUE_BYTES_PER_S = 10**6
+_GIVE_UP_S = 45.0
+
+
+class UploadHandlers:
+    def __init__(self, peer: Peer, replication: ReplicationQueue, edge_states: EdgeStates) -> None:
+        self._peer = peer
+        self._replication = replication
+        self._edge_states = edge_states
+        self._rations = UploadRateLimiter()
+        self._tags = TagLookup(peer, replication.store)
+        peer.serve(TAGS, self._look_up)
+        peer.serve(PUT, self._put)
+        peer.serve(COPY, self._copy)
+
+    async def _put(self, caller: Caller, put: Put) -> Receipts:
+        try:
+            if put.kind not in (BlobKind.SHARD, BlobKind.TOKEN) and not caller.may("studio"):
+                raise RefusedError("forbidden", f"only the studio may store a {put.kind.name.lower()}")
+            if caller.member is None:
+                await self._charge(caller, put)
+        except RefusedError as error:
+            self._peer.counters[f"upload_{error.reason}"] += 1
+            raise
+        return await self._spread(self._admit(caller, [(put.kind, data) for data in put.blobs]))
+
+    async def _charge(self, caller: Caller, put: Put) -> None:
+        if put.kind != BlobKind.TOKEN:
+            self._rations.charge(
+                caller, put, self._peer.trust_store.current, self._peer.seams.now(), trio.current_time()
+            )
+            return
+        self._rations.charge_tags(caller, "token", len(put.blobs), trio.current_time())
+        # A token that matches a shard was paid for with that shard's upload.
+        if unmatched := await self._tags.count_unknown([erasure_tag(token) for token in put.blobs]):
+            self._rations.charge_claims(caller, unmatched, trio.current_time())
+
+    async def _look_up(self, caller: Caller, query: TagQuery) -> TagStates:
+        if caller.member is None:
+            self._rations.charge_tags(caller, "query", len(query.tags), trio.current_time())
+        return await self._tags.answer(query)
+
+    async def _copy(self, caller: Caller, copy: Copy) -> Receipts:
+        if caller.member is None or caller.member.role != "edge":
+            raise RefusedError("forbidden", "only an edge may pass on copies")
+        delivery = await self._replication.deliver(self._peer.key, self._admit(caller, copy.blobs, lenient=True))
+        return Receipts((delivery.receipt,) if delivery.receipt else (), delivery.problem)
+
+    def _admit(self, caller: Caller, items: Iterable[tuple[BlobKind, bytes]], lenient: bool = False) -> list[Blob]:
+        """When `lenient`, a blob signed with a key that is not current here is left out, and the rest go on."""
+        blobs = []
+        for kind, data in items:
+            try:
+                blobs.append(admit(kind, data, self._peer.trust_store.current))
+            except UntrustedError as error:
+                self._peer.counters["untrusted_vault_blob"] += 1
+                if not lenient:
+                    raise RefusedError("untrusted", str(error)) from error
+            except MalformedError as error:
+                self._peer.counters["malformed_upload"] += 1
+                self._peer.penalize(caller, "bad_upload")
+                raise RefusedError("malformed", str(error)) from error
+        return blobs
+
+    async def _spread(self, blobs: list[Blob]) -> Receipts:
+        trust = self._peer.trust_store.current
+        spread = QuorumWrite(blobs, [edge.key for edge in trust.edges], self._edge_states.view(), quorum_of(trust))
+        upload = _Upload(spread, self._replication)
+        await upload.run(_OVERDUE_S + sum(len(blob.data) for blob in blobs) / _OVERDUE_BYTES_PER_S)
+        if spread.has_quorum:
+            self._peer.counters[f"{blobs[0].kind.name.lower()}s_acknowledged"] += len(blobs)
+            return Receipts(tuple(upload.receipts))
+        self._peer.counters["upload_without_quorum"] += 1
+        return Receipts(tuple(upload.receipts), upload.problem)
+
+
+class _Upload:
+    """Drives a QuorumWrite from the couriers' callbacks, so that the caller's task wakes once."""
+
+    def __init__(self, spread: QuorumWrite, replication: ReplicationQueue) -> None:
+        self.receipts: dict[bytes, None] = {}
+        self.problem = ""
+        self._spread = spread
+        self._replication = replication
+        self._answered = trio.Event()
+        self._patience = trio.CancelScope()
+
+    async def run(self, patience_s: float) -> None:
+        give_up = trio.current_time() + _GIVE_UP_S
+        overdue = False
+        while not self._answered.is_set() and not self._spread.has_quorum and trio.current_time() < give_up:
+            with trio.move_on_at(min(give_up, trio.current_time() + patience_s)) as self._patience:
+                self._advance(overdue)
+                await self._answered.wait()
+            overdue = True
+
+    def _advance(self, overdue: bool = False) -> None:
+        for edge, sent in self._spread.next_sends(overdue).items():
+            self._replication.send(edge, sent, functools.partial(self._delivered, sent))
+        if not self._spread.is_waiting:
+            self._answered.set()
+        elif self._spread.has_quorum:
+            self._patience.deadline = min(self._patience.deadline, trio.current_time() + _LINGER_S)
+
+    def _delivered(self, sent: list[Blob], delivery: Delivery) -> None:
+        self._spread.answered(delivery.edge, sent, delivery.cids)
+        self.problem = delivery.problem or self.problem
+        if delivery.receipt:
+            self.receipts[delivery.receipt] = None
+        self._advance()

@@ -1,0 +1,124 @@
+"""The mirror's dealings with the edges, over one peer."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from peerloom.datavault.background import gather, gather_all
+from peerloom.datavault.client import deliver
+from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.journal_reader import JournalReader
+from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, BlobOffer, OfferReply
+from peerloom.datavault.mirror.mirror import Mirror, MirrorFullError
+from peerloom.datavault.policy import quorum_of
+from peerloom.datavault.store.blob import BlobKind
+from peerloom.datavault.store.index import StorageError
+from peerloom.netflow.base.errors import PeerloomError, UnreachableError
+
+if TYPE_CHECKING:
+    from peerloom.netflow.peer import Peer
+
+FACTS = (BlobKind.TOKEN, BlobKind.RECORD, BlobKind.ORDER)  # In the order of sending: a manifest goes before its order.
+_UPLOADS_AT_ONCE = 4
+
+logger = logging.getLogger(__name__)
+
+
+class MirrorSync:
+    def __init__(self, peer: "Peer", mirror: Mirror, *, replaced_keys: bool = False) -> None:
+        self.journal_reader = JournalReader(peer, mirror, (*FACTS, BlobKind.SHARD), replaced_keys=replaced_keys)
+        self._peer = peer
+        self._mirror = mirror
+        self._offload = peer.seams.offload
+
+    async def push(self, kinds: Sequence[BlobKind]) -> None:
+        """Give the edges what was made here. It stays in the outbox until a quorum has it."""
+        if not self._peer.edges():
+            return
+        await self._offload(self._mirror.sign_again)
+        query = """SELECT cid, coalesce(size, 0) FROM outbox LEFT JOIN blobs USING (cid)
+            WHERE outbox.kind = ? ORDER BY outbox.id LIMIT 1024"""
+        for kind in kinds:
+            while rows := await self._offload(self._mirror.rows, query, kind):
+                jobs = [(kind, [cid for cid, _ in run]) for run in batches(rows, lambda row: row[1])]
+                for wave in batches(jobs, count=_UPLOADS_AT_ONCE):
+                    await gather_all(lambda job: self._send(*job), wave)
+
+    async def pull(self) -> None:
+        """Fetch all that was acknowledged, or raise. Any quorum must include an edge whose journal was read.
+
+        Shards that the disk has no room for are left for later.
+        """
+        trust, edges = self._peer.trust_store.current, self._peer.edges()
+        failures: dict[bytes, PeerloomError] = {}
+        pages = await gather(lambda edge: self.journal_reader.ask(edge, flush=True), edges)
+        for edge, page in zip(edges, pages, strict=True):
+            try:
+                if isinstance(page, PeerloomError):
+                    raise page
+                await self.journal_reader.read(edge, page, flush=True)
+            except StorageError:
+                raise
+            except PeerloomError as error:
+                failures[edge] = error
+        if len(failures) >= quorum_of(trust) or not await self._find_strays():
+            names = [member.name for member in trust.edges if member.key in failures]
+            raise UnreachableError(
+                f"cannot be sure of holding every acknowledged shard: no usable answer from "
+                f"{', '.join(names) or 'an edge'} ({next(iter(failures.values()), 'it went away')}). "
+                "Start the edges that are down, or revoke those that are gone for good"
+            )
+        await self._offload(self._mirror.confirm_orders)
+
+    async def audit(self) -> int:
+        """Queue again whatever is here and on no edge, and return the count. Edges multiply a copy by themselves."""
+        mirror, last_id, count = self._mirror, 0, 0
+        where = f"blobs.id > ? AND +kind != {BlobKind.NOTE} ORDER BY blobs.id LIMIT {PAGE_ITEMS_MAX}"
+        edges = self._peer.edges()
+        while edges and (stored := await self._offload(mirror.select, where, last_id)):
+            last_id = stored[-1].id
+            cids = tuple(blob.cid for blob in stored)
+            held, edges = await self._holders(edges, cids)
+            if not edges:
+                raise UnreachableError("no edge answers")
+            retired = await self._offload(mirror.ordered_out, cids)
+            absent = [cid for cid in cids if not held[cid] and cid not in retired]
+            await self._offload(mirror.queue, absent)
+            count += len(absent)
+        await self._offload(mirror.set_setting, "audit", False)
+        return count
+
+    async def _holders(self, edges: list[bytes], cids: tuple[bytes, ...]) -> tuple[Counter[bytes], list[bytes]]:
+        """How many edges hold each blob, and the edges that answered."""
+        held: Counter[bytes] = Counter()
+        answered = []
+        answers = await gather(lambda edge: self._peer.call(edge, OFFER, BlobOffer(cids, sending=False)), edges)
+        for edge, answer in zip(edges, answers, strict=True):
+            if not isinstance(answer, PeerloomError):
+                answered.append(edge)
+                held.update(cid for cid, reply in zip(cids, answer.replies, strict=False) if reply == OfferReply.HELD)
+        return held, answered
+
+    async def _send(self, kind: BlobKind, cids: list[bytes]) -> None:
+        blobs = await self._offload(self._mirror.get_many, cids)
+        await deliver(self._peer, kind, [blob.data for blob in blobs])
+        await self._offload(self._mirror.delivered, cids)
+
+    async def _find_strays(self) -> bool:
+        """Fetch shards that left an edge before they were seen here. False if one may be out of reach."""
+        mirror, strays = self._mirror, "FROM missing WHERE tag IS NULL"
+        if await self._offload(mirror.is_full):
+            return True
+        sought = [cid for (cid,) in await self._offload(mirror.rows, f"SELECT cid {strays}")]
+        try:
+            everyone_answered = await self.journal_reader.mend()
+        except MirrorFullError:
+            return True
+        if not await self._offload(mirror.rows_among, f"SELECT 1 {strays} AND cid IN (%s)", sought):
+            return True
+        if everyone_answered:
+            lost = len(await self._offload(mirror.rows_among, f"DELETE {strays} AND cid IN (%s) RETURNING 1", sought))
+            self._peer.counters["shards_on_no_edge"] += lost
+            logger.warning("%d shards that an edge once held are on no edge now", lost)
+        return everyone_answered

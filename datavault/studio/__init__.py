@@ -1,6 +1,0 @@
-"""The studio's part of the vault: a mirror of every sealed shard, its signed history, and the archive."""
-
-from peerloom.datavault.studio.mirror import Event
-from peerloom.datavault.studio.vault import StudioVault
-
-__all__ = ["Event", "StudioVault"]

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, the wire codec, CIDs, the disk, seams, rate limits and task helpers."""

@@ -1,0 +1,31 @@
+"""What a node takes from the world. simnet subclasses Seams to run the same code in virtual time.
+
+Code that runs in a daemon takes wall time, randomness, threads, disk and transport from here and nowhere else.
+Intervals use trio's clock.
+"""
+
+import random
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import trio
+
+from peerloom.netflow.base.disk import Disk
+
+T = TypeVar("T")
+
+
+class Seams:
+    def __init__(self) -> None:
+        self.rng: random.Random = random.SystemRandom()  # Fit for keys.
+        self.disk = Disk()
+        self.transport: Any = None  # None is TCP.
+
+    def now(self) -> float:
+        """Seconds since 1970 by this machine's clock, which may be wrong."""
+        return time.time()
+
+    async def offload(self, work: Callable[..., T], *arguments: object) -> T:
+        """Run blocking work off the event loop."""
+        return await trio.to_thread.run_sync(work, *arguments)

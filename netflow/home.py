@@ -1,0 +1,91 @@
+"""A node's home: the folder that holds all it keeps. One daemon runs in a home at a time."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.errors import UsageError
+
+STATUS_FORMAT = 1
+_LOCK_WAIT_S = 2.0  # `running` holds the lock for an instant, and a killed daemon takes a moment to let go.
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what `Disk.write` left when its process was killed. Call it before this process writes the folder."""
+    with contextlib.suppress(OSError):
+        for path in sorted(folder.glob(".*.part")):
+            path.unlink(missing_ok=True)
+
+
+class Home:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.network_file = self.path / "network.json"
+        self.settings_file = self.path / "node.toml"
+        self.dashboard_file = self.path / "dashboard.json"
+        self.keys = self.path / "keys"
+        self.identity_file = self.keys / "identity.key"  # An edge's.
+        self.worker_folder = self.path / "worker"  # Marks a worker's home, and holds the studio's own modules.
+        self._status_file = self.path / "status.json"
+        self._lock_file = self.path / "daemon.lock"
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    @property
+    def role(self) -> str:
+        """What the home was made for: "edge", "worker", "trainer" or "micro". Its keys tell."""
+        if not self.network_file.is_file():
+            inner = self.path / "studio"
+            hint = f"; did you mean {inner}?" if Home(inner).network_file.is_file() else ""
+            raise UsageError(f"{self.path} is not a Peerloom home: it has no network.json{hint}")
+        if self.identity_file.exists():
+            return "worker" if self.worker_folder.is_dir() else "edge"
+        if self.keys.is_dir():
+            return "trainer"
+        if (self.path / "studio" / "keys").is_dir():
+            raise UsageError(f"{self.path} holds a whole network; name one home in it, such as {self.path / 'studio'}")
+        return "micro"
+
+    @contextlib.contextmanager
+    def lock(self, wait_s: float = _LOCK_WAIT_S) -> Iterator[None]:
+        """Be the home's only daemon. The system releases the lock when the process dies."""
+        import filelock  # Too slow an import for the game's process.
+
+        lock = filelock.FileLock(self._lock_file, thread_local=False)
+        try:
+            lock.acquire(timeout=wait_s)
+        except filelock.Timeout:
+            pid = self.read_status().get("pid", "unknown")
+            raise UsageError(f"{self.path} is in use by another Peerloom daemon (process {pid})") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def running(self) -> bool:
+        if not self._lock_file.exists():  # Taking the lock would make the file, and its folder.
+            return False
+        try:
+            with self.lock(wait_s=0):
+                return False
+        except UsageError:
+            return True
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        """Leave a report for `peerloom status`. A full disk loses the report and nothing else."""
+        document = {"format": STATUS_FORMAT, "pid": os.getpid(), "written": round(time.time(), 3), **status}
+        with contextlib.suppress(OSError):
+            Disk().write(self._status_file, json.dumps(document).encode(), durable=False)
+
+    def read_status(self) -> dict[str, Any]:
+        """The daemon's last report, or nothing if there is none to read."""
+        try:
+            return dict(json.loads(self._status_file.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}

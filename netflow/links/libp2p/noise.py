@@ -1,0 +1,168 @@
+"""Noise XX: libp2p's handshake, then a channel of our own that is the same on the wire.
+
+Sending only queues, and one task encrypts and writes. So a sender that is cancelled cannot leave half a message on
+the socket, and frames that are sent together share a message and a system call.
+
+libp2p's `/noise` is fixed to ChaCha20-Poly1305. Two of our own peers prefer the same handshake with Noise's other
+standard cipher, AES-GCM, which most processors run in hardware.
+"""
+
+import copy
+import random
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import trio
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM, ChaCha20Poly1305
+from libp2p.crypto.x25519 import X25519PrivateKey
+from libp2p.security.noise.exceptions import PeerIDMismatchesPubkey
+from libp2p.security.noise.io import MAX_PLAINTEXT_LENGTH
+from libp2p.security.noise.patterns import PatternXX
+from noise.backends.default.keypairs import KeyPair25519
+
+from peerloom.netflow.base.errors import MalformedError, PeerloomError, UntrustedError
+from peerloom.netflow.links.buffered_socket import Buffered, BufferedSocket
+from peerloom.netflow.links.libp2p.identity import key_of, peer_id, private_key
+from peerloom.netflow.signing import SigningKey
+
+MESSAGE_BYTES_MAX = MAX_PLAINTEXT_LENGTH
+SMALL_BYTES = 2**14  # Below this, a message or frame costs us more than it costs its sender.
+_TAG_BYTES = 16
+_QUEUE_BYTES = 2**18  # Senders wait above this.
+_QUEUE_BYTES_MAX = 2**20  # Only replies to a peer that sends and never reads can go this far.
+
+
+class CipherSuite(NamedTuple):
+    name: bytes
+    cipher: type[AESGCM] | type[ChaCha20Poly1305]
+    nonce: Callable[[int], bytes]
+
+
+SUITES = {  # By protocol, the preferred first.
+    "/peerloom/noise-aesgcm/1.0.0": CipherSuite(b"Noise_XX_25519_AESGCM_SHA256", AESGCM, struct.Struct(">4xQ").pack),
+    "/noise": CipherSuite(b"Noise_XX_25519_ChaChaPoly_SHA256", ChaCha20Poly1305, struct.Struct("<4xQ").pack),
+}
+
+
+class NoiseSession(Buffered):
+    def __init__(
+        self, line: BufferedSocket, remote_key: bytes, suite: CipherSuite, sending_key: bytes, receiving_key: bytes
+    ) -> None:
+        self.line = line
+        self.remote_key = remote_key
+        self.pace: Callable[[int], float] | None = None  # The wait that so many small frames earn a stranger.
+        self._encrypt = suite.cipher(sending_key).encrypt
+        self._decrypt = suite.cipher(receiving_key).decrypt
+        self._nonce = suite.nonce
+        self._sent = self._received = 0
+        self._queue: list[bytes] = []
+        self._queued_bytes = 0
+        self._sender = trio.lowlevel.ParkingLot()
+        self.room = trio.lowlevel.ParkingLot()  # Woken when the queue empties.
+
+    @property
+    def is_full(self) -> bool:
+        return self._queued_bytes >= _QUEUE_BYTES
+
+    def send(self, frame: bytes) -> None:
+        """Queue at most MESSAGE_BYTES_MAX."""
+        if self._queued_bytes > _QUEUE_BYTES_MAX:
+            self.line.close("the peer does not read")
+            return
+        self._queue.append(frame)
+        self._queued_bytes += len(frame)
+        self._sender.unpark_all()
+
+    async def write(self, data: bytes) -> None:
+        """Send at once. For use before `run_sender` starts."""
+        self.send(data)
+        await self.line.write(self._seal_queue())
+
+    async def run_sender(self) -> None:
+        while True:
+            if not self._queue:
+                await self._sender.park()
+            await self.line.write(self._seal_queue())
+
+    def _seal_queue(self) -> bytes:
+        messages: list[list[bytes]] = []
+        space = 0
+        for frame in self._queue:
+            if len(frame) > space:
+                messages.append([])
+                space = MESSAGE_BYTES_MAX
+            messages[-1].append(frame)
+            space -= len(frame)
+        parts = []
+        for frames in messages:
+            sealed = self._encrypt(self._nonce(self._sent), b"".join(frames), None)
+            self._sent += 1
+            parts += [len(sealed).to_bytes(2), sealed]
+        self._queue = []
+        self._queued_bytes = 0
+        self.room.unpark_all()
+        return b"".join(parts)
+
+    async def charge(self, chores: int) -> None:
+        if self.pace is not None and (wait_s := self.pace(chores)):
+            await trio.sleep(wait_s)
+
+    async def _next_chunk(self) -> bytes:
+        size = int.from_bytes(await self.line.read_exactly(2))
+        if size <= _TAG_BYTES:
+            raise MalformedError("a Noise message is empty")
+        if size < SMALL_BYTES:
+            await self.charge(1)
+        try:
+            plain = self._decrypt(self._nonce(self._received), await self.line.read_exactly(size), None)
+        except InvalidTag:
+            raise MalformedError("a Noise message does not decrypt") from None
+        self._received += 1
+        return plain
+
+
+class _HandshakeSocket:
+    """A line as libp2p reads it: each read returns all that it asks for."""
+
+    def __init__(self, line: BufferedSocket) -> None:
+        self._line = line
+        self.write = line.write
+
+    async def read(self, size: int) -> bytes:
+        return bytes(await self._line.read_exactly(size))
+
+
+class Handshaker(PatternXX):
+    def __init__(self, key: SigningKey, rng: random.Random) -> None:
+        super().__init__(peer_id(key.public), private_key(key), X25519PrivateKey.from_bytes(rng.randbytes(32)))
+        self._rng = rng
+        self._payload = super().make_handshake_payload()
+
+    def make_handshake_payload(self, extensions: Any = None) -> Any:
+        return self._payload  # Signed once, not for each caller.
+
+    def create_noise_state(self, prologue: bytes | None = None) -> Any:
+        state: Any = super().create_noise_state(prologue)
+        state.noise_protocol.dh_fn.generate_keypair = lambda: KeyPair25519.from_private_bytes(self._rng.randbytes(32))
+        return state
+
+    async def secure(self, line: BufferedSocket, suite: CipherSuite, expected_key: bytes | None) -> NoiseSession:
+        """Shake hands as the dialer, who knows whom to expect, or as the listener."""
+        socket, pattern = cast(Any, _HandshakeSocket(line)), copy.copy(self)
+        pattern.protocol_name = suite.name
+        try:
+            if expected_key is None:
+                session: Any = await pattern.handshake_inbound(socket)
+            else:
+                session = await pattern.handshake_outbound(socket, peer_id(expected_key))
+        except PeerloomError:
+            raise
+        except PeerIDMismatchesPubkey:
+            raise UntrustedError("it is another peer than the charter names") from None
+        except Exception as error:  # Bad bytes raise errors of five libraries.
+            raise UntrustedError(f"the Noise handshake failed ({type(error).__name__})") from error
+        ciphers = session.conn.noise_state.noise_protocol
+        remote_key = key_of(session.remote_peer.to_bytes())
+        return NoiseSession(line, remote_key, suite, ciphers.cipher_state_encrypt.k, ciphers.cipher_state_decrypt.k)

@@ -1,0 +1,163 @@
+"""One yamux stream, read and written without polling.
+
+A reader grants the window for exactly what it has decided to read, so a peer can make us hold little else.
+Bytes that arrived stay readable after a reset or a lost connection; a read that cannot finish raises.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+import trio
+from libp2p.stream_muxer.yamux import yamux as stock
+
+from peerloom.netflow.base.errors import UnreachableError
+from peerloom.netflow.links.libp2p.noise import MESSAGE_BYTES_MAX, SMALL_BYTES
+
+if TYPE_CHECKING:
+    from peerloom.netflow.links.libp2p.yamux import Muxer
+
+STALL_S = 30.0  # A transfer may pause for this long,
+BYTES_PER_S_MIN = 2048  # and must average this rate once as much time has passed.
+_PROBE_AFTER_S = 3.0  # Whoever waits this long for something due asks whether the peer is still there.
+_BLOCKED_UNREAD_MAX = 2**14  # Room for a refusal. A peer that sends more while it will not read is parking it.
+_DATA_BYTES_MAX = MESSAGE_BYTES_MAX - stock.HEADER_SIZE
+
+
+class _Pace:
+    """The deadline of a transfer, which moves on as its bytes do."""
+
+    def __init__(self) -> None:
+        self._start = trio.current_time()
+        self._moved = 0
+        self._deadline = self._start + STALL_S
+
+    def deadline(self, moved: int) -> float:
+        if moved > self._moved:
+            self._moved = moved
+            self._deadline = min(trio.current_time(), self._start + moved / BYTES_PER_S_MIN) + STALL_S
+        return self._deadline
+
+
+class YamuxStream:
+    def __init__(self, muxer: "Muxer", state: stock.YamuxStream) -> None:
+        self.muxer = muxer
+        self.state = state
+        self.unread = muxer.stream_buffers[state.stream_id]
+        self.window = stock.DEFAULT_WINDOW_SIZE  # What the peer may send ahead of our reading.
+        self.is_muted = False  # Nothing is due, so anything that arrives resets the stream.
+        self.on_reset: trio.CancelScope | None = None
+        self._wanted = 0
+        self._is_blocked = False
+        self._waiting = trio.lowlevel.ParkingLot()
+
+    @property
+    def is_broken(self) -> bool:
+        return self.state.reset_received
+
+    @property
+    def is_finished(self) -> bool:
+        """The peer will send no more."""
+        return self.state.recv_closed or self.state.reset_received
+
+    def takes(self, size: int) -> bool:
+        return not self.is_muted and not (self._is_blocked and len(self.unread) + size > _BLOCKED_UNREAD_MAX)
+
+    def receive(self, data: memoryview) -> None:
+        self.unread += data
+        self.state.recv_window -= len(data)
+        self.wake()
+
+    def wake(self) -> None:
+        if len(self.unread) >= self._wanted or self.is_finished:
+            self._waiting.unpark_all()
+        if self.is_broken and self.on_reset is not None:
+            self.on_reset.cancel()
+
+    def grant(self, size: int) -> None:
+        """Let the peer send until `size` bytes are unread, and keep at least half the usual window open."""
+        allowed = self.state.recv_window + len(self.unread)
+        if allowed < max(size, self.window // 2) and not self.is_finished:
+            more = max(size, self.window) - allowed
+            self.state.recv_window += more
+            self.muxer.send_frame(stock.TYPE_WINDOW_UPDATE, 0, self.state.stream_id, more)
+
+    async def wait_for_bytes(self, within_s: float = math.inf) -> bool:
+        """False if the stream ended first."""
+        deadline = trio.current_time() + within_s
+        self.grant(1)
+        self._wanted = 1
+        while not self.unread and not self.is_finished:
+            await self._wait(self._waiting, deadline)
+        return bool(self.unread)
+
+    async def read_exactly(self, size: int) -> memoryview:
+        if len(self.unread) < size:
+            self.grant(size)
+            self._wanted = size
+            pace = _Pace()
+            while len(self.unread) < size:
+                if self.is_finished:
+                    raise self.failure()
+                await self._wait(self._waiting, pace.deadline(len(self.unread)))
+        if size > len(self.unread) // 2:  # Hand over the buffer itself, and copy the smaller part.
+            taken = self.unread
+            self.unread = taken[size:]
+            if self.state.stream_id in self.muxer.stream_buffers:
+                self.muxer.stream_buffers[self.state.stream_id] = self.unread
+            return memoryview(taken)[:size]
+        taken = self.unread[:size]
+        del self.unread[:size]
+        return memoryview(taken)
+
+    async def write(self, data: bytes, *, until_finished: bool = False) -> None:
+        """With `until_finished`, stop early if the peer ends its side, as it does after a refusal."""
+        rest = memoryview(data)
+        pace = _Pace()
+        channel = self.muxer.channel
+        sent_before = channel.line.socket.sent_bytes
+        while rest and not (until_finished and self.is_finished):
+            if self.is_broken:
+                raise self.failure()
+            if not self.state.send_window or channel.is_full:
+                # Our turn may be far off on a slow link. So whatever leaves the socket is progress, but for pings.
+                sent = (channel.line.socket.sent_bytes - sent_before) // SMALL_BYTES * SMALL_BYTES
+                await self._wait_to_write(pace.deadline(sent))
+                continue
+            size = min(len(rest), self.state.send_window, _DATA_BYTES_MAX)
+            self.state.send_window -= size
+            self.muxer.send_frame(stock.TYPE_DATA, 0, self.state.stream_id, size, rest[:size])
+            rest = rest[size:]
+
+    async def _wait_to_write(self, deadline: float) -> None:
+        if len(self.unread) > _BLOCKED_UNREAD_MAX:
+            raise UnreachableError("the peer sends and does not read")
+        channel = self.muxer.channel
+        self._wanted, self._is_blocked = 0, True
+        try:
+            await self._wait(channel.room if channel.is_full else self._waiting, deadline)
+        finally:
+            self._is_blocked = False
+
+    async def _wait(self, lot: trio.lowlevel.ParkingLot, deadline: float) -> None:
+        """Wait until woken, or for a few seconds, so that the caller can see how far a transfer has come."""
+        if deadline == math.inf:
+            await lot.park()
+            return
+        now = trio.current_time()
+        if now >= deadline:
+            raise UnreachableError("the peer missed a deadline")
+        with trio.move_on_at(min(deadline, now + _PROBE_AFTER_S)):
+            await lot.park()
+            return
+        self.muxer.probe()
+
+    def failure(self) -> UnreachableError:
+        return UnreachableError(self.muxer.channel.line.reason if self.muxer.is_over else "the peer ended the stream")
+
+    def end(self, *, cleanly: bool = False) -> None:
+        """Release the stream. Unless `cleanly`, the peer sees a reset. Later calls do nothing."""
+        if self.muxer.forget(self.state.stream_id) and not self.is_broken:
+            flag = stock.FLAG_FIN if cleanly else stock.FLAG_RST
+            self.muxer.send_frame(stock.TYPE_WINDOW_UPDATE, flag, self.state.stream_id, 0)
+        self.state.reset_received = True
+        self.wake()

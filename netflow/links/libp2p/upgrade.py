@@ -1,0 +1,27 @@
+"""From a socket to an encrypted channel that is ready for yamux. Noise and yamux are the only choices."""
+
+import trio
+
+from peerloom.netflow.base.errors import UnreachableError
+from peerloom.netflow.links.buffered_socket import BufferedSocket
+from peerloom.netflow.links.libp2p import noise, yamux
+from peerloom.netflow.links.libp2p.negotiation import Pipe, choose, confirm, offer
+
+UPGRADE_S = 10.0
+
+
+async def upgrade(line: BufferedSocket, handshaker: noise.Handshaker, expected_key: bytes | None) -> noise.NoiseSession:
+    """`expected_key` is None for the listener."""
+
+    async def agree(pipe: Pipe, *protocols: str) -> str:
+        if expected_key is None:
+            return await choose(pipe, protocols)
+        await pipe.write(offer(protocols[0]))
+        return await confirm(pipe, *protocols)
+
+    with trio.move_on_after(UPGRADE_S):
+        suite = noise.SUITES[await agree(line, *noise.SUITES)]
+        channel = await handshaker.secure(line, suite, expected_key)
+        await agree(channel, yamux.PROTOCOL)
+        return channel
+    raise UnreachableError("the handshake took too long")

@@ -1,5 +1,0 @@
-"""The half of a micro node that runs outside the game: it seals what was spooled, sends it, and follows releases."""
-
-from peerloom.node.device.device import Device
-
-__all__ = ["Device"]

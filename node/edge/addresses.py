@@ -1,0 +1,35 @@
+"""Where an edge is dialled, and where it therefore listens."""
+
+import ipaddress
+from collections.abc import Sequence
+
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.links.address import Address, parse_address
+
+
+def dialable(text: str) -> str:
+    """The multiaddr of an address that other machines are told to dial."""
+    address = parse_address(text)
+    if address.is_wildcard or not address.port:
+        raise UsageError(f"nobody can dial {text}: give the host and port at which others reach this node")
+    return str(address)
+
+
+def listening_for(text: str) -> str:
+    """Where to listen in order to be reached at this address. Loopback stays on loopback."""
+    address = parse_address(text)
+    if address.host == "localhost":
+        return str(Address.of("127.0.0.1", address.port))
+    if address.kind.startswith("ip") and ipaddress.ip_address(address.host).is_loopback:
+        return str(address)
+    return str(Address.of("::" if address.kind.endswith("6") else "0.0.0.0", address.port))
+
+
+def edge_addresses(
+    invited: Sequence[str], listen: Sequence[str], announce: Sequence[str]
+) -> tuple[Sequence[str], Sequence[str]]:
+    """Where an edge listens and what it announces. Its settings come before its entry in the charter."""
+    announce = announce or invited
+    if not listen and not announce:
+        raise UsageError("the invite gives this edge no address: say where others reach it with --announce")
+    return listen or list(dict.fromkeys(map(listening_for, announce))), announce

@@ -1,0 +1,92 @@
+"""What an edge tells others about itself, for `doctor` and the dashboard."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import trio
+from msgspec import Meta
+
+from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.base.wire import Count, Label, Message
+from peerloom.netflow.charter import Member
+from peerloom.netflow.methods import AnswerT, Caller, Empty, Method
+from peerloom.netflow.peer import Peer
+
+_DIAL_BACK_S = 10.0
+
+
+class Clock(Message):
+    now: Annotated[float, Meta(ge=-1e12, le=1e12)]  # Seconds since 1970.
+
+
+class EdgeSummary(Message):
+    shards: Count
+    unsettled: Count
+    damaged: Count
+    used_bytes: Count
+    quota_bytes: Count | None
+    free_bytes: Count
+    full: bool
+    followers: Count
+    linked: Annotated[tuple[Label, ...], Meta(max_length=1024)]  # Members, by name.
+    short: Count = 0  # Shards with fewer copies than the target.
+    copies_fewest: Count = 0
+    copies_target: Count = 0
+    cloned: Annotated[tuple[Label, ...], Meta(max_length=1024)] = ()  # Edges whose key two daemons use.
+
+
+CLOCK = Method("edge/clock/1", Empty, Clock)
+SUMMARY = Method("edge/summary/1", Empty, EdgeSummary, access="member")
+DIAL_BACK = Method("edge/dial-back/1", Empty, Empty, access="member")  # Refused as "undialable" if that fails.
+
+
+async def dial_afresh(peer: Peer, edge: bytes) -> None:
+    """Reach an edge as a new player would, rather than over a connection that the edge made itself."""
+    async with Peer(peer.trust_store, peer.seams).running() as stranger:
+        with trio.move_on_after(_DIAL_BACK_S):
+            await stranger.call(edge, CLOCK, Empty())
+            return
+    raise UnreachableError(f"no answer within {_DIAL_BACK_S:g} s")
+
+
+def serve_probes(peer: Peer, summary: Callable[[], EdgeSummary]) -> None:
+    one_at_a_time = trio.Lock()
+
+    async def tell_time(caller: Caller, request: Empty) -> Clock:
+        return Clock(peer.seams.now())
+
+    async def summarize(caller: Caller, request: Empty) -> EdgeSummary:
+        return summary()
+
+    async def dial_back(caller: Caller, request: Empty) -> Empty:
+        assert caller.member
+        async with one_at_a_time:
+            try:
+                await dial_afresh(peer, caller.member.key)
+            except PeerloomError as error:
+                raise RefusedError("undialable", str(error)) from error
+        return Empty()
+
+    peer.serve(CLOCK, tell_time)
+    peer.serve(SUMMARY, summarize)
+    peer.serve(DIAL_BACK, dial_back)
+
+
+async def ask_each(peer: Peer, method: Method[Empty, AnswerT], wait_s: float) -> dict[str, AnswerT | PeerloomError]:
+    """Every edge's answer, or why there is none, by name."""
+    edges = peer.trust_store.current.edges
+    answers: dict[str, AnswerT | PeerloomError] = {
+        edge.name: UnreachableError(f"no answer within {wait_s:g} s") for edge in edges
+    }
+
+    async def ask(edge: Member) -> None:
+        try:
+            answers[edge.name] = await peer.call(edge.key, method, Empty())
+        except PeerloomError as error:
+            answers[edge.name] = error
+
+    with trio.move_on_after(wait_s):
+        async with trio.open_nursery() as nursery:
+            for edge in edges:
+                nursery.start_soon(ask, edge)
+    return answers

@@ -1,0 +1,245 @@
+"""An edge's part in releases: it holds the newest, gossips them, pulls what gossip missed, and feeds them to devices.
+
+A board checks signatures and order, and never decodes a model. All that it holds can be had again from any other.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError, PeerloomError, RefusedError, UntrustedError
+from peerloom.netflow.base.rate_limits import Backoff
+from peerloom.netflow.base.tasks import Signal
+from peerloom.netflow.base.wire import encode
+from peerloom.netflow.methods import GOSSIP_BYTES_MAX, Caller, Empty
+from peerloom.netflow.peer import Peer
+from peerloom.node.releases import protocol
+from peerloom.node.releases.format import SMALL_BYTES_MAX, Release, opened
+from peerloom.node.releases.protocol import (
+    Census,
+    Following,
+    Held,
+    Payload,
+    PayloadRequest,
+    ReleaseUpdate,
+    ReleaseUpdates,
+    Report,
+    Taken,
+)
+from peerloom.node.releases.receiver import ReleaseReceiver
+from peerloom.node.releases.trusted import Admitted
+
+RECONCILE_EVERY_S = 20.0
+_PAYLOAD_WAIT_S = 3.0  # For a payload that is listed and still on its way here.
+_UNNAMED_MAX = 16  # Withdrawn and outdated versions that are counted, for each model.
+_SOURCES_MAX = 4  # Edges asked for one payload in one round.
+
+
+class ReleaseRelay:
+    def __init__(self, folder: Path, peer: Peer) -> None:
+        self._peer = peer
+        self._intake = ReleaseReceiver(folder / "releases.bin", peer)
+        self._ledger = self._intake.ledger
+        self._folder = folder / "payloads"
+        self._folder.mkdir(exist_ok=True)
+        self._payloads = {cid_of(data): data for data in map(Path.read_bytes, sorted(self._folder.glob("*.bin")))}
+        self._stored = {cid for cid in self._payloads if self._path(cid).exists()}
+        self._storing = trio.Lock()
+        self._fresh: dict[str, list[bytes]] = {}  # The payloads that each model's release added for every device.
+        self._sessions: dict[bytes, dict[str, str]] = {}  # What each follower runs.
+        self._to_ask: dict[bytes, None] = {}  # Edges that may know more, in order.
+        self._news = Signal()
+        self._work = Signal()
+        self._unsaved = Signal()
+        peer.serve(protocol.PUSH, self._on_push)
+        peer.serve(protocol.PULL, self._on_pull)
+        peer.serve(protocol.PAYLOAD, self._on_payload)
+        peer.serve(protocol.REPORT, self._on_report)
+        peer.serve(protocol.CENSUS, self._on_census)
+        peer.serve_feed(protocol.FOLLOW, self._on_follow)
+        peer.subscribe(protocol.TOPIC, self._on_gossip)
+        peer.on_connect.append(self._ask)
+        peer.trust_store.listeners.append(self._news.fire)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_stored)
+            backoff = Backoff(0.25, RECONCILE_EVERY_S)
+            while True:
+                work = self._work.next
+                await self._reconcile()
+                if lacking := self._ledger.behind() or self._missing():
+                    wait_s = backoff.delay_s(self._peer.seams.rng)
+                else:
+                    backoff.reset()
+                with trio.move_on_after(wait_s if lacking else RECONCILE_EVERY_S) as waited:
+                    await work.wait()
+                if waited.cancelled_caught:
+                    self._to_ask.update(dict.fromkeys(self._live_edges()[:1]))
+
+    def status(self) -> dict[str, Any]:
+        models = {
+            name: {"release": release.number, "epoch": release.epoch, "stable": release.plan.stable}
+            for name, (release, _) in self._ledger.releases.items()
+        }
+        counts = {"followers": len(self._sessions), "adoption": self._adoption()}
+        return {"models": models, **counts, "payloads_missing": len(self._missing()), **self._intake.status()}
+
+    def close(self) -> None:
+        self._peer.trust_store.listeners.remove(self._news.fire)
+
+    async def _take(self, sender: bytes | None, news: ReleaseUpdate) -> Admitted:
+        known = set(self._intake.listed())
+        admitted, payloads = await self._intake.admit(sender, news)
+        self._payloads |= payloads
+        if release := admitted.release:
+            trial = release.plan.trial and release.plan.trial.version  # Most devices have no use for its diff.
+            added = [step.cid for step in release.steps if step.cid not in known and step.target != trial]
+            self._fresh[release.model] = added
+            self._payloads = {cid: self._payloads[cid] for cid in self._intake.listed() if cid in self._payloads}
+        if admitted.release or admitted.heartbeat or payloads:
+            self._news.fire()
+            self._unsaved.fire()
+            if sender is not None and (self._ledger.behind() or self._missing()):
+                self._ask(sender)
+        return admitted
+
+    async def _on_gossip(self, author: bytes, news: ReleaseUpdate) -> None:
+        with contextlib.suppress(MalformedError, UntrustedError):
+            await self._take(author, news)
+
+    async def _on_push(self, caller: Caller, news: ReleaseUpdate) -> Taken:
+        try:
+            admitted = await self._take(None, news)
+        except (MalformedError, UntrustedError) as error:
+            raise RefusedError("untrusted", str(error)) from error
+        if admitted.release or admitted.heartbeat:
+            lean = news if admitted.release else replace(news, release=None, payloads=())
+            await self._peer.gossip(
+                protocol.TOPIC, lean if len(encode(lean)) <= GOSSIP_BYTES_MAX else replace(lean, payloads=())
+            )
+        if news.release is None:
+            return Taken(None, ())
+        if not await self._store():
+            raise RefusedError("full", "the edge cannot write to its disk")
+        held = self._ledger.releases[opened(news.release, Release, self._peer.trust_store.current).model]
+        missing = tuple(cid for cid in held.statement.small_payloads if cid not in self._payloads)
+        return Taken(None, missing) if held.envelope == news.release else Taken(held.envelope, ())
+
+    async def _on_pull(self, caller: Caller, held: Held) -> ReleaseUpdates:
+        return ReleaseUpdates(tuple(self._ledger.news_since(held, trio.current_time(), lambda _: ())))
+
+    async def _on_payload(self, caller: Caller, wanted: PayloadRequest) -> Payload:
+        # Edges do not wait for each other, since each may be waiting for the same payload.
+        with trio.move_on_after(0 if caller.member else _PAYLOAD_WAIT_S):
+            while wanted.cid not in self._payloads and wanted.cid in self._intake.listed():
+                await self._news.next.wait()
+        if wanted.cid not in self._payloads:
+            raise RefusedError("missing", "this edge does not hold that payload")
+        return Payload(self._payloads[wanted.cid])
+
+    async def _on_follow(
+        self, caller: Caller, request: Following, send: Callable[[ReleaseUpdate], Awaitable[None]]
+    ) -> None:
+        session = request.session if request.session not in self._sessions else None
+        if session is not None:
+            self._sessions[session] = request.running
+        held, charter = request.held, None
+        try:
+            while True:
+                changed = self._news.next
+                news = self._ledger.news_since(held, trio.current_time(), self._inline)
+                if charter != (charter := self._peer.trust_store.current.order) and not news:
+                    news = [ReleaseUpdate(charter)]
+                held = _furthest(held, self._ledger.held())
+                for each in news:
+                    await send(each)
+                await changed.wait()
+        finally:
+            if session is not None:
+                del self._sessions[session]
+
+    async def _on_report(self, caller: Caller, report: Report) -> Empty:
+        if report.session in self._sessions:
+            self._sessions[report.session] = report.running
+        return Empty()
+
+    async def _on_census(self, caller: Caller, request: Empty) -> Census:
+        return Census(self._ledger.held(), not self._missing(), len(self._sessions), self._adoption())
+
+    def _adoption(self) -> dict[str, dict[str, int]]:
+        """Of versions that the release no longer names, only the commonest, so made-up reports cannot bloat it."""
+        adoption = {}
+        for name, (release, _) in self._ledger.releases.items():
+            counts = Counter(running.get(name) for running in self._sessions.values())
+            named = dict.fromkeys([*release.plan.versions, *(step.target for step in release.steps)])
+            others = [version for version, _ in counts.most_common() if version and version not in named]
+            adoption[name] = {each: counts[each] for each in (*named, *others[:_UNNAMED_MAX]) if counts[each]}
+        return adoption
+
+    def _inline(self, release: Release) -> tuple[bytes, ...]:
+        """The smallest payload that is new in this release: the diff that an up-to-date device needs."""
+        fresh = [self._payloads[cid] for cid in self._fresh.get(release.model, ()) if cid in self._payloads]
+        return tuple(payload for payload in sorted(fresh, key=len)[:1] if len(payload) <= SMALL_BYTES_MAX)
+
+    def _missing(self) -> list[bytes]:
+        current = (release for release, _ in self._ledger.releases.values() if self._ledger.is_current(release))
+        return [cid for release in current for cid in reversed(release.small_payloads) if cid not in self._payloads]
+
+    def _live_edges(self) -> list[bytes]:
+        edges = [edge for edge in self._peer.edges() if not self._peer.down_for_s(edge)]
+        return self._peer.seams.rng.sample(edges, len(edges))
+
+    def _ask(self, member: bytes) -> None:
+        if member in self._peer.edges():
+            self._to_ask[member] = None
+            self._work.fire()
+
+    async def _reconcile(self) -> None:
+        edges, self._to_ask = list(self._to_ask), {}
+        async with trio.open_nursery() as nursery:
+            for edge in edges if self._ledger.behind() or not self._missing() else ():
+                nursery.start_soon(self._pull, edge)
+        for cid in self._missing():
+            with contextlib.suppress(PeerloomError):
+                payload = await self._intake.fetch_small(cid, [*edges, *self._live_edges()][:_SOURCES_MAX])
+                await self._take(None, ReleaseUpdate((0, 0), payloads=(payload,)))
+
+    async def _pull(self, edge: bytes) -> None:
+        with contextlib.suppress(PeerloomError):
+            for news in (await self._peer.call(edge, protocol.PULL, self._ledger.asking())).news:
+                await self._take(edge, news)
+
+    async def _keep_stored(self) -> None:
+        while True:
+            await self._unsaved.wait()
+            await self._store()
+
+    async def _store(self) -> bool:
+        """Write payloads before the ledger that lists them, and delete in reverse."""
+        async with self._storing:
+            payloads = dict(self._payloads)
+            for cid in [cid for cid in payloads if cid not in self._stored]:
+                if not await self._intake.write(self._path(cid), payloads[cid]):
+                    return False
+                self._stored.add(cid)
+            if not await self._intake.save():
+                return False
+            for cid in sorted(self._stored.difference(payloads)):
+                self._path(cid).unlink(missing_ok=True)
+            self._stored = set(payloads)
+            return True
+
+    def _path(self, cid: bytes) -> Path:
+        return self._folder / f"{cid[4:].hex()}.bin"
+
+
+def _furthest(one: Held, other: Held) -> Held:
+    orders = {name: max(order, one.releases.get(name, order)) for name, order in other.releases.items()}
+    return Held({**one.releases, **orders}, max(one.heartbeat, other.heartbeat))

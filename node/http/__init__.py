@@ -1,0 +1,1 @@
+"""What a daemon serves over HTTP: the local API for games, and the dashboard."""

@@ -1,0 +1,129 @@
+"""Models over HTTP: answers, the version in force, and its file for an engine's own runtime."""
+
+import contextlib
+import functools
+from collections import OrderedDict, defaultdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+import numpy as np
+import trio
+
+from peerloom.datavault.settings import suggest
+from peerloom.netflow.base.errors import MalformedError, UsageError
+from peerloom.node.http.api.arrays import port_shapes, shaped_columns, shaped_sample
+from peerloom.node.http.api.game_host import GameHost
+from peerloom.node.http.api.messages import Generate, Generated, Infer, Inferred, ModelState
+from peerloom.node.models import Model, NoModelError, Signature, VersionStore, read_assignments, to_onnx
+from peerloom.node.models.generators.generator import Generator
+from peerloom.node.releases.model_spec import model_names
+
+PLAYERS_MAX = 4096  # For each model. Past it, the carried state that was used longest ago is dropped.
+
+
+class UnknownModelError(UsageError):
+    """Neither the charter nor a release names the model."""
+
+
+class _GaveWayError(Exception):
+    """The game's own fallback should answer."""
+
+
+def _give_way(**_: object) -> NoReturn:
+    raise _GaveWayError
+
+
+@functools.lru_cache(maxsize=64)
+def _signature(folder: Path, version: str) -> Signature:
+    return VersionStore(folder).get(version).signature
+
+
+class Models:
+    def __init__(self, host: GameHost) -> None:
+        self._host = host
+        self._offload = host.peer.seams.offload
+        self._handles: dict[tuple[str, bool], Model] = {}
+        self._generators: dict[str, Generator] = {}
+        self._turns: dict[str, trio.Lock] = defaultdict(trio.Lock)
+        self._players: dict[Model, OrderedDict[str, None]] = {}
+
+    async def infer(self, name: str, request: Infer) -> Inferred:
+        if (request.inputs is None) == (request.columns is None):
+            raise UsageError("give either `inputs`, for one sample, or `columns`, for many")
+        model = self._for_player(await self._model(name, request.fallback), request.player)
+        async with self._turns[name]:  # Calls that overlapped would hold one version for ever.
+            return await self._offload(self._answer, model, request)
+
+    async def generate(self, name: str, request: Generate) -> Generated:
+        generator = self._generators.setdefault(name, Generator(await self._model(name)))
+        arguments = request.prompt, request.seed, request.keep, request.inputs
+        return Generated(**(await self._offload(lambda: generator.sampler().level(*arguments))).document())
+
+    async def state(self, name: str, newer_than: str | None, timeout_s: float) -> ModelState:
+        model = await self._model(name)
+        with trio.move_on_after(timeout_s):
+            while _in_force(model) in (None, newer_than):
+                await self._host.swapped.next.wait()
+        if (version := _in_force(model)) is None:
+            return ModelState(None, [], [], {})
+        signature = await self._offload(_signature, self._host.models_folder, version)
+        inputs, outputs = msgspec.to_builtins([signature.inputs, signature.outputs])
+        return ModelState(version, inputs, outputs, signature.state)
+
+    async def onnx(self, name: str) -> tuple[str, bytes]:
+        """The version's hash, and one self-contained file. The store checks the hash as it reads."""
+        version = _in_force(await self._model(name))
+        if version is None:
+            raise NoModelError(f"no version of {name!r} has arrived yet")
+        store = VersionStore(self._host.models_folder)
+        return version, await self._offload(lambda: to_onnx(store.get(version)))
+
+    async def set_running(self, versions: dict[str, str | None]) -> None:
+        for name in versions:
+            await self._model(name)
+        for name, version in versions.items():
+            self._host.loader.set_engine_version(name, version)
+
+    async def _model(self, name: str, fallback: bool = False) -> Model:
+        if (name, fallback) not in self._handles:
+            known = [*model_names(self._host.peer.trust_store.current), *read_assignments(self._host.models_folder)]
+            if name not in known:
+                raise UnknownModelError(f"there is no model {name[:80]!r}; {suggest(name, known)}")
+            model = await self._offload(self._host.loader.model, name, _give_way if fallback else None)
+            self._handles.setdefault((name, fallback), model)
+        return self._handles[name, fallback]
+
+    def _for_player(self, model: Model, player: str | None) -> Model:
+        if player is None:
+            return model
+        players = self._players.setdefault(model, OrderedDict())
+        players[player] = None
+        players.move_to_end(player)
+        if len(players) > PLAYERS_MAX:
+            model.reset(players.popitem(last=False)[0])
+        return model.for_player(player)
+
+    def _answer(self, model: Model, request: Infer) -> Inferred:
+        if request.reset:
+            model.reset()
+        with model.hold():  # So that the version named is the one that answered.
+            shapes = {}
+            with contextlib.suppress(MalformedError):  # The version in memory still answers.
+                if version := _in_force(model):
+                    shapes = port_shapes(_signature(self._host.models_folder, version).inputs)
+            outputs: dict[str, Any] | None
+            try:
+                if request.inputs is not None:
+                    outputs = model(**shaped_sample(request.inputs, shapes))
+                else:
+                    outputs = model.batch(**shaped_columns(request.columns or {}, shapes))
+                outputs = {name: np.asarray(value).tolist() for name, value in (outputs or {}).items()}
+            except _GaveWayError:
+                outputs = None
+            return Inferred(None if outputs is None else _in_force(model), outputs, model.status()["reason"])
+
+
+def _in_force(model: Model) -> str | None:
+    """Unlike `model.version`, it does not turn to None because one call had to be left to the fallback."""
+    return model.version or (model.loaded.hash if model.loaded else None)

@@ -1,0 +1,269 @@
+"""The `[models.NAME]` tables of a project file: what each model reads, predicts and learns from.
+
+A model with no `task` is not trained by Peerloom. Its table only sets how published versions are released.
+
+A charter holds them twice. Devices read the section `models`, which has little more than the names and must stay as
+version 0.2.0 can read it. Only the studio and its workers read `models/full`, so a new task or key breaks no game.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, field
+
+from peerloom.datavault.schema import Field, Stream
+from peerloom.datavault.settings import convert, suggest
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import Label, Message, decode, encode
+from peerloom.netflow.charter import Trust
+from peerloom.node.models.generators.spec import GeneratorSpec
+from peerloom.node.releases.spec import RolloutSpec
+
+NAMES_SECTION, FULL_SECTION = "models", "models/full"
+MODELS_MAX = 64
+BUFFERS_MAX = 4096  # Each step visits every buffer.
+MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")  # It also names a folder.
+
+Names = Annotated[tuple[Label, ...], Meta(max_length=256)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Reference = Annotated[str, Meta(pattern=r"^[\w.]+:\w+$", max_length=256)]  # "module:name", beside the project file.
+
+
+class BufferSpec(Message):
+    by: Names | None = None  # None keys the buffers by the first target that is one class, if there is one.
+    bins: dict[Label, tuple[float, ...]] = field(default_factory=dict)  # The boundaries for a field with no classes.
+    capacity: Annotated[int, Meta(ge=10, le=10**8)] = 25_000  # Samples in each buffer.
+    wait_s: Seconds = 120.0  # Training starts anyway when filling would take longer. A guess.
+    memory_mb: Annotated[int, Meta(ge=1, le=2**24)] = 256  # For the buffers, and again for passes over the dataset.
+
+
+class TrainingSpec(Message):
+    batch_size: Annotated[int, Meta(ge=2, le=2**16)] = 256
+    learning_rate: Positive = 2e-3
+    weight_decay: Annotated[float, Meta(ge=0, le=10)] = 0.1
+    width: Annotated[int, Meta(ge=4, le=8192)] = 256  # Of the default network's hidden layers.
+    dropout: Fraction | None = None  # None is 0.3 where a class is predicted, and 0 otherwise.
+    held_out: Annotated[float, Meta(gt=0, le=0.5)] = 0.08  # The share of episodes that is never trained on.
+    distrust: bool = True  # Whether episodes that look false count for little.
+    first_release_steps: Annotated[int, Meta(ge=1)] = 256  # Sooner if the data is used up.
+    release_every_s: Seconds = 20.0  # The least time between candidates while training goes on.
+    checkpoint_every_s: Seconds = 30.0
+
+
+class DiffSpec(Message):
+    kl_max: Positive = 0.002  # For class outputs.
+    rms_max: Positive = 0.01  # For other outputs, as a share of their spread.
+    lossless: bool = False
+    int8: bool = False
+
+
+class ModelSpec(Message):
+    task: Literal["imitation", "prediction", "reward", "anomaly", "levels"] | None = None
+    stream: Label = ""
+    inputs: Names = ()
+    target: Label | Names = ()  # Fields of the stream; for `prediction`, of its outcome.
+    reward: Label | None = None  # For `reward`: an outcome field, or a field of each sample.
+    discount: Annotated[float, Meta(ge=0, le=1)] = 0.99  # For a reward in each sample.
+    temperature: Positive = 0.5  # An advantage of this many standard deviations of returns weighs e times as much.
+    bots: bool | None = None  # Whether to learn from bots' play. None is yes for `reward` only.
+    history: Annotated[int, Meta(ge=1, le=64)] = 1  # How many steps of each input the network sees.
+    differences: Names = ()  # Inputs whose change since the last step is also given.
+    features: Annotated[tuple[Reference, ...], Meta(max_length=32)] = ()
+    network: Reference | None = None
+    loss: Reference | None = None
+    benchmark: Label | None = None  # A dataset version that judges candidates, and is never trained on.
+    split_by: Label | None = None  # A field or outcome. Episodes with an equal value of it are held out together.
+    generator: GeneratorSpec | None = None  # For `levels`.
+    buffers: BufferSpec = field(default_factory=BufferSpec)
+    training: TrainingSpec = field(default_factory=TrainingSpec)
+    diffs: DiffSpec = field(default_factory=DiffSpec)
+    rollout: RolloutSpec = field(default_factory=RolloutSpec)
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target,) if isinstance(self.target, str) else self.target
+
+    @property
+    def window(self) -> int:
+        """How many consecutive steps one prediction needs."""
+        return max(self.history, 2 if self.differences else 1)
+
+    @property
+    def distrusts(self) -> bool:
+        """An outcome is the same all through an episode, so there an upset would look false."""
+        return self.training.distrust and self.task in ("imitation", "reward")
+
+    @property
+    def learns_from_bots(self) -> bool:
+        return self.task == "reward" if self.bots is None else self.bots
+
+
+def parse_models(tables: Any, streams: Mapping[str, Stream]) -> dict[str, ModelSpec]:
+    if not isinstance(tables, dict) or len(tables) > MODELS_MAX:
+        raise UsageError(f"models must be at most {MODELS_MAX} tables, each written as [models.NAME]")
+    if len({name.lower() for name in tables}) != len(tables):
+        raise UsageError("two models' names differ only in letter case")
+    models = {}
+    for name, table in tables.items():
+        if not MODEL_NAME.fullmatch(name):
+            raise UsageError(f"models.{name}: a name is 1 to 64 letters, digits, '_' or '-'")
+        models[name] = convert(table, ModelSpec, f"models.{name}")
+        try:
+            _check(models[name], streams)
+        except UsageError as error:
+            raise UsageError(f"models.{name}: {error}") from error
+    return models
+
+
+class _Listing(Message):
+    generator: object = None
+
+
+def model_sections(models: Mapping[str, ModelSpec]) -> dict[str, bytes]:
+    """The charter's sections that hold `models`. A generator is marked as one by the keys that 0.2.0 requires of it."""
+    names = {
+        name: {"generator": {"judge": spec.generator.judge, "tiles": spec.generator.tiles}} if spec.generator else {}
+        for name, spec in models.items()
+    }
+    return {NAMES_SECTION: encode(names), FULL_SECTION: encode(models)}
+
+
+def model_names(trust: Trust, *, generators_only: bool = False) -> list[str]:
+    """The declared models, for a device. It works whatever version of Peerloom wrote the charter."""
+    section = trust.charter.sections.get(NAMES_SECTION)
+    listed = {} if section is None else decode(section, dict[str, _Listing])
+    return [name for name, listing in listed.items() if listing.generator is not None or not generators_only]
+
+
+def models_of(trust: Trust) -> dict[str, ModelSpec]:
+    """Every model's settings, for the studio and its workers. It raises on a task that only a later version knows."""
+    sections = trust.charter.sections
+    section = sections.get(FULL_SECTION, sections.get(NAMES_SECTION))
+    return {} if section is None else decode(section, dict[str, ModelSpec])
+
+
+def trained_model(trust: Trust, name: str | None) -> tuple[str, ModelSpec]:
+    """The model of this name that has a task, or with no name the only one. Only the trainer trains a generator."""
+    models = {each: spec for each, spec in models_of(trust).items() if spec.task}
+    if name in models and models[name].generator:
+        raise UsageError(f"{name!r} is a level generator, which this command cannot train")
+    models = {each: spec for each, spec in models.items() if not spec.generator}
+    if name is None and len(models) != 1:
+        raise UsageError(f"name a model to train with --model; {suggest('', models)}")
+    name = next(iter(models)) if name is None else name
+    if name not in models:
+        raise UsageError(f"the project trains no model {name!r}; {suggest(name, models)}")
+    return name, models[name]
+
+
+def class_count(field: Field) -> int | None:
+    """How many classes a field has. A bool has two."""
+    return 2 if field.dtype == "bool" else field.classes
+
+
+def input_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
+    return [_find("input", name, stream.fields) for name in spec.inputs]
+
+
+def target_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
+    return [
+        _find("target", name, stream.outcome if spec.task == "prediction" else stream.fields) for name in spec.targets
+    ]
+
+
+def key_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
+    """The fields whose classes or bins pick a sample's buffer."""
+    targets = target_fields(spec, stream)
+    if spec.buffers.by is None and not spec.buffers.bins:
+        return [each for each in targets if not each.shape and 0 < (class_count(each) or 0) <= BUFFERS_MAX][:1]
+    return [_find("buffer key", name, (*targets, *stream.fields)) for name in spec.buffers.by or spec.buffers.bins]
+
+
+def key_count(spec: ModelSpec, field: Field) -> int:
+    bins = spec.buffers.bins.get(field.name)
+    return class_count(field) or 0 if bins is None else len(bins) + 1
+
+
+def _find(role: str, name: str, fields: tuple[Field, ...], *, scalar: bool = False) -> Field:
+    found = next((each for each in fields if each.name == name), None)
+    if found is None:
+        raise UsageError(
+            f"the {role} {name!r} is not one of: {', '.join(each.name for each in fields) or '(none declared)'}"
+        )
+    if not found.dtype.startswith(("bool", "int", "uint", "float")):
+        raise UsageError(f"the {role} {name!r} is {found.dtype}, and a model needs numbers")
+    if scalar and found.shape:
+        raise UsageError(f"the {role} {name!r} must be one number, and has shape {list(found.shape)}")
+    return found
+
+
+def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
+    if (spec.generator is None) == (spec.task == "levels"):
+        raise UsageError('task = "levels" and a [models.NAME.generator] table go together')
+    if spec.task is None and not (spec.stream or spec.inputs or spec.targets or spec.rollout.metric):
+        return
+    if spec.stream not in streams:
+        raise UsageError(f"stream = {spec.stream!r} is not one of: {', '.join(streams)}")
+    stream = streams[spec.stream]
+    if spec.rollout.metric is not None:
+        _find("rollout metric, an outcome field,", spec.rollout.metric, stream.outcome, scalar=True)
+    if spec.task is None and (spec.inputs or spec.targets):
+        raise UsageError('inputs and target need a task: "imitation", "prediction", "reward", "anomaly" or "levels"')
+    if spec.generator is not None:
+        _check_levels(spec, spec.generator, stream)
+    elif spec.task is not None:
+        _check_task(spec, stream)
+        _check_buffers(spec, stream)
+
+
+def _check_levels(spec: ModelSpec, generator: GeneratorSpec, stream: Stream) -> None:
+    plain, read = ModelSpec(), ("task", "stream", "inputs", "target", "bots", "generator", "diffs", "rollout")
+    for name in spec.__struct_fields__:
+        if name not in read and getattr(spec, name) != getattr(plain, name):
+            raise UsageError(f"{name} has no effect on the levels task, whose settings are in its generator table")
+    for name in generator.feedback:
+        _find("feedback, an outcome field,", name, stream.outcome, scalar=True)
+    generator.check(stream, spec.targets, input_fields(spec, stream))
+
+
+def _check_task(spec: ModelSpec, stream: Stream) -> None:
+    inputs = input_fields(spec, stream)
+    target_fields(spec, stream)
+    if not inputs:
+        raise UsageError("inputs must name at least one field")
+    if bool(spec.targets) == (spec.task == "anomaly"):
+        raise UsageError(f"the {spec.task} task {'takes no' if spec.targets else 'needs a'} target")
+    named = [*spec.inputs, *spec.targets]
+    if repeated := [name for name in named if named.count(name) > 1]:
+        raise UsageError(f"{repeated[0]!r} appears twice among the inputs and targets")
+    if (spec.reward is None) == (spec.task == "reward"):
+        raise UsageError('task = "reward" and reward = "FIELD" go together')
+    if spec.reward is not None:
+        _find("reward", spec.reward, (*stream.outcome, *stream.fields), scalar=True)
+    for name in spec.differences:
+        if class_count(_find("difference", name, tuple(inputs))):
+            raise UsageError(f"{name!r} holds classes, which have no difference; use history instead")
+    splits = [each.name for each in (*stream.fields, *stream.outcome)]
+    if spec.split_by is not None and spec.split_by not in splits:
+        raise UsageError(
+            f"split_by = {spec.split_by!r} is not a field or an outcome of the stream; {suggest(spec.split_by, splits)}"
+        )
+
+
+def _check_buffers(spec: ModelSpec, stream: Stream) -> None:
+    keys = key_fields(spec, stream)
+    for name, bins in spec.buffers.bins.items():
+        _find("binned buffer key", name, tuple(keys))
+        if not bins or not all(map(math.isfinite, bins)) or any(later <= earlier for earlier, later in pairwise(bins)):
+            raise UsageError(f"buffers.bins.{name} must be a list of rising numbers")
+    for key in keys:
+        _find("buffer key", key.name, (key,), scalar=True)
+        if not key_count(spec, key):
+            raise UsageError(f"the buffer key {key.name!r} has no classes, so it needs buffers.bins.{key.name} = [...]")
+    if (count := math.prod(key_count(spec, key) for key in keys)) > BUFFERS_MAX:
+        raise UsageError(f"buffers.by makes {count} buffers, and the limit is {BUFFERS_MAX}")

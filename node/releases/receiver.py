@@ -1,0 +1,103 @@
+"""What edges and devices share on the way from a peer's bytes to their ledger and their disk."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from peerloom.netflow.base.cid import cid_of
+from peerloom.netflow.base.errors import MalformedError, PeerloomError, UnreachableError, UntrustedError
+from peerloom.netflow.base.rate_limits import TokenBucket
+from peerloom.netflow.peer import Peer
+from peerloom.node.releases.protocol import PAYLOAD, PayloadRequest, ReleaseUpdate
+from peerloom.node.releases.trusted import Admitted, RetiredKeyError, TrustedReleases
+
+log = logging.getLogger(__name__)
+
+
+class ReleaseReceiver:
+    def __init__(self, path: Path, peer: Peer) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path = path
+        self._peer = peer
+        self._refreshes = TokenBucket(rate=0.2, burst=3)  # A peer that claims a newer charter costs little.
+        self._saving = trio.Lock()
+        self.is_saved = True  # Whether the last `save` worked.
+        self.ledger = TrustedReleases(path, peer.trust_store, peer.seams)
+
+    async def admit(self, sender: bytes | None, news: ReleaseUpdate) -> tuple[Admitted, dict[bytes, bytes]]:
+        """Verify `news`. Returns what was new, and the payloads that a held release lists, by CID.
+
+        Each refusal is counted. `sender` is scored down for what no honest peer would send.
+        """
+        peer = self._peer
+        await self._learn_charter(news.charter)
+        try:
+            admitted = self.ledger.admit(news, trio.current_time())
+        except RetiredKeyError:
+            peer.counters["release_retired_key"] += 1
+            raise
+        except (MalformedError, UntrustedError) as error:
+            reason = "release_untrusted" if isinstance(error, UntrustedError) else "release_malformed"
+            self.blame(None if news.charter > peer.trust_store.current.order else sender, reason)
+            raise
+        if admitted.heartbeat and self.ledger.heartbeat:
+            await self._learn_charter(self.ledger.heartbeat.statement.charter)
+        payloads = {cid_of(payload): payload for payload in news.payloads}
+        listed = set(self.listed()) if payloads else set()
+        if admitted.release and not listed.issuperset(payloads):
+            self.blame(sender, "release_payload_corrupt")
+        return admitted, {cid: payload for cid, payload in payloads.items() if cid in listed}
+
+    async def _learn_charter(self, order: tuple[int, int]) -> None:
+        if order > self._peer.trust_store.current.order and self._refreshes.take(1, trio.current_time()):
+            with contextlib.suppress(PeerloomError):
+                await self._peer.refresh_trust()
+
+    def listed(self) -> list[bytes]:
+        """The CIDs of the small payloads of the held releases."""
+        return [cid for release, _ in self.ledger.releases.values() for cid in release.small_payloads]
+
+    def blame(self, sender: bytes | None, reason: str) -> None:
+        if sender is None or sender == self._peer.key:
+            self._peer.counters[reason] += 1
+        else:
+            self._peer.penalize(sender, reason)
+
+    async def fetch_small(self, cid: bytes, sources: Sequence[bytes]) -> bytes:
+        """A verified small payload from the first of `sources` that has it."""
+        problem = "there is none to ask"
+        for source in dict.fromkeys(sources):
+            try:
+                payload = (await self._peer.call(source, PAYLOAD, PayloadRequest(cid))).data
+            except PeerloomError as error:
+                problem = str(error)
+                continue
+            if cid_of(payload) == cid:
+                return payload
+            problem = "the bytes do not match their CID"
+            self.blame(source, "release_payload_corrupt")
+        raise UnreachableError(f"no edge gave a release's payload: {problem}")
+
+    async def save(self) -> bool:
+        """Write the ledger, and say whether that worked. With a full disk, the node goes on from memory."""
+        async with self._saving:
+            data = self.ledger.encoded(trio.current_time())
+            self.is_saved = await self.write(self._path, data)
+            return self.is_saved
+
+    async def write(self, path: Path, data: bytes) -> bool:
+        seams = self._peer.seams
+        try:
+            await seams.offload(seams.disk.write, path, data)
+        except OSError as error:
+            log.warning("cannot write %s: %s", path.name, error)
+            self._peer.counters["release_not_saved"] += 1
+            return False
+        return True
+
+    def status(self) -> dict[str, Any]:
+        return self.ledger.status(trio.current_time())

@@ -1,0 +1,5 @@
+"""The `peerloom model` commands."""
+
+from peerloom.trainer.cli.group import model
+
+__all__ = ["model"]

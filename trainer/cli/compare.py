@@ -1,0 +1,98 @@
+"""`peerloom data compare`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from peerloom.node.cli.common import home_option, json_option, printable, report, require_trainer_extra
+
+
+def _interval(interval: dict[str, float | None], sign: str = "") -> str:
+    bounds = (
+        "no interval" if interval["low"] is None else f"{interval['low']:{sign}.3f} to {interval['high']:{sign}.3f}"
+    )
+    return f"{interval['mean']:{sign}.3f} ({bounds})"
+
+
+def _text(result: dict[str, Any]) -> str:
+    a, b, benchmark = result["a"], result["b"], result["benchmark"]
+    where = benchmark["version"] if benchmark["whole"] else f"the held-out episodes of {benchmark['version']}"
+    budget = f"{result['steps']} steps, {result['seeds']} seeds"
+    lines = [f"{result['model']}, {budget}, on {where} ({benchmark['samples']:,} samples)"]
+    table = [("", a["version"], b["version"], "difference")]
+    table += [
+        (name, _interval(a["scores"][name]), _interval(b["scores"][name]), _interval(difference, "+"))
+        for name, difference in result["difference"].items()
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines.append(
+        f"Higher is better, and intervals are 95%. {b['version']} against {a['version']}: {result['verdict']}."
+    )
+    if result["left_out"]:
+        lines.append(
+            f"Version {result['left_out']} leaves out the {len(result['flagged'])} shards that {b['version']} added."
+        )
+    elif result["flagged"]:
+        lines.append(f"Flagged: the {len(result['flagged'])} shards that {b['version']} added. --leave-out drops them.")
+    return "\n".join(map(printable, lines))
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--model", help="The model to train. Needed when the project trains several.")
+@click.option("--benchmark", metavar="VERSION", help="By default the model's, or else the held-out episodes of A.")
+@click.option("--steps", type=click.IntRange(1, 10**8), default=1000, show_default=True, help="For each run.")
+@click.option("--seeds", type=click.IntRange(1, 100), default=3, show_default=True, help="Runs on each version.")
+@click.option("--leave-out", is_flag=True, help="If B is worse, make a version without the shards that it added.")
+@home_option
+@json_option
+def compare(
+    a: str,
+    b: str,
+    model: str | None,
+    benchmark: str | None,
+    steps: int,
+    seeds: int,
+    leave_out: bool,
+    home: Path,
+    as_json: bool,
+) -> None:
+    """Train on two dataset versions with the same budget, and score both on one benchmark.
+
+    \b
+    Example:
+      peerloom data compare v3 v4 --benchmark trusted --home studio
+    """
+    require_trainer_extra()
+    from peerloom.netflow.base.cid import cid_text
+    from peerloom.node.releases.model_spec import trained_model
+    from peerloom.node.studio import Studio
+    from peerloom.trainer.training.timetable import leave_cores_free, project_folder_of
+
+    leave_cores_free()
+    with Studio(home) as studio:
+        catalog, (name, spec) = studio.catalog, trained_model(studio.trust_store.current, model)
+        catalog.refresh()
+        names = catalog.version(a).name, catalog.version(b).name
+        from peerloom.trainer.training.compare import compare_versions
+
+        with click.progressbar(length=1000, label="Training", file=sys.stderr) as bar:
+            found = compare_versions(
+                catalog,
+                spec,
+                project_folder_of(studio),
+                names,
+                benchmark=benchmark,
+                steps=steps,
+                seeds=seeds,
+                on_progress=lambda share: bar.update(round(1000 * share) - bar.pos),
+            )
+        result = {"model": name, **found, "left_out": None}
+        if leave_out and (flagged := set(found["flagged"])):
+            cids = [cid for _, cid, _ in catalog.listing(spec.stream) if cid_text(cid) in flagged]
+            result["left_out"] = catalog.exclude(cids, f"Leave out what {names[1]} added to {names[0]}").name
+    report(result, as_json, _text(result))

@@ -1,0 +1,1 @@
+"""From the catalog's shards to training examples: reading, splits and buffers."""

@@ -1,5 +1,0 @@
-"""Live training: from the catalog, through the buffers and further passes, to candidates for release."""
-
-from peerloom.trainer.learning.learner import Learner
-
-__all__ = ["Learner"]

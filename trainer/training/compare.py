@@ -1,0 +1,105 @@
+"""Trains a new model on each of two dataset versions, with the same steps and seeds, and scores both on one benchmark.
+
+An interval covers both sources of chance: which episodes the benchmark holds, and the seed of training.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from peerloom.datavault.datasets import Catalog
+from peerloom.netflow.base.cid import cid_text
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.releases.model_spec import ModelSpec
+from peerloom.trainer.candidate import Interval, Score, t_95
+from peerloom.trainer.data.examples import EPISODE, Examples, source_of
+from peerloom.trainer.data.reading import ExampleReader
+from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
+from peerloom.trainer.tasks.held_out import HeldOut, examples_of
+from peerloom.trainer.training.fitting import fit
+from peerloom.trainer.training.state import TrainState
+
+LOOKS = 10  # Each run counts with its best look, so a small version is not punished for being overfitted.
+
+
+def compare_versions(
+    catalog: Catalog,
+    spec: ModelSpec,
+    project_folder: Path,
+    versions: tuple[str, str],
+    *,
+    benchmark: str | None = None,
+    steps: int = 1000,
+    seeds: int = 3,
+    on_progress: Callable[[float], None] = lambda share: None,
+) -> dict[str, Any]:
+    """The benchmark is a dataset version, by default the model's own, or else the first version's held-out episodes."""
+    examples, benchmark = examples_of(spec, catalog), benchmark or spec.benchmark
+    readers = [ExampleReader(examples, catalog, catalog.version(name).name) for name in versions]
+    judge = ExampleReader(examples, catalog, benchmark or versions[0])
+    rows = HeldOut.read(examples, judge, whole=benchmark is not None).rows
+    if not len(rows):
+        raise UsageError(f"{benchmark or versions[0]} has no held-out episode of {spec.stream!r}; name a --benchmark")
+    pinned = {cid for _, cid in judge.listing()} if benchmark else set()
+    runs: list[list[Score]] = [[], []]
+    for side, reader in enumerate(readers):
+        for seed in range(seeds):
+            student, replay = TrainState(examples, project_folder, seed), _replay(examples, reader, pinned, seed)
+            looks = []
+            try:
+                for done in fit(student, replay, steps, spec.training.batch_size, LOOKS):
+                    looks.append(student.score(student.average, rows))
+                    on_progress((side * seeds + seed + done / steps) / (2 * seeds))
+            except UsageError as error:
+                raise UsageError(f"version {versions[side]}, outside the benchmark: {error}") from error
+            best = max(looks, key=lambda score: score.value)
+            runs[side].append(Score(best.episodes, best.weights, best.totals))
+    measures = list(runs[0][0].totals)
+    difference = {name: _over_seeds([b.gain_over(a, name) for a, b in zip(*runs, strict=True)]) for name in measures}
+    decisive = difference[measures[0]]
+    before = {cid for _, cid in readers[0].listing()}
+    added = [cid for _, cid in readers[1].listing() if cid not in before and cid not in pinned]
+    return {
+        "benchmark": {
+            "version": benchmark or versions[0],
+            "whole": benchmark is not None,
+            "samples": len(rows),
+            "episodes": len(np.unique(rows[EPISODE])),
+        },
+        "steps": steps,
+        "seeds": seeds,
+        **{
+            side: {
+                "version": name,
+                "scores": {each: _plain(_over_seeds([run.interval(each) for run in scores])) for each in measures},
+            }
+            for side, name, scores in zip("ab", versions, runs, strict=True)
+        },
+        "difference": {name: _plain(interval) for name, interval in difference.items()},
+        "verdict": "worse" if decisive.high < 0 else "better" if decisive.low > 0 else "no clear difference",
+        "flagged": [cid_text(cid) for cid in added] if decisive.high < 0 else [],
+    }
+
+
+def _replay(examples: Examples, reader: ExampleReader, pinned: Collection[bytes], seed: int) -> ShuffleBuffer:
+    replay = ShuffleBuffer(examples.dtype, examples.spec.buffers.memory_mb * 2**20, reader.read_training, seed)
+    for seq, cid in reader.listing():
+        if cid not in pinned:
+            replay.enlist(seq, source_of(cid), read=True)
+    return replay
+
+
+def _over_seeds(intervals: Sequence[Interval | None]) -> Interval:
+    """The mean of the seeds, with the benchmark's error and the seeds' added in quadrature."""
+    means, highs = np.array([(each.mean, each.high) for each in intervals if each]).T
+    between = t_95(len(means)) * means.std(ddof=1) / math.sqrt(len(means)) if len(means) > 1 else 0.0
+    mean, half = float(means.mean()), math.hypot((highs - means).mean(), between)
+    return Interval(mean, mean - half, mean + half)
+
+
+def _plain(interval: Interval) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in asdict(interval).items()}
