@@ -23,13 +23,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.harness import Row, peer_python, run_script, shared_data
-from benchmarks.support.lessons import Classroom, hanabi_games, merged
-from benchmarks.support.live_training import network_of, wait_for_training
+from benchmarks.harness import Row, run_script, shared_data
 from peerloom.netflow.base.disk import Disk
 from peerloom.simnet.demo.dungeon import Dungeon
 from peerloom.trainer.data.buffers import BalancedBuffers
 from peerloom.trainer.training.state import TrainState
+from tests.support.environments import peer_python
+from tests.support.live_training import network_of, wait_for_training
+from tests.support.training import OfflineStudio, hanabi_games, merged
 
 KEYS, BATCH, CHUNK, SECONDS, SNAPSHOT_S = 8, 256, 2048, 6, 2
 STEPS = 1000
@@ -90,7 +91,7 @@ def batch_rows() -> list[Row]:
     return rows
 
 
-def fill_vault(room: Classroom, copies: int, *, even: bool = False) -> dict[str, np.ndarray]:
+def fill_vault(room: OfflineStudio, copies: int, *, even: bool = False) -> dict[str, np.ndarray]:
     """Hanabi's games again and again, told apart by their rewards. With `even`, the moves are random."""
     games, rng = hanabi_games(shared_data("hanabi") / "train.jsonl.gz"), np.random.default_rng(0)
     for _ in range(copies):
@@ -106,7 +107,7 @@ def vault_row(project: str, width: int) -> Row:
     project += f"width = {width}\n"
     with (
         tempfile.TemporaryDirectory() as folder,
-        Classroom(Path(folder), project + "[models.partner.buffers]\nwait_s = 0") as room,
+        OfflineStudio(Path(folder), project + "[models.partner.buffers]\nwait_s = 0") as room,
     ):
         columns, learner = fill_vault(room, 8), room.learner()
         plain = TrainState(learner.examples, room.folder).live
@@ -136,7 +137,10 @@ def vault_row(project: str, width: int) -> Row:
 
 
 def restart_row(project: str) -> Row:
-    with tempfile.TemporaryDirectory() as folder, Classroom(Path(folder), project + "checkpoint_every_s = 1") as room:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        OfflineStudio(Path(folder), project + "checkpoint_every_s = 1") as room,
+    ):
         fill_vault(room, 24, even=True)
         with network_of(room) as network:
             home = network.studio

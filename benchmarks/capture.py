@@ -14,13 +14,14 @@ hand each sample to the system before the step returns. Our compression and encr
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import Row, peer_python, run_script
+from benchmarks.harness import Row, run_script
 from benchmarks.peers.minari_capture import RUNS, make, measure
-from benchmarks.support.minari_peer import MINARI, minari_python
 from peerloom.node import MicroNode
 from peerloom.node.gym import record, stream_of
 from peerloom.node.imports.scaffold.draft import Draft, project_text
 from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.environments import peer_python
+from tests.support.minari_peer import MINARI, minari_python
 
 GAMES = {
     "CartPole": ("CartPole-v1", 2000),

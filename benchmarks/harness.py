@@ -1,17 +1,14 @@
-"""What every benchmark shares: the result row, and peers' environments."""
+"""What every benchmark shares: the result row, the real data, and running a peer's script."""
 
 import contextlib
-import hashlib
 import importlib
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-SHARED_DATA = ROOT.parent / "shared" / "data"
+from tests.support.environments import ROOT, SHARED_DATA
 
 
 class SkippedError(Exception):
@@ -52,18 +49,6 @@ def shared_data(name: str) -> Path:
     if not (SHARED_DATA / name).exists():
         raise SkippedError(f"the data is not at {SHARED_DATA / name}")
     return SHARED_DATA / name
-
-
-def peer_python(*installs: Sequence[str]) -> Path:
-    """The interpreter of an environment made once, by one `pip install` for each list of arguments."""
-    folder = ROOT / f".venv-peer-{hashlib.sha256(repr(installs).encode()).hexdigest()[:8]}"
-    python = folder / "bin" / "python"
-    if not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        for arguments in installs:
-            subprocess.run([python, "-m", "pip", "install", "-q", *arguments], check=True, stdout=sys.stderr)
-        (folder / "ready").touch()
-    return python
 
 
 def run_script(python: Path | str, script: str, *arguments: object) -> object:

@@ -26,15 +26,16 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import ROOT, Row, shared_data
+from benchmarks.harness import Row, shared_data
 from benchmarks.support.level_network import rated_releases
-from benchmarks.support.levels import Trained, train
 from peerloom.node.models.generators.generator import Level
 from peerloom.simnet.levels import PROJECT_FILE
 from peerloom.simnet.levels.examples import example_levels, grid_of
 from peerloom.simnet.levels.judge import PROPERTIES, judge
 from peerloom.trainer.tasks import user_code
 from peerloom.trainer.tasks.levels.evaluator import differences
+from tests.support.environments import ROOT
+from tests.support.levels import Trained, train
 
 LEVELS = 500
 LOOP_LEVELS = 5000

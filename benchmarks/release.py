@@ -20,10 +20,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import ROOT, Row, run_script
+from benchmarks.harness import Row, run_script
 from benchmarks.support.flower_peer import FLOWER, flower_python
 from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.trainer import publish
+from tests.support.environments import ROOT
 from tests.support.processes import started
 from tests.support.releasing import PROJECT
 

@@ -24,7 +24,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import Row, peer_python, run_script, shared_data
+from benchmarks.harness import Row, run_script, shared_data
 from peerloom.datavault.batch import Batch, Context, Segment, concatenate
 from peerloom.datavault.schema import Field, RowCodec, Stream
 from peerloom.datavault.shard import open_shard
@@ -32,6 +32,7 @@ from peerloom.node.game import DeviceOptions
 from peerloom.node.sidecar.sealing.sealer import Sealer
 from peerloom.node.spool.players import player_id
 from peerloom.node.studio import Studio, create_network
+from tests.support.environments import peer_python
 
 UNIT = "bytes a sample"
 _SAMPLES_PER_S = 60

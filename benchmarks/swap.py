@@ -13,8 +13,9 @@ import time
 
 import numpy as np
 
-from benchmarks.harness import ROOT, Row
+from benchmarks.harness import Row
 from peerloom.node import MicroNode
+from tests.support.environments import ROOT
 
 FRAME_S = 1 / 60
 SWAPS = 3

@@ -16,11 +16,11 @@ import torch
 from torch import nn
 
 from benchmarks.harness import Row, shared_data
-from benchmarks.support.lessons import Played, hanabi_games, merged
-from benchmarks.support.live_training import is_done, released, wait_for_training
 from peerloom.node import MicroNode
 from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.node.studio.project import read_project
+from tests.support.live_training import is_done, released, wait_for_training
+from tests.support.training import Played, hanabi_games, merged
 
 SEEDS = 5
 

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.harness import ROOT, Row
-from benchmarks.support.lessons import Classroom, dungeon_games
+from benchmarks.harness import Row
 from peerloom.node.studio.project import read_project
 from peerloom.simnet.demo.dungeon import MODEL, PROJECT_FILE, win_rate
 from peerloom.trainer.candidate import t_95
@@ -21,6 +20,8 @@ from peerloom.trainer.data.examples import KEY
 from peerloom.trainer.tasks.balance import TrainingBatch, balanced_lesson
 from peerloom.trainer.tasks.held_out import examples_of
 from peerloom.trainer.training.state import TrainState
+from tests.support.environments import ROOT
+from tests.support.training import OfflineStudio, dungeon_games
 
 SEEDS, BATCH, HEAD_START = 5, 255, 125_000
 LOOKS = (50, 100, 200, 400)
@@ -37,7 +38,7 @@ def wins_of(student: TrainState) -> float:
 
 def curves(seed: int) -> list[list[float]]:
     """Win rates at each look: with buffers, and in arrival order."""
-    with tempfile.TemporaryDirectory() as folder, Classroom(Path(folder), PROJECT_FILE.read_text(), seed) as room:
+    with tempfile.TemporaryDirectory() as folder, OfflineStudio(Path(folder), PROJECT_FILE.read_text(), seed) as room:
         examples, batch = (
             examples_of(read_project(PROJECT_FILE).models[MODEL], room.catalog),
             room.batch(dungeon_games(13_500, seed=seed)),

@@ -15,8 +15,10 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Row, shared_data
-from benchmarks.support.lessons import (
-    Classroom,
+from peerloom.node.models import Version
+from peerloom.simnet.demo.dungeon import PROJECT_FILE
+from tests.support.training import (
+    OfflineStudio,
     Played,
     accuracy,
     dungeon_games,
@@ -24,8 +26,6 @@ from benchmarks.support.lessons import (
     hanabi_games,
     merged,
 )
-from peerloom.node.models import Version
-from peerloom.simnet.demo.dungeon import PROJECT_FILE
 
 Columns = dict[str, np.ndarray]
 
@@ -42,7 +42,7 @@ FALSEHOODS: dict[str, Callable[[Columns, np.random.Generator], Columns]] = {
 
 
 def trained(project: str, games: Sequence[Played], seed: int) -> Version:
-    with tempfile.TemporaryDirectory() as folder, Classroom(Path(folder), project, seed) as room:
+    with tempfile.TemporaryDirectory() as folder, OfflineStudio(Path(folder), project, seed) as room:
         room.add(games)
         learner = room.learner(seed=seed)
         candidate = room.finish(learner)

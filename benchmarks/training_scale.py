@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import Row, shared_data
-from benchmarks.support.lessons import Classroom, accuracy, hanabi_games, merged
-from benchmarks.support.live_training import invite_worker, is_done, network_of, released, torchrun, wait_for_training
+from tests.support.live_training import invite_worker, is_done, network_of, released, torchrun, wait_for_training
+from tests.support.training import OfflineStudio, accuracy, hanabi_games, merged
 
 MODEL = "partner"
 
@@ -25,7 +25,7 @@ def run() -> list[Row]:
     for ranks in (1, 2):
         with (
             tempfile.TemporaryDirectory() as folder,
-            Classroom(Path(folder), (data / "peerloom.toml").read_text()) as room,
+            OfflineStudio(Path(folder), (data / "peerloom.toml").read_text()) as room,
         ):
             room.add(games, shard_rows=1024)
             with network_of(room, trainer=False) as network:
@@ -33,7 +33,10 @@ def run() -> list[Row]:
                 with torchrun(home, ranks=ranks) as launchers:
                     assert wait_for_training(home, MODEL, is_done, launchers)["ranks"] == ranks
                 scores[ranks] = 100 * accuracy(released(home, MODEL), test, "action")
-    with tempfile.TemporaryDirectory() as folder, Classroom(Path(folder), (data / "peerloom.toml").read_text()) as room:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        OfflineStudio(Path(folder), (data / "peerloom.toml").read_text()) as room,
+    ):
         room.add(games, shard_rows=1024)
         workers = [invite_worker(room, name) for name in ("first", "second")]
         with network_of(room) as network:

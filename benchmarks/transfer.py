@@ -20,10 +20,11 @@ from subprocess import PIPE, Popen
 
 import trio
 
-from benchmarks.harness import ROOT, Row, run_script
+from benchmarks.harness import Row, run_script
 from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.blobs import fetch_blob, serve_blobs
 from peerloom.netflow.trust_store import read_network_file
+from tests.support.environments import ROOT
 from tests.support.networks import open_network
 
 RUNS = 3

@@ -24,8 +24,8 @@ from benchmarks.support.growth import SCALE, growth, seconds
 from benchmarks.support.publishing import publish_file
 from peerloom.node import MicroNode
 from peerloom.node.gym import record
-from tests.node.device.test_api import micro
 from tests.support.live import Live
+from tests.support.local_api import micro
 from tests.support.processes import run_cli
 
 WIDE = [f"field_{number}" for number in range(200)]

@@ -19,7 +19,6 @@ import torch
 
 from benchmarks.harness import Row
 from benchmarks.support.growth import SCALE, growth, seconds
-from benchmarks.support.lessons import Classroom
 from peerloom.node import MicroNode
 from peerloom.node.models import to_onnx
 from peerloom.node.studio import Studio
@@ -33,6 +32,7 @@ from peerloom.trainer.registry.admission import admit
 from peerloom.trainer.registry.signer import ReleaseSigner
 from tests.support import toy
 from tests.support.releasing import PROJECT, linear, linear_onnx, weight
+from tests.support.training import OfflineStudio
 
 INPUTS, WIDTHS = 100, (650, 2190)  # 0.9M and 9.9M parameters.
 RELEASES, MISSED, SHARDS = 50, 3, 30
@@ -134,7 +134,7 @@ def silent_edge_row(network: LocalNetwork) -> Row:
 
 
 def compare_s(folder: Path, shards: int) -> float:
-    with Classroom(folder, toy.project()) as room:
+    with OfflineStudio(folder, toy.project()) as room:
         names = []
         for seed in range(2):
             room.add(toy.games(20 * shards, seed=seed), shard_rows=200)

@@ -2,7 +2,7 @@
 
 import matplotlib.pyplot as plt
 
-from benchmarks.harness import ROOT
+from tests.support.environments import ROOT
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 

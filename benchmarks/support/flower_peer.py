@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.harness import peer_python
+from tests.support.environments import peer_python
 
 FLOWER = "Flower 1.42"
 

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.support.levels import Trained, open_classroom
 from peerloom.node import MicroNode
 from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.simnet.levels import MODEL, PROJECT_FILE, STREAM
 from peerloom.simnet.levels.judge import judge
 from peerloom.simnet.levels.players import play_and_rate
+from tests.support.levels import Trained, studio_with_levels
 from tests.support.processes import wait_for
 
 LIKES = "many walls"
@@ -39,7 +39,7 @@ def rated_releases(trained: Trained, examples: np.ndarray) -> list[Round]:
     rng, rounds = random.Random(0), []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with open_classroom(folder, PROJECT_FILE.read_text(), PROJECT_FILE.with_name("judge.py"), examples) as room:
+        with studio_with_levels(folder, PROJECT_FILE.read_text(), PROJECT_FILE.with_name("judge.py"), examples) as room:
             (training := room.studio.home / "training" / MODEL).mkdir(parents=True)
             shutil.copy(trained.checkpoint, training)
         with (

@@ -5,9 +5,9 @@ import sys
 from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.levels import dungeon_examples
-from benchmarks.support.levels import train
 from peerloom.node.models.generators.drawing import as_picture
 from peerloom.simnet.levels import PROJECT_FILE
+from tests.support.levels import train
 
 PROMPTS = (
     "no enemies, few walls,\nshort path",

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import ROOT, peer_python
 from peerloom.node.models.version import Arrays
+from tests.support.environments import ROOT, peer_python
 
 NAME = "nncodec 2.1"
 QP_DENSITY = 2  # The step doubles with every 4 of qp.

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import ROOT
 from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.environments import ROOT
 
 
 class OneEdge:

@@ -6,10 +6,7 @@ peerloom-micro sidecar DIR                         # how a frozen Python game's 
 
 import sys
 
-from peerloom.node.cli import (
-    main,
-    run,  # noqa: F401  (PyInstaller cannot see that `main` loads `run`.)
-)
+from peerloom.node.cli import main
 
 if sys.argv[1:2] == ["sidecar"]:
     from peerloom.node.sidecar import process as sidecar

@@ -2,12 +2,12 @@
 
 import contextlib
 
-from benchmarks.support.lessons import Classroom
 from peerloom.netflow.base.seams import Seams
 from peerloom.node.studio import create_network
 from peerloom.trainer.registry.admission import admit
 from peerloom.trainer.registry.signer import ReleaseSigner
 from peerloom.trainer.training.timetable import Timetable
+from tests.support.training import OfflineStudio
 
 DAY_S = 86400
 
@@ -51,7 +51,7 @@ class ReleasingTrainer:
 @contextlib.contextmanager
 def releasing_trainer(folder, project, name="bot"):
     (folder / "peerloom.toml").write_text(project)
-    with Classroom(folder, create_network(folder / "peerloom.toml", folder / "studio", MovableClock())) as room:
+    with OfflineStudio(folder, create_network(folder / "peerloom.toml", folder / "studio", MovableClock())) as room:
         trainer = ReleasingTrainer(room, name)
         try:
             yield trainer

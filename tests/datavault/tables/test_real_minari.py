@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.support.minari_peer import minari_python
 from peerloom.datavault.tables import write_batches
 from peerloom.node.imports import import_file
 from peerloom.node.studio import create_network
+from tests.support.minari_peer import minari_python
 from tests.support.samples import new_studio
 
 pytestmark = pytest.mark.slow

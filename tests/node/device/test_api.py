@@ -1,15 +1,12 @@
 """The local HTTP API of a real daemon."""
 
 import base64
-import contextlib
-import json
 import os
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import msgspec
 import numpy as np
 import psutil
@@ -18,24 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openapi_spec_validator import validate
 
-from peerloom.netflow.home import Home
 from peerloom.node.models.session import onnx_runtime
-from tests.support.processes import PEERLOOM, started, wait_for
-
-
-def client(home):
-    api = json.loads((home / "api.json").read_text())
-    headers = {"Authorization": f"Bearer {api['token']}"}
-    return httpx.Client(base_url=api["url"] + "/v1", headers=headers, timeout=200, trust_env=False)
-
-
-@contextlib.contextmanager
-def micro(live, home, *options):
-    with started([*PEERLOOM, "run", "--network", live.network_file, "--home", home, *options]) as process:
-        wait_for(lambda: Home(home).read_status().get("pid") == process.pid)
-        with client(home) as api:
-            api.home, api.process = home, process
-            yield api
+from tests.support.local_api import client, micro
+from tests.support.processes import started, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,8 @@ from peerloom.node import MicroNode
 from peerloom.node.spool.privacy import PrivacyRequests
 from peerloom.simnet.demo.dungeon import PROJECT_FILE
 from tests.node.device.rig import steps
-from tests.node.device.test_api import client, micro
 from tests.support.live import Live
+from tests.support.local_api import client, micro
 from tests.support.processes import PEERLOOM, run_cli, started, wait_for
 
 ROOT = Path(__file__).resolve().parents[3]

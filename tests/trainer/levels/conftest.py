@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from benchmarks.support.lessons import Classroom
+from tests.support.training import OfflineStudio
 
 PROJECT = """
 name = "coins"
@@ -63,6 +63,6 @@ def rated(count, *, rich, skill=0.5):
 @pytest.fixture
 def room(tmp_path):
     (tmp_path / "judge.py").write_text(JUDGE)
-    with Classroom(tmp_path, PROJECT) as room:
+    with OfflineStudio(tmp_path, PROJECT) as room:
         room.add([(columns(sketches(600)), {})])
         yield room

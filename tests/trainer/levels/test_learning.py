@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.lessons import Classroom
-from benchmarks.support.levels import open_learner
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session
 from peerloom.node.models.checks import with_probes
@@ -16,6 +14,8 @@ from peerloom.trainer.tasks.levels import diffusion
 from peerloom.trainer.tasks.levels.evaluator import judge_for
 from peerloom.trainer.tasks.levels.network import TRIALS, Heads
 from tests.node.models.examples import scaled_sum
+from tests.support.levels import open_learner
+from tests.support.training import OfflineStudio
 from tests.trainer.levels.conftest import PROJECT, columns, is_rich, rated, sketches
 
 
@@ -88,7 +88,7 @@ def test_a_checkpoint_owes_no_more_steps_where_the_same_examples_have_other_numb
         return learner.status()["steps_due"]
 
     assert due_once_training(room) == 400
-    with Classroom(tmp_path / "rebuilt", PROJECT) as rebuilt:
+    with OfflineStudio(tmp_path / "rebuilt", PROJECT) as rebuilt:
         shutil.copy(tmp_path / "judge.py", rebuilt.folder)
         shutil.copytree(room.studio.home / "training", rebuilt.studio.home / "training")
         rebuilt.add([(columns(sketches(600)), {})], shard_rows=100)

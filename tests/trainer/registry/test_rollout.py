@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.rollout import even, play_end_to_end, play_rules
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Port, Signature
 from peerloom.node.releases.format import EARLIER_MAX
@@ -16,6 +15,7 @@ from peerloom.trainer.registry.rollout.comparison import Goal, StageVerdict, Tal
 from peerloom.trainer.registry.rollout.state import ModelReleaseState, made_stable, rolled_back, staged
 from peerloom.trainer.registry.rollout.times import seconds_of, time_text
 from tests.support.releasing import PROJECT
+from tests.support.rollouts import even, play_end_to_end, play_rules
 
 SPEC = RolloutSpec(metric="won")
 

@@ -3,8 +3,8 @@ import contextlib
 import pytest
 import torch
 
-from benchmarks.support.lessons import Classroom
 from peerloom.trainer.training import learner, progress
+from tests.support.training import OfflineStudio
 
 torch.set_num_threads(1)
 
@@ -18,7 +18,7 @@ def impatient(monkeypatch):
 
 
 @pytest.fixture
-def classroom(tmp_path):
+def offline_studio(tmp_path):
     """Makes a studio from the text of a project file."""
     with contextlib.ExitStack() as rooms:
-        yield lambda project: rooms.enter_context(Classroom(tmp_path, project))
+        yield lambda project: rooms.enter_context(OfflineStudio(tmp_path, project))

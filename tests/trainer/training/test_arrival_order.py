@@ -65,8 +65,8 @@ def expected(played, name):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_examples_do_not_depend_on_how_shards_are_cut_or_ordered(classroom, seed):
-    room, rng = classroom(PROJECT), np.random.default_rng(seed)
+def test_examples_do_not_depend_on_how_shards_are_cut_or_ordered(offline_studio, seed):
+    room, rng = offline_studio(PROJECT), np.random.default_rng(seed)
     played = [*games(4, steps=14, seed=1), *games(2, steps=1, seed=2)]
     for columns, _ in played:
         columns["reward"] = rng.integers(-3, 4, len(columns["step"])).astype(float)
@@ -90,8 +90,8 @@ def test_examples_do_not_depend_on_how_shards_are_cut_or_ordered(classroom, seed
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_a_return_waits_for_every_later_reward(classroom, order):
-    room = classroom(project('reward = "reward"\ndiscount = 0.9', task="reward", inputs='["step"]'))
+def test_a_return_waits_for_every_later_reward(offline_studio, order):
+    room = offline_studio(project('reward = "reward"\ndiscount = 0.9', task="reward", inputs='["step"]'))
     (game,) = games(1, steps=9)
     game[0]["reward"] = np.array([0, 0, 0, 1, 1, 1, 0, 0, 0])
     shards, follower = list(room.batch([game]).split(3)), Follower(room, "bot")

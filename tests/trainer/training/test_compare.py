@@ -11,8 +11,8 @@ from tests.support.toy import games, project
 
 
 @pytest.fixture
-def room(classroom):
-    room = classroom(project())
+def room(offline_studio):
+    room = offline_studio(project())
     for name, played in [
         ("trusted", games(60, seed=1)),
         ("few", games(1, seed=2) + games(1, seed=5)),

@@ -5,13 +5,13 @@ import pytest
 import torch
 from tensorboardX.proto import event_pb2
 
-from benchmarks.support.lessons import accuracy, merged
 from peerloom.node.models import Session
 from peerloom.trainer.data.examples import EPISODE
 from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
 from peerloom.trainer.tasks.held_out import judge_for
 from peerloom.trainer.training import batch_loader as feed
 from tests.support.toy import answers, games, project, train
+from tests.support.training import accuracy, merged
 
 FULL = "capacity = 300\nwait_s = 1000"
 
@@ -28,8 +28,8 @@ def lessons_of(learner):
     return seen
 
 
-def test_a_finite_import_gives_better_and_better_candidates_and_then_rest(classroom):
-    room = classroom(project(buffers="", training="first_release_steps = 4\nrelease_every_s = 0"))
+def test_a_finite_import_gives_better_and_better_candidates_and_then_rest(offline_studio):
+    room = offline_studio(project(buffers="", training="first_release_steps = 4\nrelease_every_s = 0"))
     room.add(games(300))
     learner, candidates = room.learner(), []
     assert learner.step() is None
@@ -74,8 +74,8 @@ def test_a_finite_import_gives_better_and_better_candidates_and_then_rest(classr
 
 @pytest.mark.parametrize("held_out", [1e-9, 0.5])
 @pytest.mark.parametrize("steps", [1, 20])
-def test_one_episode_gives_a_model_whichever_side_it_falls_on(classroom, held_out, steps):
-    room = classroom(project(training=f"held_out = {held_out}"))
+def test_one_episode_gives_a_model_whichever_side_it_falls_on(offline_studio, held_out, steps):
+    room = offline_studio(project(training=f"held_out = {held_out}"))
     room.rng.seed(0)
     room.add(played := games(1, steps))
     learner = train(room, room.learner())
@@ -84,15 +84,15 @@ def test_one_episode_gives_a_model_whichever_side_it_falls_on(classroom, held_ou
     assert (answers(learner, seen=played[0][0]["seen"])["move"] == played[0][0]["move"]).mean() >= 0.9
 
 
-def test_with_no_data_it_waits_and_says_so(classroom):
-    room = classroom(project())
+def test_with_no_data_it_waits_and_says_so(offline_studio):
+    room = offline_studio(project())
     learner = room.learner()
     assert room.finish(learner) is None
     assert learner.status()["state"] == "no data"
 
 
-def test_full_buffers_give_balanced_batches_of_fresh_samples_only(classroom):
-    room = classroom(project(inputs='["seen", "step"]', buffers=FULL))
+def test_full_buffers_give_balanced_batches_of_fresh_samples_only(offline_studio):
+    room = offline_studio(project(inputs='["seen", "step"]', buffers=FULL))
     room.add(games(500, move=lambda seen, rng: rng.choice(3, len(seen), p=[0.7, 0.2, 0.1])), shard_rows=200)
     learner = room.learner()
     seen = lessons_of(learner)
@@ -108,10 +108,10 @@ def test_full_buffers_give_balanced_batches_of_fresh_samples_only(classroom):
 
 
 @pytest.mark.parametrize("buffers", ["", "bins = { move = [0.5] }", 'by = ["move", "step"]\nbins = { step = [1e9] }'])
-def test_balancing_leaves_the_probabilities_as_they_are_in_play(classroom, buffers):
+def test_balancing_leaves_the_probabilities_as_they_are_in_play(offline_studio, buffers):
     """Moves are pure chance, and there are no passes, so only the correction can find their frequencies."""
     shares = [0.8, 0.15, 0.05]
-    room = classroom(project(inputs='["step"]', buffers=f"capacity = 1000\nwait_s = 0\n{buffers}"))
+    room = offline_studio(project(inputs='["step"]', buffers=f"capacity = 1000\nwait_s = 0\n{buffers}"))
     played = games(100, 1000, move=lambda seen, rng: rng.choice(3, len(seen), p=shares))
     room.add([(columns | {"step": columns["step"] * 0}, outcome) for columns, outcome in played], shard_rows=500)
     learner = room.learner()
@@ -125,16 +125,16 @@ def test_balancing_leaves_the_probabilities_as_they_are_in_play(classroom, buffe
     assert probabilities == pytest.approx(shares, abs=0.04)
 
 
-def test_a_class_that_no_one_plays_is_named_and_gets_no_probability(classroom):
-    room = classroom(project(buffers="capacity = 100"))
+def test_a_class_that_no_one_plays_is_named_and_gets_no_probability(offline_studio):
+    room = offline_studio(project(buffers="capacity = 100"))
     room.add(games(100, move=lambda seen, rng: seen[:, :2].argmax(1)))
     learner = train(room, room.learner())
     assert next(iter(learner.status()["buffers"]["short"].items())) == ("move=2", 100)
     assert answers(learner, seen=merged(games(9, seed=1))["seen"])["probabilities"][:, 2].max() < 0.02
 
 
-def test_new_data_wakes_it_and_a_dataset_larger_than_memory_is_passed_over(classroom):
-    room = classroom(project(inputs='["seen", "step"]', buffers="wait_s = 0\nmemory_mb = 1\ncapacity = 10"))
+def test_new_data_wakes_it_and_a_dataset_larger_than_memory_is_passed_over(offline_studio):
+    room = offline_studio(project(inputs='["seen", "step"]', buffers="wait_s = 0\nmemory_mb = 1\ncapacity = 10"))
     room.add(games(10))
     learner = train(room, room.learner())
     room.add(games(300, steps=100, seed=1), shard_rows=1000)
@@ -149,11 +149,11 @@ def test_new_data_wakes_it_and_a_dataset_larger_than_memory_is_passed_over(class
 
 @pytest.mark.parametrize(("shard_rows", "ahead_share"), [(100, 0), (6000, 0), (6000, 1)])
 def test_after_a_crash_no_checkpointed_sample_is_reused_and_none_is_lost(
-    classroom, shard_rows, ahead_share, monkeypatch
+    offline_studio, shard_rows, ahead_share, monkeypatch
 ):
     monkeypatch.setattr(feed, "AHEAD_SHARE", ahead_share)
     monkeypatch.setattr(feed, "INTAKE_BYTES", 20000 if ahead_share else 5000)
-    room = classroom(project(inputs='["seen", "step"]', buffers="wait_s = 0\ncapacity = 100000"))
+    room = offline_studio(project(inputs='["seen", "step"]', buffers="wait_s = 0\ncapacity = 100000"))
     room.add(games(150, steps=40), shard_rows=shard_rows)
     learner = room.learner()
     before = lessons_of(learner)
@@ -178,9 +178,9 @@ def test_after_a_crash_no_checkpointed_sample_is_reused_and_none_is_lost(
     assert len(again.feed.replay.rows) + len(again.feed.held_out) == 6000
 
 
-def test_an_erased_player_leaves_the_batches_that_were_drawn_ahead(classroom, monkeypatch):
+def test_an_erased_player_leaves_the_batches_that_were_drawn_ahead(offline_studio, monkeypatch):
     monkeypatch.setattr(feed, "AHEAD_SHARE", 0.5)
-    room = classroom(project(inputs='["seen", "step"]'))
+    room = offline_studio(project(inputs='["seen", "step"]'))
     tokens = room.add(games(100, seed=1))
     room.add(games(100))
     source = room.learner().feed
@@ -195,8 +195,8 @@ def test_an_erased_player_leaves_the_batches_that_were_drawn_ahead(classroom, mo
 
 
 @pytest.mark.parametrize("running", [True, False])
-def test_an_erased_player_leaves_the_buffers_the_caches_and_the_disk(classroom, running):
-    room = classroom(project(inputs='["seen", "step"]', buffers="wait_s = 1000", training="held_out = 0.3"))
+def test_an_erased_player_leaves_the_buffers_the_caches_and_the_disk(offline_studio, running):
+    room = offline_studio(project(inputs='["seen", "step"]', buffers="wait_s = 1000", training="held_out = 0.3"))
     tokens = room.add(secret := games(20, seed=1))
     room.add(games(20))
     learner = room.learner()
@@ -221,8 +221,8 @@ def test_an_erased_player_leaves_the_buffers_the_caches_and_the_disk(classroom, 
     assert feed.replay.rows["step"].max(initial=0) < 200
 
 
-def test_the_model_recovers_when_bad_data_is_rolled_back(classroom):
-    room = classroom(project())
+def test_the_model_recovers_when_bad_data_is_rolled_back(offline_studio):
+    room = offline_studio(project())
     room.add(games(100))
     room.catalog.commit("good", "good")
     room.add(games(300, seed=1, move=lambda seen, rng: seen.argmin(1)))
@@ -242,8 +242,8 @@ def test_a_stream_of_shards_through_a_small_pool_never_looks_finished():
     assert set(np.concatenate([rows for rows in drawn if rows is not None])["_source"]) == {0, 1, 2}
 
 
-def test_a_pinned_benchmark_judges_and_is_never_trained_on(classroom):
-    room = classroom(project('benchmark = "trusted"', inputs='["seen", "step"]'))
+def test_a_pinned_benchmark_judges_and_is_never_trained_on(offline_studio):
+    room = offline_studio(project('benchmark = "trusted"', inputs='["seen", "step"]'))
     room.add(games(20, seed=1))
     room.catalog.commit("checked by the studio", "trusted")
     room.add(games(50))
@@ -265,8 +265,8 @@ def test_a_pinned_benchmark_judges_and_is_never_trained_on(classroom):
     ],
     ids=["rate", "capacity", "inputs", "width", "classes"],
 )
-def test_a_restart_adopts_a_changed_project_file_and_says_how(classroom, changed, says, keeps_weights):
-    room = classroom(project())
+def test_a_restart_adopts_a_changed_project_file_and_says_how(offline_studio, changed, says, keeps_weights):
+    room = offline_studio(project())
     room.add(games(50))
     train(room, room.learner()).close()
     room.change(changed)
@@ -279,8 +279,8 @@ def test_a_restart_adopts_a_changed_project_file_and_says_how(classroom, changed
 
 
 @pytest.mark.parametrize("damage", ["checkpoint.npz", "samples"])
-def test_a_damaged_folder_is_rebuilt_from_the_vault(classroom, damage):
-    room = classroom(project())
+def test_a_damaged_folder_is_rebuilt_from_the_vault(offline_studio, damage):
+    room = offline_studio(project())
     room.add(games(50))
     train(room, room.learner()).close()
     path = room.studio.home / "training/bot" / damage
@@ -290,8 +290,8 @@ def test_a_damaged_folder_is_rebuilt_from_the_vault(classroom, damage):
     assert learner.status()["scores"]["accuracy"] > 0.8
 
 
-def test_wild_values_do_not_spoil_the_weights(classroom):
-    room = classroom(project())
+def test_wild_values_do_not_spoil_the_weights(offline_studio):
+    room = offline_studio(project())
     played = games(200)
     for columns, _ in played[::10]:
         columns["seen"] = np.sign(columns["seen"]) * np.float32(3e38)

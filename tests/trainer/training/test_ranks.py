@@ -3,11 +3,11 @@ import shutil
 import numpy as np
 import pytest
 
-from benchmarks.support.lessons import accuracy, merged
-from benchmarks.support.live_training import is_done, network_of, released, torchrun, wait_for_training
 from peerloom.netflow.home import Home
+from tests.support.live_training import is_done, network_of, released, torchrun, wait_for_training
 from tests.support.processes import cli_json
 from tests.support.toy import games, project
+from tests.support.training import accuracy, merged
 
 
 def noisy(seen, rng):
@@ -20,8 +20,8 @@ def samples_read(home, rank):
         return int(state["place"][-1])
 
 
-def test_two_ranks_share_the_shards_and_the_first_publishes(classroom):
-    room = classroom(project())
+def test_two_ranks_share_the_shards_and_the_first_publishes(offline_studio):
+    room = offline_studio(project())
     room.add(games(200, move=noisy), shard_rows=100)
     with network_of(room, trainer=False) as network, torchrun(network.studio, ranks=2) as launchers:
         home = network.studio
@@ -38,8 +38,8 @@ def test_two_ranks_share_the_shards_and_the_first_publishes(classroom):
 
 
 @pytest.mark.slow
-def test_a_second_machine_gets_its_shards_from_the_edges_and_both_resume(classroom):
-    room = classroom(project())
+def test_a_second_machine_gets_its_shards_from_the_edges_and_both_resume(offline_studio):
+    room = offline_studio(project())
     with network_of(room, trainer=False) as network:
         home, second = network.studio, Home(room.folder / "second")
         shutil.copytree(home.keys, second.keys)
@@ -59,8 +59,8 @@ def test_a_second_machine_gets_its_shards_from_the_edges_and_both_resume(classro
 
 
 @pytest.mark.slow
-def test_two_ranks_train_afresh_together_after_an_erasure(classroom):
-    room = classroom(project() + "[models.bot.rollout]\nerase_within_days = 1e-4\n")
+def test_two_ranks_train_afresh_together_after_an_erasure(offline_studio):
+    room = offline_studio(project() + "[models.bot.rollout]\nerase_within_days = 1e-4\n")
     tokens = room.add(games(200, move=noisy), shard_rows=100)
     with network_of(room, trainer=False) as network, torchrun(network.studio, ranks=2) as launchers:
         home = network.studio

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.support.lessons import Classroom, accuracy, merged
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, RefusedError, UntrustedError, UsageError
 from peerloom.netflow.base.wire import encode
 from peerloom.netflow.charter import Member
@@ -18,6 +17,7 @@ from peerloom.trainer.refinement.rounds import RoundSettings, cut, opened_answer
 from peerloom.trainer.refinement.worker import Worker
 from tests.support.releasing import linear, open_world
 from tests.support.toy import games, project
+from tests.support.training import OfflineStudio, accuracy, merged
 
 PROJECT = project(training="first_release_steps = 2\nlearning_rate = 0.005")
 KEY, NETWORK, JOB = SigningKey(b"k" * 32), b"n" * 32, b"j" * 16
@@ -35,7 +35,7 @@ async def start_worker(world, name):
 async def test_two_workers_improve_on_the_version_they_started_from(tmp_path, autojump_clock, monkeypatch):
     monkeypatch.setattr(protocol, "PART_BYTES", 3000)
     async with open_world(tmp_path, edges=1, daemon=False, project=PROJECT) as world:
-        room = Classroom(tmp_path, world.studio)
+        room = OfflineStudio(tmp_path, world.studio)
         room.add(played := games(300), shard_rows=1000)
         learner, test = room.learner(), merged(games(50, seed=1))
         first = learner.step()
@@ -79,8 +79,8 @@ async def test_two_workers_improve_on_the_version_they_started_from(tmp_path, au
         assert workers[0].part.status() == {"name": "first", "job": None, "jobs_done": 2}
 
 
-def test_segments_are_whole_episodes_with_none_held_out(classroom):
-    room = classroom(project(inputs='["seen", "step"]'))
+def test_segments_are_whole_episodes_with_none_held_out(offline_studio):
+    room = offline_studio(project(inputs='["seen", "step"]'))
     room.add(games(100), shard_rows=64)
     learner = room.learner()
     one, other = cut(learner.examples, room.catalog, room.catalog.commit("all").name, 2, seed=0)

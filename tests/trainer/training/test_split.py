@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from benchmarks.support.lessons import Classroom
 from peerloom.node.releases.model_spec import models_of
 from peerloom.trainer.data.examples import EPISODE, joined
 from peerloom.trainer.data.reading import ExampleReader
 from peerloom.trainer.tasks.held_out import examples_of, score
 from tests.support.toy import games, project, train
+from tests.support.training import OfflineStudio
 
 MATCHES, SEATS, STEPS = 40, 2, 3
 
@@ -45,7 +45,7 @@ def matches(value):
 def test_the_seats_of_a_match_are_held_out_together_in_every_studio(tmp_path, field, table, value):
     sides = []
     for seed in range(2):
-        with Classroom(tmp_path / str(seed), matches_project(field, table), seed) as room:
+        with OfflineStudio(tmp_path / str(seed), matches_project(field, table), seed) as room:
             played = [(columns, outcome if table == "outcome" else {}) for columns, outcome in matches(value)]
             room.add(played, shard_rows=50 + seed)
             examples, rows, held = split(room)
@@ -60,22 +60,22 @@ def test_the_seats_of_a_match_are_held_out_together_in_every_studio(tmp_path, fi
 @pytest.mark.parametrize(
     ("field", "nothing"), [('{ dtype = "int32", default = -1 }', -1), ('{ dtype = "text", max_bytes = 8 }', "")]
 )
-def test_episodes_with_no_value_stand_alone(classroom, field, nothing):
-    room = classroom(matches_project(field))
+def test_episodes_with_no_value_stand_alone(offline_studio, field, nothing):
+    room = offline_studio(matches_project(field))
     room.add([(columns, {}) for columns, _ in matches(lambda match: nothing)])
     examples, rows, _ = split(room)
     assert (examples.groups(rows) == rows[EPISODE]).all()
 
 
-def test_an_episode_keeps_the_side_that_version_0_2_0_gave_it(classroom):
-    room = classroom(project(inputs='["step"]', training="held_out = 0.4"))
+def test_an_episode_keeps_the_side_that_version_0_2_0_gave_it(offline_studio):
+    room = offline_studio(project(inputs='["step"]', training="held_out = 0.4"))
     room.add(games(20, steps=1))
     assert np.flatnonzero(split(room)[2]).tolist() == [0, 7, 8, 12]
 
 
-def test_a_change_of_split_by_starts_a_new_model(classroom):
+def test_a_change_of_split_by_starts_a_new_model(offline_studio):
     text = matches_project('{ dtype = "uint32" }')
-    room = classroom(text.replace('split_by = "match"', ""))
+    room = offline_studio(text.replace('split_by = "match"', ""))
     room.add([(columns, {}) for columns, _ in matches(int)])
     train(room, room.learner()).close()
     room.change(text)

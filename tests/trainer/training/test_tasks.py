@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.lessons import merged
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session, apply_update, encode_snapshot
 from peerloom.trainer.export import to_version
@@ -12,6 +11,7 @@ from peerloom.trainer.refinement.training import refine
 from peerloom.trainer.tasks import objectives
 from peerloom.trainer.tasks.measures import return_weights
 from tests.support.toy import answers, games, project, train
+from tests.support.training import merged
 
 EVERYTHING = """
 name = "everything"
@@ -85,9 +85,9 @@ def rich_games(count, seed):
     return played
 
 
-def test_all_preprocessing_is_in_the_graph_so_a_game_gets_what_the_trainer_judged(classroom, tmp_path):
+def test_all_preprocessing_is_in_the_graph_so_a_game_gets_what_the_trainer_judged(offline_studio, tmp_path):
     (tmp_path / "own.py").write_text(OWN)
-    room = classroom(EVERYTHING)
+    room = offline_studio(EVERYTHING)
     room.add(rich_games(120, 0), shard_rows=100)
     learner = room.learner()
     candidate = room.finish(learner)
@@ -115,12 +115,12 @@ def test_all_preprocessing_is_in_the_graph_so_a_game_gets_what_the_trainer_judge
     assert found[0]["keys_probabilities"].shape == (20, 2, 3)
 
 
-def test_a_published_model_with_state_of_its_own_is_judged_step_by_step(classroom):
+def test_a_published_model_with_state_of_its_own_is_judged_step_by_step(offline_studio):
     class Counter(torch.nn.Module):
         def forward(self, seen, count):
             return (count.long() + 0 * seen[:, 0].long()) % 3, count + 1
 
-    room = classroom(project(training="held_out = 0.5"))
+    room = offline_studio(project(training="held_out = 0.5"))
     cycling = lambda seen, rng: np.arange(len(seen)) % 3  # noqa: E731
     room.add(games(10, move=cycling) + games(10, steps=4, move=cycling), shard_rows=7)
     learner = room.learner()
@@ -131,8 +131,8 @@ def test_a_published_model_with_state_of_its_own_is_judged_step_by_step(classroo
     assert learner.judge(version).means() == {"accuracy": 1.0}
 
 
-def test_prediction_learns_the_chance_of_an_outcome(classroom):
-    room = classroom(project(task="prediction", target='"won"'))
+def test_prediction_learns_the_chance_of_an_outcome(offline_studio):
+    room = offline_studio(project(task="prediction", target='"won"'))
     rng, played = np.random.default_rng(0), games(1500, steps=2)
     for number, (columns, outcome) in enumerate(played):
         columns["seen"][:] = [number % 2, 0, 0]
@@ -146,8 +146,8 @@ def test_prediction_learns_the_chance_of_an_outcome(classroom):
 @pytest.mark.parametrize(
     ("task", "reward", "is_good"), [("imitation", "", False), ("reward", "won", True), ("reward", "reward", True)]
 )
-def test_reward_follows_the_few_who_win_and_imitation_the_many(classroom, task, reward, is_good):
-    room = classroom(project(f'reward = "{reward}"' * bool(reward), task=task))
+def test_reward_follows_the_few_who_win_and_imitation_the_many(offline_studio, task, reward, is_good):
+    room = offline_studio(project(f'reward = "{reward}"' * bool(reward), task=task))
     good = [(columns, {"won": True}) for columns, _ in games(60)]
     bad = games(140, seed=1, move=lambda seen, rng: seen.argmin(1))
     room.add(
@@ -158,8 +158,8 @@ def test_reward_follows_the_few_who_win_and_imitation_the_many(classroom, task, 
     assert agreement > 0.8 if is_good else agreement < 0.2
 
 
-def test_reward_follows_the_few_who_win_with_a_numeric_move(classroom):
-    room = classroom(project('reward = "won"', task="reward", target='"reward"', training="held_out = 0.3"))
+def test_reward_follows_the_few_who_win_with_a_numeric_move(offline_studio):
+    room = offline_studio(project('reward = "won"', task="reward", target='"reward"', training="held_out = 0.3"))
     played = games(300)
     for number, (columns, outcome) in enumerate(played):
         outcome["won"] = number % 5 == 0
@@ -169,9 +169,9 @@ def test_reward_follows_the_few_who_win_with_a_numeric_move(classroom):
     assert np.corrcoef(answers(train(room, room.learner()), seen=seen)["reward"], seen[:, 0])[0, 1] > 0.8
 
 
-def test_returns_that_are_luck_leave_every_move_its_say(classroom, monkeypatch):
+def test_returns_that_are_luck_leave_every_move_its_say(offline_studio, monkeypatch):
     """Weights that vary for no reason amount to training on a fraction of the data."""
-    room, rng = classroom(project('reward = "reward"\ndiscount = 0', task="reward")), np.random.default_rng(0)
+    room, rng = offline_studio(project('reward = "reward"\ndiscount = 0', task="reward")), np.random.default_rng(0)
     room.add([(columns | {"reward": rng.normal(size=10)}, {}) for columns, _ in games(500)])
     given = []
     monkeypatch.setattr(
@@ -183,8 +183,8 @@ def test_returns_that_are_luck_leave_every_move_its_say(classroom, monkeypatch):
     assert effective_share > 0.7
 
 
-def test_a_reward_model_ships_without_its_critic_and_can_be_refined(classroom):
-    room = classroom(project('reward = "won"', task="reward"))
+def test_a_reward_model_ships_without_its_critic_and_can_be_refined(offline_studio):
+    room = offline_studio(project('reward = "won"', task="reward"))
     room.add(games(100))
     learner = room.learner()
     version, rows = room.finish(learner).version, learner.feed.replay.rows
@@ -195,8 +195,8 @@ def test_a_reward_model_ships_without_its_critic_and_can_be_refined(classroom):
     assert apply_update(version, diff).hash != version.hash
 
 
-def test_anomaly_scores_input_that_is_too_wild_or_too_regular(classroom):
-    room = classroom(project("history = 4", task="anomaly", target=None))
+def test_anomaly_scores_input_that_is_too_wild_or_too_regular(offline_studio):
+    room = offline_studio(project("history = 4", task="anomaly", target=None))
     room.add(games(100, steps=30))
     learner, human = train(room, room.learner()), np.random.default_rng(1).normal(size=(200, 4, 3)).astype(np.float32)
     human, wild, still = (np.median(answers(learner, seen=seen)["anomaly"]) for seen in (human, 9 * human, 0 * human))
@@ -205,8 +205,8 @@ def test_anomaly_scores_input_that_is_too_wild_or_too_regular(classroom):
 
 
 @pytest.mark.parametrize("distrust", [True, False])
-def test_players_who_always_press_one_button_do_not_teach_it(classroom, distrust):
-    room = classroom(project(training=f"distrust = {str(distrust).lower()}"))
+def test_players_who_always_press_one_button_do_not_teach_it(offline_studio, distrust):
+    room = offline_studio(project(training=f"distrust = {str(distrust).lower()}"))
     played = games(150, steps=40)
     for columns, _ in played[::8]:
         columns["move"][:] = 0
@@ -218,9 +218,9 @@ def test_players_who_always_press_one_button_do_not_teach_it(classroom, distrust
     assert (learner.status()["suspect_share"] > 0.05) == distrust
 
 
-def test_a_studios_own_network_and_loss_are_used_and_an_edit_is_noticed(classroom, tmp_path):
+def test_a_studios_own_network_and_loss_are_used_and_an_edit_is_noticed(offline_studio, tmp_path):
     (tmp_path / "own.py").write_text(OWN)
-    room = classroom(project('network = "own:Line"\nloss = "own:contrary"'))
+    room = offline_studio(project('network = "own:Line"\nloss = "own:contrary"'))
     room.add(games(100))
     learner, test = room.learner(), merged(games(20, seed=1))
     learner._offer, learner.student.return_to_best = lambda: None, lambda: None
@@ -248,10 +248,10 @@ def test_a_studios_own_network_and_loss_are_used_and_an_edit_is_noticed(classroo
         ('benchmark = "v9"', "no dataset version 'v9'"),
     ],
 )
-def test_a_mistake_in_a_studios_own_code_is_named(classroom, tmp_path, setting, message):
+def test_a_mistake_in_a_studios_own_code_is_named(offline_studio, tmp_path, setting, message):
     (tmp_path / "own.py").write_text(OWN)
     (tmp_path / "typo.py").write_text("def loss(:")
-    room = classroom(project(setting))
+    room = offline_studio(project(setting))
     room.add(games(400))
     with pytest.raises(UsageError, match=message):
         train(room, room.learner())

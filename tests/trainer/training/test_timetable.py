@@ -20,8 +20,8 @@ PATIENT = project(buffers="wait_s = 1e6")
 BROKEN = '[models.other]\ntask = "anomaly"\nstream = "play"\ninputs = ["seen"]\nfeatures = ["own:Same"]\n'
 
 
-def test_a_failed_model_stops_no_other_and_is_tried_again(classroom, tmp_path, monkeypatch):
-    room = classroom(PATIENT + BROKEN)
+def test_a_failed_model_stops_no_other_and_is_tried_again(offline_studio, tmp_path, monkeypatch):
+    room = offline_studio(PATIENT + BROKEN)
     room.add(games(20))
     with contextlib.closing(Timetable(room.studio)) as classes:
         classes.turn()
@@ -36,11 +36,11 @@ def test_a_failed_model_stops_no_other_and_is_tried_again(classroom, tmp_path, m
         assert classes.reports["other"]["samples"]
 
 
-def test_a_failed_export_keeps_the_buffers_and_is_tried_again(classroom, monkeypatch):
+def test_a_failed_export_keeps_the_buffers_and_is_tried_again(offline_studio, monkeypatch):
     def fail(self, rows):
         raise RuntimeError("no such operator")
 
-    room = classroom(project())
+    room = offline_studio(project())
     room.add(games(20))
     monkeypatch.setattr(Packager, "pack", fail)
     with contextlib.closing(Timetable(room.studio)) as classes:
@@ -58,7 +58,7 @@ def test_a_failed_export_keeps_the_buffers_and_is_tried_again(classroom, monkeyp
         assert classes.candidates["bot"].is_final
 
 
-async def test_under_torchrun_a_disk_error_within_a_turn_stops_the_process(classroom, monkeypatch):
+async def test_under_torchrun_a_disk_error_within_a_turn_stops_the_process(offline_studio, monkeypatch):
     """One before the turn does not, since the other ranks only wait."""
     failures = ["before the turn"]
 
@@ -69,7 +69,7 @@ async def test_under_torchrun_a_disk_error_within_a_turn_stops_the_process(class
     def step(self, name, spec):
         raise OSError("within the turn")
 
-    room = classroom(PATIENT)
+    room = offline_studio(PATIENT)
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(ProcessGroup, "join", lambda: ProcessGroup(alone=True))
     monkeypatch.setattr(room.catalog, "refresh", refresh)
@@ -83,8 +83,8 @@ async def test_under_torchrun_a_disk_error_within_a_turn_stops_the_process(class
         await TrainingScheduler(room.studio, registry).run(None)
 
 
-def test_a_live_change_is_adopted_and_a_removed_model_keeps_no_samples(classroom):
-    room = classroom(PATIENT)
+def test_a_live_change_is_adopted_and_a_removed_model_keeps_no_samples(offline_studio):
+    room = offline_studio(PATIENT)
     room.add(games(20))
     samples = room.studio.home / "training" / "bot" / "samples"
     with contextlib.closing(Timetable(room.studio)) as classes:
@@ -100,8 +100,8 @@ def test_a_live_change_is_adopted_and_a_removed_model_keeps_no_samples(classroom
         assert not samples.exists()
 
 
-def test_forgetting_an_imported_player_empties_a_stopped_trainers_buffers(classroom, tmp_path):
-    room, file = classroom(PATIENT), tmp_path / "moves.jsonl"
+def test_forgetting_an_imported_player_empties_a_stopped_trainers_buffers(offline_studio, tmp_path):
+    room, file = offline_studio(PATIENT), tmp_path / "moves.jsonl"
     sample = {"seen": [1, 2, 3], "step": 0, "move": 2, "reward": 0}
     file.write_text("".join(json.dumps(sample | {"who": who, "game": who}) + "\n" for who in "abcdefgh"))
     home = ["--home", str(room.studio.home)]

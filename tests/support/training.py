@@ -23,7 +23,7 @@ from peerloom.trainer.candidate import Candidate
 Played = tuple[Mapping[str, Any], Mapping[str, Any]]  # An episode's columns, and its outcome.
 
 
-class Classroom:
+class OfflineStudio:
     def __init__(self, folder: Path, project: str | Studio, seed: int = 0) -> None:
         """`project` is the text of a project file, or a studio that exists."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -101,7 +101,7 @@ class Classroom:
                 return last
             self.now += learner.idle
 
-    def __enter__(self) -> "Classroom":
+    def __enter__(self) -> "OfflineStudio":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.harness import peer_python
+from tests.support.environments import peer_python
 
 MINARI = "Minari 0.6.0"
 

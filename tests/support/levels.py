@@ -18,16 +18,14 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from benchmarks.harness import ROOT
-from benchmarks.support.lessons import Classroom
 from peerloom.node.models import Session, apply_update, encode_snapshot
 from peerloom.node.models.generators.generator import Sampler
 from peerloom.node.releases.model_spec import models_of
 from peerloom.trainer.candidate import Candidate
+from tests.support.environments import ROOT
+from tests.support.training import OfflineStudio
 
-_MODULES = ("coach", "diffusion", "judging", "network", "optimizer", "packaging", "policy", "taste")
-_TRAINING_CODE = [ROOT / "trainer" / "levels" / f"{name}.py" for name in _MODULES]
-_TRAINING_CODE.append(ROOT / "node" / "levels" / "sampling.py")
+_TRAINING_CODE = [*sorted(ROOT.glob("trainer/tasks/levels/*.py")), ROOT / "node/models/generators/sampling.py"]
 
 
 @dataclass(frozen=True)
@@ -37,16 +35,16 @@ class Trained:
     checkpoint: Path
 
 
-def open_classroom(folder: Path, project: str, judge: Path, grids: np.ndarray) -> Classroom:
+def studio_with_levels(folder: Path, project: str, judge: Path, grids: np.ndarray) -> OfflineStudio:
     """A studio that holds `grids` as examples."""
-    room = Classroom(folder, project)
+    room = OfflineStudio(folder, project)
     shutil.copy(judge, folder)
     columns = {field.name: np.full(len(grids), field.default) for field in room.stream.fields} | {"grid": grids}
     room.add([(columns, {})])
     return room
 
 
-def open_learner(room: Classroom):
+def open_learner(room: OfflineStudio):
     from peerloom.trainer.tasks.levels.learner import LevelLearner
 
     spec = models_of(room.studio.trust_store.current)["levels"]
@@ -65,14 +63,14 @@ def train(project_file: Path, grids: np.ndarray, *, without_practice_s: float | 
     kept = platformdirs.user_cache_path("peerloom", appauthor=False) / "levels" / digest[:16]
     if not (kept / "snapshot").exists() or json.loads((kept / "cpu_s").read_text()) < (without_practice_s or 0):
         kept.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory() as folder, open_classroom(Path(folder), project, judge, grids) as room:
+        with tempfile.TemporaryDirectory() as folder, studio_with_levels(Path(folder), project, judge, grids) as room:
             _train(room, kept, without_practice_s or np.inf)
     version = apply_update(None, (kept / "snapshot").read_bytes())
     cpu_s = json.loads((kept / "cpu_s").read_text())
     return Trained(Sampler(Session(version), version.hash), cpu_s, kept / "checkpoint.npz")
 
 
-def _train(room: Classroom, kept: Path, cpu_s_max: float) -> None:
+def _train(room: OfflineStudio, kept: Path, cpu_s_max: float) -> None:
     import torch
 
     torch.set_num_threads(1)

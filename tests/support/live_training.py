@@ -9,18 +9,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from benchmarks.support.lessons import Classroom
 from peerloom.netflow.home import Home
 from peerloom.netflow.invite import accept_invite
 from peerloom.node.models import Version
 from peerloom.node.studio import Studio
 from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.trainer.registry import Registry
+from tests.support.training import OfflineStudio
 
 PATIENCE_S = 1800
 
 
-def network_of(room: Classroom, *, trainer: bool = True) -> LocalNetwork:
+def network_of(room: OfflineStudio, *, trainer: bool = True) -> LocalNetwork:
     return LocalNetwork(room.folder / "peerloom.toml", room.folder, 1, trainer=trainer)
 
 
@@ -74,7 +74,7 @@ def torchrun(*homes: Home, ranks: int) -> Iterator[list[subprocess.Popen[bytes]]
             launcher.wait()
 
 
-def invite_worker(room: Classroom, name: str) -> Home:
+def invite_worker(room: OfflineStudio, name: str) -> Home:
     home = Home(room.folder / name)
     accept_invite(home.path, room.studio.invite(name, "worker", [f"/ip4/127.0.0.1/tcp/{free_port()}"]))
     return home
