@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
+from peerloom.datavault.exchange.blob import CHUNK_MARK
 from peerloom.netflow.base.cid import Cid, cid_of
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.wire import Bytes16, Count, Message
@@ -15,7 +16,6 @@ from peerloom.netflow.base.wire import Bytes16, Count, Message
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
 
-CHUNK_MARK = b"PLch\x01"  # The last byte is the format.
 CHUNK_BYTES = 2**20
 CHUNKS_MAX = 4096
 SALT_BYTES = 16

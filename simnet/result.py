@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import trio
 
-from peerloom.datavault.store.blob import BlobKind
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.simnet.transport import Machine
 from peerloom.simnet.world.network import Network
 from peerloom.simnet.world.trace import Trace, Violation

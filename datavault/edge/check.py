@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from peerloom.datavault.edge.placement import ranked
 from peerloom.datavault.edge.store import EdgeStore
-from peerloom.datavault.exchange.journal_reader import JournalReader
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.exchange.methods import JOURNAL, Cursor, JournalEntry, ReadJournal
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store import scrub
-from peerloom.datavault.store.blob import BlobKind
+from peerloom.datavault.store.journal_reader import JournalReader
 from peerloom.netflow.base.errors import MalformedError, RefusedError, UnreachableError
 from peerloom.netflow.peer import Peer
 

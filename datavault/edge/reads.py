@@ -9,6 +9,7 @@ from peerloom.datavault.edge.clones import CloneDetector
 from peerloom.datavault.edge.proofs import prove
 from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.exchange.methods import (
     GET,
     JOURNAL,
@@ -24,7 +25,6 @@ from peerloom.datavault.exchange.methods import (
     Proofs,
     ReadJournal,
 )
-from peerloom.datavault.store.blob import BlobKind
 from peerloom.datavault.store.blobs import size_of
 from peerloom.netflow.base.errors import RefusedError
 from peerloom.netflow.blobs import serve_blobs

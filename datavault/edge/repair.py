@@ -11,15 +11,15 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from peerloom.datavault.background import gather
 from peerloom.datavault.edge.placement import Placement, PlacementView, is_surplus, plan
 from peerloom.datavault.edge.proofs import ProofVerifier
 from peerloom.datavault.edge.states import EdgeStates
 from peerloom.datavault.edge.store import EdgeStore, RepairState, ShardCopies
 from peerloom.datavault.edge.uploads.replication import ReplicationQueue
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.journal_reader import JournalReader
 from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, BlobOffer, OfferReply
+from peerloom.datavault.store.background import gather
+from peerloom.datavault.store.journal_reader import JournalReader
 from peerloom.netflow.base.errors import PeerloomError, RefusedError
 from peerloom.netflow.base.wire import encode
 from peerloom.netflow.peer import Peer

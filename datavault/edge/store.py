@@ -12,9 +12,9 @@ from enum import IntEnum
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from peerloom.datavault.exchange.blob import Blob, BlobKind, token_blob
 from peerloom.datavault.exchange.methods import PAGE_ITEMS_MAX, Cursor, JournalEntry, JournalPage
 from peerloom.datavault.policy import policy_of
-from peerloom.datavault.store.blob import Blob, BlobKind, token_blob
 from peerloom.datavault.store.blobs import Stored
 from peerloom.datavault.store.holdings import Holdings
 from peerloom.datavault.store.packs import HEADER_BYTES

@@ -6,7 +6,6 @@ from typing import Any
 
 import trio
 
-from peerloom.datavault.background import repeat
 from peerloom.datavault.edge.check import EdgeCheckReport, check_edge
 from peerloom.datavault.edge.clones import CloneDetector
 from peerloom.datavault.edge.drain import Drain
@@ -16,11 +15,12 @@ from peerloom.datavault.edge.states import EdgeStates
 from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.edge.uploads.handlers import UploadHandlers
 from peerloom.datavault.edge.uploads.replication import ReplicationQueue
-from peerloom.datavault.exchange.journal_reader import JournalReader
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, Cursor, JournalPage
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store import scrub
-from peerloom.datavault.store.blob import BlobKind
+from peerloom.datavault.store.background import repeat
+from peerloom.datavault.store.journal_reader import JournalReader
 from peerloom.netflow.base.tasks import Signal
 from peerloom.netflow.peer import Peer
 

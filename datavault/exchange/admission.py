@@ -1,9 +1,8 @@
 """The one entrance for blobs that come from a peer."""
 
-from peerloom.datavault.artifacts import CHUNK_MARK
 from peerloom.datavault.exchange import signed
+from peerloom.datavault.exchange.blob import CHUNK_MARK, NO_TAG, Blob, BlobKind, token_blob
 from peerloom.datavault.shard import read_header
-from peerloom.datavault.store.blob import NO_TAG, Blob, BlobKind, token_blob
 from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.charter import Trust

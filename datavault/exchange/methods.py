@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from peerloom.datavault.store.blob import BlobKind
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.netflow.base.cid import Cid
 from peerloom.netflow.base.wire import Bytes16, Bytes32, Count, Label, Message
 from peerloom.netflow.methods import BLOB_BYTES_MAX, Method, Topic

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from peerloom.datavault.store.blob import Blob, BlobKind
+from peerloom.datavault.exchange.blob import Blob, BlobKind
 from peerloom.netflow.base.cid import Cid, cid_of
 from peerloom.netflow.base.errors import UntrustedError, UsageError
 from peerloom.netflow.base.wire import Bytes32, Count, Message, check_format, decode, encode

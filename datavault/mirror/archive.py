@@ -10,11 +10,11 @@ from filelock import FileLock
 
 from peerloom.datavault.exchange.admission import shard_blob
 from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import Blob
 from peerloom.datavault.mirror.identity import ArchiveIdentity
 from peerloom.datavault.mirror.mirror import MANIFEST_LOG, Manifest, Mirror
 from peerloom.datavault.mirror.storage import ArchiveStorage
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import Blob
 from peerloom.datavault.store.packs import HEADER_BYTES
 from peerloom.netflow.base.cid import cid_of, cid_text
 from peerloom.netflow.base.errors import PeerloomError, UnreachableError

@@ -13,12 +13,12 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 from msgspec import Meta
 
 from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import NO_TAG, Blob, BlobKind
 from peerloom.datavault.exchange.methods import Cursor, JournalEntry, JournalPage
 from peerloom.datavault.exchange.signed import ORDER_BLOBS_MAX, Action, VaultOrder, opened, sign
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.mirror.clock import RetentionClock
 from peerloom.datavault.mirror.records import open_part, seal_record
-from peerloom.datavault.store.blob import NO_TAG, Blob, BlobKind
 from peerloom.datavault.store.holdings import Holdings
 from peerloom.datavault.store.index import LIST_MAX, StorageError
 from peerloom.datavault.store.packs import HEADER_BYTES

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import NO_TAG, BlobKind
 from peerloom.datavault.mirror.archive import BUNDLE_BYTES, Archive, bundled, unreadable
 from peerloom.datavault.mirror.clock import DAY_S
 from peerloom.datavault.mirror.mirror import Mirror
 from peerloom.datavault.mirror.storage import normal_url
 from peerloom.datavault.policy import policy_of
-from peerloom.datavault.store.blob import NO_TAG, BlobKind
 from peerloom.netflow.base.cid import cid_text
 from peerloom.netflow.base.errors import UsageError
 

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from peerloom.datavault.background import gather, gather_all
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.journal_reader import JournalReader
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, BlobOffer, OfferReply
 from peerloom.datavault.mirror.mirror import Mirror, MirrorFullError
 from peerloom.datavault.policy import quorum_of
-from peerloom.datavault.store.blob import BlobKind
+from peerloom.datavault.store.background import gather, gather_all
 from peerloom.datavault.store.index import StorageError
+from peerloom.datavault.store.journal_reader import JournalReader
 from peerloom.netflow.base.errors import PeerloomError, UnreachableError
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from typing import IO, TYPE_CHECKING, Any
 import trio
 
 from peerloom.datavault.artifacts import CHUNK_BYTES, CHUNKS_MAX, SALT_BYTES, Artifact, cut_chunks
-from peerloom.datavault.background import gather_all, repeat
 from peerloom.datavault.client import deliver
 from peerloom.datavault.exchange.admission import admit, shard_blob
 from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import NO_TAG, Blob, BlobKind
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.mirror.archive import Archive, unreadable
 from peerloom.datavault.mirror.mirror import MANIFEST_LOG, Event, Mirror, MirrorFullError
@@ -25,7 +25,7 @@ from peerloom.datavault.mirror.retention import Retention
 from peerloom.datavault.mirror.sync import FACTS, MirrorSync
 from peerloom.datavault.shard import read_header
 from peerloom.datavault.store import scrub
-from peerloom.datavault.store.blob import NO_TAG, Blob, BlobKind
+from peerloom.datavault.store.background import gather_all, repeat
 from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.base.cid import cid_of, cid_text
 from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError, UsageError

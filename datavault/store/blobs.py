@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
 from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import Blob, BlobKind
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import Blob, BlobKind
 from peerloom.datavault.store.index import StoreIndex
 from peerloom.datavault.store.packs import HEADER_BYTES
 from peerloom.netflow.base.cid import cid_of, cid_text

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import Blob, BlobKind, token_blob
 from peerloom.datavault.exchange.methods import Cursor, JournalEntry, JournalPage
 from peerloom.datavault.exchange.signed import VaultOrder, opened
-from peerloom.datavault.store.blob import Blob, BlobKind, token_blob
 from peerloom.datavault.store.blobs import BlobStore
 from peerloom.datavault.store.index import LIST_MAX
 from peerloom.datavault.store.packs import PACK_BYTES

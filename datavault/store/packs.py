@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from peerloom.datavault.store.blob import Blob, BlobKind
+from peerloom.datavault.exchange.blob import Blob, BlobKind
 from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.wire import check_format

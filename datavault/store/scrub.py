@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import trio
 
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.journal_reader import JournalReader
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store.blobs import size_of
 from peerloom.datavault.store.holdings import Holdings
+from peerloom.datavault.store.journal_reader import JournalReader
 
 _STEP_BYTES = 4 * 2**20
 _SEEK_BYTES = 16 * 2**10  # What reading a blob costs at least.

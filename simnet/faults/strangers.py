@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import trio
 
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.exchange.methods import PUT, Put
 from peerloom.datavault.shard.envelope import SHARD_FORMAT
-from peerloom.datavault.store.blob import BlobKind
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.methods import Empty, Method

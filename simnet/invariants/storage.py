@@ -10,10 +10,10 @@ from pathlib import Path
 import zstandard
 
 from peerloom.datavault.batch import Batch
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.shard import open_shard
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import BlobKind
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.simnet.invariants.base import Invariant
 from peerloom.simnet.world.ledger import build_of

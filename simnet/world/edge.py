@@ -7,8 +7,8 @@ from pathlib import Path
 
 import trio
 
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import BlobKind
 from peerloom.netflow.home import Home
 from peerloom.netflow.invite import identity
 from peerloom.node.edge.role import Edge

@@ -14,10 +14,10 @@ from peerloom.datavault.edge.uploads.rate_limit import UploadRateLimiter
 from peerloom.datavault.edge.uploads.replication import Delivery, ReplicationQueue
 from peerloom.datavault.edge.uploads.tags import TagLookup
 from peerloom.datavault.exchange.admission import admit
+from peerloom.datavault.exchange.blob import Blob, BlobKind
 from peerloom.datavault.exchange.methods import COPY, PUT, Copy, Put, Receipts
 from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagStates
 from peerloom.datavault.policy import quorum_of
-from peerloom.datavault.store.blob import Blob, BlobKind
 from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.base.errors import MalformedError, RefusedError, UntrustedError
 from peerloom.netflow.methods import Caller

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from peerloom.datavault.edge.placement import PlacementView, upload_order
-from peerloom.datavault.store.blob import Blob, BlobKind
+from peerloom.datavault.exchange.blob import Blob, BlobKind
 
 
 @dataclass

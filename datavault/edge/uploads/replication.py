@@ -13,9 +13,9 @@ import trio
 
 from peerloom.datavault.edge.states import EdgeStates
 from peerloom.datavault.edge.store import EdgeStore
+from peerloom.datavault.exchange.blob import Blob, BlobKind
 from peerloom.datavault.exchange.methods import BATCH_BLOBS_MAX, BATCH_BYTES, COPY, Copy
 from peerloom.datavault.exchange.receipts import sign_receipt, verify_receipt
-from peerloom.datavault.store.blob import Blob, BlobKind
 from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.base.errors import MalformedError, RefusedError, UnreachableError, UntrustedError
 from peerloom.netflow.peer import Peer

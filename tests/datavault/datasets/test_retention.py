@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from peerloom.datavault.datasets.records import LOG, is_kept
-from peerloom.datavault.store.blob import BlobKind
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.studio import Studio
 from tests.support.samples import PLAY, add, play, write_streams, xs

@@ -7,8 +7,8 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.mirror import StudioVault, archive, storage
-from peerloom.datavault.store.blob import BlobKind
 from peerloom.netflow.base.errors import UnreachableError, UsageError
 from tests.support.processes import started
 from tests.support.vaults import cids, datas, lone_studio, make_shards, on_disk, spoil

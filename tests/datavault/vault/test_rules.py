@@ -10,13 +10,13 @@ from peerloom.datavault.edge.placement import PlacementView, is_surplus, plan, r
 from peerloom.datavault.edge.uploads.quorum_write import QuorumWrite
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import NO_TAG, Blob, BlobKind
 from peerloom.datavault.exchange.receipts import sign_receipt, verify_receipt
 from peerloom.datavault.exchange.signed import VaultOrder, sign
 from peerloom.datavault.exchange.tickets import issue_ticket, verify_ticket
 from peerloom.datavault.mirror.retention import DAY_S, Listed, expired
 from peerloom.datavault.policy import VaultPolicy
 from peerloom.datavault.settings import convert
-from peerloom.datavault.store.blob import NO_TAG, Blob, BlobKind
 from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.base.errors import MalformedError, UntrustedError, UsageError
 from peerloom.netflow.base.wire import encode

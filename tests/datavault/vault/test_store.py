@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.exchange.admission import shard_blob
+from peerloom.datavault.exchange.blob import BlobKind, token_blob
 from peerloom.datavault.exchange.methods import Cursor
 from peerloom.datavault.exchange.signed import VaultOrder, sign
 from peerloom.datavault.mirror import StudioVault
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import BlobKind, token_blob
 from peerloom.datavault.store.index import StorageError
 from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.base.errors import MalformedError, UnreachableError

@@ -4,9 +4,9 @@ import pytest
 import trio
 
 from peerloom.datavault.client import deliver, erase, upload_many
+from peerloom.datavault.exchange.blob import NO_TAG, BlobKind
 from peerloom.datavault.exchange.signed import VaultOrder, sign
 from peerloom.datavault.mirror.records import PART_BYTES
-from peerloom.datavault.store.blob import NO_TAG, BlobKind
 from peerloom.netflow.base.errors import MalformedError, RefusedError, UnreachableError, UsageError
 from peerloom.netflow.base.wire import encode
 from peerloom.netflow.signing import SigningKey

@@ -4,10 +4,10 @@ import trio
 from peerloom.datavault.artifacts import fetch_artifact
 from peerloom.datavault.client import deliver, upload, upload_many
 from peerloom.datavault.edge.placement import ranked
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, COPY, GET, PUT, Cids, Put, Receipts
 from peerloom.datavault.exchange.receipts import sign_receipt
 from peerloom.datavault.exchange.tickets import issue_ticket
-from peerloom.datavault.store.blob import BlobKind
 from peerloom.netflow.base.errors import RefusedError, UnreachableError
 from peerloom.netflow.blobs import fetch_blob
 from peerloom.netflow.signing import SigningKey

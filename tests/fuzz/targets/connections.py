@@ -14,7 +14,7 @@ from peerloom.datavault.artifacts import cut_chunks
 from peerloom.datavault.edge import EdgeVault
 from peerloom.datavault.exchange import methods as vault
 from peerloom.datavault.exchange import signed as orders
-from peerloom.datavault.store.blob import BlobKind
+from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.netflow import blobs
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.base.wire import decode, encode

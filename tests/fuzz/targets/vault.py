@@ -8,13 +8,13 @@ from peerloom.datavault.datasets.cleaning import Cleaning
 from peerloom.datavault.datasets.records import Commit, Counts, Record, Removal, Training, VersionShard
 from peerloom.datavault.exchange import signed
 from peerloom.datavault.exchange.admission import admit
+from peerloom.datavault.exchange.blob import BlobKind, token_blob
 from peerloom.datavault.exchange.receipts import Receipt, verify_receipt
 from peerloom.datavault.exchange.tickets import UploadTicket, issue_ticket, verify_ticket
 from peerloom.datavault.mirror import StudioVault, records
 from peerloom.datavault.mirror.mirror import MANIFEST_LOG, Manifest
 from peerloom.datavault.shard import seal_bytes
 from peerloom.datavault.store import packs
-from peerloom.datavault.store.blob import BlobKind, token_blob
 from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.seams import Seams

@@ -7,6 +7,7 @@ from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.base.cid import cid_of
 
 NO_TAG = bytes(32)
+CHUNK_MARK = b"PLch\x01"  # How a chunk of an artifact starts. The last byte is the format.
 
 
 class BlobKind(IntEnum):

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from peerloom.datavault.background import gather_all
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import Blob, BlobKind
 from peerloom.datavault.exchange.methods import (
     ANNOUNCEMENTS,
     GET,
@@ -25,7 +25,7 @@ from peerloom.datavault.exchange.methods import (
     JournalPage,
     ReadJournal,
 )
-from peerloom.datavault.store.blob import Blob, BlobKind
+from peerloom.datavault.store.background import gather_all
 from peerloom.datavault.store.holdings import Holdings
 from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.base.cid import check_cid
