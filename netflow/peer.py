@@ -15,13 +15,13 @@ import trio
 
 from peerloom.netflow.base.errors import (
     MalformedError,
-    PeerloomError,
     UnreachableError,
     UsageError,
     first_cause,
 )
 from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.tasks import hedge
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.links.address import Address, parse_address
 from peerloom.netflow.links.gate import LOOPBACK
@@ -224,27 +224,14 @@ class Peer:
 
     async def refresh_trust(self) -> None:
         """Exchange charters with two edges, if two answer promptly: one alone could be hiding its own revocation."""
-        errors: list[PeerloomError] = []
-        answered: list[bytes] = []
 
-        async def ask(key: bytes, done: trio.Event) -> None:
-            try:
-                was_connected = self.is_connected(key)
-                link = await self._manager.link_to(key)  # A new connection begins with this very exchange.
-                if was_connected or not link.is_dialer:
-                    await self._sync.run_with(link)
-                answered.append(key)
-                nursery.cancel_scope.deadline = trio.current_time() + (_NEXT_EDGE_S if len(answered) == 1 else 0)
-            except PeerloomError as error:
-                errors.append(error)
-                done.set()
+        async def ask(key: bytes) -> None:
+            was_connected = self.is_connected(key)
+            link = await self._manager.link_to(key)  # A new connection begins with this very exchange.
+            if was_connected or not link.is_dialer:
+                await self._sync.run_with(link)
 
-        async with trio.open_nursery() as nursery:
-            for place, key in enumerate(self.edges()):
-                failed = trio.Event()
-                nursery.start_soon(ask, key, failed)
-                with trio.move_on_after(_NEXT_EDGE_S if place else 0):
-                    await failed.wait()
+        answered, errors = await hedge(ask, self.edges(), _NEXT_EDGE_S, wanted=2, at_once=2, linger_s=_NEXT_EDGE_S)
         if not answered and (errors or not self._listen):
             raise UnreachableError(f"no edge answered ({errors[0]})" if errors else "the network has no edge to ask")
 

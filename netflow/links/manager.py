@@ -10,6 +10,7 @@ import trio
 from peerloom.netflow.base.errors import PeerloomError, UnreachableError
 from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.tasks import repeat
 from peerloom.netflow.charter import Member
 from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
 from peerloom.netflow.links.connection import Connection, StreamHandler
@@ -119,14 +120,10 @@ class ConnectionManager:
             attempt.done.set()
 
     async def accept_all(self, listener: Listener) -> None:
-        while True:
-            try:
-                socket = await listener.accept()
-            except OSError:
-                self.counters["accept_failed"] += 1
-                await trio.sleep(_ACCEPT_RETRY_S)
-            else:
-                self.nursery.start_soon(self._answer, socket)
+        async def accept() -> None:
+            self.nursery.start_soon(self._answer, await listener.accept())
+
+        await repeat(accept, _ACCEPT_RETRY_S, catch=OSError, on_error=lambda _: self.counters.update(["accept_failed"]))
 
     async def _answer(self, socket: Socket) -> None:
         line = BufferedSocket(socket, self.bandwidth)

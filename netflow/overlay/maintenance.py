@@ -8,7 +8,7 @@ import trio
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.base.rate_limits import Backoff
 from peerloom.netflow.base.seams import Seams
-from peerloom.netflow.base.tasks import Signal
+from peerloom.netflow.base.tasks import Signal, repeat
 from peerloom.netflow.links.connection import Connection
 from peerloom.netflow.links.manager import ConnectionManager
 from peerloom.netflow.overlay.sync import CharterSync
@@ -67,21 +67,30 @@ class OverlayMaintenance:
         backoff = Backoff(0.25, _REDIAL_S_MAX)
         if self._manager.key > key and self._manager.addresses_of(self._manager.key):
             await trio.sleep(_HEAD_START_S)
-        while any(edge.key == key for edge in self._manager.trust_store.current.edges):
+
+        async def connect() -> bool:
             started = trio.current_time()
-            try:
-                await self._manager.link_to(key)
-            except PeerloomError as error:
-                logger.log(logging.DEBUG if backoff.failures else logging.INFO, "%s", error)
-            else:
-                while self._manager.best_link(key) is not None:
-                    await self._wakers[key].next.wait()
-                if trio.current_time() - started > _STEADY_S:
-                    backoff.reset()
+            await self._manager.link_to(key)
+            while self._manager.best_link(key) is not None:
+                await self._wakers[key].next.wait()
+            if trio.current_time() - started > _STEADY_S:
+                backoff.reset()
+            return False  # Even a steady connection is followed by the first delay, so that peers fall out of step.
+
+        async def wait(delay_s: float) -> None:
             addresses = self._manager.addresses_of(key)
-            with trio.move_on_after(backoff.delay_s(self._rng)):
+            with trio.move_on_after(delay_s):
                 while self._manager.best_link(key) is None and self._manager.addresses_of(key) == addresses:
                     await self._wakers[key].next.wait()
+
+        await repeat(
+            connect,
+            backoff,
+            self._rng,
+            on_error=lambda error: logger.log(logging.DEBUG if backoff.failures else logging.INFO, "%s", error),
+            wait=wait,
+            until=lambda: all(edge.key != key for edge in self._manager.trust_store.current.edges),
+        )
         del self._wakers[key]
 
     async def _try_sync(self, link: Connection) -> None:
