@@ -6,6 +6,7 @@ import sys
 import click
 
 from peerloom.netflow.base.errors import PeerloomError, first_cause
+from peerloom.netflow.base.extras import install_advice
 from peerloom.node.cli.common import LazyGroup, printable
 
 _COMMANDS = {
@@ -13,15 +14,14 @@ _COMMANDS = {
     for name in ("data", "forget", "generate", "init", "network", "run", "status", "up", "vault")
 }
 _COMMANDS |= {name: f"peerloom.node.cli.operate:{name}" for name in ("dashboard", "doctor", "drain", "service")}
-_TRAINER_PACKAGES = {"torch", "onnx", "onnxscript", "tensorboardX"}
 
 
 def _message(error: BaseException) -> str | None:
     """What to tell the user, or None if the error is a bug of ours and deserves its traceback."""
     if isinstance(error, PeerloomError):
         return str(error)
-    if isinstance(error, ModuleNotFoundError) and error.name in _TRAINER_PACKAGES:
-        return f"this needs {error.name}: install Peerloom with its `trainer` extra"
+    if isinstance(error, ModuleNotFoundError):
+        return install_advice(error.name)
     if isinstance(error, OSError) and error.strerror and not isinstance(error, BrokenPipeError):
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return None

@@ -1,6 +1,6 @@
 """What commands share. It loads little, so that `--help` and `status` answer at once."""
 
-import importlib.util
+import importlib
 import json
 import math
 from collections.abc import Awaitable, Callable, Mapping
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
-from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.extras import require
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -95,8 +95,7 @@ def report(document: Mapping[str, Any] | list[Any], as_json: bool, text: str | N
 
 def require_trainer_extra(otherwise: str = "") -> None:
     """Refuse at once, rather than after daemons have started, where nothing can be trained."""
-    if importlib.util.find_spec("torch") is None:
-        raise UsageError(f"training needs PyTorch: install Peerloom with its `trainer` extra {otherwise}".strip())
+    require("torch", otherwise)
 
 
 def with_studio(home: Path, work: "Callable[[Studio, Peer], Awaitable[T]]") -> T:

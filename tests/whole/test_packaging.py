@@ -1,4 +1,4 @@
-"""Peerloom as people install it: outside the checkout, and on edges and players' machines without torch."""
+"""Peerloom as people install it: outside the checkout, and on edges and players' machines with no extra."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from peerloom.netflow.base.extras import EXTRAS
 from peerloom.netflow.home import Home
 from peerloom.simnet.demo.dungeon import PROJECT_FILE
 from tests.support.processes import started, wait_for
@@ -47,7 +48,7 @@ def wheel(tmp_path_factory):
     return next((source / "dist").glob("*.whl"))
 
 
-def play_without_torch(python, folder, **options):
+def play_without_extras(python, folder, **options):
     """Run an edge and a game with this interpreter, and return where the game found Peerloom."""
     command = [python, "-m", "peerloom.node.cli", "up", PROJECT_FILE, "--home", "dev", "--edges", 1]
     refused = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=folder, **options)
@@ -57,16 +58,16 @@ def play_without_torch(python, folder, **options):
         return Path(run(python, "-c", GAME, cwd=folder, **options).strip())
 
 
-def test_the_wheel_holds_the_tree_and_runs_without_torch(wheel, tmp_path):
+def test_the_wheel_holds_the_tree_and_runs_without_extras(wheel, tmp_path):
     files = (path for name in FOLDERS for path in (ROOT / name).rglob("*") if path.is_file())
     tree = {f"peerloom/{path.relative_to(ROOT).as_posix()}" for path in files if "__pycache__" not in path.parts}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == tree
         archive.extractall(tmp_path / "site")
-    hide = "import sys\nsys.modules.update(dict.fromkeys(['torch', 'onnx', 'onnxscript', 'tensorboardX']))\n"
+    hide = f"import sys\nsys.modules.update(dict.fromkeys({list(EXTRAS)}))\n"
     (tmp_path / "site" / "sitecustomize.py").write_text(hide)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    assert play_without_torch(sys.executable, tmp_path, env=environment).is_relative_to(tmp_path / "site")
+    assert play_without_extras(sys.executable, tmp_path, env=environment).is_relative_to(tmp_path / "site")
 
 
 @pytest.mark.slow
@@ -77,7 +78,7 @@ def test_a_fresh_environment(source, wheel, tmp_path):
     python = tmp_path / "venv" / "bin" / "python"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     run(python, "-m", "pip", "install", f"peerloom @ {url}")
-    assert play_without_torch(python, tmp_path).is_relative_to(tmp_path / "venv")
+    assert play_without_extras(python, tmp_path).is_relative_to(tmp_path / "venv")
     run(python, "-m", "pip", "install", f"peerloom[trainer] @ {url}")
     result = json.loads(run(python.with_name("peerloom"), "demo", "--json", cwd=tmp_path))
     assert result["score_last"] > 0.8

@@ -12,10 +12,8 @@ _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 
 
 def gym_draft(env_id: str, stream_name: str) -> Draft:
-    try:
-        import gymnasium
-    except ModuleNotFoundError:
-        raise UsageError("--gym needs the gymnasium package") from None
+    import gymnasium
+
     from peerloom.node.gym.spaces import ACTION, OBSERVATION, stream_of
 
     sys.path.append("")  # An id such as "mygame:Maze-v0" names a module, which may be in the working directory.
