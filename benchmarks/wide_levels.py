@@ -20,7 +20,7 @@ import torch
 from benchmarks.harness import Row
 from benchmarks.support.growth import growth, seconds
 from peerloom.node import MicroNode
-from peerloom.node.http.api.serving import API_FILE
+from peerloom.node.daemon.roles import API_FILE
 from peerloom.node.models.generators.legend import Legend
 from peerloom.node.models.generators.spec import GeneratorSpec
 from peerloom.node.studio.local_network import LocalNetwork

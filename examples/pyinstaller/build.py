@@ -22,7 +22,7 @@ SOURCES = ("netflow", "datavault", "node")
 def loaded_modules() -> list[str]:
     """What the daemon's libraries really import. Reading their source, as PyInstaller does, misses some."""
     code = (
-        "import sys, peerloom.node.http.api.serving, peerloom.node.http.dashboard.service;"
+        "import sys, peerloom.node.daemon.roles, peerloom.node.http.dashboard.service;"
         "print(*{module.__spec__.name for module in list(sys.modules.values()) if getattr(module, '__spec__', None)})"
     )
     names = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()

@@ -61,7 +61,7 @@ def _forget_at_studio(home: Path, player: str | None, code: str | None, timeout_
 
 def _forget_at_device(home: Home, player: str | None, timeout_s: float) -> _Outcome:
     from peerloom.node.sidecar.erasing import forget_in
-    from peerloom.node.sidecar.players import knows_player
+    from peerloom.node.spool.outside import knows_player
 
     accepted = forget_in(home, player, timeout_s)
     known = player is None or knows_player(home.path, player)  # Afterwards, since the network may know more.

@@ -1,1 +1,1 @@
-"""A node as a process of its own: its settings, its addresses, its life, and the edge role."""
+"""The process of `peerloom run`, in any role: its settings, its start and stop, and the operator's tools."""

@@ -9,50 +9,19 @@ import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any
 
-import psutil
 import trio
 
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.home import Home
-from peerloom.netflow.peer import Peer
+from peerloom.netflow.process import Node, full_status, until_process_ends
+from peerloom.node.daemon.roles import WithApi, role_factory
 from peerloom.node.daemon.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _REPORT_INTERVAL_S = 0.5
-_PROCESS_CHECK_S = 1.0
-
-
-class Node(Protocol):
-    """A role's long-lived object. `run` reports that it has started once it can be reached."""
-
-    peer: Peer
-
-    async def run(self, task_status: trio.TaskStatus[None] = ...) -> None: ...
-    def status(self) -> dict[str, Any]: ...
-    def close(self) -> None: ...
-
-
-RoleFactory = Callable[[Path, Seams, Settings], Node]
-
-
-def role_factory(role: str) -> RoleFactory:
-    if role in ("edge", "micro"):
-        from peerloom.node.http.api import serving  # A sidecar imports this file, and needs no HTTP server.
-
-        return serving.edge_role if role == "edge" else serving.micro_role
-    return cast(RoleFactory, entry_points(group="peerloom.roles")[role].load())
-
-
-def full_status(role: str, node: Node) -> dict[str, Any]:
-    trust = node.peer.trust_store.current
-    network = {"name": trust.charter.name, "id": trust.network.hex(), "charter": ".".join(map(str, trust.order))}
-    peer = node.peer.status()
-    counters = dict(sorted(peer.pop("counters").items()))
-    tasks = trio.lowlevel.current_statistics().tasks_living
-    return {"role": role, "network": network, **node.status(), "tasks": tasks, "peer": peer, "counters": counters}
 
 
 async def until_signal() -> None:
@@ -64,13 +33,6 @@ async def until_signal() -> None:
 async def _until_input_ends() -> None:
     while await trio.to_thread.run_sync(os.read, sys.stdin.fileno(), 1024, abandon_on_cancel=True):
         pass
-
-
-async def until_process_ends(pid: int) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            await trio.sleep(_PROCESS_CHECK_S)
 
 
 async def _report(home: Home, role: str, node: Node) -> None:
@@ -102,7 +64,9 @@ async def _serve(home: Home, role: str, settings: Settings, with_parent: bool, w
                 if role != "micro" or settings.dashboard_port is not None or settings.metrics:
                     from peerloom.node.http.dashboard.service import serve_dashboard
 
-                    await tasks.start(serve_dashboard, home, role, node, settings, nursery.cancel_scope.cancel)
+                    edge, stop = node.edge if isinstance(node, WithApi) else None, nursery.cancel_scope.cancel
+                    port = settings.dashboard_port or 0
+                    await tasks.start(serve_dashboard, home, role, node, edge, port, settings.metrics, stop)
                 gc.freeze()  # Full collections need not visit what start-up made.
                 tasks.start_soon(_report, home, role, node)
 

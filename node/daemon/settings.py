@@ -11,37 +11,26 @@ from msgspec import Meta
 
 from peerloom.datavault.settings import convert, read_toml
 from peerloom.netflow.base.errors import UsageError
-from peerloom.netflow.base.limits import Limits
-from peerloom.netflow.base.wire import Message
 from peerloom.netflow.home import Home
 from peerloom.netflow.links.address import parse_address
 from peerloom.node.edge.addresses import dialable
+from peerloom.node.edge.settings import EdgeSettings, about
 from peerloom.node.spool.options import DeviceOptions
 
 _DEVICE = DeviceOptions()
 _Port = Annotated[int, Meta(ge=0, le=65535)]
-_Cap = Annotated[float, Meta(gt=0, le=1e9)]
 
 
-def _about(text: str) -> Meta:
-    return Meta(description=text)
-
-
-class Settings(Message):
-    listen: Annotated[tuple[str, ...], _about("HOST:PORT where an edge listens. Default: its announced ports.")] = ()
-    announce: Annotated[tuple[str, ...], _about("HOST:PORT where others reach an edge. Default: as invited.")] = ()
-    quota_gb: Annotated[_Cap | None, _about("The most that an edge stores.")] = None
-    upload_mbit: Annotated[_Cap | None, _about("The most that the node sends, in megabits a second.")] = None
-    download_mbit: Annotated[_Cap | None, _about("The most that it receives.")] = None
-    dashboard_port: Annotated[_Port | None, _about("On loopback. Default: any, and none for a micro node.")] = None
-    metrics: Annotated[str | None, _about("HOST:PORT at which to serve /metrics and the health checks alone.")] = None
-    log_format: Annotated[Literal["auto", "json", "text"], _about("auto is text on a terminal, else JSON.")] = "auto"
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], _about("The least that is logged.")] = "info"
-    api_port: Annotated[_Port, _about("Of the games' HTTP API, on loopback. Default: any.")] = 0
-    build: Annotated[str, _about("The game build that samples recorded through the API carry.")] = ""
-    spool_bytes: Annotated[int, _about("The cap on samples that wait to be sealed.")] = _DEVICE.spool_bytes
-    outbox_bytes: Annotated[int, _about("The cap on shards that wait to be sent.")] = _DEVICE.outbox_bytes
-    seal_after_s: Annotated[float, _about("How long samples gather before they are sealed.")] = _DEVICE.seal_after_s
+class Settings(EdgeSettings):
+    dashboard_port: Annotated[_Port | None, about("On loopback. Default: any, and none for a micro node.")] = None
+    metrics: Annotated[str | None, about("HOST:PORT at which to serve /metrics and the health checks alone.")] = None
+    log_format: Annotated[Literal["auto", "json", "text"], about("auto is text on a terminal, else JSON.")] = "auto"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], about("The least that is logged.")] = "info"
+    api_port: Annotated[_Port, about("Of the games' HTTP API, on loopback. Default: any.")] = 0
+    build: Annotated[str, about("The game build that samples recorded through the API carry.")] = ""
+    spool_bytes: Annotated[int, about("The cap on samples that wait to be sealed.")] = _DEVICE.spool_bytes
+    outbox_bytes: Annotated[int, about("The cap on shards that wait to be sent.")] = _DEVICE.outbox_bytes
+    seal_after_s: Annotated[float, about("How long samples gather before they are sealed.")] = _DEVICE.seal_after_s
 
     def __post_init__(self) -> None:
         metrics = [self.metrics] if self.metrics else []
@@ -55,15 +44,6 @@ class Settings(Message):
                     check(address)
             except UsageError as error:
                 raise UsageError(f"{key}: {error}") from None
-
-    @property
-    def quota_bytes(self) -> int | None:
-        return None if self.quota_gb is None else round(self.quota_gb * 10**9)
-
-    @property
-    def limits(self) -> Limits:
-        up, down = (mbit and mbit * 10**6 / 8 for mbit in (self.upload_mbit, self.download_mbit))
-        return Limits(upload_bytes_per_s=up, download_bytes_per_s=down)
 
 
 def load_settings(home: Home, overrides: Mapping[str, Any] = {}) -> Settings:

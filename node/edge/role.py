@@ -14,15 +14,15 @@ from peerloom.netflow.home import Home
 from peerloom.netflow.invite import identity
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.daemon.settings import Settings
 from peerloom.node.edge.addresses import edge_addresses
 from peerloom.node.edge.probes import EdgeSummary, serve_probes
 from peerloom.node.edge.relay import ReleaseRelay
+from peerloom.node.edge.settings import EdgeSettings
 
 log = logging.getLogger(__name__)
 
 
-def listening_peer(home: Path, seams: Seams, settings: Settings) -> tuple[str, Peer]:
+def listening_peer(home: Path, seams: Seams, settings: EdgeSettings) -> tuple[str, Peer]:
     """The name and the peer of the member whose invite made this home."""
     layout = Home(home)
     key = identity(layout)
@@ -35,7 +35,7 @@ def listening_peer(home: Path, seams: Seams, settings: Settings) -> tuple[str, P
 
 
 class Edge:
-    def __init__(self, home: Path, seams: Seams, settings: Settings = Settings()) -> None:  # noqa: B008
+    def __init__(self, home: Path, seams: Seams, settings: EdgeSettings = EdgeSettings()) -> None:  # noqa: B008
         self._home = home
         self.name, self.peer = listening_peer(home, seams, settings)
         self.edge_vault = EdgeVault(home / "vault", self.peer, quota_bytes=settings.quota_bytes)

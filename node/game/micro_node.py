@@ -254,13 +254,13 @@ class MicroNode:
         return accepted, player is None or request not in self._supervisor.unmatched
 
     def _forget_from_outside(self, timeout_s: float | None, player: str | None) -> tuple[bool, bool]:
-        """The same as `peerloom forget` does it, for an instance that does not have the home."""
-        from peerloom.node.sidecar.erasing import forget_in
-        from peerloom.node.sidecar.players import knows_player
+        """For an instance that does not have the home. The owner's sidecar erases, or ours once we take over."""
+        from peerloom.node.spool.outside import knows_player, request_erasure
 
         if self._capture.blocked == "read_only":
             raise OSError(errno.EROFS, "the home is read-only")
-        accepted = forget_in(self._home, player, math.inf if timeout_s is None else timeout_s)
+        timeout_s = math.inf if timeout_s is None else timeout_s
+        accepted = request_erasure(self.home, player, timeout_s, lambda _: False if self._closed else None)
         return accepted, player is None or knows_player(self.home, player)  # Last, since the network may know more.
 
     def _check_role(self) -> None:

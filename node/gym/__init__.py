@@ -1,4 +1,4 @@
-"""Record a Gymnasium environment in one line: `env = record(env, node)`. It needs the `gymnasium` package."""
+"""Runs in the game's process: `env = record(env, node)` records a Gymnasium environment. It needs `gymnasium`."""
 
 from peerloom.node.gym.spaces import stream_of
 from peerloom.node.gym.wrappers import RecordEpisodes, RecordVectorEpisodes, record

@@ -1,1 +1,1 @@
-"""What a daemon serves over HTTP: the local API for games, and the dashboard."""
+"""Runs in a daemon: the local API for games in other engines, and the dashboard with metrics and health checks."""

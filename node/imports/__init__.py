@@ -1,4 +1,4 @@
-"""Takes a studio's backlog into its vault, through the same schema, anonymization and sealing as a device's play."""
+"""Runs in the studio's commands: takes existing files into the vault, checked and sealed like a device's play."""
 
 from peerloom.node.imports.columns import Roles
 from peerloom.node.imports.erasure import forget

@@ -1,4 +1,4 @@
-"""Model versions on a device: their formats, their checks, and the runtime that a game calls.
+"""Model versions: the sidecar rebuilds and checks them, the game loads and calls them, and the trainer makes them.
 
 Importing this package loads neither ONNX Runtime nor anything else that is slow.
 """

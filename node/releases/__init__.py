@@ -1,1 +1,1 @@
-"""Releases: the signed format, an edge's board, and a device's follower. Importing this loads nothing."""
+"""Formats and checks of releases. They run in edges, in sidecars and at the studio. A game reads only `model_spec`."""

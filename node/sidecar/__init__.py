@@ -1,5 +1,4 @@
-"""The half of a micro node that runs outside the game: it seals what was spooled, sends it, and follows releases."""
+"""Runs in the sidecar process beside a game, or inside a daemon that serves games over HTTP.
 
-from peerloom.node.sidecar.device import Device
-
-__all__ = ["Device"]
+It seals what the game spooled, uploads it, carries out erasures and follows releases. Start at `device.py`.
+"""

@@ -17,7 +17,8 @@ from peerloom.datavault import batch
 from peerloom.datavault.batch import Batch, Context, Segment
 from peerloom.datavault.schema import RowCodec, Stream
 from peerloom.netflow.base.errors import MalformedError
-from peerloom.netflow.base.wire import Count, Message, decode
+from peerloom.netflow.base.wire import decode
+from peerloom.node.spool.outside import OpenEpisode
 from peerloom.node.spool.reader import DAMAGED, SpoolRecord
 from peerloom.node.spool.records import (
     BEGIN,
@@ -32,12 +33,6 @@ from peerloom.node.spool.records import (
     End,
     Position,
 )
-
-
-class OpenEpisode(Message):
-    begin: Begin  # With the latest context.
-    offset: Count = 0  # The rows sealed so far.
-
 
 Changes = dict[int, OpenEpisode | None]  # By slot. None has ended.
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from peerloom.netflow.base.errors import MalformedError
-from peerloom.netflow.base.wire import decode
-from peerloom.node.sidecar.batch_builder import Changes, OpenEpisode
+from peerloom.node.sidecar.batch_builder import Changes
+from peerloom.node.spool.outside import OpenEpisode, player_of
 from peerloom.node.spool.privacy import ErasureRequest
 from peerloom.node.spool.reader import DAMAGED, START, Span, SpoolReader, SpoolRecord
 from peerloom.node.spool.records import (
@@ -22,19 +21,11 @@ from peerloom.node.spool.records import (
     MAGIC,
     ROW_END,
     SESSION,
-    Begin,
     Position,
     segment_names,
 )
 
 _SPAN_BYTES_MAX = 2**22  # A span becomes one record, which the reader must accept.
-
-
-def player_of(record: SpoolRecord) -> bytes | None:
-    try:
-        return decode(record.payload, Begin).player
-    except MalformedError:
-        return None
 
 
 def start_of_run(spool: SpoolReader, folder: Path, recording: bool) -> Position:

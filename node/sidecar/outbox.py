@@ -19,12 +19,13 @@ from peerloom.netflow.base.errors import MalformedError, PeerloomError
 from peerloom.netflow.base.migrations import Migration, migrate
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Trust
-from peerloom.node.sidecar.batch_builder import BatchBuilder, Changes, OpenEpisode
-from peerloom.node.sidecar.forgetting import plan_erasure, player_of, start_of_run
+from peerloom.node.sidecar.batch_builder import BatchBuilder, Changes
+from peerloom.node.sidecar.forgetting import plan_erasure, start_of_run
 from peerloom.node.sidecar.salvage import salvage, set_aside
 from peerloom.node.sidecar.sealing.sealer import Sealer
 from peerloom.node.sidecar.sealing.sequences import add_checksums
 from peerloom.node.spool.erasure_key import DATABASE_NAME, KEY_NAME, TagSequence, load_key
+from peerloom.node.spool.outside import OpenEpisode, player_of
 from peerloom.node.spool.players import DEVICE_PLAYER
 from peerloom.node.spool.privacy import ErasureRequest
 from peerloom.node.spool.reader import START, SpoolReader, SpoolRecord

@@ -15,8 +15,8 @@ from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.tasks import Signal
 from peerloom.netflow.home import Home, remove_partial_files
 from peerloom.netflow.peer import Peer
+from peerloom.netflow.process import full_status, until_process_ends
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.daemon.process import full_status, until_process_ends
 from peerloom.node.sidecar.device import Device
 from peerloom.node.spool.pipe import GameMessage, SidecarMessage, line
 

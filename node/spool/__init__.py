@@ -1,1 +1,1 @@
-"""The files through which a game hands its samples to the sidecar."""
+"""The files and messages that a game and its sidecar share. It runs in both processes, and imports neither's code."""

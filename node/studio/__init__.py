@@ -1,4 +1,4 @@
-"""The studio's home: its keys, its charter, and its mirror of the vault."""
+"""Runs in the studio's commands and its trainer: the keys, the charter, the project file and the vault's mirror."""
 
 from peerloom.node.studio.founding import create_network, recover_studio
 from peerloom.node.studio.studio import Studio

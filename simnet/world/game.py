@@ -16,7 +16,7 @@ from peerloom.netflow.trust_store import TrustStore
 from peerloom.node.game import Capture, DeviceOptions
 from peerloom.node.game.episode import Episode
 from peerloom.node.models import Assignment, Model, ModelLoader, read_assignments
-from peerloom.node.sidecar import Device
+from peerloom.node.sidecar.device import Device
 from peerloom.simnet.transport import Machine
 from peerloom.simnet.world.host import Host, Site
 from peerloom.simnet.world.ledger import SampleLedger, build_of, sample_of

@@ -12,7 +12,7 @@ from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.export import from_onnx
 from peerloom.trainer.publishing import publish_candidate
 from peerloom.trainer.registry import Terms
-from tests.node.device.rig import PROJECT
+from tests.node.rig import PROJECT
 
 _SERIALS = itertools.count(10**6, 10**6)
 

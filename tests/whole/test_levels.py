@@ -12,7 +12,7 @@ from PIL import Image
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node import MicroNode
-from peerloom.node.http.api.serving import API_FILE
+from peerloom.node.daemon.roles import API_FILE
 from peerloom.node.models import NoModelError
 from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.simnet.levels import PROJECT_FILE

@@ -1,1 +1,1 @@
-"""What an operator needs around a daemon: logs, health, metrics, diagnosis and a service unit."""
+"""Runs in the operator's commands and at a daemon's start: logging, `doctor` and the service unit."""

@@ -17,10 +17,10 @@ from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.methods import Empty
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.daemon.operating.health import edge_problems, problems
 from peerloom.node.daemon.settings import Settings
 from peerloom.node.edge.addresses import edge_addresses
 from peerloom.node.edge.probes import CLOCK, DIAL_BACK, SUMMARY, Clock, EdgeSummary, ask_each, dial_afresh
+from peerloom.node.http.dashboard.health import edge_problems, problems
 from peerloom.node.studio.keyring import Keyring, root_keys_beside
 
 _ANSWER_S = 8.0

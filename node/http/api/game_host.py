@@ -15,7 +15,7 @@ from peerloom.node.game.lock import tenancy
 from peerloom.node.http.api.recording import NamedEpisodes
 from peerloom.node.http.api.retries import RetryLog
 from peerloom.node.models import ModelLoader
-from peerloom.node.sidecar import Device
+from peerloom.node.sidecar.device import Device
 
 _CHORE_INTERVAL_S = 1.0
 

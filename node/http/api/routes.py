@@ -25,8 +25,8 @@ from peerloom.node.http.api.inference import Models, UnknownModelError
 from peerloom.node.http.api.openapi import JSON, MSGPACK, Operation, document
 from peerloom.node.http.api.recording import pack
 from peerloom.node.models import BadModelError, NoModelError
-from peerloom.node.sidecar.players import has_named_players
 from peerloom.node.spool import erasure_key
+from peerloom.node.spool.outside import has_named_players
 from peerloom.node.spool.records import secrets_lost
 
 _INLINE_BYTES_MAX = 2**15  # A larger request is parsed and packed in a thread.

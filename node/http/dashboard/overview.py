@@ -11,8 +11,8 @@ import trio
 
 from peerloom.datavault.policy import policy_of
 from peerloom.netflow.peer import Peer
-from peerloom.node.daemon.operating.health import edge_problems, problems
 from peerloom.node.edge.probes import SUMMARY, EdgeSummary, ask_each
+from peerloom.node.http.dashboard.health import edge_problems, problems
 
 _SAMPLE_EVERY_S = 2.0
 _SAMPLES_KEPT = 150

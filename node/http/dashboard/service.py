@@ -18,15 +18,13 @@ from starlette.routing import Route
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.home import Home
 from peerloom.netflow.links.address import parse_address
-from peerloom.node.daemon.operating.health import problems
-from peerloom.node.daemon.operating.metrics import metrics_registry
-from peerloom.node.daemon.process import Node, full_status
-from peerloom.node.daemon.settings import Settings
+from peerloom.netflow.process import Node, full_status
 from peerloom.node.edge.role import Edge
 from peerloom.node.http.api.guard import Guard, problem
 from peerloom.node.http.api.server import LocalServer
-from peerloom.node.http.api.serving import WithApi
 from peerloom.node.http.dashboard.access import write_access
+from peerloom.node.http.dashboard.health import problems
+from peerloom.node.http.dashboard.metrics import metrics_registry
 from peerloom.node.http.dashboard.overview import Overview
 from peerloom.node.http.dashboard.web import api_route, file_route
 
@@ -69,7 +67,9 @@ async def serve_dashboard(
     home: Home,
     role: str,
     node: Node,
-    settings: Settings,
+    edge: Edge | None,
+    port: int,
+    metrics_address: str | None,
     stop: Callable[[], None],
     task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
@@ -85,8 +85,8 @@ async def serve_dashboard(
     monitoring = _monitoring_routes(status)
     routes = [*monitoring, api_route("/overview", overview), file_route("/", _STATIC / "index.html")]
     routes += [file_route(f"/static/{file.name}", file) for file in _STATIC.iterdir()]
-    if isinstance(node, WithApi) and isinstance(node.edge, Edge):
-        routes.append(_drain_route(node.edge, stop))
+    if edge is not None:
+        routes.append(_drain_route(edge, stop))
     with contextlib.ExitStack() as stack:
         async with trio.open_nursery() as nursery:
 
@@ -98,11 +98,15 @@ async def serve_dashboard(
             for point in entry_points(group="peerloom.dashboard") if role == "trainer" else ():
                 routes += point.load()(node, nursery)
             guard = Guard(Starlette(routes=routes), token, True, lambda path: not path.startswith("/api/"))
-            url = serve(guard, settings.dashboard_port or 0)
+            url = serve(guard, port)
             log.info("the dashboard is at %s; `peerloom dashboard` prints its link", url)
-            if settings.metrics:
-                _, host, port = parse_address(settings.metrics)
-                serve(Guard(Starlette(routes=monitoring), token, True, lambda _: True, None, 1024), port, host)
+            if metrics_address:
+                address = parse_address(metrics_address)
+                serve(
+                    Guard(Starlette(routes=monitoring), token, True, lambda _: True, None, 1024),
+                    address.port,
+                    address.host,
+                )
             stack.callback(home.dashboard_file.unlink, missing_ok=True)
             with contextlib.suppress(OSError):  # An edge with a full disk still serves.
                 write_access(home, node.peer.seams.disk, url, token)

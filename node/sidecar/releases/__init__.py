@@ -1,1 +1,1 @@
-"""How a device follows releases: it picks its version, downloads it, and rebuilds it."""
+"""Runs in the sidecar: it picks this device's version of each model, downloads it, and rebuilds it."""

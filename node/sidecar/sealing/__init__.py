@@ -1,4 +1,1 @@
-"""The one path by which samples become shards, on a device and in an import.
-
-The game's process imports `players`, `repeats` and `erasure_key`, so this file imports nothing.
-"""
+"""The one path by which samples become shards. It runs in a sidecar, and in the studio's import command."""

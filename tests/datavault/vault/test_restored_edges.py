@@ -10,7 +10,7 @@ from peerloom.datavault.client import upload_many
 from peerloom.datavault.edge import EdgeVault
 from peerloom.datavault.edge import store as inventory
 from peerloom.datavault.exchange.methods import JOURNAL, Cursor, ReadJournal
-from peerloom.node.daemon.operating.health import edge_problems
+from peerloom.node.http.dashboard.health import edge_problems
 from tests.support.networks import until
 from tests.support.vaults import cids, datas, make_shards, open_vaults
 

@@ -13,7 +13,7 @@ import pytest
 
 from peerloom.netflow.home import Home
 from peerloom.node import MicroNode, UsageError
-from tests.node.device.rig import steps
+from tests.node.rig import steps
 from tests.support.live import Live
 from tests.support.processes import cli_json, run_cli, started, wait_for
 

@@ -11,7 +11,7 @@ import pytest
 from peerloom.netflow.home import Home
 from peerloom.node import MicroNode
 from peerloom.node.game import micro_node as micro
-from tests.node.device.rig import Rig, steps
+from tests.node.rig import Rig, steps
 from tests.support.processes import PEERLOOM, started, wait_for
 
 
@@ -31,7 +31,7 @@ def python(code, *arguments):
 def test_a_disk_that_does_not_honour_claimed_space_costs_samples_and_not_the_game(mounting, tmp_path):
     code = """
         import contextlib, pathlib, subprocess, sys
-        from tests.node.device.rig import Rig, steps
+        from tests.node.rig import Rig, steps
         rig = Rig(home := pathlib.Path(sys.argv[1]))
         episode = (capture := rig.capture()).episode("steps")
         steps(episode, [0])
@@ -55,7 +55,7 @@ def test_recording_never_gives_the_interpreter_to_another_thread(tmp_path):
     """A busy thread that got it would keep it for 5 ms, for each sample."""
     code = """
         import pathlib, sys, threading
-        from tests.node.device.rig import Rig, steps
+        from tests.node.rig import Rig, steps
         episode = Rig(pathlib.Path(sys.argv[1])).capture().episode("steps")
         steps(episode, [0])
         sys.setswitchinterval(100)

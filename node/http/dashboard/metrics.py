@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from peerloom.node.daemon.operating.health import problems
+from peerloom.node.http.dashboard.health import problems
 
 # Each metric's name, its place in the status, and its help. A "*" in the place becomes the label named after it.
 _METRICS = (

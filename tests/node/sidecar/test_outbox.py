@@ -10,7 +10,7 @@ from peerloom.node.sidecar import outbox
 from peerloom.node.spool.erasure_key import read_sequences
 from peerloom.node.spool.privacy import ErasureRequest
 from peerloom.node.spool.records import secrets_lost
-from tests.node.device.rig import Rig, damage, steps
+from tests.node.rig import Rig, damage, steps
 
 
 def test_its_totals_follow_sealing_sending_and_erasing(tmp_path):

@@ -8,7 +8,7 @@ from peerloom.netflow.base.disk import Disk
 from peerloom.node.http.api.messages import Record
 from peerloom.node.http.api.recording import NamedEpisodes, pack
 from peerloom.node.http.api.retries import RetryLog
-from tests.node.device.rig import Rig
+from tests.node.rig import Rig
 
 
 @pytest.mark.parametrize("earlier", [0, 3])

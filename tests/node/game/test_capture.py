@@ -13,7 +13,7 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.seams import Seams
 from peerloom.node.game import DeviceOptions
 from peerloom.node.game import episode_writer as journal
-from tests.node.device.rig import Rig, steps
+from tests.node.rig import Rig, steps
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from peerloom.netflow.home import Home
 from peerloom.node import Dataset, MicroNode
-from peerloom.node.sidecar.players import has_named_players, knows_player
 from peerloom.node.spool.erasure_key import erasure_code
+from peerloom.node.spool.outside import has_named_players, knows_player
 from peerloom.node.studio.local_network import LocalNetwork
 from tests.support.processes import run_cli
 from tests.support.projects import sample

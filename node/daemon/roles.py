@@ -1,17 +1,19 @@
-"""A daemon's role with the local API beside it."""
+"""The object that a daemon runs for each role. An edge and a micro node get the local HTTP API beside them."""
 
 import contextlib
 import json
+from collections.abc import Callable
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import trio
 
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.home import Home
 from peerloom.netflow.peer import Peer
+from peerloom.netflow.process import Node, full_status
 from peerloom.netflow.trust_store import TrustStore
-from peerloom.node.daemon.process import Node, full_status
 from peerloom.node.daemon.settings import Settings
 from peerloom.node.edge.role import Edge
 from peerloom.node.game import DeviceOptions
@@ -25,11 +27,13 @@ from peerloom.node.spool.records import spool_folder
 API_FILE = "api.json"
 _LAST_TRY_S = 3.0
 
+RoleFactory = Callable[[Path, Seams, Settings], Node]
+
 
 class WithApi:
     """An edge starts to capture and follow releases at the first request, so one that serves no game pays nothing."""
 
-    def __init__(self, home: Path, settings: Settings, peer: Peer, edge: Node | None = None) -> None:
+    def __init__(self, home: Path, settings: Settings, peer: Peer, edge: Edge | None = None) -> None:
         self.peer, self.edge = peer, edge
         self._home, self._settings = home, settings
         self._options = DeviceOptions(settings.spool_bytes, settings.outbox_bytes, settings.seal_after_s)
@@ -101,3 +105,9 @@ def edge_role(home: Path, seams: Seams, settings: Settings) -> WithApi:
     except BaseException:
         edge.close()
         raise
+
+
+def role_factory(role: str) -> RoleFactory:
+    """The trainer's package adds its roles through entry points."""
+    built_in: dict[str, RoleFactory] = {"edge": edge_role, "micro": micro_role}
+    return built_in.get(role) or cast(RoleFactory, entry_points(group="peerloom.roles")[role].load())

@@ -15,7 +15,7 @@ from peerloom.node.http.api.body_limits import TooLargeError, check_value_count,
 from peerloom.node.http.api.messages import Record
 from peerloom.node.http.api.recording import NamedEpisodes, pack
 from peerloom.node.http.api.retries import RetryLog
-from tests.node.device.rig import Rig
+from tests.node.rig import Rig
 
 FIELDS = {
     "serial": "uint32",

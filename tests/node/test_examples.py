@@ -17,12 +17,12 @@ from peerloom.netflow.home import Home
 from peerloom.node import MicroNode
 from peerloom.node.spool.privacy import PrivacyRequests
 from peerloom.simnet.demo.dungeon import PROJECT_FILE
-from tests.node.device.rig import steps
+from tests.node.rig import steps
 from tests.support.live import Live
 from tests.support.local_api import client, micro
 from tests.support.processes import PEERLOOM, run_cli, started, wait_for
 
-ROOT = Path(__file__).resolve().parents[3]
+ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
 CHASE = (EXAMPLES / "godot" / "peerloom.toml").read_text().split("task =")[0]  # The test publishes the model.
 JSON_NET = Path("/usr/lib/cli/Newtonsoft.Json-5.0/Newtonsoft.Json.dll")

@@ -10,9 +10,10 @@ import trio
 from peerloom.datavault.edge.uploads import rate_limit as rations
 from peerloom.datavault.shard import open_shard, read_header
 from peerloom.node.game import Capture
-from peerloom.node.sidecar import Device, device
+from peerloom.node.sidecar import device
+from peerloom.node.sidecar.device import Device
 from peerloom.node.spool.records import secrets_lost
-from tests.node.device.rig import SCHEMA, SECTIONS, steps
+from tests.node.rig import SCHEMA, SECTIONS, steps
 from tests.support import vaults as support
 from tests.support.networks import open_network
 

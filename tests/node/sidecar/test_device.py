@@ -13,8 +13,9 @@ from peerloom.datavault.shard import open_shard, read_header
 from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.base.errors import MalformedError, RefusedError
 from peerloom.node.game import Capture, DeviceOptions
-from peerloom.node.sidecar import Device, device
-from tests.node.device.rig import SCHEMA, SECTIONS, damage, episodes_in, steps
+from peerloom.node.sidecar import device
+from peerloom.node.sidecar.device import Device
+from tests.node.rig import SCHEMA, SECTIONS, damage, episodes_in, steps
 from tests.support.networks import open_network, until
 
 NOISE = np.random.default_rng(3).integers(0, 256, (400, 2, 64, 64), np.uint8)

@@ -14,7 +14,7 @@ from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.node.spool.privacy import PrivacyRequests
 from peerloom.node.spool.records import HEAD, MAGIC
-from tests.node.device.rig import Rig, steps
+from tests.node.rig import Rig, steps
 
 MARK = 0x5EC2E700
 

@@ -18,7 +18,7 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.node import MicroNode
 from peerloom.node.gym import record, stream_of
 from peerloom.node.gym.spaces import leaves
-from tests.node.device.rig import SCHEMA, Rig
+from tests.node.rig import SCHEMA, Rig
 from tests.support.samples import new_studio
 
 

@@ -1,0 +1,31 @@
+"""The settings that an edge reads. A daemon's `Settings` extends them, and loads and checks all."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from peerloom.netflow.base.limits import Limits
+from peerloom.netflow.base.wire import Message
+
+_Cap = Annotated[float, Meta(gt=0, le=1e9)]
+
+
+def about(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class EdgeSettings(Message):
+    listen: Annotated[tuple[str, ...], about("HOST:PORT where an edge listens. Default: its announced ports.")] = ()
+    announce: Annotated[tuple[str, ...], about("HOST:PORT where others reach an edge. Default: as invited.")] = ()
+    quota_gb: Annotated[_Cap | None, about("The most that an edge stores.")] = None
+    upload_mbit: Annotated[_Cap | None, about("The most that the node sends, in megabits a second.")] = None
+    download_mbit: Annotated[_Cap | None, about("The most that it receives.")] = None
+
+    @property
+    def quota_bytes(self) -> int | None:
+        return None if self.quota_gb is None else round(self.quota_gb * 10**9)
+
+    @property
+    def limits(self) -> Limits:
+        up, down = (mbit and mbit * 10**6 / 8 for mbit in (self.upload_mbit, self.download_mbit))
+        return Limits(upload_bytes_per_s=up, download_bytes_per_s=down)
