@@ -32,11 +32,11 @@ def settings_options(command: Callable[..., None]) -> Callable[..., None]:
     fields = msgspec.structs.fields(Settings)
 
     @functools.wraps(command)
-    def gathering(**arguments: Any) -> None:
+    def with_overrides(**arguments: Any) -> None:
         values = {field.name: arguments.pop(field.name) for field in fields}
         command(**arguments, overrides={name: value for name, value in values.items() if value not in (None, ())})
 
-    wrapped: Callable[..., None] = gathering
+    wrapped: Callable[..., None] = with_overrides
     for field in reversed(fields):
         wrapped = _option(field.name, field.type)(wrapped)
     return wrapped

@@ -1,6 +1,6 @@
 """An edge's part in releases: it holds the newest, gossips them, pulls what gossip missed, and feeds them to devices.
 
-A board checks signatures and order, and never decodes a model. All that it holds can be had again from any other.
+A relay checks signatures and order, and never decodes a model. All that it holds can be had again from any other.
 """
 
 import contextlib
@@ -44,8 +44,8 @@ _SOURCES_MAX = 4  # Edges asked for one payload in one round.
 class ReleaseRelay:
     def __init__(self, folder: Path, peer: Peer) -> None:
         self._peer = peer
-        self._intake = ReleaseReceiver(folder / "releases.bin", peer)
-        self._ledger = self._intake.ledger
+        self._receiver = ReleaseReceiver(folder / "releases.bin", peer)
+        self._trusted = self._receiver.trusted
         self._folder = folder / "payloads"
         self._folder.mkdir(exist_ok=True)
         self._payloads = {cid_of(data): data for data in map(Path.read_bytes, sorted(self._folder.glob("*.bin")))}
@@ -54,7 +54,7 @@ class ReleaseRelay:
         self._fresh: dict[str, list[bytes]] = {}  # The payloads that each model's release added for every device.
         self._sessions: dict[bytes, dict[str, str]] = {}  # What each follower runs.
         self._to_ask: dict[bytes, None] = {}  # Edges that may know more, in order.
-        self._news = Signal()
+        self._updated = Signal()
         self._work = Signal()
         self._unsaved = Signal()
         peer.serve(protocol.PUSH, self._on_push)
@@ -65,7 +65,7 @@ class ReleaseRelay:
         peer.serve_feed(protocol.FOLLOW, self._on_follow)
         peer.subscribe(protocol.TOPIC, self._on_gossip)
         peer.on_connect.append(self._ask)
-        peer.trust_store.listeners.append(self._news.fire)
+        peer.trust_store.listeners.append(self._updated.fire)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -74,7 +74,7 @@ class ReleaseRelay:
             while True:
                 work = self._work.next
                 await self._reconcile()
-                if lacking := self._ledger.behind() or self._missing():
+                if lacking := self._trusted.behind() or self._missing():
                     wait_s = backoff.delay_s(self._peer.seams.rng)
                 else:
                     backoff.reset()
@@ -86,60 +86,60 @@ class ReleaseRelay:
     def status(self) -> dict[str, Any]:
         models = {
             name: {"release": release.number, "epoch": release.epoch, "stable": release.plan.stable}
-            for name, (release, _) in self._ledger.releases.items()
+            for name, (release, _) in self._trusted.releases.items()
         }
         counts = {"followers": len(self._sessions), "adoption": self._adoption()}
-        return {"models": models, **counts, "payloads_missing": len(self._missing()), **self._intake.status()}
+        return {"models": models, **counts, "payloads_missing": len(self._missing()), **self._receiver.status()}
 
     def close(self) -> None:
-        self._peer.trust_store.listeners.remove(self._news.fire)
+        self._peer.trust_store.listeners.remove(self._updated.fire)
 
-    async def _take(self, sender: bytes | None, news: ReleaseUpdate) -> Admitted:
-        known = set(self._intake.listed())
-        admitted, payloads = await self._intake.admit(sender, news)
+    async def _take(self, sender: bytes | None, update: ReleaseUpdate) -> Admitted:
+        known = set(self._receiver.listed())
+        admitted, payloads = await self._receiver.admit(sender, update)
         self._payloads |= payloads
         if release := admitted.release:
             trial = release.plan.trial and release.plan.trial.version  # Most devices have no use for its diff.
             added = [step.cid for step in release.steps if step.cid not in known and step.target != trial]
             self._fresh[release.model] = added
-            self._payloads = {cid: self._payloads[cid] for cid in self._intake.listed() if cid in self._payloads}
+            self._payloads = {cid: self._payloads[cid] for cid in self._receiver.listed() if cid in self._payloads}
         if admitted.release or admitted.heartbeat or payloads:
-            self._news.fire()
+            self._updated.fire()
             self._unsaved.fire()
-            if sender is not None and (self._ledger.behind() or self._missing()):
+            if sender is not None and (self._trusted.behind() or self._missing()):
                 self._ask(sender)
         return admitted
 
-    async def _on_gossip(self, author: bytes, news: ReleaseUpdate) -> None:
+    async def _on_gossip(self, author: bytes, update: ReleaseUpdate) -> None:
         with contextlib.suppress(MalformedError, UntrustedError):
-            await self._take(author, news)
+            await self._take(author, update)
 
-    async def _on_push(self, caller: Caller, news: ReleaseUpdate) -> Taken:
+    async def _on_push(self, caller: Caller, update: ReleaseUpdate) -> Taken:
         try:
-            admitted = await self._take(None, news)
+            admitted = await self._take(None, update)
         except (MalformedError, UntrustedError) as error:
             raise RefusedError("untrusted", str(error)) from error
         if admitted.release or admitted.heartbeat:
-            lean = news if admitted.release else replace(news, release=None, payloads=())
+            lean = update if admitted.release else replace(update, release=None, payloads=())
             await self._peer.gossip(
                 protocol.TOPIC, lean if len(encode(lean)) <= GOSSIP_BYTES_MAX else replace(lean, payloads=())
             )
-        if news.release is None:
+        if update.release is None:
             return Taken(None, ())
         if not await self._store():
             raise RefusedError("full", "the edge cannot write to its disk")
-        held = self._ledger.releases[opened(news.release, Release, self._peer.trust_store.current).model]
+        held = self._trusted.releases[opened(update.release, Release, self._peer.trust_store.current).model]
         missing = tuple(cid for cid in held.statement.small_payloads if cid not in self._payloads)
-        return Taken(None, missing) if held.envelope == news.release else Taken(held.envelope, ())
+        return Taken(None, missing) if held.envelope == update.release else Taken(held.envelope, ())
 
     async def _on_pull(self, caller: Caller, held: Held) -> ReleaseUpdates:
-        return ReleaseUpdates(tuple(self._ledger.news_since(held, trio.current_time(), lambda _: ())))
+        return ReleaseUpdates(tuple(self._trusted.updates_since(held, trio.current_time(), lambda _: ())))
 
     async def _on_payload(self, caller: Caller, wanted: PayloadRequest) -> Payload:
         # Edges do not wait for each other, since each may be waiting for the same payload.
         with trio.move_on_after(0 if caller.member else _PAYLOAD_WAIT_S):
-            while wanted.cid not in self._payloads and wanted.cid in self._intake.listed():
-                await self._news.next.wait()
+            while wanted.cid not in self._payloads and wanted.cid in self._receiver.listed():
+                await self._updated.next.wait()
         if wanted.cid not in self._payloads:
             raise RefusedError("missing", "this edge does not hold that payload")
         return Payload(self._payloads[wanted.cid])
@@ -153,12 +153,12 @@ class ReleaseRelay:
         held, charter = request.held, None
         try:
             while True:
-                changed = self._news.next
-                news = self._ledger.news_since(held, trio.current_time(), self._inline)
-                if charter != (charter := self._peer.trust_store.current.order) and not news:
-                    news = [ReleaseUpdate(charter)]
-                held = _furthest(held, self._ledger.held())
-                for each in news:
+                changed = self._updated.next
+                updates = self._trusted.updates_since(held, trio.current_time(), self._inline)
+                if charter != (charter := self._peer.trust_store.current.order) and not updates:
+                    updates = [ReleaseUpdate(charter)]
+                held = _furthest(held, self._trusted.held())
+                for each in updates:
                     await send(each)
                 await changed.wait()
         finally:
@@ -171,12 +171,12 @@ class ReleaseRelay:
         return Empty()
 
     async def _on_census(self, caller: Caller, request: Empty) -> Census:
-        return Census(self._ledger.held(), not self._missing(), len(self._sessions), self._adoption())
+        return Census(self._trusted.held(), not self._missing(), len(self._sessions), self._adoption())
 
     def _adoption(self) -> dict[str, dict[str, int]]:
         """Of versions that the release no longer names, only the commonest, so made-up reports cannot bloat it."""
         adoption = {}
-        for name, (release, _) in self._ledger.releases.items():
+        for name, (release, _) in self._trusted.releases.items():
             counts = Counter(running.get(name) for running in self._sessions.values())
             named = dict.fromkeys([*release.plan.versions, *(step.target for step in release.steps)])
             others = [version for version, _ in counts.most_common() if version and version not in named]
@@ -189,7 +189,7 @@ class ReleaseRelay:
         return tuple(payload for payload in sorted(fresh, key=len)[:1] if len(payload) <= SMALL_BYTES_MAX)
 
     def _missing(self) -> list[bytes]:
-        current = (release for release, _ in self._ledger.releases.values() if self._ledger.is_current(release))
+        current = (release for release, _ in self._trusted.releases.values() if self._trusted.is_current(release))
         return [cid for release in current for cid in reversed(release.small_payloads) if cid not in self._payloads]
 
     def _live_edges(self) -> list[bytes]:
@@ -204,17 +204,17 @@ class ReleaseRelay:
     async def _reconcile(self) -> None:
         edges, self._to_ask = list(self._to_ask), {}
         async with trio.open_nursery() as nursery:
-            for edge in edges if self._ledger.behind() or not self._missing() else ():
+            for edge in edges if self._trusted.behind() or not self._missing() else ():
                 nursery.start_soon(self._pull, edge)
         for cid in self._missing():
             with contextlib.suppress(PeerloomError):
-                payload = await self._intake.fetch_small(cid, [*edges, *self._live_edges()][:_SOURCES_MAX])
+                payload = await self._receiver.fetch_small(cid, [*edges, *self._live_edges()][:_SOURCES_MAX])
                 await self._take(None, ReleaseUpdate((0, 0), payloads=(payload,)))
 
     async def _pull(self, edge: bytes) -> None:
         with contextlib.suppress(PeerloomError):
-            for news in (await self._peer.call(edge, protocol.PULL, self._ledger.asking())).news:
-                await self._take(edge, news)
+            for update in (await self._peer.call(edge, protocol.PULL, self._trusted.asking())).news:
+                await self._take(edge, update)
 
     async def _keep_stored(self) -> None:
         while True:
@@ -222,14 +222,14 @@ class ReleaseRelay:
             await self._store()
 
     async def _store(self) -> bool:
-        """Write payloads before the ledger that lists them, and delete in reverse."""
+        """Write payloads before the releases that list them, and delete in reverse."""
         async with self._storing:
             payloads = dict(self._payloads)
             for cid in [cid for cid in payloads if cid not in self._stored]:
-                if not await self._intake.write(self._path(cid), payloads[cid]):
+                if not await self._receiver.write(self._path(cid), payloads[cid]):
                     return False
                 self._stored.add(cid)
-            if not await self._intake.save():
+            if not await self._receiver.save():
                 return False
             for cid in sorted(self._stored.difference(payloads)):
                 self._path(cid).unlink(missing_ok=True)

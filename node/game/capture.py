@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from peerloom.datavault.schema import Schema
 from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.game.episode import Episode, StreamLayout
+from peerloom.node.game.episode import Episode
 from peerloom.node.game.episode_writer import EpisodeState, EpisodeWriter
+from peerloom.node.game.stream_layout import StreamLayout
 from peerloom.node.spool.options import DeviceOptions
 from peerloom.node.spool.players import player_id
 from peerloom.node.spool.privacy import ErasureRequest, PrivacyRequests
@@ -61,14 +62,14 @@ class Capture:
         row_bytes = max((stream.row_bytes for stream in schema.streams.values()), default=0)
         self._spool = SpoolWriter(spool_folder(home), disk, self._rng, now, options.spool_bytes, row_bytes)
         self._spool.on_turn, self._spool.blocked = self._turned, blocked
-        self._journal = EpisodeWriter(self._spool, self._rng, build, loader)
+        self._writer = EpisodeWriter(self._spool, self._rng, build, loader)
         self._follows_file = consent is None
         self._consent = self._consent_stored = consent is None and self._privacy.consent
-        self._journal.allow(self._consent)
+        self._writer.allow(self._consent)
         if consent is not None:
             self.consent = consent
         if not blocked:
-            self._journal.open()
+            self._writer.open()
 
     @property
     def blocked(self) -> str:
@@ -79,7 +80,7 @@ class Capture:
         with self._storing:
             if not self._consent:
                 self._privacy.set_consent(False)  # First, so that a failure leaves it blocked, and nothing is sent.
-            self._journal.open()
+            self._writer.open()
             self._store_consent()
 
     def notice_withdrawal(self) -> None:
@@ -87,7 +88,7 @@ class Capture:
         with self._storing:
             if self._follows_file and self._consent and self._consent_stored and not self._privacy.consent:
                 self._consent = self._consent_stored = False
-                self._journal.allow(False)
+                self._writer.allow(False)
 
     @property
     def consent(self) -> bool:
@@ -99,7 +100,7 @@ class Capture:
             raise UsageError(f"consent must be True or False, not {given!r}")
         with self._storing:
             self._consent = bool(given)
-            self._journal.allow(self._consent)
+            self._writer.allow(self._consent)
             self._store_consent()
 
     @property
@@ -108,7 +109,7 @@ class Capture:
         return self._spool.position
 
     def episode(self, stream: str, player: str | None = None, bot: bool = False) -> Episode:
-        return Episode(self._journal, EpisodeState(self.layout(stream), player_id(player), bool(bot)))
+        return Episode(self._writer, EpisodeState(self.layout(stream), player_id(player), bool(bot)))
 
     def layout(self, stream: str) -> StreamLayout:
         layout = self._layouts.get(stream)
@@ -122,11 +123,11 @@ class Capture:
     def ask_erasure(self, player: str | None = None) -> str:
         """Leave the Device a lasting request to erase what `player`, or else everyone here, has recorded so far."""
         who = None if player is None else player_id(player)
-        return self._privacy.ask_erasure(ErasureRequest(who, self._journal.forget(who)), self._rng)
+        return self._privacy.ask_erasure(ErasureRequest(who, self._writer.forget(who)), self._rng)
 
     def catch_up(self) -> bool:
         """False while the spool has no room for the ending of an episode."""
-        return self._journal.catch_up()
+        return self._writer.catch_up()
 
     def maintain(self) -> None:
         """Slow work that a spare thread can take off `record`, and that a full disk has put off."""
@@ -135,20 +136,20 @@ class Capture:
             self._spool.prepare()
             if not (self._follows_file and self._consent_stored):
                 self._store_consent()
-        self._journal.catch_up()
+        self._writer.catch_up()
 
     def status(self) -> dict[str, Any]:
         return {
             "consent": self._consent,
             "schema_version": self.schema.version,
-            "samples": self._journal.samples,
-            "open_episodes": self._journal.open_episodes,
-            "dropped": dict(self._journal.dropped),
+            "samples": self._writer.samples,
+            "open_episodes": self._writer.open_episodes,
+            "dropped": dict(self._writer.dropped),
         }
 
     def close(self) -> None:
         """Episodes still open end as abandoned."""
-        self._journal.close()
+        self._writer.close()
 
     def _store_consent(self) -> None:
         with self._storing:

@@ -17,7 +17,7 @@ class HomeInUseError(UsageError):
 
 
 @contextlib.contextmanager
-def tenancy(home: Home, *, wait: bool = True) -> Iterator[None]:
+def game_lock(home: Home, *, wait: bool = True) -> Iterator[None]:
     """The system releases the lock when the process dies, and a forked child does not inherit it."""
     lock = filelock.FileLock(home.path / "game.lock", thread_local=False)
     try:

@@ -20,7 +20,7 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.home import Home
 from peerloom.netflow.trust_store import TrustStore, read_network_file
 from peerloom.node.game import Capture, DeviceOptions, Episode
-from peerloom.node.game.lock import HomeInUseError, tenancy
+from peerloom.node.game.lock import HomeInUseError, game_lock
 from peerloom.node.game.stand_in import is_read_only, stand_in_for
 from peerloom.node.game.supervisor import Supervisor, sidecar_command
 from peerloom.node.models import Model, ModelLoader
@@ -74,17 +74,17 @@ class MicroNode:
         self._generators: dict[str, Generator] = {}
         self._pid = os.getpid()
         self._closing = threading.Lock()
-        self._closed = self._locked = self._moved_in = False
+        self._closed = self._locked = self._claimed = False
         self._named: set[str] = set()
         self._not_policies = {name for name, spec in models_of(self._shipped).items() if spec.task in _NOT_POLICIES}
-        self._lease = contextlib.ExitStack()
+        self._game_lock = contextlib.ExitStack()
         try:
             read_only = is_read_only(self._home)
             self._check_role()
             # Where the sidecar runs and the models are.
             self._sidecar_home = (read_only and stand_in_for(self._home, self._shipped.network)) or self._home
             command = sidecar_command(self._sidecar_home.path, sidecar)
-            obstacle = self._move_in(wait=True)
+            obstacle = self._claim_home(wait=True)
             blocked = "read_only" if read_only else obstacle
             self._loader = ModelLoader(self._sidecar_home.path / "models", build)
             self._capture = Capture(
@@ -97,16 +97,16 @@ class MicroNode:
                 blocked=blocked,
             )
         except OSError as error:
-            self._lease.close()
+            self._game_lock.close()
             raise UsageError(f"cannot use {self._home.path} as a home: {error.strerror}") from error
         except BaseException:
-            self._lease.close()
+            self._game_lock.close()
             raise
         if blocked:
             log.warning("nothing is recorded in %s while %s", self.home, _BLOCKED_BECAUSE[blocked])
         self._flushed = self._capture.position
         self._supervisor = Supervisor(
-            command, self._sidecar_home.path, options, chores=self._chores, on_models=self._loader.refresh
+            command, self._sidecar_home.path, options, maintain=self._maintain, on_models=self._loader.refresh
         )
         self._capture.on_turn, self._capture.on_backlog = self._supervisor.nudge, self._supervisor.wake
         self.set_ticket(ticket)
@@ -230,7 +230,7 @@ class MicroNode:
             return
         self._closed = True
         atexit.unregister(self.close)
-        with self._lease:
+        with self._game_lock:
             self._capture.close()
             unsent = self._capture.consent and self._capture.position != self._flushed
             self._supervisor.stop(timeout if unsent or self._supervisor.erasing else 0)
@@ -269,10 +269,10 @@ class MicroNode:
             if home.network_file.exists() and home.role != "micro":
                 raise UsageError(f"{home.path} is the home of a {home.role}; give the game a folder of its own")
 
-    def _move_in(self, *, wait: bool = False) -> str:
+    def _claim_home(self, *, wait: bool = False) -> str:
         """Lock the sidecar's home and give it the network file. Returns what stands in the way of the lock, if any.
 
-        No such obstacle keeps the game from starting. The chores try again.
+        No such obstacle keeps the game from starting. `_maintain` tries again.
         """
         home = self._sidecar_home
         try:
@@ -280,14 +280,14 @@ class MicroNode:
                 home.create()
                 if is_read_only(home):
                     return "read_only"
-                self._lease.enter_context(tenancy(home, wait=wait))
+                self._game_lock.enter_context(game_lock(home, wait=wait))
                 self._locked = True
             try:
                 read_network_file(home.network_file)
             except UsageError:  # It is only a copy of what the edges have, and must not keep the game from starting.
                 home.network_file.unlink(missing_ok=True)
             TrustStore(home.network_file, Disk(), self._shipped)
-            self._moved_in = True
+            self._claimed = True
         except HomeInUseError:
             return "home_in_use"
         except OSError as error:
@@ -297,9 +297,9 @@ class MicroNode:
                 return "disk_full" if error.errno in _DISK_FULL else "read_only"
         return ""
 
-    def _chores(self) -> dict[str, Any]:
+    def _maintain(self) -> dict[str, Any]:
         if not self._closed:
-            if not self._moved_in and self._move_in():
+            if not self._claimed and self._claim_home():
                 self._loader.refresh()  # Another instance's sidecar may have stored a new version.
             elif self._supervisor.pid is None:
                 if self._capture.blocked and self._sidecar_home is self._home:

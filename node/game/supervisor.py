@@ -1,7 +1,7 @@
 """Keeps a sidecar running beside the game.
 
-Two threads do all that can block. One starts the sidecar and listens to it. The other speaks to it, and does the
-game's chores. Both sleep nearly all the time, so the game keeps the interpreter.
+Two threads do all that can block. One starts the sidecar and listens to it. The other speaks to it, and runs the
+game's background tasks. Both sleep nearly all the time, so they rarely take the GIL from the game.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 FROZEN_NAME = "peerloom-micro"
 LOG_NAME = "sidecar.log"
 _LOG_BYTES_MAX = 2**20
-_CHORE_INTERVAL_S = 1.0
+_MAINTAIN_INTERVAL_S = 1.0
 _HEALTHY_AFTER_S = 10.0
 
 # The game's import path goes last: it may be how Peerloom was found, but its files must not shadow a library.
@@ -68,13 +68,13 @@ class Supervisor:
         home: Path,
         options: DeviceOptions,
         *,
-        chores: Callable[[], dict[str, Any]],
+        maintain: Callable[[], dict[str, Any]],
         on_models: Callable[[], None],
     ) -> None:
-        """`chores` runs each second and after a `nudge`, and returns the game's status."""
+        """`maintain` runs each second and after a `nudge`, and returns the game's status."""
         self.restarts = 0
         self.unmatched: tuple[str, ...] = ()  # As the sidecar last said it.
-        self._command, self._log_file, self._chores, self._on_models = command, home / LOG_NAME, chores, on_models
+        self._command, self._log_file, self._maintain, self._on_models = command, home / LOG_NAME, maintain, on_models
         self._wanted, self._done = GameMessage(options, os.getpid()), SidecarMessage()
         self._process: subprocess.Popen[bytes] | None = None
         self._state = threading.Condition()
@@ -92,7 +92,7 @@ class Supervisor:
         return process.pid if process else None
 
     def start(self) -> None:
-        """Start the chores. The sidecar waits for `launch`."""
+        """Start the background tasks. The sidecar waits for `launch`."""
         for thread in self._threads:
             thread.start()
 
@@ -159,18 +159,18 @@ class Supervisor:
         due = 0.0
         while not self._gone.is_set():
             try:
-                status = self._chores()
+                status = self._maintain()
                 if time.monotonic() >= due or self._wanted.flushes > self._done.flushes or self._leaving.is_set():
-                    self._wanted.status, due = status, time.monotonic() + _CHORE_INTERVAL_S
+                    self._wanted.status, due = status, time.monotonic() + _MAINTAIN_INTERVAL_S
             except (OSError, PeerloomError) as error:
-                log.debug("chores are put off: %s", error)
+                log.debug("background tasks are put off: %s", error)
             process, message = self._process, line(self._wanted)
             if process is not None and process.stdin is not None and (process, message) != said:
                 with contextlib.suppress(OSError, ValueError):  # It died, and its successor will be told.
                     process.stdin.write(message)
                 said = process, message
             with contextlib.suppress(queue.Empty):
-                self._nudges.get(timeout=_CHORE_INTERVAL_S)
+                self._nudges.get(timeout=_MAINTAIN_INTERVAL_S)
                 while True:
                     self._nudges.get_nowait()
 

@@ -47,7 +47,7 @@ class ExpectedOutputs:
         return bool(self._named)
 
     def name(self, outputs: NamedOutputs) -> bool:
-        """Expect these, whatever the build has had. Returns whether that is news."""
+        """Expect these, whatever the build has had. Returns whether that changed anything."""
         try:
             if isinstance(outputs, Mapping):
                 named: dict[str, tuple[int, ...] | None] = {n: tuple(map(int, shape)) for n, shape in outputs.items()}

@@ -36,7 +36,7 @@ class Step(Message):
     target: Hash
     size: Count
     cid: Cid  # Of the whole payload.
-    artifact: Artifact | None = None  # None for a small payload, which boards hold.
+    artifact: Artifact | None = None  # None for a small payload, which the edges' relays hold.
 
 
 class Trial(Message):

@@ -15,7 +15,7 @@ HEARTBEAT_EVERY_S = 30.0
 HEARTBEAT_LIFETIME_S = 300.0
 PUSH_PAYLOAD_BYTES_MAX = 2**20
 
-_NEWS_BYTES_MAX = 2 * SIGNED_BYTES_MAX + PUSH_PAYLOAD_BYTES_MAX + 2**14
+_UPDATE_BYTES_MAX = 2 * SIGNED_BYTES_MAX + PUSH_PAYLOAD_BYTES_MAX + 2**14
 _ByModel = Meta(max_length=MODELS_MAX)
 Running = Annotated[dict[ModelName, Hash], _ByModel]
 Adoption = Annotated[dict[ModelName, dict[Hash, Count]], _ByModel]  # Followers on each version of each model.
@@ -39,7 +39,7 @@ class ReleaseUpdate(Message):
 
 
 class ReleaseUpdates(Message):
-    news: Annotated[tuple[ReleaseUpdate, ...], Meta(max_length=MODELS_MAX + 1)]
+    news: Annotated[tuple[ReleaseUpdate, ...], Meta(max_length=MODELS_MAX + 1)]  # The name is part of the protocol.
 
 
 class Following(Message):
@@ -74,11 +74,11 @@ class Census(Message):
 
 
 TOPIC = Topic("releases/news/1", ReleaseUpdate)
-FOLLOW = Feed("releases/follow/1", Following, ReleaseUpdate, event_bytes_max=_NEWS_BYTES_MAX)
+FOLLOW = Feed("releases/follow/1", Following, ReleaseUpdate, event_bytes_max=_UPDATE_BYTES_MAX)
 PULL = Method(
     "releases/pull/1", Held, ReleaseUpdates, answer_bytes_max=(MODELS_MAX + 2) * SIGNED_BYTES_MAX, timeout_s=10
 )
 PAYLOAD = Method("releases/payload/1", PayloadRequest, Payload, answer_bytes_max=SMALL_BYTES_MAX + 64, timeout_s=10)
 REPORT = Method("releases/report/1", Report, Empty, timeout_s=10)
-PUSH = Method("releases/push/1", ReleaseUpdate, Taken, "studio", request_bytes_max=_NEWS_BYTES_MAX, timeout_s=15)
+PUSH = Method("releases/push/1", ReleaseUpdate, Taken, "studio", request_bytes_max=_UPDATE_BYTES_MAX, timeout_s=15)
 CENSUS = Method("releases/census/1", Empty, Census, "studio", timeout_s=10)

@@ -1,4 +1,4 @@
-"""What edges and devices share on the way from a peer's bytes to their ledger and their disk."""
+"""Receives release updates for an edge or a device: verifies them, saves them, and penalizes a peer that sends lies."""
 
 import contextlib
 import logging
@@ -26,27 +26,27 @@ class ReleaseReceiver:
         self._refreshes = TokenBucket(rate=0.2, burst=3)  # A peer that claims a newer charter costs little.
         self._saving = trio.Lock()
         self.is_saved = True  # Whether the last `save` worked.
-        self.ledger = TrustedReleases(path, peer.trust_store, peer.seams)
+        self.trusted = TrustedReleases(path, peer.trust_store, peer.seams)
 
-    async def admit(self, sender: bytes | None, news: ReleaseUpdate) -> tuple[Admitted, dict[bytes, bytes]]:
-        """Verify `news`. Returns what was new, and the payloads that a held release lists, by CID.
+    async def admit(self, sender: bytes | None, update: ReleaseUpdate) -> tuple[Admitted, dict[bytes, bytes]]:
+        """Verify `update`. Returns what was new, and the payloads that a held release lists, by CID.
 
         Each refusal is counted. `sender` is scored down for what no honest peer would send.
         """
         peer = self._peer
-        await self._learn_charter(news.charter)
+        await self._learn_charter(update.charter)
         try:
-            admitted = self.ledger.admit(news, trio.current_time())
+            admitted = self.trusted.admit(update, trio.current_time())
         except RetiredKeyError:
             peer.counters["release_retired_key"] += 1
             raise
         except (MalformedError, UntrustedError) as error:
             reason = "release_untrusted" if isinstance(error, UntrustedError) else "release_malformed"
-            self.blame(None if news.charter > peer.trust_store.current.order else sender, reason)
+            self.blame(None if update.charter > peer.trust_store.current.order else sender, reason)
             raise
-        if admitted.heartbeat and self.ledger.heartbeat:
-            await self._learn_charter(self.ledger.heartbeat.statement.charter)
-        payloads = {cid_of(payload): payload for payload in news.payloads}
+        if admitted.heartbeat and self.trusted.heartbeat:
+            await self._learn_charter(self.trusted.heartbeat.statement.charter)
+        payloads = {cid_of(payload): payload for payload in update.payloads}
         listed = set(self.listed()) if payloads else set()
         if admitted.release and not listed.issuperset(payloads):
             self.blame(sender, "release_payload_corrupt")
@@ -59,7 +59,7 @@ class ReleaseReceiver:
 
     def listed(self) -> list[bytes]:
         """The CIDs of the small payloads of the held releases."""
-        return [cid for release, _ in self.ledger.releases.values() for cid in release.small_payloads]
+        return [cid for release, _ in self.trusted.releases.values() for cid in release.small_payloads]
 
     def blame(self, sender: bytes | None, reason: str) -> None:
         if sender is None or sender == self._peer.key:
@@ -83,9 +83,9 @@ class ReleaseReceiver:
         raise UnreachableError(f"no edge gave a release's payload: {problem}")
 
     async def save(self) -> bool:
-        """Write the ledger, and say whether that worked. With a full disk, the node goes on from memory."""
+        """Write the trusted releases, and say whether that worked. With a full disk, the node goes on from memory."""
         async with self._saving:
-            data = self.ledger.encoded(trio.current_time())
+            data = self.trusted.encoded(trio.current_time())
             self.is_saved = await self.write(self._path, data)
             return self.is_saved
 
@@ -100,4 +100,4 @@ class ReleaseReceiver:
         return True
 
     def status(self) -> dict[str, Any]:
-        return self.ledger.status(trio.current_time())
+        return self.trusted.status(trio.current_time())

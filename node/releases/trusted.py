@@ -61,10 +61,10 @@ class TrustedReleases:
         except (OSError, PeerloomError) as error:
             log.warning("%s is damaged, so the releases will be fetched again: %s", path, error)
 
-    def admit(self, news: ReleaseUpdate, now: float) -> Admitted:
+    def admit(self, update: ReleaseUpdate, now: float) -> Admitted:
         """Take what is newer. Raises MalformedError or UntrustedError, and then nothing has changed."""
-        release = self._verified(news.release, Release, *self.releases.values())
-        beat = self._verified(news.heartbeat, Heartbeat, self.heartbeat)
+        release = self._verified(update.release, Release, *self.releases.values())
+        beat = self._verified(update.heartbeat, Heartbeat, self.heartbeat)
         release_lead = _lead(release, self.releases.get(release.statement.model) if release else None)
         beat_lead = _lead(beat, self.heartbeat)
         if release and release_lead > 0:
@@ -75,7 +75,7 @@ class TrustedReleases:
                 raise MalformedError(f"a network has at most {MODELS_MAX} models")
             self.releases = {**others, release.statement.model: release}
         if beat and (beat_lead > 0 or (beat_lead == 0 and not self.confirmed)):
-            self.heartbeat, self._age_s, self._aged_at, self.confirmed = beat, news.age_s, now, True
+            self.heartbeat, self._age_s, self._aged_at, self.confirmed = beat, update.age_s, now, True
         fresh = release.statement if release and release_lead > 0 else None
         return Admitted(fresh, beat_lead > 0, min(release_lead, beat_lead) < 0)
 
@@ -92,21 +92,21 @@ class TrustedReleases:
         epoch, number = held.heartbeat
         return held if self.confirmed else Held(held.releases, (epoch, max(0, number - 1)))
 
-    def news_since(
+    def updates_since(
         self, held: Held, now: float, payloads: Callable[[Release], tuple[bytes, ...]]
     ) -> list[ReleaseUpdate]:
         """What a node that has got as far as `held` lacks. The heartbeat comes last, after all that it names."""
         charter = self._trust_store.current.order
-        news = [
+        updates = [
             ReleaseUpdate(charter, envelope, payloads(release))
             for name, (release, envelope) in self.releases.items()
             if self.is_current(release) and release.order > held.releases.get(name, (0, 0))
         ]
         beat = self.heartbeat
         if beat and self.is_current(beat.statement) and beat.statement.order > held.heartbeat:
-            last = news.pop() if news else ReleaseUpdate(charter)
-            news.append(ReleaseUpdate(charter, last.release, last.payloads, beat.envelope, self.age_s(now)))
-        return news
+            last = updates.pop() if updates else ReleaseUpdate(charter)
+            updates.append(ReleaseUpdate(charter, last.release, last.payloads, beat.envelope, self.age_s(now)))
+        return updates
 
     def behind(self) -> bool:
         """Whether the heartbeat names a release that is not here."""

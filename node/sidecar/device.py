@@ -64,7 +64,7 @@ class Device:
         options: DeviceOptions = DeviceOptions(),  # noqa: B008
         on_models: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_models` is called when the shelf in `home / "models"` has something new."""
+        """`on_models` is called when `home / "models"` has something new."""
         self.ticket: bytes | None = None  # From the studio's login, where uploads need one.
         self.problem = ""  # Why the last attempt to seal or send failed.
         self.unmatched: deque[str] = deque(maxlen=_UNMATCHED_MAX)  # The latest requests that named nobody.
@@ -102,7 +102,7 @@ class Device:
                     await self._rebuild()
 
     def wake(self) -> int:
-        """Look at the spool and the player's wishes now."""
+        """Look at the spool and the player's privacy requests now."""
         self._asked += 1
         self._to_seal.fire()
         self._to_send.fire()
@@ -226,8 +226,8 @@ class Device:
             await self._search()
             self._erased = asked
             self._changed.fire()
-            gathering = await self._locked(outbox.gather, gather_bytes if refreshed else 1)
-            if not gathering.empty:
+            builder = await self._locked(outbox.gather, gather_bytes if refreshed else 1)
+            if not builder.empty:
                 if not self._privacy.consent:
                     self._withheld = asked
                     return
@@ -238,7 +238,7 @@ class Device:
                         refreshed = True
                         await self._peer.refresh_trust()  # An old charter may name a revoked key.
                         continue
-                    if not offline and not await self._check_tags(gathering.players):
+                    if not offline and not await self._check_tags(builder.players):
                         continue
                 except PeerloomError:
                     # What was learned earlier in this run will do when the alternative is to drop play.
@@ -248,18 +248,18 @@ class Device:
                     continue
             if self._privacy.erasures():
                 continue  # What was gathered may include play from after the request, which must not be erased.
-            counts = await self._locked(outbox.seal, gathering, self._peer.trust_store.current, self._seams.now())
+            counts = await self._locked(outbox.seal, builder, self._peer.trust_store.current, self._seams.now())
             self._peer.counters.update(counts)
-            if not gathering.empty:
+            if not builder.empty:
                 self._to_send.fire()
-            if gathering.exhausted or outbox.cursor[0] > newest:
+            if builder.exhausted or outbox.cursor[0] > newest:
                 self._sealed = asked
                 return
 
     async def _check_tags(self, players: list[bytes]) -> bool:
         """Make sure that each player's next tag is unused. False if play was erased, and must be gathered again.
 
-        Asked after gathering, so a tag that is erased later takes only play from before that erasure with it.
+        Asked after the spool is read, so a tag that is erased later takes only play from before that erasure with it.
         """
         outbox = self._outbox
         sequences = await self._locked(outbox.sequences, players)

@@ -96,16 +96,16 @@ class Outbox:
                 self._db.execute("INSERT INTO copy VALUES (?, ?, ?)", [identity, *(start if known else ("", -1))])
 
     def gather(self, bytes_max: int) -> BatchBuilder:
-        gathering = BatchBuilder(self._opened, self.cursor, self._rng)
-        gathering.take(self.spool.records(self.cursor), bytes_max)
-        return gathering
+        builder = BatchBuilder(self._opened, self.cursor, self._rng)
+        builder.take(self.spool.records(self.cursor), bytes_max)
+        return builder
 
-    def seal(self, gathering: BatchBuilder, trust: Trust, now: float) -> Counter[str]:
+    def seal(self, builder: BatchBuilder, trust: Trust, now: float) -> Counter[str]:
         """Move what was gathered from the spool to the outbox. Returns what happened, by count."""
-        counts = Counter(gathering.faults)
-        if gathering.cursor != self.cursor:
+        counts = Counter(builder.faults)
+        if builder.cursor != self.cursor:
             with self._db.atomic():
-                for player, batch in gathering.batches():
+                for player, batch in builder.batches():
                     try:
                         shards = self._sealer.seal(batch, player, trust, now)
                     except PeerloomError as error:  # Kept, they would block all later play.
@@ -115,15 +115,15 @@ class Outbox:
                     counts["samples_sealed"] += batch.rows
                     rows = [(player, shard) for shard in shards]
                     self._db.conn.executemany("INSERT INTO shards (player, shard) VALUES (?, ?)", rows)
-                self._db.execute("UPDATE progress SET segment = ?, offset = ?", gathering.cursor)
-                self._store(gathering.changes)
-                if not gathering.empty:
+                self._db.execute("UPDATE progress SET segment = ?, offset = ?", builder.cursor)
+                self._store(builder.changes)
+                if not builder.empty:
                     self._db.execute("UPDATE copy SET offset = -1 WHERE offset >= 0")
-            self.cursor = gathering.cursor
-            self._adopt(gathering.changes)
+            self.cursor = builder.cursor
+            self._adopt(builder.changes)
             self._recount(*self._totals("id > ?", self.newest_id))
             self.spool.release(self.cursor)
-        if gathering.exhausted:
+        if builder.exhausted:
             self.spool.wipe(self.cursor)
         return counts
 

@@ -31,7 +31,7 @@ class SidecarMessage(msgspec.Struct):
     withheld: int = 0  # The last flush that could not finish for want of consent.
     erasures: int = 0
     unmatched: tuple[str, ...] = ()  # The latest erasures that found nothing, by name.
-    models: int = 0  # Grows when the shelf changes.
+    models: int = 0  # Grows when the models folder changes.
 
 
 def line(message: GameMessage | SidecarMessage) -> bytes:

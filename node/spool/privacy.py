@@ -1,4 +1,4 @@
-"""The player's wishes, as files that outlive any process: consent, and requests to be forgotten."""
+"""A player's privacy requests, as files that outlive any process: consent, and erasure."""
 
 import contextlib
 import logging

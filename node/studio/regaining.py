@@ -21,7 +21,7 @@ _FILE = "releases-before-rotation.bin"
 
 async def save_releases(authority: Authority, peer: "Peer") -> None:
     async def releases_of(edge: bytes) -> list[bytes]:
-        envelopes = [news.release for news in (await peer.call(edge, PULL, Held())).news if news.release]
+        envelopes = [update.release for update in (await peer.call(edge, PULL, Held())).news if update.release]
         for envelope in envelopes:
             opened(envelope, Release, authority.trust_store.current)
         return envelopes

@@ -93,9 +93,9 @@ class Rig:
         for request, erasure in privacy.erasures().items():
             self.outbox.erase(erasure, request.name)
             privacy.settle(request)
-        gathering = self.outbox.gather(bytes_max)
-        self.counts += self.outbox.seal(gathering, self.trust, 0.0)
-        return gathering.exhausted
+        builder = self.outbox.gather(bytes_max)
+        self.counts += self.outbox.seal(builder, self.trust, 0.0)
+        return builder.exhausted
 
     def batches(self):
         while not self.seal():

@@ -11,13 +11,13 @@ from peerloom.netflow.base.tasks import Signal
 from peerloom.netflow.home import Home
 from peerloom.netflow.peer import Peer
 from peerloom.node.game import Capture, DeviceOptions
-from peerloom.node.game.lock import tenancy
+from peerloom.node.game.lock import game_lock
 from peerloom.node.http.api.recording import NamedEpisodes
 from peerloom.node.http.api.retries import RetryLog
 from peerloom.node.models import ModelLoader
 from peerloom.node.sidecar.device import Device
 
-_CHORE_INTERVAL_S = 1.0
+_MAINTAIN_INTERVAL_S = 1.0
 
 
 class GameHost:
@@ -26,9 +26,9 @@ class GameHost:
         self.models_folder = home / "models"
         self.loader = ModelLoader(self.models_folder, build, peer.seams.disk)
         self.swapped = Signal()  # After each look at new assignments.
-        self._chores, self._assigned = Signal(), Signal()
+        self._to_maintain, self._assigned = Signal(), Signal()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(tenancy(Home(home)))
+            stack.enter_context(game_lock(Home(home)))
             self.device = Device(home, peer, options, self._assigned.fire)
             stack.callback(self.device.close)
             retries = stack.enter_context(contextlib.closing(RetryLog(home, peer.seams.disk)))
@@ -41,7 +41,7 @@ class GameHost:
             self._resources = stack.pop_all()
         self.episodes = NamedEpisodes(self.capture, retries)
         self.capture.on_backlog = self.device.wake
-        self.capture.on_turn = self._chores.fire
+        self.capture.on_turn = self._to_maintain.fire
         peer.trust_store.listeners.append(self._follow_schema)
 
     async def run(self) -> None:
@@ -53,7 +53,7 @@ class GameHost:
                     await self.peer.seams.offload(self.capture.maintain)
                     self.device.notice_erasures()
                 self.device.follower.report_running(self.loader.status())
-                await self._chores.wait(_CHORE_INTERVAL_S)
+                await self._to_maintain.wait(_MAINTAIN_INTERVAL_S)
 
     async def flush(self) -> bool:
         while True:

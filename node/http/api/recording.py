@@ -10,8 +10,8 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 from peerloom.datavault.schema import FieldError
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.game import Capture, Episode
-from peerloom.node.game.episode import StreamLayout
 from peerloom.node.game.episode_writer import OPEN_EPISODES_MAX
+from peerloom.node.game.stream_layout import StreamLayout
 from peerloom.node.http.api.arrays import field_shapes, shaped_columns, shaped_sample
 from peerloom.node.http.api.body_limits import TooLargeError
 from peerloom.node.http.api.messages import Record, Recorded

@@ -32,12 +32,12 @@ _WRITE_RETRY_S = 5.0
 
 class Assigner:
     def __init__(
-        self, folder: Path, peer: Peer, intake: ReleaseReceiver, builder: Builder, changed: Callable[[], None]
+        self, folder: Path, peer: Peer, receiver: ReleaseReceiver, builder: Builder, changed: Callable[[], None]
     ) -> None:
         self._folder = folder
         self._peer = peer
-        self._intake = intake
-        self._ledger = intake.ledger
+        self._receiver = receiver
+        self._trusted = receiver.trusted
         self._builder = builder
         self._changed = changed
         try:
@@ -45,7 +45,7 @@ class Assigner:
         except MalformedError as error:
             log.warning("the assignments are damaged, and will be written again: %s", error)
             self.assignments = {}
-        self._releases = {name: release for name, (release, _) in self._ledger.releases.items()}
+        self._releases = {name: release for name, (release, _) in self._trusted.releases.items()}
         self._secret = b""
         self._ready: dict[str, Signature] = {}  # Versions checked since this start.
         self._refused: dict[tuple[str, str], str] = {}  # Why, by model and version. A new release gets a new try.
@@ -56,7 +56,7 @@ class Assigner:
         self._wake = Signal()
 
     def update(self, release: Release | None, payloads: dict[bytes, bytes]) -> None:
-        """Take up a new release, which the ledger has saved, or with None a new heartbeat."""
+        """Take up a new release, which the receiver has saved, or with None a new heartbeat."""
         if release is not None:
             self._releases[release.model] = release
             self._refused = {key: why for key, why in self._refused.items() if key[0] != release.model}
@@ -104,11 +104,11 @@ class Assigner:
         secret = path.read_bytes() if path.exists() else b""
         if len(secret) != 32:
             secret = self._peer.seams.rng.randbytes(32)
-            await self._intake.write(path, secret)
+            await self._receiver.write(path, secret)
         return secret
 
     def _current(self) -> list[Release]:
-        return [release for release in self._releases.values() if self._ledger.is_current(release)]
+        return [release for release in self._releases.values() if self._trusted.is_current(release)]
 
     def _until_due_s(self, release: Release) -> float:
         order, assignment = release.plan.scheduled, self.assignments.get(release.model)
@@ -119,9 +119,9 @@ class Assigner:
             and (assignment.version, assignment.release) == (order.version, release.number)
         ):
             return 0.0  # A correction of the clock does not switch it back.
-        if order is None or (studio_time := self._ledger.studio_time(now)) is None:
+        if order is None or (studio_time := self._trusted.studio_time(now)) is None:
             return math.inf
-        doubt_s = 0.0 if self._ledger.confirmed else self._started + _OFFLINE_AFTER_S - now
+        doubt_s = 0.0 if self._trusted.confirmed else self._started + _OFFLINE_AFTER_S - now
         return max(0.0, order.at - studio_time, doubt_s)
 
     def _choices(self, release: Release) -> list[tuple[str, bytes]]:
@@ -150,8 +150,8 @@ class Assigner:
                 wanted.pop(release.model, None)
         if wanted == self.assignments:
             return True
-        if not self._intake.is_saved and not await self._intake.save():
-            return False  # After a restart, the older ledger would put its release back.
+        if not self._receiver.is_saved and not await self._receiver.save():
+            return False  # After a restart, the older saved state would put its release back.
         try:
             await self._peer.seams.offload(write_assignments, self._folder, self._peer.seams.disk, wanted)
         except OSError as error:

@@ -32,13 +32,13 @@ def _chunks_of(steps: Iterable[Step]) -> list[bytes]:
 
 class Builder:
     def __init__(
-        self, folder: Path, peer: Peer, intake: ReleaseReceiver, sources: Callable[[], Sequence[bytes]]
+        self, folder: Path, peer: Peer, receiver: ReleaseReceiver, sources: Callable[[], Sequence[bytes]]
     ) -> None:
         self.store = VersionStore(folder, peer.seams.disk)
         self.payloads: dict[bytes, bytes] = {}  # Verified and not yet used, by CID.
         self.fetched_bytes = 0
         self._peer = peer
-        self._intake = intake
+        self._receiver = receiver
         self._sources = sources
         self._chunks = ChunkCache(folder, peer)
         remove_partial_files(folder)
@@ -48,7 +48,7 @@ class Builder:
 
         Raises MalformedError if what the studio signed is unusable. After any other error, trying again may work.
         """
-        listed = [step for each, _ in self._intake.ledger.releases.values() for step in each.steps]
+        listed = [step for each, _ in self._receiver.trusted.releases.values() for step in each.steps]
         await self._peer.seams.offload(self._chunks.prune, _chunks_of([*listed, *release.steps]))
         bases = (target, *(step.base for step in release.steps))
         held = {base for base in bases if base and self.store.has(base)}
@@ -111,7 +111,7 @@ class Builder:
 
     async def _fetch_one(self, step: Step) -> bytes:
         if step.artifact is None:
-            return await self._intake.fetch_small(step.cid, self._sources())
+            return await self._receiver.fetch_small(step.cid, self._sources())
         try:
             payload = await join_chunks(step.artifact, self._chunks.get)
         except MalformedError as error:  # An edge's fault, and no reason to give the version up.

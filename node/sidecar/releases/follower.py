@@ -30,10 +30,10 @@ _SAVE_HEARTBEAT_EVERY_S = 240.0
 class Follower:
     def __init__(self, folder: Path, peer: Peer, on_change: Callable[[], None]) -> None:
         self._peer = peer
-        self._intake = ReleaseReceiver(folder / "releases.bin", peer)
-        self._ledger = self._intake.ledger
-        self._builder = Builder(folder, peer, self._intake, self._sources)
-        self._assigner = Assigner(folder, peer, self._intake, self._builder, on_change)
+        self._receiver = ReleaseReceiver(folder / "releases.bin", peer)
+        self._trusted = self._receiver.trusted
+        self._builder = Builder(folder, peer, self._receiver, self._sources)
+        self._assigner = Assigner(folder, peer, self._receiver, self._builder, on_change)
         self._in_game: dict[str, str] = {}  # The version that the game runs, by model.
         self._changed = Signal()
         self._edge: bytes | None = None  # Set once it has answered.
@@ -57,7 +57,7 @@ class Follower:
                 tried.append(edge)
 
     def report_running(self, models: Mapping[str, Mapping[str, Any]]) -> None:
-        """Have edges count what the game runs, which need not be what it was assigned. `models` is a Shelf's status."""
+        """Have edges count the versions that the game runs, given its `ModelLoader.status()`."""
         running = {name: status["version"] for name, status in models.items() if status["version"]}
         if running != self._in_game:
             self._in_game = running
@@ -67,51 +67,51 @@ class Follower:
         member = self._peer.trust_store.current.member(self._edge) if self._edge else None
         return {
             "edge": member and member.name,
-            **self._intake.status(),
+            **self._receiver.status(),
             "fetched_bytes": self._builder.fetched_bytes,
             "models": self._assigner.status(),
         }
 
     def _sources(self) -> list[bytes]:
-        """The edge being followed comes first, and an edge that captures starts with its own board."""
+        """The edge being followed comes first, and an edge that captures starts with its own relay."""
         trust = self._peer.trust_store.current
         own = [edge.key for edge in trust.edges if edge.key in (self._peer.key, self._edge)]
         return list(dict.fromkeys([*own, *self._peer.edges()]))
 
     def _running(self) -> dict[str, str]:
-        return {name: self._in_game[name] for name in self._ledger.releases if name in self._in_game}
+        return {name: self._in_game[name] for name in self._trusted.releases if name in self._in_game}
 
     async def _follow(self, edge: bytes) -> bool:
         """Follow until the feed breaks or the edge is given up. Returns whether it answered."""
         peer = self._peer
-        request = Following(self._ledger.asking(), peer.seams.rng.randbytes(16), self._running())
+        request = Following(self._trusted.asking(), peer.seams.rng.randbytes(16), self._running())
         silence = trio.CancelScope(deadline=trio.current_time() + self._patience_s)
 
-        async def on_news(news: ReleaseUpdate) -> None:
+        async def on_update(update: ReleaseUpdate) -> None:
             self._edge = edge
-            if not await self._take(edge, news, silence):
+            if not await self._take(edge, update, silence):
                 nursery.cancel_scope.cancel()
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._report, edge, request)
             with silence, contextlib.suppress(PeerloomError):
-                await peer.follow(edge, FOLLOW, request, on_news)
+                await peer.follow(edge, FOLLOW, request, on_update)
             nursery.cancel_scope.cancel()
         answered, self._edge = self._edge is not None, None
         if answered and silence.cancelled_caught:
-            peer.counters["release_withheld" if self._ledger.behind() else "release_edge_silent"] += 1
+            peer.counters["release_withheld" if self._trusted.behind() else "release_edge_silent"] += 1
             self._patience_s = min(2 * self._patience_s, _PATIENCE_MAX_S)
         return answered
 
-    async def _take(self, edge: bytes, news: ReleaseUpdate, silence: trio.CancelScope) -> bool:
+    async def _take(self, edge: bytes, update: ReleaseUpdate, silence: trio.CancelScope) -> bool:
         """Returns whether the edge is still worth following."""
         try:
-            admitted, payloads = await self._intake.admit(edge, news)
+            admitted, payloads = await self._receiver.admit(edge, update)
         except PeerloomError as error:
-            log.warning("an edge's news is refused: %s", error)
+            log.warning("an edge's release update is refused: %s", error)
             return False
         now = trio.current_time()
-        if self._ledger.behind():
+        if self._trusted.behind():
             silence.deadline = min(silence.deadline, now + WITHHOLDING_S)
         elif admitted.release or admitted.heartbeat:
             self._patience_s = PATIENCE_S
@@ -120,12 +120,12 @@ class Follower:
         with trio.CancelScope(shield=True):
             if admitted.release or (admitted.heartbeat and now - self._saved_at > _SAVE_HEARTBEAT_EVERY_S):
                 self._saved_at = now
-                await self._intake.save()
+                await self._receiver.save()
         self._assigner.update(admitted.release, payloads)
         if admitted.release:  # Only models with a release are reported.
             self._changed.fire()
         if admitted.older:  # The request said what is held here, so an honest edge sends only what is newer.
-            self._intake.blame(edge, "release_replayed")
+            self._receiver.blame(edge, "release_replayed")
         return not admitted.older and self._peer.trust_store.current.member(edge) is not None
 
     async def _report(self, edge: bytes, request: Following) -> None:

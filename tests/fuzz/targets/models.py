@@ -38,24 +38,26 @@ HEARTBEAT = Heartbeat(epoch=1, number=1, issued_at=1.0, newest={"bot": 1}, chart
 LEGEND = Legend((2, 3), (".", "#", "E"), ("E",), ("", "long path"), {"far": "long"}, (Trait("skill", 0, 1, 0.5),))
 
 
-def _ledger(folder):
-    return TrustedReleases(folder / "ledger", TrustStore(folder / "network.json", Seams().disk, TRUST), Seams())
+def _trusted(folder):
+    return TrustedReleases(folder / "trusted", TrustStore(folder / "network.json", Seams().disk, TRUST), Seams())
 
 
-def _use(ledger):
-    for release, _ in ledger.releases.values():
+def _use(trusted):
+    for release, _ in trusted.releases.values():
         for version in release.plan.versions:
             cheapest_path(release.steps, [_OLD], version)
         if release.plan.trial:
             in_cohort(release.plan.trial, bytes(32))
-    return ledger.status(1.0), encode(ledger.news_since(Held(), 1.0, lambda _: ())), ledger.encoded(1.0)
+    return trusted.status(1.0), encode(trusted.updates_since(Held(), 1.0, lambda _: ())), trusted.encoded(1.0)
 
 
 def _statement(folder, seed):
     def parse(data):
-        ledger = _ledger(folder)
-        ledger.admit(ReleaseUpdate((1, 1), **{seed.purpose: KEYS.release.sign(seed.purpose, TRUST.network, data)}), 0.0)
-        _use(ledger)
+        trusted = _trusted(folder)
+        trusted.admit(
+            ReleaseUpdate((1, 1), **{seed.purpose: KEYS.release.sign(seed.purpose, TRUST.network, data)}), 0.0
+        )
+        _use(trusted)
 
     return Target(parse, [encode(seed)])
 
@@ -73,15 +75,15 @@ def heartbeat(folder):
 @target
 def stored_releases(folder):
     def parse(data):
-        written(folder / "ledger", data)
-        _use(_ledger(folder))
+        written(folder / "trusted", data)
+        _use(_trusted(folder))
 
-    ledger, (release, beat) = (
-        _ledger(folder),
+    trusted, (release, beat) = (
+        _trusted(folder),
         (sign(each, KEYS.release, TRUST.network) for each in (RELEASE, HEARTBEAT)),
     )
-    ledger.admit(ReleaseUpdate((1, 1), release, (), beat), 0.0)
-    yield Target(parse, [ledger.encoded(0.0)], ())
+    trusted.admit(ReleaseUpdate((1, 1), release, (), beat), 0.0)
+    yield Target(parse, [trusted.encoded(0.0)], ())
 
 
 @target

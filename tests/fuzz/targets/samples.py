@@ -21,7 +21,7 @@ from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.netflow.base.wire import decode, encode
-from peerloom.node.game.episode import StreamLayout
+from peerloom.node.game.stream_layout import StreamLayout
 from peerloom.node.http.api import messages, recording, routes
 from peerloom.node.sidecar.batch_builder import BatchBuilder
 from peerloom.node.sidecar.sealing.sealer import Sealer

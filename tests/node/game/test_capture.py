@@ -11,8 +11,7 @@ import pytest
 from peerloom.datavault.schema import FieldError
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.seams import Seams
-from peerloom.node.game import DeviceOptions
-from peerloom.node.game import episode_writer as journal
+from peerloom.node.game import DeviceOptions, episode_writer
 from tests.node.rig import Rig, steps
 
 
@@ -220,7 +219,7 @@ def test_the_spool_leaves_room_to_seal_in(rig):
 
 
 def test_episodes_that_are_never_ended_do_not_pile_up(rig, monkeypatch):
-    monkeypatch.setattr(journal, "OPEN_EPISODES_MAX", 2)
+    monkeypatch.setattr(episode_writer, "OPEN_EPISODES_MAX", 2)
     capture = rig.capture()
     for serial in range(4):
         steps(capture.episode("steps"), [serial])

@@ -18,8 +18,7 @@ from peerloom.datavault.tables.delimited.reading import read_csv
 from peerloom.datavault.tables.jsonl import read_jsonl
 from peerloom.datavault.tables.rows import CONTEXT_KEYS, ENDING_KEYS
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.imports import Roles, forget, import_file
-from peerloom.node.imports import batching as gathering
+from peerloom.node.imports import Roles, batching, forget, import_file
 from peerloom.node.studio import Studio
 from tests.support.samples import new_studio, xs
 
@@ -117,7 +116,7 @@ def test_a_bad_row_is_named_and_nothing_is_imported(untouched, name, data, messa
 
 
 def test_nothing_is_imported_even_when_shards_were_already_sealed(untouched, monkeypatch):
-    monkeypatch.setattr(gathering, "_HELD_BYTES_MAX", 1)
+    monkeypatch.setattr(batching, "_HELD_BYTES_MAX", 1)
     with pytest.raises(UsageError, match="line 3"):
         load(untouched, "a.jsonl", lines({"x": 1}, {"x": 2}, {}))
     with pytest.raises(UsageError, match=r"no column 'nme'.*did you mean 'name'"):
@@ -156,7 +155,7 @@ def test_options_settle_what_a_file_cannot_say(studio):
     ],
 )
 def test_columns_tell_episodes(studio, monkeypatch, columns, roles, expected, held_bytes):
-    monkeypatch.setattr(gathering, "_HELD_BYTES_MAX", held_bytes)
+    monkeypatch.setattr(batching, "_HELD_BYTES_MAX", held_bytes)
     rows = [{"x": number} | {name: values[number] for name, values in columns.items()} for number in range(4)]
     load(studio, "a.jsonl", lines(*rows), roles=roles)
     assert episodes(studio) == expected
@@ -206,7 +205,7 @@ def test_an_import_is_anonymized_and_thinned_like_play(tmp_path):
 
 
 def test_a_player_is_erased_from_every_import_with_only_the_keys_and_the_vault(studio, tmp_path, monkeypatch):
-    monkeypatch.setattr(gathering, "_HELD_BYTES_MAX", 1)
+    monkeypatch.setattr(batching, "_HELD_BYTES_MAX", 1)
     load(studio, "a.jsonl", lines(*({"x": x, "player": name} for x, name in enumerate(["ann", 7, "ann", None]))))
     studio.rotate_key()
     load(studio, "b.jsonl", lines({"x": 9}), player="ann")
@@ -243,6 +242,6 @@ def test_any_text_is_read_or_refused_by_line(untouched, text, objects):
         read_jsonl(text_lines),
         read_jsonl(lines(*({"x": 1} | each for each in objects)).splitlines()),
     ):
-        gatherer = gathering.RowBatcher(stream, 1, Roles(), episode_id=lambda number: bytes(16), held=lambda id: [])
+        batcher = batching.RowBatcher(stream, 1, Roles(), episode_id=lambda number: bytes(16), held=lambda id: [])
         with contextlib.suppress(RowError):
-            assert sum(batch.rows for _, batch in gatherer.batches(rows)) == gatherer.counts["samples"]
+            assert sum(batch.rows for _, batch in batcher.batches(rows)) == batcher.counts["samples"]

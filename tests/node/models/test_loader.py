@@ -144,12 +144,12 @@ class Spy:
             print(os.environ.get("ORT_DISABLE_TELEMETRY"))
 sys.meta_path.insert(0, Spy())
 from peerloom.node.models import ModelLoader
-shelf = ModelLoader(pathlib.Path(sys.argv[1]))
+loader = ModelLoader(pathlib.Path(sys.argv[1]))
 assert "onnxruntime" not in sys.modules
 threads = lambda: len(list(pathlib.Path("/proc/self/task").glob("*")))
-shelf.model("other")
+loader.model("other")
 before = threads()
-shelf.model("bot")(x=[1, 2, 3, 4])
+loader.model("bot")(x=[1, 2, 3, 4])
 assert threads() == before
 assert not {"torch", "onnx", "trio", "libp2p", "click"} & set(sys.modules)
 """

@@ -23,7 +23,7 @@ from tests.support.releasing import linear, open_world
 STRANGER = SigningKey.generate(random.Random(1))
 
 
-def news(world, release=None, *payloads, heartbeat=None):
+def update_of(world, release=None, *payloads, heartbeat=None):
     return ReleaseUpdate(world.studio.trust_store.current.order, release, payloads, heartbeat)
 
 
@@ -33,7 +33,7 @@ def release_of(world, version, key=None, *, number, signature=None, **changes):
     step = Step(None, version.hash, len(payload), cid_of(payload))
     signatures = {version.hash: signature or version.signature}
     fields = {"plan": ReleasePlan(version.hash), "signatures": signatures, "steps": (step,), "number": number}
-    return news(world, world.signed(key, **fields | changes), payload)
+    return update_of(world, world.signed(key, **fields | changes), payload)
 
 
 async def under_a_bad_edge(world, *script, device=None):
@@ -68,7 +68,7 @@ async def test_arbitrary_software_is_refused_by_devices_and_edges(tmp_path, auto
         with pytest.raises(RefusedError, match="untrusted"):
             await world.trainer.peer.call(honest.peer.key, protocol.PUSH, forged)
         with pytest.raises(RefusedError):  # Only the studio may push at all.
-            await device.peer.call(honest.peer.key, protocol.PUSH, news(world, world.envelope()))
+            await device.peer.call(honest.peer.key, protocol.PUSH, update_of(world, world.envelope()))
         assert honest.part.board.status()["models"]["bot"]["stable"] == good
 
 
@@ -79,7 +79,7 @@ async def test_a_rollback_is_refused_even_after_a_restart(tmp_path, autojump_clo
         device = await world.device()
         newest = (await world.submit(linear(1))).version
         await device.comes_to_run(newest)
-        device, bad = await under_a_bad_edge(world, news(world, old), device=device)
+        device, bad = await under_a_bad_edge(world, update_of(world, old), device=device)
         await until(lambda: device.peer.counters["release_replayed"])
         await trio.sleep(3)
         assert await world.edge_of(device) is not bad
@@ -136,7 +136,7 @@ async def test_a_frozen_device_says_so_plays_on_and_finds_a_better_edge(tmp_path
 
         await device.stop()
         new = (await world.submit(linear(1))).version
-        device, _ = await under_a_bad_edge(world, news(world), device=device)
+        device, _ = await under_a_bad_edge(world, update_of(world), device=device)
         await device.comes_to_run(new, timeout_s=PATIENCE_S + 5)
         assert device.peer.counters["release_edge_silent"] == 1
         assert not device.part.status()["stale"]
@@ -145,7 +145,7 @@ async def test_a_frozen_device_says_so_plays_on_and_finds_a_better_edge(tmp_path
 async def test_an_edge_that_passes_heartbeats_but_withholds_the_release_is_left(tmp_path, autojump_clock):
     async with open_world(tmp_path) as world:
         version = (await world.submit(linear(0))).version
-        device, _ = await under_a_bad_edge(world, news(world, heartbeat=world.registry._signer.heartbeat()[1]))
+        device, _ = await under_a_bad_edge(world, update_of(world, heartbeat=world.registry._signer.heartbeat()[1]))
         await until(lambda: "newer release" in (device.part.status()["stale_reason"] or ""))
         await device.comes_to_run(version, timeout_s=WITHHOLDING_S + 2)
         assert device.peer.counters["release_withheld"] == 1
@@ -168,7 +168,7 @@ async def test_a_bad_mirror_cannot_change_or_block_a_payload(tmp_path, autojump_
             return Payload(wrong) if wrong else await trio.sleep_forever()
 
         inline = [wrong] if wrong and trick != "endless" else []
-        device, bad = await under_a_bad_edge(world, news(world, world.envelope(), *inline))
+        device, bad = await under_a_bad_edge(world, update_of(world, world.envelope(), *inline))
         bad.peer.serve(dataclasses.replace(protocol.PAYLOAD, answer_bytes_max=2**23), serve)
         await device.comes_to_run(version, timeout_s=30)
         assert device.peer.counters["release_payload_corrupt"] == 2 * len(inline)
@@ -181,9 +181,9 @@ async def test_a_signature_cannot_be_moved_to_another_model_network_or_purpose(t
         await world.submit(linear(5), "top")
         key, theirs = world.studio.keys.release, world.envelope("top")
         tricks = [
-            news(world, theirs.replace(b"\xa3top", b"\xa3bot")),
-            news(world, sign(replace(release_in(theirs), model="bot", number=7), key, bytes(32))),
-            news(world, world.registry._signer.heartbeat()[1]),
+            update_of(world, theirs.replace(b"\xa3top", b"\xa3bot")),
+            update_of(world, sign(replace(release_in(theirs), model="bot", number=7), key, bytes(32))),
+            update_of(world, world.registry._signer.heartbeat()[1]),
         ]
         for trick in tricks:
             device, bad = await under_a_bad_edge(world, trick)

@@ -51,11 +51,11 @@ async def test_it_verifies_a_release_across_a_change_of_key_and_refuses_a_forger
     expected = {"model": "bot", "epoch": 2, "number": 1, "stable": linear(0).hash, "inputs": inputs, "edge": "near"}
     assert json.loads(done.stdout) == expected
 
-    (news,) = (await edge.peer.call(edge.peer.key, protocol.PULL, protocol.Held())).news
+    (update,) = (await edge.peer.call(edge.peer.key, protocol.PULL, protocol.Held())).news
 
     async def forge(caller, held):
         return ReleaseUpdates(
-            (ReleaseUpdate(news.charter, news.release.replace(linear(0).hash.encode(), linear(1).hash.encode())),)
+            (ReleaseUpdate(update.charter, update.release.replace(linear(0).hash.encode(), linear(1).hash.encode())),)
         )
 
     edge.peer.serve(protocol.PULL, forge)

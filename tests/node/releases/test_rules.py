@@ -80,20 +80,20 @@ def test_a_release_past_its_format_is_refused_by_name(changes, message):
 
 
 @given(offers=st.lists(st.tuples(st.sampled_from("ab"), st.integers(1, 9))))
-def test_a_ledger_holds_the_highest_that_it_was_offered(trust, tmp_path_factory, offers):
-    path = tmp_path_factory.getbasetemp() / "ledger"
+def test_trusted_releases_hold_the_highest_that_was_offered(trust, tmp_path_factory, offers):
+    path = tmp_path_factory.getbasetemp() / "trusted"
     path.unlink(missing_ok=True)
     for model, number in offers:
-        ledger = TrustedReleases(path, trust, Seams())
-        ledger.admit(ReleaseUpdate((1, 1), signed(release(number, model))), 0.0)
-        path.write_bytes(ledger.encoded(0.0))
+        trusted = TrustedReleases(path, trust, Seams())
+        trusted.admit(ReleaseUpdate((1, 1), signed(release(number, model))), 0.0)
+        path.write_bytes(trusted.encoded(0.0))
     assert TrustedReleases(path, trust, Seams()).held().releases == {
         model: (1, number) for model, number in sorted(offers)
     }
 
 
 @given(damage=st.binary(max_size=60))
-def test_a_damaged_ledger_starts_empty(trust, tmp_path_factory, damage):
+def test_damaged_trusted_releases_start_empty(trust, tmp_path_factory, damage):
     path = tmp_path_factory.getbasetemp() / "damaged"
     path.write_bytes(damage)
     assert TrustedReleases(path, trust, Seams()).status(0.0)["stale"]

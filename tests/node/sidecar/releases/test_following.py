@@ -87,7 +87,7 @@ async def test_the_trainer_refills_edges_that_lost_everything(tmp_path, autojump
         await (await world.device()).comes_to_run(version)
 
 
-async def test_an_edge_that_captures_follows_its_own_board(tmp_path, autojump_clock):
+async def test_an_edge_that_captures_follows_its_own_relay(tmp_path, autojump_clock):
     async with open_world(tmp_path, 1) as world:
         edge = world.edges[0]
         world.nursery.start_soon(Follower(edge.home / "models", edge.peer, lambda: None).run)
