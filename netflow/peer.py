@@ -31,7 +31,6 @@ from peerloom.netflow.links.manager import ConnectionManager
 from peerloom.netflow.links.transport import Listener
 from peerloom.netflow.methods import AnswerT, Caller, EventT, Feed, Method, RequestT, Topic
 from peerloom.netflow.overlay.address_book import AddressBook
-from peerloom.netflow.overlay.gossip import Gossip
 from peerloom.netflow.overlay.maintenance import OverlayMaintenance
 from peerloom.netflow.overlay.sync import SYNC, CharterSync
 from peerloom.netflow.rpc import client
@@ -78,7 +77,11 @@ class Peer:
         self._directory = AddressBook(trust_store, seams)
         self._sync = CharterSync(manager, self._directory, vouch, lambda: self._upkeep.note_news())
         self._upkeep: OverlayMaintenance = OverlayMaintenance(manager, self._sync, seams)
-        self._gossip = None if key is None else Gossip(key, manager, seams)
+        self._gossip = None
+        if key is not None:
+            from peerloom.netflow.overlay.gossip import Gossip  # It loads py-libp2p, which a device does without.
+
+            self._gossip = Gossip(key, manager, seams)
         manager.addresses_of = lambda key: [*self.extra_addresses.get(key, ()), *self._directory.addresses(key)]
         manager.greet = self._sync.run_with
         manager.on_change.append(self._on_change)

@@ -8,7 +8,8 @@ from peerloom.netflow.base.errors import PeerloomError, UnreachableError
 from peerloom.netflow.base.tasks import hedge
 from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
-from peerloom.netflow.links.libp2p.noise import Handshaker, NoiseSession
+from peerloom.netflow.links.libp2p.handshake import Handshaker
+from peerloom.netflow.links.libp2p.noise import NoiseSession
 from peerloom.netflow.links.libp2p.upgrade import upgrade
 from peerloom.netflow.links.transport import Socket, Transport
 

@@ -16,7 +16,7 @@ from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
 from peerloom.netflow.links.connection import Connection, StreamHandler
 from peerloom.netflow.links.dialing import dial
 from peerloom.netflow.links.gate import ConnectionGate, Reservation
-from peerloom.netflow.links.libp2p.noise import Handshaker
+from peerloom.netflow.links.libp2p.handshake import Handshaker
 from peerloom.netflow.links.libp2p.upgrade import upgrade
 from peerloom.netflow.links.scores import PeerScores
 from peerloom.netflow.links.transport import Listener, Socket, Tcp, Transport

@@ -6,6 +6,8 @@ Field numbers are those of onnx.proto.
 
 from collections.abc import Iterator
 
+from peerloom.netflow.base.errors import MalformedError
+from peerloom.netflow.base.protobuf import fields, nested, varint
 from peerloom.node.models.version import Array, BadModelError, Version, raw_bytes
 
 INLINE_BYTES_MAX = 1024  # Shape inference reads small tensors, such as axes, and can only do so inside the graph.
@@ -70,50 +72,16 @@ def with_tensors(version: Version, inline_bytes_max: int) -> bytes:
 
 
 def _tensor(name: str, tensor: Array, inline: bool) -> list[bytes | memoryview]:
-    parts: list[bytes | memoryview] = [_varint(1 << 3) + _varint(length) for length in tensor.shape]
-    parts += [_varint(2 << 3), _varint(ELEMENT_TYPES[tensor.dtype.name]), *nested(8, [name.encode()])]
+    parts: list[bytes | memoryview] = [varint(1 << 3) + varint(length) for length in tensor.shape]
+    parts += [varint(2 << 3), varint(ELEMENT_TYPES[tensor.dtype.name]), *nested(8, [name.encode()])]
     if inline:
         return parts + nested(9, [raw_bytes(tensor)])
     location = nested(1, [b"location"]) + nested(2, [b"supplied"])
-    return [*parts, *nested(13, location), _varint(14 << 3), _varint(1)]
-
-
-def nested(number: int, parts: list[bytes | memoryview]) -> list[bytes | memoryview]:
-    return [_varint(number << 3 | 2), _varint(sum(map(len, parts))), *parts]
-
-
-def _varint(value: int) -> bytes:
-    data = bytearray()
-    while value > 127:
-        data.append(value & 127 | 128)
-        value >>= 7
-    data.append(value)
-    return bytes(data)
-
-
-def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(data[start : start + 10]):
-        value |= (byte & 127) << 7 * index
-        if byte < 128:
-            return value, start + index + 1
-    raise BadModelError("the graph is not valid ONNX: a number is cut short")
+    return [*parts, *nested(13, location), varint(14 << 3), varint(1)]
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, int | memoryview, memoryview]]:
-    """Each field's number, its value, and all its bytes."""
-    start = 0
-    while start < len(message):
-        tag, end = _read_varint(message, start)
-        value: int | memoryview
-        if tag >= 2**32 or tag & 7 not in (0, 1, 2, 5):  # Protobuf would cut a longer tag, and read another field.
-            raise BadModelError("the graph is not valid ONNX: a field has an unknown type")
-        if tag & 7 == 0:
-            value, end = _read_varint(message, end)
-        else:
-            length, end = _read_varint(message, end) if tag & 7 == 2 else (8 if tag & 7 == 1 else 4, end)
-            value, end = message[end : end + length], end + length
-        if end > len(message):
-            raise BadModelError("the graph is not valid ONNX: a field is cut short")
-        yield tag >> 3, value, message[start:end]
-        start = end
+    try:
+        yield from fields(message)
+    except MalformedError as error:
+        raise BadModelError(f"the graph is not valid ONNX: {error}") from None

@@ -6,9 +6,9 @@ import numpy as np
 import trio
 
 from peerloom.datavault.schema import Field, Stream, schema_of
+from peerloom.netflow.base.protobuf import nested
 from peerloom.node.models import Version
 from peerloom.node.models.checks import with_probes
-from peerloom.node.models.graph import nested
 from peerloom.node.models.version import Port, Signature
 from peerloom.simnet.scenario import Scenario
 from peerloom.simnet.world.game import SimGame

@@ -1,17 +1,15 @@
 """multistream-select with bounded names. A dialer that offers one protocol need not wait for the echo."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Protocol
 
-from libp2p.abc import IMultiselectCommunicator
-from libp2p.custom_types import TProtocol
-from libp2p.protocol_muxer.exceptions import MultiselectError
-from libp2p.protocol_muxer.multiselect import MULTISELECT_PROTOCOL_ID, Multiselect
-from libp2p.utils.varint import encode_delim
+import trio
 
 from peerloom.netflow.base.errors import MalformedError, UnreachableError
+from peerloom.netflow.base.protobuf import varint
 
 NEGOTIATION_S = 10
+_MULTISTREAM = "/multistream/1.0.0"
 _OFFERS_MAX = 16
 
 
@@ -35,44 +33,43 @@ async def read_varint(reader: ByteReader, highest: int) -> int:
     raise MalformedError(f"a length is above its limit of {highest} bytes")
 
 
-class _Communicator(IMultiselectCommunicator):
-    def __init__(self, pipe: Pipe) -> None:
-        self._pipe = pipe
-        self._lines = 0
+def _line(text: str) -> bytes:
+    return varint(len(text) + 1) + text.encode("ascii") + b"\n"
 
-    async def write(self, msg_str: str) -> None:
-        await self._pipe.write(encode_delim(msg_str.encode()))
 
-    async def read(self) -> str:
-        self._lines += 1
-        line = bytes(await self._pipe.read_exactly(await read_varint(self._pipe, 1024)))
-        if not line.endswith(b"\n") or not line.isascii() or self._lines > _OFFERS_MAX:
-            raise MalformedError("the peer does not speak multistream-select")
-        return line[:-1].decode()
+async def _read_line(pipe: Pipe) -> str:
+    line = bytes(await pipe.read_exactly(await read_varint(pipe, 1024)))
+    if not line.endswith(b"\n") or not line.isascii():
+        raise MalformedError("the peer does not speak multistream-select")
+    return line[:-1].decode()
 
 
 def offer(protocol: str) -> bytes:
     """What the dialer sends first, and what it gets back if the listener agrees."""
-    return encode_delim(MULTISELECT_PROTOCOL_ID.encode()) + encode_delim(protocol.encode())
+    return _line(_MULTISTREAM) + _line(protocol)
 
 
 async def confirm(pipe: Pipe, offered: str, *fallbacks: str) -> str:
     """Read the reply to an offer, and while the listener declines, offer the next of `fallbacks`."""
-    communicator = _Communicator(pipe)
-    if await communicator.read() == MULTISELECT_PROTOCOL_ID:
-        if await communicator.read() == offered:
+    if await _read_line(pipe) == _MULTISTREAM:
+        if await _read_line(pipe) == offered:
             return offered
         for protocol in fallbacks:
-            await communicator.write(protocol)
-            if await communicator.read() == protocol:
+            await pipe.write(_line(protocol))
+            if await _read_line(pipe) == protocol:
                 return protocol
     raise UnreachableError(f"the peer does not speak {' or '.join([offered, *fallbacks])}")
 
 
-async def choose(pipe: Pipe, protocols: Iterable[str]) -> str:
+async def choose(pipe: Pipe, protocols: Collection[str]) -> str:
     """As the listener, agree on one of `protocols`."""
-    listener = Multiselect({TProtocol(protocol): None for protocol in protocols})
-    try:
-        return str((await listener.negotiate(_Communicator(pipe), NEGOTIATION_S))[0])
-    except MultiselectError as error:
-        raise UnreachableError("the peer agreed on no protocol") from error
+    with trio.move_on_after(NEGOTIATION_S):
+        await pipe.write(_line(_MULTISTREAM))
+        if await _read_line(pipe) == _MULTISTREAM:
+            for _ in range(_OFFERS_MAX):
+                if (offered := await _read_line(pipe)) in protocols:
+                    await pipe.write(_line(offered))
+                    return offered
+                await pipe.write(_line("na"))
+            raise MalformedError(f"the peer offered more than {_OFFERS_MAX} protocols")
+    raise UnreachableError("the peer agreed on no protocol")

@@ -1,4 +1,4 @@
-"""Noise XX: libp2p's handshake, then a channel of our own that is the same on the wire.
+"""The encrypted session that follows a Noise handshake.
 
 Sending only queues, and one task encrypts and writes. So a sender that is cancelled cannot leave half a message on
 the socket, and frames that are sent together share a message and a system call.
@@ -7,27 +7,18 @@ libp2p's `/noise` is fixed to ChaCha20-Poly1305. Two of our own peers prefer the
 standard cipher, AES-GCM, which most processors run in hardware.
 """
 
-import copy
-import random
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import trio
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM, ChaCha20Poly1305
-from libp2p.crypto.x25519 import X25519PrivateKey
-from libp2p.security.noise.exceptions import PeerIDMismatchesPubkey
-from libp2p.security.noise.io import MAX_PLAINTEXT_LENGTH
-from libp2p.security.noise.patterns import PatternXX
-from noise.backends.default.keypairs import KeyPair25519
 
-from peerloom.netflow.base.errors import MalformedError, PeerloomError, UntrustedError
+from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.links.buffered_socket import Buffered, BufferedSocket
-from peerloom.netflow.links.libp2p.identity import key_of, peer_id, private_key
-from peerloom.netflow.signing import SigningKey
 
-MESSAGE_BYTES_MAX = MAX_PLAINTEXT_LENGTH
+MESSAGE_BYTES_MAX = 2**16 - 1 - 16  # Noise's largest message, less its tag.
 SMALL_BYTES = 2**14  # Below this, a message or frame costs us more than it costs its sender.
 _TAG_BYTES = 16
 _QUEUE_BYTES = 2**18  # Senders wait above this.
@@ -121,48 +112,3 @@ class NoiseSession(Buffered):
             raise MalformedError("a Noise message does not decrypt") from None
         self._received += 1
         return plain
-
-
-class _HandshakeSocket:
-    """A line as libp2p reads it: each read returns all that it asks for."""
-
-    def __init__(self, line: BufferedSocket) -> None:
-        self._line = line
-        self.write = line.write
-
-    async def read(self, size: int) -> bytes:
-        return bytes(await self._line.read_exactly(size))
-
-
-class Handshaker(PatternXX):
-    def __init__(self, key: SigningKey, rng: random.Random) -> None:
-        super().__init__(peer_id(key.public), private_key(key), X25519PrivateKey.from_bytes(rng.randbytes(32)))
-        self._rng = rng
-        self._payload = super().make_handshake_payload()
-
-    def make_handshake_payload(self, extensions: Any = None) -> Any:
-        return self._payload  # Signed once, not for each caller.
-
-    def create_noise_state(self, prologue: bytes | None = None) -> Any:
-        state: Any = super().create_noise_state(prologue)
-        state.noise_protocol.dh_fn.generate_keypair = lambda: KeyPair25519.from_private_bytes(self._rng.randbytes(32))
-        return state
-
-    async def secure(self, line: BufferedSocket, suite: CipherSuite, expected_key: bytes | None) -> NoiseSession:
-        """Shake hands as the dialer, who knows whom to expect, or as the listener."""
-        socket, pattern = cast(Any, _HandshakeSocket(line)), copy.copy(self)
-        pattern.protocol_name = suite.name
-        try:
-            if expected_key is None:
-                session: Any = await pattern.handshake_inbound(socket)
-            else:
-                session = await pattern.handshake_outbound(socket, peer_id(expected_key))
-        except PeerloomError:
-            raise
-        except PeerIDMismatchesPubkey:
-            raise UntrustedError("it is another peer than the charter names") from None
-        except Exception as error:  # Bad bytes raise errors of five libraries.
-            raise UntrustedError(f"the Noise handshake failed ({type(error).__name__})") from error
-        ciphers = session.conn.noise_state.noise_protocol
-        remote_key = key_of(session.remote_peer.to_bytes())
-        return NoiseSession(line, remote_key, suite, ciphers.cipher_state_encrypt.k, ciphers.cipher_state_decrypt.k)

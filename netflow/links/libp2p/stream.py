@@ -8,7 +8,6 @@ import math
 from typing import TYPE_CHECKING
 
 import trio
-from libp2p.stream_muxer.yamux import yamux as stock
 
 from peerloom.netflow.base.errors import UnreachableError
 from peerloom.netflow.links.libp2p.noise import MESSAGE_BYTES_MAX, SMALL_BYTES
@@ -16,11 +15,14 @@ from peerloom.netflow.links.libp2p.noise import MESSAGE_BYTES_MAX, SMALL_BYTES
 if TYPE_CHECKING:
     from peerloom.netflow.links.libp2p.yamux import Muxer
 
+DATA, WINDOW_UPDATE, PING, GO_AWAY = range(4)  # The types of frame,
+SYN, ACK, FIN, RST = 1, 2, 4, 8  # and their flags.
+FIRST_WINDOW_BYTES = 2**18
 STALL_S = 30.0  # A transfer may pause for this long,
 BYTES_PER_S_MIN = 2048  # and must average this rate once as much time has passed.
 _PROBE_AFTER_S = 3.0  # Whoever waits this long for something due asks whether the peer is still there.
 _BLOCKED_UNREAD_MAX = 2**14  # Room for a refusal. A peer that sends more while it will not read is parking it.
-_DATA_BYTES_MAX = MESSAGE_BYTES_MAX - stock.HEADER_SIZE
+_DATA_BYTES_MAX = MESSAGE_BYTES_MAX - 12  # With its header, a frame fills one Noise message.
 
 
 class _Pace:
@@ -39,32 +41,34 @@ class _Pace:
 
 
 class YamuxStream:
-    def __init__(self, muxer: "Muxer", state: stock.YamuxStream) -> None:
+    def __init__(self, muxer: "Muxer", number: int) -> None:
         self.muxer = muxer
-        self.state = state
-        self.unread = muxer.stream_buffers[state.stream_id]
-        self.window = stock.DEFAULT_WINDOW_SIZE  # What the peer may send ahead of our reading.
+        self.number = number
+        self.unread = bytearray()
+        self.window = FIRST_WINDOW_BYTES  # What the peer may send ahead of our reading.
+        self.send_window = self.receive_window = FIRST_WINDOW_BYTES  # What is left of each side's grants.
+        self.is_broken = False  # It was reset or released, or its connection is over.
         self.is_muted = False  # Nothing is due, so anything that arrives resets the stream.
         self.on_reset: trio.CancelScope | None = None
         self._wanted = 0
-        self._is_blocked = False
+        self._is_blocked = self._peer_closed = False
         self._waiting = trio.lowlevel.ParkingLot()
-
-    @property
-    def is_broken(self) -> bool:
-        return self.state.reset_received
 
     @property
     def is_finished(self) -> bool:
         """The peer will send no more."""
-        return self.state.recv_closed or self.state.reset_received
+        return self._peer_closed or self.is_broken
 
     def takes(self, size: int) -> bool:
         return not self.is_muted and not (self._is_blocked and len(self.unread) + size > _BLOCKED_UNREAD_MAX)
 
-    def receive(self, data: memoryview) -> None:
+    def receive(self, data: bytes | memoryview, flags: int, granted: int) -> None:
+        """Take in one frame."""
         self.unread += data
-        self.state.recv_window -= len(data)
+        self.receive_window -= len(data)
+        self.send_window += granted
+        self._peer_closed |= bool(flags & FIN)
+        self.is_broken |= bool(flags & RST)
         self.wake()
 
     def wake(self) -> None:
@@ -75,11 +79,11 @@ class YamuxStream:
 
     def grant(self, size: int) -> None:
         """Let the peer send until `size` bytes are unread, and keep at least half the usual window open."""
-        allowed = self.state.recv_window + len(self.unread)
+        allowed = self.receive_window + len(self.unread)
         if allowed < max(size, self.window // 2) and not self.is_finished:
             more = max(size, self.window) - allowed
-            self.state.recv_window += more
-            self.muxer.send_frame(stock.TYPE_WINDOW_UPDATE, 0, self.state.stream_id, more)
+            self.receive_window += more
+            self.muxer.send_frame(WINDOW_UPDATE, 0, self.number, more)
 
     async def wait_for_bytes(self, within_s: float = math.inf) -> bool:
         """False if the stream ended first."""
@@ -102,8 +106,6 @@ class YamuxStream:
         if size > len(self.unread) // 2:  # Hand over the buffer itself, and copy the smaller part.
             taken = self.unread
             self.unread = taken[size:]
-            if self.state.stream_id in self.muxer.stream_buffers:
-                self.muxer.stream_buffers[self.state.stream_id] = self.unread
             return memoryview(taken)[:size]
         taken = self.unread[:size]
         del self.unread[:size]
@@ -118,14 +120,14 @@ class YamuxStream:
         while rest and not (until_finished and self.is_finished):
             if self.is_broken:
                 raise self.failure()
-            if not self.state.send_window or channel.is_full:
+            if not self.send_window or channel.is_full:
                 # Our turn may be far off on a slow link. So whatever leaves the socket is progress, but for pings.
                 sent = (channel.line.socket.sent_bytes - sent_before) // SMALL_BYTES * SMALL_BYTES
                 await self._wait_to_write(pace.deadline(sent))
                 continue
-            size = min(len(rest), self.state.send_window, _DATA_BYTES_MAX)
-            self.state.send_window -= size
-            self.muxer.send_frame(stock.TYPE_DATA, 0, self.state.stream_id, size, rest[:size])
+            size = min(len(rest), self.send_window, _DATA_BYTES_MAX)
+            self.send_window -= size
+            self.muxer.send_frame(DATA, 0, self.number, size, rest[:size])
             rest = rest[size:]
 
     async def _wait_to_write(self, deadline: float) -> None:
@@ -156,8 +158,9 @@ class YamuxStream:
 
     def end(self, *, cleanly: bool = False) -> None:
         """Release the stream. Unless `cleanly`, the peer sees a reset. Later calls do nothing."""
-        if self.muxer.forget(self.state.stream_id) and not self.is_broken:
-            flag = stock.FLAG_FIN if cleanly else stock.FLAG_RST
-            self.muxer.send_frame(stock.TYPE_WINDOW_UPDATE, flag, self.state.stream_id, 0)
-        self.state.reset_received = True
+        if self.muxer.streams.get(self.number) is self:
+            del self.muxer.streams[self.number]
+            if not self.is_broken:
+                self.muxer.send_frame(WINDOW_UPDATE, FIN if cleanly else RST, self.number, 0)
+        self.is_broken = True
         self.wake()

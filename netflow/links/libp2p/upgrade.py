@@ -5,12 +5,13 @@ import trio
 from peerloom.netflow.base.errors import UnreachableError
 from peerloom.netflow.links.buffered_socket import BufferedSocket
 from peerloom.netflow.links.libp2p import noise, yamux
+from peerloom.netflow.links.libp2p.handshake import Handshaker
 from peerloom.netflow.links.libp2p.negotiation import Pipe, choose, confirm, offer
 
 UPGRADE_S = 10.0
 
 
-async def upgrade(line: BufferedSocket, handshaker: noise.Handshaker, expected_key: bytes | None) -> noise.NoiseSession:
+async def upgrade(line: BufferedSocket, handshaker: Handshaker, expected_key: bytes | None) -> noise.NoiseSession:
     """`expected_key` is None for the listener."""
 
     async def agree(pipe: Pipe, *protocols: str) -> str:

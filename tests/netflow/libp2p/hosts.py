@@ -15,9 +15,9 @@ from multiaddr import Multiaddr
 
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Member
-from peerloom.netflow.links.libp2p.identity import peer_id
+from peerloom.netflow.links.libp2p.gossipsub.identity import peer_id
+from peerloom.netflow.links.libp2p.gossipsub.router import PROTOCOL as GOSSIP
 from peerloom.netflow.links.libp2p.negotiation import offer
-from peerloom.netflow.links.libp2p.router import PROTOCOL as GOSSIP
 from tests.netflow.services import NEWS, Note
 
 

@@ -12,7 +12,7 @@ from multiaddr import Multiaddr
 from noise.connection import NoiseConnection
 
 from peerloom.netflow.base.wire import encode
-from peerloom.netflow.links.libp2p.identity import peer_id
+from peerloom.netflow.links.libp2p.gossipsub.identity import peer_id
 from peerloom.netflow.links.libp2p.noise import SUITES
 from peerloom.netflow.links.transport import Tcp
 from peerloom.netflow.rpc.frames import PROTOCOL

@@ -303,7 +303,7 @@ async def test_a_peer_cannot_send_past_its_window(tmp_path, kind):
         host.handle("/deaf", lambda read, write: trio.sleep_forever())
         client = await rig.client(host)
         stream = await client.open("/deaf")
-        stream.state.send_window = 2**20
+        stream.send_window = 2**20
         await succeeds(stream.write(bytes(2**20)))
         await rig.until(client.ended.is_set)
 

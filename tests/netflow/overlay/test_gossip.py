@@ -4,9 +4,9 @@ from libp2p.pubsub.pb import rpc_pb2
 from libp2p.utils.varint import encode_varint_prefixed
 
 from peerloom.netflow.base.wire import encode
-from peerloom.netflow.links.libp2p.identity import peer_id, private_key
+from peerloom.netflow.links.libp2p.gossipsub.identity import peer_id, private_key
+from peerloom.netflow.links.libp2p.gossipsub.router import MESH_MAX, PROTOCOL
 from peerloom.netflow.links.libp2p.negotiation import choose, read_varint
-from peerloom.netflow.links.libp2p.router import MESH_MAX, PROTOCOL
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX
 from peerloom.netflow.signing import SigningKey
 from tests.netflow import raw
