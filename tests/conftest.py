@@ -10,10 +10,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def shared_data(name):
+    """A folder of real play, which lies beside the checkout and is not part of it."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data" / name
+    if not folder.is_dir():
+        pytest.skip(f"the data is not at {folder}")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def hanabi():
-    """The folder of real Hanabi moves, which lies beside the checkout and is not part of it."""
-    folder = Path(__file__).resolve().parents[2] / "shared" / "data" / "hanabi"
-    if not folder.is_dir():
-        pytest.skip(f"the Hanabi data is not at {folder}")
-    return folder
+    return shared_data("hanabi")
+
+
+@pytest.fixture(scope="session")
+def overcooked():
+    return shared_data("overcooked")

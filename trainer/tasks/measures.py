@@ -21,6 +21,7 @@ CLIP_SPREADS = 10.0  # `clipped_explained` brings numbers this near to their cen
 ERROR_MAX = 25.0  # Of one sample's reconstruction, in variances.
 PROBABILITY_MIN = 1e-6
 WEIGHT_MAX = 20.0
+WEIGHTED = "weighted_"  # Before the name of a measure that is weighted by return.
 FEW_RETURNS = 128  # With this many independent returns, their differences in an episode count by half. A guess.
 
 
@@ -63,7 +64,7 @@ def weighted_by_return(spec: ModelSpec, measures: Mapping[str, Array], rows: Arr
     shrunk = usual + (returns - usual) * independent / (independent + FEW_RETURNS)
     mean, spread = robust_moments(returns[:, None])
     weights = return_weights((shrunk - mean) / (spread[0] or 1), spec.temperature)
-    return {f"weighted_{name}": values * weights / weights.mean() for name, values in measures.items()}
+    return {WEIGHTED + name: values * weights / weights.mean() for name, values in measures.items()}
 
 
 def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> dict[str, Array]:

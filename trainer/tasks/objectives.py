@@ -16,8 +16,8 @@ from peerloom.node.releases.model_spec import class_count
 from peerloom.trainer.data.examples import RETURN, Array, Examples
 from peerloom.trainer.tasks import user_code
 from peerloom.trainer.tasks.balance import TrainingBatch
-from peerloom.trainer.tasks.critic import Critic, halves
-from peerloom.trainer.tasks.measures import probabilities_name, return_weights
+from peerloom.trainer.tasks.critic import Critic, clusters_of
+from peerloom.trainer.tasks.measures import WEIGHTED, probabilities_name, return_weights
 from peerloom.trainer.tasks.networks import DefaultNetwork
 from peerloom.trainer.tasks.preprocessing import VECTOR, Normalizer, Preprocessor
 from peerloom.trainer.tasks.suspicion import Suspicion, guess_loss
@@ -57,6 +57,14 @@ class Objective(nn.Module):
 
     def calibrate(self, rows: Array) -> None:
         """Fit what depends on the finished weights."""
+
+    def parameter_groups(self) -> list[list[nn.Parameter]]:
+        """Each group's gradients are clipped apart from the others'."""
+        return [list(self.parameters())]
+
+    def stopping_measure(self, first: str) -> str:
+        """The measure that picks the best weights, given the first that the model reports."""
+        return first
 
     def tensors(self, rows: Array) -> dict[str, Tensor]:
         return {name: self._tensor(rows[name]) for name in (*self._spec.inputs, *self._spec.targets)}
@@ -129,6 +137,14 @@ class Supervised(Objective):
             if not class_count(field):
                 scale.observe(self._tensor(rows[field.name]).float().reshape(len(rows), -1))
 
+    def parameter_groups(self) -> list[list[nn.Parameter]]:
+        policy = [each for name, each in self.named_parameters() if not name.startswith("critic.")]
+        return [policy] if self.critic is None else [policy, list(self.critic.parameters())]
+
+    def stopping_measure(self, first: str) -> str:
+        """While returns have no say in training, weighting the score by them would only add noise."""
+        return first if self.critic is None or self.critic.is_valid else first.removeprefix(WEIGHTED)
+
     def answer(self, inputs: Tensors) -> dict[str, Tensor]:
         answers = {}
         for (field, scale), head in zip(self._scales(), self._heads(self.preprocessor(inputs)), strict=True):
@@ -162,15 +178,19 @@ class Supervised(Objective):
             outputs[name], truth[name] = head.reshape(-1, *_head_shape(field)), wanted.reshape(-1, *field.shape)
             losses[name] = loss if loss.shape == (count,) else loss.reshape(count, -1).mean(1)
             gains -= losses[name].numpy(force=True)
-        distrusts = self._spec.distrusts and (self.critic is None or self.critic.is_warm)
-        trust = self.suspicion.weights(lesson.rows, gains) if distrusts else None
+        trust = self.suspicion.weights(lesson.rows, gains) if self._spec.distrusts else None
+        if self.critic is not None and self.critic.is_warming_up:
+            trust = None
         merit = np.ones(count, np.float32) if trust is None else trust.astype(np.float32)
         critic_loss: Tensor | float = 0.0
         if self.critic is not None:
             returns = self.returns(self._tensor(lesson.rows[RETURN][:, None]))[:, 0]
-            advantages, errors = self.critic(prepared, truth, returns, self._tensor(halves(lesson.rows)))
-            critic_loss = errors @ self._tensor(merit if lesson.weights is None else merit * lesson.weights) / count
-            merit = merit * return_weights(advantages.numpy(force=True), self._spec.temperature)
+            clusters = self._tensor(clusters_of(self._examples.groups(lesson.rows)))
+            advantages, errors = self.critic(prepared, truth, outputs, returns, clusters)
+            believed = merit if self.critic.is_valid else np.ones_like(merit)
+            critic_loss = errors @ self._tensor(believed * (1 if lesson.weights is None else lesson.weights)) / count
+            if self.critic.is_valid:
+                merit = merit * return_weights(advantages.numpy(force=True), self._spec.temperature)
         merit = np.asarray(merit / merit.mean(), np.float32)
         both = merit if lesson.weights is None else merit * lesson.weights
         if self._loss:

@@ -202,7 +202,8 @@ class Learner(BaseLearner):
             found, state = student.score(student.average, rows), self.feed.held_out.changes
             if progress.improved_at and (self._best is None or self._best[0] != state or not judged):
                 self._best = state, student.score(student.best, rows)
-            gain = None if self._best is None else found.gain_over(self._best[1])
+            measure = student.live.stopping_measure(next(iter(found.totals)))
+            gain = None if self._best is None else found.gain_over(self._best[1], measure)
             if self._best is None or gain is None or gain.mean > GAIN_MIN:
                 student.keep_average()
                 self._best, progress.improved_at, progress.unoffered = (state, found), student.steps, True

@@ -30,13 +30,25 @@ FAILURES_MAX = 50
 CALIBRATION_ROWS = 2048
 
 
+def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def _clip(gradients: list[Tensor]) -> float:
+    """Returns their norm before clipping."""
+    norm = math.sqrt(sum(float(torch.dot(flat := each.reshape(-1), flat)) for each in gradients))
+    if norm > GRADIENT_NORM_MAX:
+        torch._foreach_mul_(gradients, GRADIENT_NORM_MAX / norm)
+    return norm
+
+
 class TrainState:
     def __init__(self, examples: Examples, folder: Path, seed: int = 0, team: ProcessGroup | None = None) -> None:
         self._examples, self._team = examples, team or ProcessGroup(alone=True)
         torch.manual_seed(seed * 1024 + self._team.rank)
         self.live = TASKS[examples.spec.task](examples, folder).move_to(best_device())
         self.average, self.best = (copy.deepcopy(self.live).eval() for _ in range(2))
-        self._parameters = list(self.live.parameters())
+        self._parameters, self._groups = list(self.live.parameters()), self.live.parameter_groups()
         if not self._parameters:
             raise UsageError("the network has no parameters to train")
         self._moments = [
@@ -82,16 +94,13 @@ class TrainState:
             parameter.grad = None
         loss = self._trained(lesson)
         (loss if weight == 1 else loss * weight).backward()
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        norm = math.sqrt(sum(float(torch.dot(flat := each.reshape(-1), flat)) for each in gradients))
+        norm = sum(_clip(_gradients(group)) for group in self._groups)
         self.steps += 1
         self._failures = 0 if math.isfinite(norm) else self._failures + 1
         if self._failures > FAILURES_MAX:
             raise UsageError(f"the last {FAILURES_MAX} gradients were not finite; check the loss and the learning rate")
         if not self._failures:
-            if norm > GRADIENT_NORM_MAX:
-                torch._foreach_mul_(gradients, GRADIENT_NORM_MAX / norm)
-            self._descend(gradients)
+            self._descend(_gradients(self._parameters))
         every = 1 if self.steps < 16 * AVERAGE_EVERY else AVERAGE_EVERY
         if self.steps % every == 0:
             with torch.no_grad():

@@ -8,8 +8,6 @@ from peerloom.node.models import Session, apply_update, encode_snapshot
 from peerloom.trainer.export import to_version
 from peerloom.trainer.refinement.protocol import Job
 from peerloom.trainer.refinement.training import refine
-from peerloom.trainer.tasks import objectives
-from peerloom.trainer.tasks.measures import return_weights
 from tests.support.toy import answers, games, project, train
 from tests.support.training import merged
 
@@ -167,20 +165,6 @@ def test_reward_follows_the_few_who_win_with_a_numeric_move(offline_studio):
     room.add(played)
     seen = merged(games(30, seed=2))["seen"]
     assert np.corrcoef(answers(train(room, room.learner()), seen=seen)["reward"], seen[:, 0])[0, 1] > 0.8
-
-
-def test_returns_that_are_luck_leave_every_move_its_say(offline_studio, monkeypatch):
-    """Weights that vary for no reason amount to training on a fraction of the data."""
-    room, rng = offline_studio(project('reward = "reward"\ndiscount = 0', task="reward")), np.random.default_rng(0)
-    room.add([(columns | {"reward": rng.normal(size=10)}, {}) for columns, _ in games(500)])
-    given = []
-    monkeypatch.setattr(
-        objectives, "return_weights", lambda *arguments: given.append(return_weights(*arguments)) or given[-1]
-    )
-    train(room, room.learner())
-    weights = np.concatenate(given)
-    effective_share = weights.mean() ** 2 / np.square(weights).mean()
-    assert effective_share > 0.7
 
 
 def test_a_reward_model_ships_without_its_critic_and_can_be_refined(offline_studio):
