@@ -12,15 +12,15 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
-from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, RefusedError, UntrustedError
 from peerloom.netflow.base.rate_limits import Backoff
-from peerloom.netflow.base.tasks import Signal
+from peerloom.netflow.base.tasks import Signal, repeat
 from peerloom.netflow.base.wire import encode
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, Caller, Empty
 from peerloom.netflow.peer import Peer
 from peerloom.node.releases import protocol
 from peerloom.node.releases.format import SMALL_BYTES_MAX, Release, opened
+from peerloom.node.releases.payload_store import PayloadStore
 from peerloom.node.releases.protocol import (
     Census,
     Following,
@@ -46,10 +46,9 @@ class ReleaseRelay:
         self._peer = peer
         self._receiver = ReleaseReceiver(folder / "releases.bin", peer)
         self._trusted = self._receiver.trusted
-        self._folder = folder / "payloads"
-        self._folder.mkdir(exist_ok=True)
-        self._payloads = {cid_of(data): data for data in map(Path.read_bytes, sorted(self._folder.glob("*.bin")))}
-        self._stored = {cid for cid in self._payloads if self._path(cid).exists()}
+        self._files = PayloadStore(folder / "payloads", peer.seams.disk)
+        self._payloads = self._files.read_all()  # Served from memory, so a full disk stops no release.
+        self._stored = set(self._payloads)
         self._storing = trio.Lock()
         self._fresh: dict[str, list[bytes]] = {}  # The payloads that each model's release added for every device.
         self._sessions: dict[bytes, dict[str, str]] = {}  # What each follower runs.
@@ -70,18 +69,7 @@ class ReleaseRelay:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_stored)
-            backoff = Backoff(0.25, RECONCILE_EVERY_S)
-            while True:
-                work = self._work.next
-                await self._reconcile()
-                if lacking := self._trusted.behind() or self._missing():
-                    wait_s = backoff.delay_s(self._peer.seams.rng)
-                else:
-                    backoff.reset()
-                with trio.move_on_after(wait_s if lacking else RECONCILE_EVERY_S) as waited:
-                    await work.wait()
-                if waited.cancelled_caught:
-                    self._to_ask.update(dict.fromkeys(self._live_edges()[:1]))
+            await repeat(self._catch_up, Backoff(0.25, RECONCILE_EVERY_S), self._peer.seams.rng, wait=self._wait)
 
     def status(self) -> dict[str, Any]:
         models = {
@@ -201,6 +189,21 @@ class ReleaseRelay:
             self._to_ask[member] = None
             self._work.fire()
 
+    async def _catch_up(self) -> bool:
+        """False if a release or a payload is still lacking. Otherwise it waits until the next check is due."""
+        await self._reconcile()
+        if self._trusted.behind() or self._missing():
+            return False
+        await self._wait(RECONCILE_EVERY_S)
+        return True
+
+    async def _wait(self, timeout_s: float) -> None:
+        """Until some edge may know more. If the time runs out first, pick one at random to ask."""
+        with trio.move_on_after(timeout_s) as waited:
+            await self._work.wait()
+        if waited.cancelled_caught:
+            self._to_ask.update(dict.fromkeys(self._live_edges()[:1]))
+
     async def _reconcile(self) -> None:
         edges, self._to_ask = list(self._to_ask), {}
         async with trio.open_nursery() as nursery:
@@ -226,18 +229,14 @@ class ReleaseRelay:
         async with self._storing:
             payloads = dict(self._payloads)
             for cid in [cid for cid in payloads if cid not in self._stored]:
-                if not await self._receiver.write(self._path(cid), payloads[cid]):
+                if not await self._receiver.write(self._files.put, payloads[cid]):
                     return False
                 self._stored.add(cid)
             if not await self._receiver.save():
                 return False
-            for cid in sorted(self._stored.difference(payloads)):
-                self._path(cid).unlink(missing_ok=True)
+            self._files.discard(sorted(self._stored.difference(payloads)))
             self._stored = set(payloads)
             return True
-
-    def _path(self, cid: bytes) -> Path:
-        return self._folder / f"{cid[4:].hex()}.bin"
 
 
 def _furthest(one: Held, other: Held) -> Held:

@@ -4,7 +4,7 @@ import contextlib
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -128,6 +128,14 @@ class Capture:
     def catch_up(self) -> bool:
         """False while the spool has no room for the ending of an episode."""
         return self._writer.catch_up()
+
+    async def flush(self, send: Callable[[], Awaitable[bool]]) -> bool:
+        """True once all that was recorded is acknowledged. `send` does that for what is in the spool.
+
+        Endings that found no room in the spool need a first round, which makes the room.
+        """
+        all_spooled = self.catch_up() or (await send() and self.catch_up())
+        return all_spooled and await send()
 
     def maintain(self) -> None:
         """Slow work that a spare thread can take off `record`, and that a full disk has put off."""

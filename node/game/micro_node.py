@@ -175,16 +175,18 @@ class MicroNode:
         if self._capture.blocked:
             return False
         deadline = None if timeout is None else time.monotonic() + timeout
-        while True:
-            written, ended = self._capture.position, self._capture.catch_up()
-            flushed = self._supervisor.flush(None if deadline is None else max(0.0, deadline - time.monotonic()))
-            if ended or not flushed:
-                break
-            if not self._capture.catch_up():  # The flush should have made room for the endings that had none.
-                return False
-        if flushed:
-            self._flushed = written
-        return flushed
+
+        async def send() -> bool:
+            written = self._capture.position
+            if flushed := self._supervisor.flush(None if deadline is None else max(0.0, deadline - time.monotonic())):
+                self._flushed = written
+            return flushed
+
+        try:
+            self._capture.flush(send).send(None)  # `send` blocks and never awaits, so this needs no event loop.
+        except StopIteration as done:
+            return bool(done.value)
+        raise AssertionError("the flush awaited something")
 
     def forget(self, timeout: float | None = 30.0, *, player: str | None = None) -> bool:
         """Erase all that this device, or one named player on it, has contributed.

@@ -47,24 +47,22 @@ class Session:
             )
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise BadModelError(f"ONNX Runtime cannot load the model: {error}") from error
-        # The public run() spends microseconds on checks that the signature has already settled.
-        self.run: Callable[[Sequence[str], Arrays, None], list[Array]] = self.loaded._sess.run
+        self.run: Callable[[Sequence[str], Arrays, None], list[Array]] = self.loaded.run
 
     def bind(self, feed: Arrays) -> Callable[[], Sequence[Array]]:
         """A function that runs one sample on whatever `feed` then holds. Its next call may overwrite its results.
 
-        Where every shape is fixed, the arrays are bound once, which saves about a microsecond for each on every call.
+        Where every shape is fixed, the arrays are bound once, which saves a few microseconds on every call.
         """
         if any(-1 in port.shape for port in (*self.signature.inputs, *self.signature.outputs)):
             return functools.partial(self.run, self.output_names, feed, None)
         results = [np.zeros((1, *port.shape), port.dtype) for port in self.signature.outputs]
-        binding, run = self.loaded.io_binding(), self.loaded._sess.run_with_iobinding
+        binding, run = self.loaded.io_binding(), self.loaded.run_with_iobinding
         for name, array in feed.items():
             binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         for name, array in zip(self.output_names, results, strict=True):
             binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-        bound = binding._iobinding
-        return lambda: run(bound, None) or results
+        return lambda: run(binding) or results
 
     def run_batch(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Every output, for inputs whose first axis counts samples. Carried state that is not given starts at zero."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -86,15 +86,15 @@ class ReleaseReceiver:
         """Write the trusted releases, and say whether that worked. With a full disk, the node goes on from memory."""
         async with self._saving:
             data = self.trusted.encoded(trio.current_time())
-            self.is_saved = await self.write(self._path, data)
+            self.is_saved = await self.write(self._peer.seams.disk.write, self._path, data)
             return self.is_saved
 
-    async def write(self, path: Path, data: bytes) -> bool:
-        seams = self._peer.seams
+    async def write(self, work: Callable[..., object], *arguments: object) -> bool:
+        """Run a blocking write, and say whether it worked. A failure is logged and counted."""
         try:
-            await seams.offload(seams.disk.write, path, data)
+            await self._peer.seams.offload(work, *arguments)
         except OSError as error:
-            log.warning("cannot write %s: %s", path.name, error)
+            log.warning("cannot store a release: %s", error)
             self._peer.counters["release_not_saved"] += 1
             return False
         return True

@@ -9,7 +9,6 @@ both ask the network for the rest.
 """
 
 import logging
-import math
 import sqlite3
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -24,7 +23,7 @@ from peerloom.datavault.shard import read_header
 from peerloom.netflow.base.disk import is_damage
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.base.rate_limits import Backoff
-from peerloom.netflow.base.tasks import Signal
+from peerloom.netflow.base.tasks import Signal, repeat
 from peerloom.netflow.peer import Peer
 from peerloom.node.sidecar.outbox import Outbox
 from peerloom.node.sidecar.releases.follower import Follower
@@ -185,35 +184,38 @@ class Device:
             self.wake()
 
     async def _rebuild(self) -> None:
-        while True:
+        async def attempt() -> bool:
             try:
                 await self._locked(self._outbox.rebuild)
             except _FAULTS as error:
                 await self._pause("sealing_deferred", error)
-                await trio.sleep(self._options.seal_after_s)
-            else:
-                self._peer.counters["outbox_rebuilt"] += 1
-                return self._changed.fire()
+            return self._outbox.rebuilt
+
+        self._outbox.rebuilt = False
+        await repeat(attempt, self._options.seal_after_s, until=lambda: self._outbox.rebuilt)
+        self._peer.counters["outbox_rebuilt"] += 1
+        self._changed.fire()
 
     async def _keep_sealing(self) -> None:
-        backoff, gather_bytes = Backoff(), self._options.gather_bytes
-        while True:
-            delay_s = self._options.seal_after_s
+        gather_bytes = self._options.gather_bytes
+
+        async def attempt() -> bool:
+            nonlocal gather_bytes
             try:
                 await self._seal_round(self._asked, gather_bytes)
-                if self._searched:
-                    delay_s = 0
-                elif self._outbox.searching:
+                if self._outbox.searching and not self._searched:
                     raise UnreachableError("too few edges answer to be sure that an erasure has found every shard")
-                backoff.reset()
-                gather_bytes = self._options.gather_bytes
             except _FAULTS as error:
                 if not isinstance(error, PeerloomError):  # A disk that is nearly full may take less at a time.
                     gather_bytes = max(_GATHER_BYTES_MIN, gather_bytes // 8)
-                delay_s = backoff.delay_s(self._seams.rng)
                 await self._pause("sealing_deferred", error)
+                return False
+            gather_bytes = self._options.gather_bytes
             self._changed.fire()
-            await self._to_seal.wait(delay_s)
+            await self._to_seal.wait(0 if self._searched else self._options.seal_after_s)
+            return True
+
+        await repeat(attempt, Backoff(), self._seams.rng, wait=self._to_seal.wait)
 
     async def _seal_round(self, asked: int, gather_bytes: int) -> None:
         outbox = self._outbox
@@ -296,18 +298,20 @@ class Device:
         self._searched = sequences[-1].player if len(sequences) == _SEARCHES_MAX else b""
 
     async def _keep_sending(self, send: Callable[[], Awaitable[bool]], signal: Signal) -> None:
-        backoff = Backoff()
-        while True:
-            delay_s = math.inf
+        async def attempt() -> bool:
             try:
-                while await send():
-                    self.problem = ""
-                    backoff.reset()
-                    self._changed.fire()
+                sent = await send()
             except _FAULTS as error:
-                delay_s = backoff.delay_s(self._seams.rng)
                 await self._pause("sending_deferred", error)
-            await signal.wait(delay_s)
+                return False
+            if sent:
+                self.problem = ""
+                self._changed.fire()
+            else:
+                await signal.wait()
+            return True
+
+        await repeat(attempt, Backoff(), self._seams.rng, wait=signal.wait)
 
     async def _send_tokens(self) -> bool:
         if not self._outbox.tokens:

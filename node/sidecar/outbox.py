@@ -210,8 +210,8 @@ class Outbox:
         """After damage."""
         self.close()
         salvage(self._path, lambda fresh, found: self._connect(fresh, max(1, found)), self._disk, self._rng)
-        self.rebuilt = True
         self._open()
+        self.rebuilt = True
 
     def close(self) -> None:
         if hasattr(self, "_db"):

@@ -113,8 +113,7 @@ class SimGame(Host):
     async def _flush(self) -> bool:
         waiting = self.ledger.waiting[self.name]
         count = len(waiting)
-        self.capture.catch_up()
-        if not await self.device.flush() or not self.up:
+        if not await self.capture.flush(self.device.flush) or not self.up:
             return False
         if self.ledger.waiting[self.name] is waiting:  # Else an erasure, or another flush, has dealt with them.
             self.ledger.acknowledge(self.name, count, original=self._original)

@@ -5,19 +5,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from peerloom.datavault.artifacts import SALT_BYTES, artifact_of
-from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.seams import Seams
 from peerloom.node.models import Version, VersionStore, encode_snapshot
 from peerloom.node.releases.format import SMALL_BYTES_MAX, Step
+from peerloom.node.releases.payload_store import PayloadStore
 from peerloom.node.sidecar.releases.builder import applied
 from peerloom.trainer.registry.model_log import ModelLog
 
 
 class Weights:
     def __init__(self, folder: Path, seams: Seams, history: ModelLog) -> None:
-        self._folder = folder / "payloads"
-        self._folder.mkdir(exist_ok=True)
+        self._payloads = PayloadStore(folder / "payloads", seams.disk)
         self._seams = seams
         self._history = history
         self._rebuilt = VersionStore(folder / "versions", seams.disk)
@@ -35,21 +34,18 @@ class Weights:
         return self.add(None, whole, encode_snapshot(whole))
 
     def put_payload(self, payload: bytes) -> bytes:
-        cid = cid_of(payload)
-        self._seams.disk.write(self._path(cid), payload)
-        return cid
+        return self._payloads.put(payload)
 
     def has_payload(self, step: Step) -> bool:
-        return self._path(step.cid).exists()
+        return self._payloads.path(step.cid).exists()
 
     def payload(self, step: Step) -> bytes:
-        path = self._path(step.cid)
-        payload = path.read_bytes() if path.exists() else b""
-        if not payload and self._history.is_dropped(step):
+        if (payload := self._payloads.get(step.cid)) is not None:
+            return payload
+        if not self.has_payload(step) and self._history.is_dropped(step):
             raise MalformedError(f"version {step.target[:12]} is lost: the edges keep only the newer versions")
-        if cid_of(payload) != step.cid:
-            raise MalformedError(f"{path}, which holds version {step.target[:12]}, is missing or damaged")
-        return payload
+        path = self._payloads.path(step.cid)
+        raise MalformedError(f"{path}, which holds version {step.target[:12]}, is missing or damaged")
 
     def version(self, model: str, wanted: str) -> Version:
         """Rebuild a version from its nearest ancestor that is rebuilt or has a snapshot."""
@@ -80,6 +76,3 @@ class Weights:
         with contextlib.suppress(MalformedError):
             return self._unsaved.get(name) or self._rebuilt.get(name)
         return None
-
-    def _path(self, cid: bytes) -> Path:
-        return self._folder / f"{cid[4:].hex()}.bin"

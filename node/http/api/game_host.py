@@ -55,13 +55,6 @@ class GameHost:
                 self.device.follower.report_running(self.loader.status())
                 await self._to_maintain.wait(_MAINTAIN_INTERVAL_S)
 
-    async def flush(self) -> bool:
-        while True:
-            ended = self.capture.catch_up()  # If not, the flush makes room for the endings that wait.
-            flushed = await self.device.flush()
-            if ended or not flushed or not self.capture.catch_up():
-                return flushed and ended
-
     def status(self) -> dict[str, Any]:
         return {"capture": self.capture.status(), "models": self.loader.status(), "device": self.device.status()}
 

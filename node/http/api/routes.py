@@ -108,7 +108,7 @@ async def flush(call: Call) -> messages.Finished:
     done = False
     async with _while_connected(call):
         with trio.move_on_after(call.body.timeout):
-            done = await call.host.flush()
+            done = await call.host.capture.flush(call.host.device.flush)
     return messages.Finished(done)
 
 

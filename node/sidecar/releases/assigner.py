@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from peerloom.netflow.base.errors import MalformedError, PeerloomError
 from peerloom.netflow.base.rate_limits import Backoff
-from peerloom.netflow.base.tasks import Signal
+from peerloom.netflow.base.tasks import Signal, repeat
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import Assignment, read_assignments, write_assignments
 from peerloom.node.models.version import Signature
@@ -53,7 +53,7 @@ class Assigner:
         self._recent: dict[str, list[str]] = {}
         self._building: tuple[str, str, trio.CancelScope] | None = None
         self._started = math.inf
-        self._wake = Signal()
+        self._wake, self._to_build = Signal(), Signal()
 
     def update(self, release: Release | None, payloads: dict[bytes, bytes]) -> None:
         """Take up a new release, which the receiver has saved, or with None a new heartbeat."""
@@ -68,6 +68,7 @@ class Assigner:
                     scope.cancel()
         self._builder.payloads |= payloads
         self._wake.fire()
+        self._to_build.fire()
 
     async def run(self) -> None:
         self._started = trio.current_time()
@@ -104,7 +105,7 @@ class Assigner:
         secret = path.read_bytes() if path.exists() else b""
         if len(secret) != 32:
             secret = self._peer.seams.rng.randbytes(32)
-            await self._receiver.write(path, secret)
+            await self._receiver.write(self._peer.seams.disk.write, path, secret)
         return secret
 
     def _current(self) -> list[Release]:
@@ -152,11 +153,7 @@ class Assigner:
             return True
         if not self._receiver.is_saved and not await self._receiver.save():
             return False  # After a restart, the older saved state would put its release back.
-        try:
-            await self._peer.seams.offload(write_assignments, self._folder, self._peer.seams.disk, wanted)
-        except OSError as error:
-            log.warning("cannot write the assignments: %s", error)
-            self._peer.counters["release_not_saved"] += 1
+        if not await self._receiver.write(write_assignments, self._folder, self._peer.seams.disk, wanted):
             return False
         for name, before in self.assignments.items():
             self._remember(name, before.version)
@@ -182,18 +179,18 @@ class Assigner:
         ]
 
     async def _keep_building(self) -> None:
-        backoff = Backoff(0.25, 30.0)
-        while True:
-            wake = self._wake.next
-            failed: list[tuple[Release, str]] = []
-            while job := next((job for job in self._lacking() if job not in failed), None):
-                if not await self._build(*job):
-                    failed.append(job)
-            if not failed:
-                backoff.reset()
-                self._delayed.clear()
-            with trio.move_on_after(backoff.delay_s(self._peer.seams.rng) if failed else math.inf):
-                await wake.wait()
+        await repeat(self._build_lacking, Backoff(0.25, 30.0), self._peer.seams.rng, wait=self._to_build.wait)
+
+    async def _build_lacking(self) -> bool:
+        """False if some build should be tried again. Otherwise it waits for the next update."""
+        failed: list[tuple[Release, str]] = []
+        while job := next((job for job in self._lacking() if job not in failed), None):
+            if not await self._build(*job):
+                failed.append(job)
+        if not failed:
+            self._delayed.clear()
+            await self._to_build.wait()
+        return not failed
 
     async def _build(self, release: Release, version: str) -> bool:
         """Returns False if it should be tried again later."""

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import trio
-
 from peerloom.datavault.artifacts import join_chunks
 from peerloom.netflow.base.cid import check_cid
-from peerloom.netflow.base.errors import MalformedError, PeerloomError, UnreachableError
+from peerloom.netflow.base.errors import MalformedError, UnreachableError
+from peerloom.netflow.base.tasks import gather_all
 from peerloom.netflow.home import remove_partial_files
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import BadModelError, Version, VersionStore, apply_update, check_version
@@ -49,7 +48,7 @@ class Builder:
         Raises MalformedError if what the studio signed is unusable. After any other error, trying again may work.
         """
         listed = [step for each, _ in self._receiver.trusted.releases.values() for step in each.steps]
-        await self._peer.seams.offload(self._chunks.prune, _chunks_of([*listed, *release.steps]))
+        await self._peer.seams.offload(self._chunks.store.prune, _chunks_of([*listed, *release.steps]))
         bases = (target, *(step.base for step in release.steps))
         held = {base for base in bases if base and self.store.has(base)}
         while (path := cheapest_path(release.steps, held, target)) is not None:
@@ -64,13 +63,13 @@ class Builder:
                 held.remove(start)  # The stored copy may have rotted, so go round it.
             except OSError:
                 # The payloads are still in memory, and the next try may need the room.
-                await self._peer.seams.offload(self._chunks.discard, _chunks_of(path))
+                await self._peer.seams.offload(self._chunks.store.discard, _chunks_of(path))
                 raise
             else:
                 for step in path:
                     self.payloads.pop(step.cid, None)
                 arrived = [step for step in release.steps if step in path or step.target == target]
-                await self._peer.seams.offload(self._chunks.discard, _chunks_of(arrived))
+                await self._peer.seams.offload(self._chunks.store.discard, _chunks_of(arrived))
                 return
         raise MalformedError("the release has no steps that lead to it")
 
@@ -89,25 +88,13 @@ class Builder:
             self.store.put(version)
 
     async def _fetch(self, path: list[Step]) -> list[bytes]:
-        found = {step.cid: self.payloads[step.cid] for step in path if step.cid in self.payloads}
-        waiting = [step for step in reversed(path) if step.cid not in found]
-        failures: list[PeerloomError] = []
+        async def payload_of(step: Step) -> bytes:
+            if (payload := self.payloads.get(step.cid)) is None:
+                payload = self.payloads[step.cid] = await self._fetch_one(step)
+                self.fetched_bytes += step.size
+            return payload
 
-        async def work() -> None:
-            while waiting and not failures:
-                step = waiting.pop()
-                try:
-                    found[step.cid] = self.payloads[step.cid] = await self._fetch_one(step)
-                    self.fetched_bytes += step.size
-                except PeerloomError as error:
-                    failures.append(error)
-
-        async with trio.open_nursery() as nursery:
-            for _ in waiting[:_FETCHES_MAX]:
-                nursery.start_soon(work)
-        if failures:
-            raise failures[0]
-        return [found[step.cid] for step in path]
+        return await gather_all(payload_of, path, _FETCHES_MAX)
 
     async def _fetch_one(self, step: Step) -> bytes:
         if step.artifact is None:

@@ -11,7 +11,7 @@ import trio
 
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.base.rate_limits import Backoff
-from peerloom.netflow.base.tasks import Signal
+from peerloom.netflow.base.tasks import Signal, repeat
 from peerloom.netflow.peer import Peer
 from peerloom.node.releases.protocol import FOLLOW, HEARTBEAT_EVERY_S, REPORT, Following, ReleaseUpdate, Report
 from peerloom.node.releases.receiver import ReleaseReceiver
@@ -43,18 +43,7 @@ class Follower:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._assigner.run)
-            backoff = Backoff(0.25, 30.0)
-            tried: list[bytes] = []
-            while True:
-                edge = next((edge for edge in self._sources() if edge not in tried), None)
-                if edge is None:
-                    tried.clear()
-                    await trio.sleep(backoff.delay_s(self._peer.seams.rng))
-                    continue
-                began = trio.current_time()
-                if await self._follow(edge) and trio.current_time() - began > 1:
-                    backoff.reset()
-                tried.append(edge)
+            await repeat(self._follow_each, Backoff(0.25, 30.0), self._peer.seams.rng)
 
     def report_running(self, models: Mapping[str, Mapping[str, Any]]) -> None:
         """Have edges count the versions that the game runs, given its `ModelLoader.status()`."""
@@ -80,6 +69,16 @@ class Follower:
 
     def _running(self) -> dict[str, str]:
         return {name: self._in_game[name] for name in self._trusted.releases if name in self._in_game}
+
+    async def _follow_each(self) -> bool:
+        """Follow each edge in turn. False if no feed lasted, so that the next round must wait."""
+        tried: list[bytes] = []
+        lasted = False
+        while edge := next((edge for edge in self._sources() if edge not in tried), None):
+            tried.append(edge)
+            began = trio.current_time()
+            lasted |= await self._follow(edge) and trio.current_time() - began > 1
+        return lasted
 
     async def _follow(self, edge: bytes) -> bool:
         """Follow until the feed breaks or the edge is given up. Returns whether it answered."""
