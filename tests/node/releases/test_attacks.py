@@ -69,7 +69,7 @@ async def test_arbitrary_software_is_refused_by_devices_and_edges(tmp_path, auto
             await world.trainer.peer.call(honest.peer.key, protocol.PUSH, forged)
         with pytest.raises(RefusedError):  # Only the studio may push at all.
             await device.peer.call(honest.peer.key, protocol.PUSH, update_of(world, world.envelope()))
-        assert honest.part.board.status()["models"]["bot"]["stable"] == good
+        assert honest.part.relay.status()["models"]["bot"]["stable"] == good
 
 
 async def test_a_rollback_is_refused_even_after_a_restart(tmp_path, autojump_clock):

@@ -172,8 +172,8 @@ async def test_an_edge_that_only_the_trainer_can_reach_is_told_directly(tmp_path
         last = next(edge for edge in world.edges if edge.peer.key == world.trainer.peer.edges()[-1])
         world.cut(last, [edge for edge in world.edges if edge is not last])
         version = (await world.submit(linear(1))).version
-        await until(lambda: last.part.board.status()["models"]["bot"]["stable"] == version, 15)
-        await until(lambda: not last.part.board.status()["payloads_missing"], 1)
+        await until(lambda: last.part.relay.status()["models"]["bot"]["stable"] == version, 15)
+        await until(lambda: not last.part.relay.status()["payloads_missing"], 1)
 
 
 async def lose_and_recover(world):

@@ -42,7 +42,7 @@ async def start(world, name):
 
 
 def on_edges(world):
-    return {edge.part.board.status()["models"]["bot"]["stable"] for edge in world.edges}
+    return {edge.part.relay.status()["models"]["bot"]["stable"] for edge in world.edges}
 
 
 async def stays_live(world, version, seconds=70):

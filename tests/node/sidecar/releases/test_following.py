@@ -69,7 +69,7 @@ async def test_an_edge_pulls_what_it_missed_and_keeps_it_over_a_restart(tmp_path
         await world.submit(linear(0))
         version = (await world.submit(linear(1))).version
         late = await world.start_edge("edge-2")
-        await until(lambda: late.part.board.status()["models"] and not late.part.board.status()["payloads_missing"])
+        await until(lambda: late.part.relay.status()["models"] and not late.part.relay.status()["payloads_missing"])
         await trio.sleep(1)
         for edge in world.edges:
             await edge.stop()
