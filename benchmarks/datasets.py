@@ -42,7 +42,7 @@ def _add(studio: Studio, shards: int, rows: int) -> list[bytes]:
             "reward": values.random(rows, np.float32),
         }
         batch = Batch(studio.catalog.stream("play"), 1, columns, [Segment(token[:16], 0, rows, end="terminated")])
-        return seal_shard(batch, network=trust.network, data_key=trust.root.data_key, tag=erasure_tag(token), rng=rng)
+        return seal_shard(batch, network=trust.network, data_key=trust.root.data_key, tag=erasure_tag(token))
 
     studio.vault.add_shards(map(sealed, tokens))
     return tokens

@@ -148,7 +148,7 @@ class Mirror(Holdings):
     def add_record(self, log: str, payload: bytes) -> None:
         with self.writing():
             number = self._next_number(self.value("SELECT max(number) FROM parts WHERE log = ?", log))
-            bodies = seal_record(log, number, payload, self.trust_store.current, self.seams.rng)
+            bodies = seal_record(log, number, payload, self.trust_store.current, self.seams.hpke_sender)
             self.originate(
                 [sign(BlobKind.RECORD, body, self.keys.release, self.trust_store.current) for body in bodies]
             )

@@ -4,7 +4,6 @@ The header is all that an edge can read: a mark, the format and the erasure tag.
 network's id to the body, so a body cannot be moved under another tag or into another network.
 """
 
-import random
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from peerloom.datavault.batch import Batch
 from peerloom.datavault.shard.body import ShardTooLargeError, decode_body, encode_body
 from peerloom.datavault.shard.hpke import OVERHEAD_BYTES, open_bytes, seal_bytes
 from peerloom.netflow.base.errors import MalformedError
+from peerloom.netflow.base.seams import HpkeSender
 from peerloom.netflow.base.wire import check_format
 
 SHARD_FORMAT = 1
@@ -41,7 +41,7 @@ def _info(network: bytes, header: bytes) -> bytes:
     return b"peerloom/shard\0" + network + header
 
 
-def seal_shard(batch: Batch, *, network: bytes, data_key: bytes, tag: bytes, rng: random.Random) -> bytes:
+def seal_shard(batch: Batch, *, network: bytes, data_key: bytes, tag: bytes, sender: HpkeSender | None = None) -> bytes:
     """Raises ShardTooLargeError if the batch must be split first."""
     assert len(tag) == 32
     body = encode_body(batch)
@@ -50,7 +50,7 @@ def seal_shard(batch: Batch, *, network: bytes, data_key: bytes, tag: bytes, rng
         raise ShardTooLargeError(f"the batch seals to {size:,} bytes, and a shard may have {SHARD_BYTES_MAX:,}")
     header = _MARK + bytes([SHARD_FORMAT]) + tag
     plaintext = b"".join([len(body).to_bytes(4, "little"), body, bytes(size - _FRAMING_BYTES - len(body))])
-    return header + seal_bytes(plaintext, data_key=data_key, info=_info(network, header), rng=rng)
+    return header + seal_bytes(plaintext, data_key=data_key, info=_info(network, header), sender=sender)
 
 
 def read_header(data: bytes | bytearray | memoryview) -> ShardHeader:

@@ -15,10 +15,13 @@ from peerloom.netflow.base.disk import Disk
 
 T = TypeVar("T")
 
+HpkeSender = Callable[[bytes, Any, bytes], bytes]  # Encrypts a plaintext to an X25519PublicKey, with HPKE's `info`.
+
 
 class Seams:
     def __init__(self) -> None:
         self.rng: random.Random = random.SystemRandom()  # Fit for keys.
+        self.hpke_sender: HpkeSender | None = None  # None is `cryptography`'s, which draws its own randomness.
         self.disk = Disk()
         self.transport: Any = None  # None is TCP.
 

@@ -100,7 +100,7 @@ def import_file(
             record_import(studio, salt, max(shards.values()))  # First, so that no shard is stored that none can erase.
 
     with contextlib.closing(studio.seams.disk.database(studio.home / "imports.db")) as db, _placed(path, format):
-        studio.vault.add_shards(sealed(Sealer(db, studio.seams.rng)))
+        studio.vault.add_shards(sealed(Sealer(db, studio.seams.rng, sender=studio.seams.hpke_sender)))
     catalog.refresh()
     counts = gatherer.counts
     defaulted = [field.name for field in declared.fields if shards and field.name not in gatherer.found]

@@ -70,7 +70,7 @@ class Device:
         self.follower = Follower(home / "models", peer, on_models)
         self._home, self._peer, self._options, self._seams = home, peer, options, peer.seams
         self._privacy = PrivacyRequests(home, peer.seams.disk)
-        self._outbox = Outbox(home, peer.seams.disk, peer.seams.rng)
+        self._outbox = Outbox(home, peer.seams.disk, peer.seams.rng, peer.seams.hpke_sender)
         if self._outbox.rebuilt:
             peer.counters["outbox_rebuilt"] += 1
         self._turn = trio.Lock()

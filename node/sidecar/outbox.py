@@ -17,6 +17,7 @@ import sqlite_utils
 from peerloom.netflow.base.disk import Disk, is_damage
 from peerloom.netflow.base.errors import MalformedError, PeerloomError
 from peerloom.netflow.base.migrations import Migration, migrate
+from peerloom.netflow.base.seams import HpkeSender
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Trust
 from peerloom.node.sidecar.batch_builder import BatchBuilder, Changes
@@ -64,12 +65,13 @@ class Outbox:
     newest_id: int
     searching: bool  # Some erasure has yet to ask the network.
 
-    def __init__(self, home: Path, disk: Disk, rng: random.Random) -> None:
+    def __init__(self, home: Path, disk: Disk, rng: random.Random, sender: HpkeSender | None = None) -> None:
         folder = spool_folder(home)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.spool = SpoolReader(folder, disk)
         self.rebuilt = False
         self._path, self._disk, self._rng = folder / DATABASE_NAME, disk, rng
+        self._sender = sender
         self._key = load_key(home, disk, rng)
         self._inherited = START
         try:
@@ -229,7 +231,7 @@ class Outbox:
 
     def _open(self) -> None:
         self._db = self._connect(self._path, len(MIGRATIONS))
-        self._sealer = Sealer(self._db, self._rng, self._key)
+        self._sealer = Sealer(self._db, self._rng, self._key, self._sender)
         with self._db.atomic():
             if not self._sealer.sequences.repair():
                 set_aside(self._path, self._disk, self._rng)

@@ -14,6 +14,7 @@ import trio
 import trio.testing
 
 from peerloom.netflow.base.seams import Seams
+from peerloom.simnet.transport.hpke import seeded_sender
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ class SimSeams(Seams):
     def __init__(self, seed: int | str | bytes, transport: Any = None, clock_error_s: float = 0.0) -> None:
         super().__init__()
         self.rng = random.Random(seed)
+        self.hpke_sender = seeded_sender(self.rng)
         self.transport = transport
         self.clock_error_s = clock_error_s
 

@@ -52,7 +52,9 @@ def play(studio, episode, values, offset=0, end=None, score=None, **segment):
 def sealed(studio, batch, token=None):
     trust, rng = studio.trust_store.current, studio.seams.rng
     tag = erasure_tag(token or rng.randbytes(32))
-    return seal_shard(batch, network=trust.network, data_key=trust.root.data_key, tag=tag, rng=rng)
+    return seal_shard(
+        batch, network=trust.network, data_key=trust.root.data_key, tag=tag, sender=studio.seams.hpke_sender
+    )
 
 
 def add(studio, *batches, token=None):

@@ -18,6 +18,7 @@ from peerloom.node.models import Session, Version
 from peerloom.node.releases.model_spec import models_of
 from peerloom.node.studio import Studio, create_network
 from peerloom.simnet.demo.dungeon import Dungeon, Player, play, win_rate
+from peerloom.simnet.transport.hpke import seeded_sender
 from peerloom.trainer.candidate import Candidate
 
 Played = tuple[Mapping[str, Any], Mapping[str, Any]]  # An episode's columns, and its outcome.
@@ -68,7 +69,15 @@ class OfflineStudio:
             tokens.append(self.rng.randbytes(32))
             tag = erasure_tag(tokens[-1])
             self.studio.vault.add_shards(
-                [seal_shard(batch, network=trust.network, data_key=trust.root.data_key, tag=tag, rng=self.rng)]
+                [
+                    seal_shard(
+                        batch,
+                        network=trust.network,
+                        data_key=trust.root.data_key,
+                        tag=tag,
+                        sender=seeded_sender(self.rng),
+                    )
+                ]
             )
         return tokens
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from peerloom.datavault.batch import Batch, Cut
 from peerloom.datavault.shard import SHARD_RAW_BYTES, ShardTooLargeError, seal_shard
 from peerloom.datavault.tokens import erasure_tag, erasure_token
+from peerloom.netflow.base.seams import HpkeSender
 from peerloom.netflow.charter import Trust
 from peerloom.node.sidecar.sealing.anonymize import anonymize
 from peerloom.node.sidecar.sealing.sequences import TagSequences
@@ -36,11 +37,18 @@ def _halves(batch: Batch) -> list[Batch]:
 
 
 class Sealer:
-    def __init__(self, db: "sqlite_utils.Database", rng: random.Random, key: bytes | None = None) -> None:
+    def __init__(
+        self,
+        db: "sqlite_utils.Database",
+        rng: random.Random,
+        key: bytes | None = None,
+        sender: HpkeSender | None = None,
+    ) -> None:
         """`key` is the home's erasure key. Without one, players' secrets are in `db` alone."""
         self.sequences = TagSequences(db, key or rng.randbytes(32))
         self._db = db
         self._rng = rng
+        self._sender = sender
         db.execute("CREATE TABLE IF NOT EXISTS sealing_pseudonyms (key BLOB, made_at REAL)")
 
     def seal(self, batch: Batch, player: bytes, trust: Trust, now: float) -> list[bytes]:
@@ -57,7 +65,9 @@ class Sealer:
         while pending:
             part, tag = pending.pop(), erasure_tag(erasure_token(secret, counter))
             try:
-                yield seal_shard(part, network=trust.network, data_key=trust.root.data_key, tag=tag, rng=self._rng)
+                yield seal_shard(
+                    part, network=trust.network, data_key=trust.root.data_key, tag=tag, sender=self._sender
+                )
                 counter += 1
             except ShardTooLargeError:
                 pending += _halves(part)[::-1]

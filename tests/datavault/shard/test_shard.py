@@ -19,6 +19,7 @@ from peerloom.datavault.shard import transforms as t
 from peerloom.datavault.shard.body import decode_body, encode_body
 from peerloom.datavault.shard.envelope import SHARD_BYTES_MAX, padded_size
 from peerloom.netflow.base.errors import MalformedError
+from peerloom.simnet.transport.hpke import seeded_sender
 from tests.support.samples import content, random_batch, streams
 
 KEY, NETWORK, TAG = b"k" * 32, b"n" * 32, b"t" * 32
@@ -35,7 +36,9 @@ CHAT = Batch(
 
 
 def seal(batch, seed=0):
-    return seal_shard(batch, network=NETWORK, data_key=data_public_key(KEY), tag=TAG, rng=random.Random(seed))
+    return seal_shard(
+        batch, network=NETWORK, data_key=data_public_key(KEY), tag=TAG, sender=seeded_sender(random.Random(seed))
+    )
 
 
 @given(streams(), st.lists(st.integers(0, 150), max_size=3), st.integers(0, 999))
@@ -84,6 +87,17 @@ def test_sealing_repeats_given_the_same_randomness():
     assert seal(CHAT, 1) == seal(CHAT, 1) != seal(CHAT, 2)
 
 
+def test_without_a_seeded_sender_each_shard_is_new_and_opens():
+    shards = {seal_shard(CHAT, network=NETWORK, data_key=data_public_key(KEY), tag=TAG) for _ in range(2)}
+    assert [open_shard(shard, NETWORK, [KEY]).segments for shard in shards] == [CHAT.segments] * 2
+
+
+@pytest.mark.parametrize("data_key", [bytes(32), b"short"])
+def test_a_data_key_that_is_not_usable_is_refused(data_key):
+    with pytest.raises(MalformedError, match="not a usable"):
+        seal_shard(CHAT, network=NETWORK, data_key=data_key, tag=TAG)
+
+
 def test_a_flipped_bit_another_network_or_another_key_does_not_open():
     shard = seal(CHAT)
     flipped = [shard[:place] + bytes([shard[place] ^ 1]) + shard[place + 1 :] for place in range(len(shard))]
@@ -94,10 +108,10 @@ def test_a_flipped_bit_another_network_or_another_key_does_not_open():
 
 
 @given(st.binary(max_size=100), st.binary(max_size=100), st.binary(min_size=32, max_size=32))
-def test_our_hpke_and_the_librarys_open_each_others_messages(plaintext, info, private):
+def test_the_seeded_sender_and_the_library_open_each_others_messages(plaintext, info, private):
     suite = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_POLY1305)
     key = X25519PrivateKey.from_private_bytes(private)
-    ours = seal_bytes(plaintext, data_key=data_public_key(private), info=info, rng=random.Random(0))
+    ours = seal_bytes(plaintext, data_key=data_public_key(private), info=info, sender=seeded_sender(random.Random(0)))
     assert suite.decrypt(ours, key, info=info) == plaintext
     assert (
         open_bytes(suite.encrypt(plaintext, key.public_key(), info=info), private_keys=[private], info=info)

@@ -27,6 +27,7 @@ from peerloom.node.sidecar.batch_builder import BatchBuilder
 from peerloom.node.sidecar.sealing.sealer import Sealer
 from peerloom.node.spool import records
 from peerloom.node.spool.reader import START, SpoolReader
+from peerloom.simnet.transport.hpke import seeded_sender
 from tests.fuzz.target import Target, target
 from tests.fuzz.targets.network import KEYS, TRUST
 from tests.support.samples import content, new_studio
@@ -74,7 +75,9 @@ def _plaintext(body):
 def _sealed(plaintext, trust, token=bytes(32)):
     header = envelope._MARK + bytes([envelope.SHARD_FORMAT]) + erasure_tag(token)
     info = envelope._info(trust.network, header)
-    return header + seal_bytes(plaintext, data_key=trust.root.data_key, info=info, rng=random.Random(0))
+    return header + seal_bytes(
+        plaintext, data_key=trust.root.data_key, info=info, sender=seeded_sender(random.Random(0))
+    )
 
 
 @target

@@ -20,6 +20,7 @@ from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.trust_store import TrustStore
+from peerloom.simnet.transport.hpke import seeded_sender
 from tests.fuzz.target import Target, target
 from tests.fuzz.targets.network import EDGE, KEYS, TRUST
 from tests.support.vaults import studio_keys
@@ -88,7 +89,9 @@ def order(folder):
 @target
 def record(folder):
     def sealed(data):
-        return seal_bytes(data, data_key=TRUST.root.data_key, info=records._info(TRUST), rng=random.Random(0))
+        return seal_bytes(
+            data, data_key=TRUST.root.data_key, info=records._info(TRUST), sender=seeded_sender(random.Random(0))
+        )
 
     manifest = encode(Manifest("memory://a", "1-0123456789abcdef.pack", ((CID, bytes(32), 0, 1),)))
     parts = [("datasets", b"entry"), (MANIFEST_LOG, manifest)]
