@@ -43,12 +43,12 @@ PEERLOOM_API const char *peerloom_error(void);
 
 /* Zero it, then set what you need. Zero and NULL stand for the defaults. */
 typedef struct {
-    const char *network;   /* Required: the network.json that ships with the game. */
-    const char *sidecar;   /* Required: the path of peerloom-micro. In development, "peerloom" finds the command. */
-    const char *home;      /* A folder of the player's. By default, one in the user's application data. */
-    const char *build;     /* Up to 128 characters that every sample carries. */
-    uint64_t spool_bytes;  /* Room for samples that are not sealed yet: 512 MiB. */
-    uint64_t outbox_bytes; /* Room for shards that are not acknowledged yet: 128 MiB. */
+    const char *network;    /* Required: the network.json that ships with the game. */
+    const char *sidecar;    /* Required: the path of peerloom-micro. In development, "peerloom" finds the command. */
+    const char *home;       /* A folder of the player's. By default, one in the user's application data. */
+    const char *build;      /* Up to 128 characters that every sample carries. */
+    uint64_t spool_bytes;   /* Room for samples that are not sealed yet: 512 MiB. */
+    uint64_t outbox_bytes;  /* Room for shards that are not acknowledged yet: 128 MiB. */
     uint32_t seal_after_ms; /* How long samples wait to be sealed: 20 s. */
     int32_t consent;        /* 1 if the player has agreed. */
 } peerloom_options;
