@@ -1,5 +1,5 @@
 /* The part of Peerloom that must run in a game's process: it checks samples, appends them to the spool, and keeps a
- * sidecar running. docs/spool.md has the formats of the spool and of the sidecar's pipe.
+ * sidecar running. docs/formats.md has the formats of the spool and of the sidecar's pipe.
  *
  * One mutex guards a node. Two threads do all that is slow, and hold the mutex for none of it: the listener starts the
  * sidecar and reads its messages, and the speaker writes to it and prepares the next segment of the spool.
@@ -1200,7 +1200,7 @@ static void draw_name(peerloom_node *n, char name[NAME_BYTES], const char *prefi
 #define MAGIC_BYTES 8
 #define HEAD_BYTES 20
 #define LEAVE_FREE_BYTES (128 * MIB) /* For the game's saves, and for sealing. */
-enum { SESSION = 1, BEGIN, CONTEXT, ROWS, END };
+enum { KIND_SESSION = 1, KIND_BEGIN, KIND_CONTEXT, KIND_ROWS, KIND_END };
 
 static int refusal(const peerloom_node *n) {
     return !n->status.consent ? PEERLOOM_NO_CONSENT : n->blocked != NO_REASON ? n->blocked : n->shortage;
@@ -1411,7 +1411,7 @@ static void move_in(peerloom_node *n) {
     n->number = listing.last_number;
     if (n->number) { /* What an earlier game left open was abandoned. */
         start_record(&n->record);
-        append_in_time(n, SESSION, NULL);
+        append_in_time(n, KIND_SESSION, NULL);
     }
     n->flushed = n->written;
 }
@@ -1513,7 +1513,7 @@ static void put_ending(buffer *b, int ending, const stream_layout *s, const uint
 static void cut(peerloom_node *n, episode_state *e, int ending, const uint8_t *last, const uint8_t *outcome) {
     if (!e->label) return;
     put_ending(&n->record, ending, e->stream, last, outcome);
-    append_in_time(n, e->label | END, e->player);
+    append_in_time(n, e->label | KIND_END, e->player);
     e->label = e->epoch = 0;
     e->has_previous = false;
 }
@@ -1529,7 +1529,7 @@ static bool make_ready(peerloom_node *n, episode_state *e) {
     b->failed |= context->failed;
     if (e->label) {
         put(b, context->data, context->size);
-        if (!append_buffer(n, e->label | CONTEXT, b)) {
+        if (!append_buffer(n, e->label | KIND_CONTEXT, b)) {
             cut(n, e, PEERLOOM_TRUNCATED, NULL, NULL);
             return false;
         }
@@ -1544,7 +1544,7 @@ static bool make_ready(peerloom_node *n, episode_state *e) {
         put_key(b, "schema_version", MP_UINT, n->schema_version);
         put_key_bytes(b, "stream", e->stream->encoded, e->stream->encoded_size);
         put_key_bytes(b, "context", context->data, context->size);
-        if (!append_buffer(n, label | BEGIN, b)) return false;
+        if (!append_buffer(n, label | KIND_BEGIN, b)) return false;
         e->label = label;
     }
     e->epoch = n->epoch;
@@ -1574,7 +1574,7 @@ static bool write_rows(peerloom_node *n, episode_state *e, uint8_t *rows, size_t
         size_t kept = e->previous ? drop_repeats(e, rows, count) : count;
         n->status.dropped[PEERLOOM_IDLE_REPEAT] += count - kept;
         count = kept;
-        if (!count || append(n, e->label | ROWS, rows - HEAD_BYTES, count * e->stream->row.size)) {
+        if (!count || append(n, e->label | KIND_ROWS, rows - HEAD_BYTES, count * e->stream->row.size)) {
             n->status.samples += count;
             return true;
         }
@@ -1631,7 +1631,7 @@ static void forget_unwritten(peerloom_node *n, const char *player) {
             memset(e->outcome, 0, e->stream->outcome.size + e->stream->outcome.count);
     }
     for (owed_record *owed = n->owed; owed; owed = owed->next)
-        if (owed->label != SESSION && is_player(player, owed->player))
+        if (owed->label != KIND_SESSION && is_player(player, owed->player))
             put_ending(&owed->record, PEERLOOM_ABANDONED, NULL, NULL, NULL);
 }
 

@@ -14,6 +14,7 @@ _COMMANDS = {
     for name in ("data", "forget", "generate", "init", "network", "run", "status", "up", "vault")
 }
 _COMMANDS |= {name: f"peerloom.node.cli.operate:{name}" for name in ("dashboard", "doctor", "drain", "service")}
+_COMMANDS |= {"codegen": "peerloom.node.cli.native:codegen", "native-sidecar": "peerloom.node.cli.native:sidecar"}
 
 
 def _message(error: BaseException) -> str | None:

@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from peerloom.datavault.schema import Schema, schema_of
 from peerloom.datavault.settings import suggest
-from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import UsageError
-from peerloom.netflow.home import Home
-from peerloom.netflow.trust_store import TrustStore, read_network_file
+from peerloom.netflow.trust_store import read_network_file
 from peerloom.node.game import Capture, DeviceOptions, Episode
+from peerloom.node.game.home import copy_network_file, game_home
 from peerloom.node.game.lock import HomeInUseError, game_lock
 from peerloom.node.game.stand_in import is_read_only, stand_in_for
 from peerloom.node.game.supervisor import Supervisor, sidecar_command
@@ -27,7 +26,7 @@ from peerloom.node.models import Model, ModelLoader
 from peerloom.node.models.outputs import NamedOutputs
 from peerloom.node.releases.model_spec import model_names, models_of
 from peerloom.node.spool.records import secrets_lost
-from peerloom.node.spool.writer import READ_ONLY
+from peerloom.node.spool.writer import DISK_FULL, READ_ONLY
 
 if TYPE_CHECKING:
     from peerloom.node.models.generators.generator import Generator
@@ -35,20 +34,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULTS = DeviceOptions()
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_POLICIES = ("prediction", "anomaly", "levels")  # Tasks whose models choose no action.
 _BLOCKED_BECAUSE = {
     "read_only": "it is read-only",
     "home_in_use": "another instance of the game is using it",
     "disk_full": "the disk is full",
 }
-
-
-def default_home(network: bytes) -> Path:
-    """A folder for this network among the user's application data."""
-    import platformdirs
-
-    return platformdirs.user_data_path("peerloom", appauthor=False) / network.hex()[:16]
 
 
 class MicroNode:
@@ -70,7 +61,7 @@ class MicroNode:
         """`network` is the `network.json` that ships with the game, and `home` a folder of the player's."""
         options = DeviceOptions(spool_bytes, outbox_bytes, seal_after_s)
         self._shipped = read_network_file(Path(network))
-        self._home = Home(Path(default_home(self._shipped.network) if home is None else home).expanduser().absolute())
+        self._home = game_home(home, self._shipped.network)
         self._generators: dict[str, Generator] = {}
         self._pid = os.getpid()
         self._closing = threading.Lock()
@@ -80,7 +71,6 @@ class MicroNode:
         self._game_lock = contextlib.ExitStack()
         try:
             read_only = is_read_only(self._home)
-            self._check_role()
             # Where the sidecar runs and the models are.
             self._sidecar_home = (read_only and stand_in_for(self._home, self._shipped.network)) or self._home
             command = sidecar_command(self._sidecar_home.path, sidecar)
@@ -265,12 +255,6 @@ class MicroNode:
         accepted = request_erasure(self.home, player, timeout_s, lambda _: False if self._closed else None)
         return accepted, player is None or knows_player(self.home, player)  # Last, since the network may know more.
 
-    def _check_role(self) -> None:
-        home = self._home
-        with contextlib.suppress(PermissionError):
-            if home.network_file.exists() and home.role != "micro":
-                raise UsageError(f"{home.path} is the home of a {home.role}; give the game a folder of its own")
-
     def _claim_home(self, *, wait: bool = False) -> str:
         """Lock the sidecar's home and give it the network file. Returns what stands in the way of the lock, if any.
 
@@ -284,19 +268,15 @@ class MicroNode:
                     return "read_only"
                 self._game_lock.enter_context(game_lock(home, wait=wait))
                 self._locked = True
-            try:
-                read_network_file(home.network_file)
-            except UsageError:  # It is only a copy of what the edges have, and must not keep the game from starting.
-                home.network_file.unlink(missing_ok=True)
-            TrustStore(home.network_file, Disk(), self._shipped)
+            copy_network_file(home, self._shipped)
             self._claimed = True
         except HomeInUseError:
             return "home_in_use"
         except OSError as error:
-            if error.errno not in (*_DISK_FULL, *READ_ONLY):
+            if error.errno not in (*DISK_FULL, *READ_ONLY):
                 raise
             if not self._locked:
-                return "disk_full" if error.errno in _DISK_FULL else "read_only"
+                return "disk_full" if error.errno in DISK_FULL else "read_only"
         return ""
 
     def _maintain(self) -> dict[str, Any]:

@@ -16,20 +16,18 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, cast
 
 import msgspec
 
 from peerloom.netflow.base.errors import PeerloomError, UsageError
 from peerloom.netflow.base.rate_limits import Backoff
 from peerloom.node.spool.options import DeviceOptions
-from peerloom.node.spool.pipe import GameMessage, SidecarMessage, line
+from peerloom.node.spool.pipe import LOG_NAME, GameMessage, SidecarMessage, line, open_log
 
 log = logging.getLogger(__name__)
 
 FROZEN_NAME = "peerloom-micro"
-LOG_NAME = "sidecar.log"
-_LOG_BYTES_MAX = 2**20
 _MAINTAIN_INTERVAL_S = 1.0
 _HEALTHY_AFTER_S = 10.0
 
@@ -200,7 +198,7 @@ class Supervisor:
             "OPENBLAS_NUM_THREADS": "1",
             "PYINSTALLER_RESET_ENVIRONMENT": "1",  # A frozen game's libraries are not the sidecar's.
         }
-        with self._open_log() as errors, _spawning:
+        with open_log(self._log_file) as errors, _spawning:
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
             process = subprocess.Popen(self._command, bufsize=0, env=environment, **pipes, **_detached())
         with process:
@@ -231,10 +229,3 @@ class Supervisor:
             if done.models != models:
                 models = done.models
                 self._on_models()
-
-    def _open_log(self) -> IO[bytes]:
-        try:
-            full = self._log_file.exists() and self._log_file.stat().st_size > _LOG_BYTES_MAX
-            return self._log_file.open("wb" if full else "ab")
-        except OSError:
-            return Path(os.devnull).open("wb")

@@ -1,12 +1,9 @@
 """The sidecar process. It hears the game on standard input, answers on standard output, and leaves with it."""
 
 import contextlib
-import io
-import logging
 import os
-import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import msgspec
 import trio
@@ -18,22 +15,24 @@ from peerloom.netflow.peer import Peer
 from peerloom.netflow.process import full_status, until_process_ends
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.node.sidecar.device import Device
-from peerloom.node.spool.pipe import GameMessage, SidecarMessage, line
+from peerloom.node.spool.pipe import GameMessage, SidecarMessage, line, run_on_pipe
 
 _REPORT_INTERVAL_S = 1.0
 _ORPHAN_S = 3.0  # How long it may go on sending after the game has died.
 _LOCK_WAIT_S = 30.0  # The sidecar of the game's last run may still be leaving.
-_NICENESS = 5
+
+Hear = Callable[[], GameMessage | None]  # Blocks until the game's next message. None once the game has gone.
+Say = Callable[[SidecarMessage], object]
 
 
 class Sidecar:
-    def __init__(self, home: Home, wanted: GameMessage, hear: Callable[[], GameMessage | None], output: int) -> None:
+    def __init__(self, home: Home, wanted: GameMessage, hear: Hear, say: Say) -> None:
         seams = Seams()
         self.peer = Peer(TrustStore(home.network_file, seams.disk), seams)
         self._device = Device(home.path, self.peer, wanted.options, self._models_changed)
         self._device.ticket = wanted.ticket
         self._device.follower.report_running(wanted.status.get("models", {}))
-        self._home, self._hear, self._output = home, hear, output
+        self._home, self._hear, self._tell = home, hear, say
         self._wanted, self._done = wanted, SidecarMessage()
         self._heard, self._game_left = Signal(), trio.Event()
         self._reported: dict[str, Any] = {}
@@ -108,7 +107,7 @@ class Sidecar:
     def _say(self) -> None:
         self._report()  # First, so that the game's next look at the status agrees with the answer.
         with contextlib.suppress(OSError):
-            os.write(self._output, line(self._done))
+            self._tell(self._done)
 
     def _report(self) -> None:
         if (status := full_status("micro", self)) != self._reported:
@@ -116,31 +115,27 @@ class Sidecar:
             self._reported = status
 
 
-def main(home_path: str) -> NoReturn:
-    output = os.dup(1)
-    os.dup2(2, 1)  # Whatever a library prints goes to the log.
-    if hasattr(os, "nice"):
-        os.nice(_NICENESS)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("peerloom").setLevel(logging.INFO)
-    source = io.BufferedReader(io.FileIO(0, closefd=False))
+def serve(home: Home, hear: Hear, say: Say) -> None:
+    """Be the home's sidecar until the game leaves."""
 
-    def hear() -> GameMessage | None:
-        text = source.readline()
-        return msgspec.json.decode(text, type=GameMessage) if text.endswith(b"\n") else None
-
-    async def serve(wanted: GameMessage) -> None:
-        with contextlib.closing(Sidecar(home, wanted, hear, output)) as sidecar:
+    async def run(wanted: GameMessage) -> None:
+        with contextlib.closing(Sidecar(home, wanted, hear, say)) as sidecar:
             await sidecar.run()
 
-    home, code = Home(home_path), 0
-    try:
-        if (wanted := hear()) is not None:
-            with home.lock(_LOCK_WAIT_S):
-                remove_partial_files(home.path)
-                trio.run(serve, wanted)
-    except (Exception, BaseExceptionGroup):
-        logging.getLogger(__name__).exception("the sidecar stops")
-        code = 1
-    sys.stderr.flush()
-    os._exit(code)  # A thread may still be reading the pipe, and the game is waiting.
+    if (wanted := hear()) is not None:
+        with home.lock(_LOCK_WAIT_S):
+            remove_partial_files(home.path)
+            trio.run(run, wanted)
+
+
+def main(home_path: str) -> NoReturn:
+    """The sidecar of a Python game."""
+
+    def talk(source: BinaryIO, output: int) -> None:
+        def hear() -> GameMessage | None:
+            text = source.readline()
+            return msgspec.json.decode(text, type=GameMessage) if text.endswith(b"\n") else None
+
+        serve(Home(home_path), hear, lambda message: os.write(output, line(message)))
+
+    run_on_pipe(talk)

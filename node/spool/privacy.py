@@ -8,6 +8,7 @@ from pathlib import Path
 from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.wire import Message, check_format, decode, encode
+from peerloom.node.spool.players import resolve_player_name
 from peerloom.node.spool.records import Position, spool_folder
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,10 @@ class ErasureRequest(Message):
     player: bytes | None  # None is every player of the device.
     until: Position | None  # What was spooled from here on is kept. None keeps nothing.
     format: int = ERASURE_FORMAT
+    player_name: str | None = None
+
+    def __post_init__(self) -> None:
+        resolve_player_name(self)
 
 
 class PrivacyRequests:

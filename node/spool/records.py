@@ -10,6 +10,7 @@ import struct
 from pathlib import Path
 
 from peerloom.netflow.base.wire import Bytes16, Count, Message
+from peerloom.node.spool.players import resolve_player_name
 
 SPOOL_FORMAT = 2  # Format 1 had no ROW_END.
 MAGIC = b"PLSPOOL" + bytes([SPOOL_FORMAT])
@@ -33,7 +34,7 @@ ROW_END = 7
 Position = tuple[str, int]  # A segment's name, and an offset in it. Later positions compare greater.
 
 
-class Begin(Message):
+class Begin(Message, omit_defaults=True):
     """Carries the stream as the game declared it, so that a record outlives any change of schema."""
 
     episode: Bytes16
@@ -41,6 +42,10 @@ class Begin(Message):
     schema_version: Count
     stream: bytes  # An encoded Stream.
     context: bytes  # An encoded Context.
+    player_name: str | None = None
+
+    def __post_init__(self) -> None:
+        resolve_player_name(self)
 
 
 class End(Message):

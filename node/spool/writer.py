@@ -23,6 +23,7 @@ from xxhash import xxh3_64_intdigest
 from peerloom.netflow.base.disk import Disk
 from peerloom.node.spool.records import HEAD, MAGIC, Position, segment_name, segment_names
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 _SEGMENT_BYTES_MIN = 2**17
