@@ -1390,7 +1390,7 @@ static bool store_consent(peerloom_node *n) {
 }
 
 /* Becomes the one game that records into the home, if nothing stands in the way. It lets go of the mutex meanwhile. */
-static void move_in(peerloom_node *n) {
+static void claim_home(peerloom_node *n) {
     spool_listing listing = {n->spool_folder, 0, 0};
     int obstacle = NO_REASON;
     if (!n->lock_folder[0]) return;
@@ -1418,7 +1418,7 @@ static void move_in(peerloom_node *n) {
 
 /* The slow work that recording leaves to the speaker. It lets go of the mutex meanwhile. */
 static void maintain(peerloom_node *n) {
-    if (n->lock == NO_FILE) move_in(n);
+    if (n->lock == NO_FILE) claim_home(n);
     if (n->blocked != NO_REASON) return;
     if (!n->consent_is_stored) store_consent(n);
     os_file retired = n->retired;
@@ -2042,10 +2042,10 @@ peerloom_result peerloom_open(const peerloom_options *options, peerloom_node **n
         peerloom_close(n, 0);
         return result;
     }
-    move_in(n);
+    claim_home(n);
     for (int tries = 0; n->blocked == PEERLOOM_HOME_IN_USE && tries < 20; tries++) {
         await_change(n, os_now_ms() + 50); /* A game that was killed takes a moment to let go. */
-        move_in(n);
+        claim_home(n);
     }
     if (n->status.consent && n->blocked == NO_REASON) prepare_spare(n);
     n->greeted = true;

@@ -49,12 +49,17 @@ def request_erasure(
     privacy.ask_erasure(ErasureRequest(None if player is None else player_id(player), None), random.SystemRandom())
     deadline = time.monotonic() + timeout_s
     while (accepted := take_over(max(0.0, deadline - time.monotonic()))) is None:
-        if not privacy.erasures() and not _tokens_wait(home):
+        if erasures_accepted(home):
             return True
         if time.monotonic() > deadline:
             return False
         time.sleep(_POLL_S)
     return accepted
+
+
+def erasures_accepted(home: Path) -> bool:
+    """Whether every request so far has been carried out, here and on the network."""
+    return not PrivacyRequests(home, Disk()).erasures() and not _tokens_wait(home)
 
 
 def _tokens_wait(home: Path) -> bool:

@@ -1,1 +1,1 @@
-"""The Python half of the C library: the sidecar that a native game starts, and the typed structs that it compiles."""
+"""The Python half of the C library: the sidecar that a native game starts."""

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import PeerloomError
-from peerloom.node.models import Assignment, Port, Signature, VersionStore, read_assignments, to_onnx
 from peerloom.node.daemon.native.pipe import ModelRequest
+from peerloom.node.models import Assignment, Port, Signature, VersionStore, read_assignments, to_onnx
 
 _WORD = re.compile(r"(?:[^\s,\[]|\[[^\]]*\]?)+")
 _PORT = re.compile(r"(?P<name>.+?)(?::(?P<dtype>bool|u?int\d+|float\d+)?(?:\[(?P<shape>[\d,\s]*)\])?)?", re.DOTALL)

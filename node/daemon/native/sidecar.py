@@ -22,13 +22,14 @@ from peerloom.datavault.settings import suggest
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.home import Home
 from peerloom.netflow.trust_store import read_network_file
-from peerloom.node.game.home import copy_network_file, game_home
-from peerloom.node.game.stand_in import is_read_only, stand_in_for
 from peerloom.node.daemon.native import pipe
 from peerloom.node.daemon.native.onnx_files import OnnxFiles
 from peerloom.node.daemon.native.pipe import Item, NativeState, pack_message, read_state
+from peerloom.node.game.home import copy_network_file, game_home
+from peerloom.node.game.stand_in import is_read_only, stand_in_for
 from peerloom.node.releases.model_spec import model_names
 from peerloom.node.spool.erasure_key import erasure_code
+from peerloom.node.spool.outside import erasures_accepted, knows_player
 from peerloom.node.spool.pipe import LOG_NAME, GameMessage, SidecarMessage, open_log, run_on_pipe
 from peerloom.node.spool.records import secrets_lost, spool_folder
 from peerloom.node.spool.writer import DISK_FULL, READ_ONLY
@@ -36,7 +37,6 @@ from peerloom.node.spool.writer import DISK_FULL, READ_ONLY
 log = logging.getLogger(__name__)
 
 _INTERVAL_S = 1.0
-_ERASING_S = 5.0  # How long a second instance waits for an erasure before it looks at its game again.
 
 
 def _send(output: int, data: bytes) -> None:
@@ -62,7 +62,7 @@ class NativeSidecar:
         self._files = OnnxFiles(self.home.path / "models")
         self._done = SidecarMessage()
         self._answer: tuple[int, int, str] = (0, pipe.OK, "")
-        self._changed, self._reporting, self._chores_due = threading.Condition(), threading.Lock(), threading.Event()
+        self._changed, self._reporting, self._work_due = threading.Condition(), threading.Lock(), threading.Event()
         self._heard: NativeState | None = None
         self._gone = False
         self._reported = b""
@@ -77,19 +77,16 @@ class NativeSidecar:
 
     def run(self, source: BinaryIO) -> None:
         """Returns once the game has left."""
-        for work in (lambda: self._listen(source), self._do_chores):
+        for work in (lambda: self._listen(source), self._keep_answering):
             threading.Thread(target=_or_exit, args=[work], daemon=True).start()
-        from peerloom.node.sidecar.erasing import finish_erasures
         from peerloom.node.sidecar.process import serve
 
         while not (self._state.locked == os.fsencode(self.home.path) and self._prepare_home()):
             if self._gone or self._state.leave_within_ms or not psutil.pid_exists(self._state.pid):
                 return
-            asked = self._state.erasures
-            if asked <= self._done.erasures or not self._prepare_home():
-                self._hear(_INTERVAL_S)
-            elif finish_erasures(self.home, _ERASING_S):
+            if (asked := self._state.erasures) > self._done.erasures and erasures_accepted(self._game_home.path):
                 self._say(SidecarMessage(erasures=asked))
+            self._hear(_INTERVAL_S)
         self._heard = None
         serve(self.home, self._hear, self._say)
 
@@ -111,7 +108,7 @@ class NativeSidecar:
             with self._changed:
                 self._state, self._gone = state or self._state, state is None
                 self._changed.notify_all()
-            self._chores_due.set()
+            self._work_due.set()
 
     def _hear(self, timeout_s: float | None = None) -> GameMessage | None:
         with self._changed:
@@ -123,26 +120,24 @@ class NativeSidecar:
 
     def _say(self, done: SidecarMessage) -> None:
         self._done = msgspec.structs.replace(done)
-        self._chores_due.set()  # There may be a new version.
+        self._work_due.set()  # There may be a new version.
         self._report()
 
-    def _do_chores(self) -> None:
+    def _keep_answering(self) -> None:
         while True:
-            self._chores_due.clear()
+            self._work_due.clear()
             state = self._state
             if state.question and state.questions > self._answer[0]:
                 self._answer = (state.questions, *self._reply(state.question, state.player))
             self._files.refresh(state.models)
             self._report()
-            self._chores_due.wait(_INTERVAL_S)
+            self._work_due.wait(_INTERVAL_S)
 
     def _reply(self, question: str, player: str | None) -> tuple[int, str]:
         home = self._game_home.path
         try:
             if question == "code":
                 return pipe.OK, erasure_code(home, player)
-            from peerloom.node.sidecar.players import knows_player
-
             if lost := secrets_lost(home):
                 return pipe.SYSTEM_ERROR, lost
             return pipe.OK if player is None or knows_player(home, player) else pipe.NOT_FOUND, ""
