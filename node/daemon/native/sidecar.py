@@ -71,8 +71,11 @@ class NativeSidecar:
 
     def greeting(self) -> Iterator[Item]:
         home = self._game_home.path
-        paths = self._network_file, home, spool_folder(home), self._writable.path if self._writable else ""
-        yield from (pipe.GREETING, *map(os.fsencode, paths), self._read_only, secrets.token_bytes(32))
+        paths: list[Path | str] = [self._network_file, home, spool_folder(home)]
+        paths.append(self._writable.path if self._writable else "")
+        yield pipe.GREETING
+        yield from (os.fsencode(path) for path in paths)
+        yield from (self._read_only, secrets.token_bytes(32))
         yield from (self._options.spool_bytes, self._options.gather_bytes, *pipe.schema_items(self._schema))
 
     def run(self, source: BinaryIO) -> None:
