@@ -88,7 +88,7 @@ def test_a_network_file_may_have_a_byte_order_mark_and_windows_line_ends(tmp_pat
 def test_a_store_never_goes_back(tmp_path):
     path, calls = tmp_path / "network.json", []
     store, beside = TrustStore(path, Disk(), FIRST), TrustStore(path, Disk())
-    store.listeners.append(lambda: calls.append(store.trust_store.order))
+    store.listeners.append(lambda: calls.append(store.current.order))
     beside.offer(numbered(5))
     assert store.offer(numbered(3))
     assert not store.offer(numbered(4))
