@@ -1,7 +1,7 @@
 """An edge with a million shards beside one with 100,000: put, get, status and reconciliation.
 
-Each size is a pair of real keepers on loopback, whose shards of 100 bytes went in through the store's own write
-path. The second keeper starts as a copy of the first, and both are marked as agreeing on what they hold.
+Each size is a pair of real edge vaults on loopback, whose shards of 100 bytes went in through the store's own write
+path. The second starts as a copy of the first, and both are marked as agreeing on what they hold.
 `put` stores and syncs one shard, and `get` reads and verifies a random old one. A reconciliation round starts with ten
 shards on one edge only, and ends when both hold them, have read each other's journals and have nothing due.
 The two sizes take turns, and each figure is a median. The limit is twice the smaller size's time.
@@ -21,7 +21,8 @@ import trio
 from benchmarks.harness import Row
 from benchmarks.support.noise import noise_shard
 from peerloom.datavault.edge import EdgeVault
-from peerloom.datavault.edge.store import EdgeStore, RepairState, holder_mark
+from peerloom.datavault.edge.replicas import RepairState
+from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.exchange.admission import shard_blob
 from peerloom.datavault.exchange.methods import JournalPage
 from peerloom.datavault.policy import VaultPolicy
@@ -39,28 +40,32 @@ def _blobs(count: int, rng: random.Random) -> list:
 
 
 async def _pair(net: Network, count: int, stack: contextlib.ExitStack) -> tuple[list[EdgeVault], list[bytes]]:
-    """Two running keepers with `count` shards each, and a sample of the CIDs."""
+    """Two running edge vaults with `count` shards each, and a sample of the CIDs."""
     rng, sample = random.Random(count), []
     first, second = (net.folder(edge) / "vault" for edge in net.edges)
     with contextlib.closing(EdgeStore(first, net.edges[0].trust_store, net.edges[0].seams)) as store:
-        store.rows("PRAGMA cache_size = -1000000")  # For filling only. The keepers open it anew.
+        store.index.rows("PRAGMA cache_size = -1000000")  # For filling only. The edge vaults open it anew.
         for _ in range(count // FILL_STEP):
             sample += rng.sample(store.accept(_blobs(FILL_STEP, rng)), 2000)
-        store.publish()
+        store.journal.publish()
     shutil.copytree(first, second)
     edge_vaults = [stack.enter_context(contextlib.closing(EdgeVault(net.folder(e) / "vault", e))) for e in net.edges]
     for edge_vault, other, peer in zip(edge_vaults, edge_vaults[::-1], net.edges[::-1], strict=True):
-        edge_vault.store.hear(peer.key, JournalPage(0, other.store.head(), False, 1))
+        edge_vault.store.apply_page(peer.key, JournalPage(0, other.store.journal.head(), False, 1))
         await edge_vault.repair.notice_changes()
-        edge_vault.store.change("UPDATE copies SET state = ?, holders = ?", RepairState.SETTLED, holder_mark(peer.key))
-        edge_vault.store.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        replicas, last_id = edge_vault.store.replicas, 0
+        while shards := replicas.after(last_id, FILL_STEP):
+            last_id, ids = shards[-1].id, [shard.id for shard in shards]
+            replicas.note_holder(peer.key, [shard.cid for shard in shards], True)
+            replicas.set_states(dict.fromkeys(ids, RepairState.SETTLED), {id: [peer.key] for id in ids})
+        edge_vault.store.index.rows("PRAGMA wal_checkpoint(TRUNCATE)")
     rng.shuffle(sample)
     return edge_vaults, sample
 
 
 async def _reconcile(net: Network, edge_vaults: list[EdgeVault]) -> None:
     for edge_vault, other, edge in zip(edge_vaults, edge_vaults[::-1], net.edges, strict=True):
-        head = edge_vault.store.publish()
+        head = edge_vault.store.journal.publish()
         await other.journal_reader.read(edge.key)
         assert await edge_vault.repair.round(head) == 0
 
@@ -93,9 +98,9 @@ async def _measure(folder: Path) -> dict[tuple[str, int], list[float]]:
                             store.accept([blob])
                     with timed("reconcile", count):
                         await _reconcile(net, edge_vaults)
-                    assert len(edge_vaults[1].store.among([blob.cid for blob in new])) == 10
+                    assert len(edge_vaults[1].store.blobs.among([blob.cid for blob in new])) == 10
                     with timed("get", count, 100):
-                        assert all(store.get(sample.pop()) for _ in range(100))
+                        assert all(store.blobs.get(sample.pop()) for _ in range(100))
                     with timed("status", count, 100):
                         assert all(edge_vaults[0].status()["shards"] > count for _ in range(100))
     return times

@@ -82,7 +82,7 @@ class RunRecorder:
             self._studio_sent.append((trio.current_time(), len(data)))
 
     def _copies(self) -> dict[int, int]:
-        held = (edge.node.edge_vault.store.select("kind = ?", BlobKind.SHARD) for edge in self._net.edges if edge.up)
+        held = (edge.node.edge_vault.store.blobs.of_kind(BlobKind.SHARD) for edge in self._net.edges if edge.up)
         return dict(Counter(Counter(stored.cid for shards in held for stored in shards).values()))
 
     def _moment(self, copies: dict[int, int]) -> Moment:

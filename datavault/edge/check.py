@@ -31,7 +31,7 @@ async def check_edge(store: EdgeStore, peer: Peer, me: bytes) -> EdgeCheckReport
                 cursor, more = page.cursor, page.more and page.cursor.seq > cursor.seq
                 wanted = await peer.seams.offload(_own_share, store, me, page.held)
                 await journal_reader.fetch(edge, wanted)
-                report.fetched += len(await peer.seams.offload(store.among, [entry.cid for entry in wanted]))
+                report.fetched += len(await peer.seams.offload(store.blobs.among, [entry.cid for entry in wanted]))
         except (UnreachableError, RefusedError, MalformedError):
             report.edges_silent += 1
     return report

@@ -3,10 +3,10 @@
 import trio
 
 from peerloom.datavault.edge.repair import Repair
+from peerloom.datavault.edge.replicas import ShardCopies
 from peerloom.datavault.edge.states import EdgeStates
-from peerloom.datavault.edge.store import EdgeStore, ShardCopies
+from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.edge.uploads.replication import ReplicationQueue
-from peerloom.datavault.exchange.methods import PAGE_ITEMS_MAX
 from peerloom.netflow.base.errors import UnreachableError
 from peerloom.netflow.peer import Peer
 
@@ -30,8 +30,7 @@ class Drain:
         try:
             await self._replication.deliver(self._peer.key, [])  # What was being stored is in the index after this.
             last_id = total = short = 0
-            where = f"blob > ? ORDER BY blob LIMIT {PAGE_ITEMS_MAX}"
-            while shards := await self._offload(self._store.copies, where, last_id):
+            while shards := await self._offload(self._store.replicas.after, last_id):
                 last_id, total = shards[-1].id, total + len(shards)
                 short += await self._hand_out(shards, 2 if short else _TRIES)
             if short:
@@ -53,6 +52,6 @@ class Drain:
             wanted = max(1, min(2, len(self._peer.edges())), min(view.copies, len(view.standing)))
             proven = await self._repair.proven(shards, view)
             lacking = [shard.id for shard in shards if proven[shard.cid] < wanted]
-            if not (shards := await self._offload(self._store.copies_by_id, lacking)):
+            if not (shards := await self._offload(self._store.replicas.by_id, lacking)):
                 break
         return len(shards)

@@ -4,8 +4,9 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 
+from peerloom.datavault.edge.replicas import ShardCopies
 from peerloom.datavault.edge.states import EdgeStates
-from peerloom.datavault.edge.store import EdgeStore, ShardCopies
+from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.methods import PROVE, Challenge
 from peerloom.netflow.base.errors import MalformedError
@@ -19,7 +20,7 @@ _SAMPLE_BYTES = 8 * 2**20
 
 def prove(store: EdgeStore, challenge: Challenge, edge: bytes) -> list[bytes]:
     """The proofs that `edge` should give, from the copies here."""
-    blobs = store.load_each(store.find_each(challenge.cids))
+    blobs = store.blobs.load_each(store.blobs.find_each(challenge.cids))
     return [hashlib.sha256(challenge.nonce + edge + blob.data).digest() if blob else b"" for blob in blobs]
 
 
@@ -50,7 +51,7 @@ class ProofVerifier:
         self._strikes[edge] = self._strikes[edge] + 1 if len(failed) > len(proven) else 0
         if failed:
             self._peer.counters["spot_check_failed"] += len(failed)
-            await seams.offload(self._store.note_holder, edge, failed, False)
+            await seams.offload(self._store.replicas.note_holder, edge, failed, False)
         if lied or self._strikes[edge] >= _STRIKES:
             self._edge_states.doubt(edge)
         if lied:
@@ -62,7 +63,7 @@ class ProofVerifier:
         self._turn += 1
         edge = None
         for _ in range(_STRIKES):
-            shards = await self._peer.seams.offload(self._sample, self._peer.seams.rng.random())
+            shards = await self._peer.seams.offload(self._store.replicas.sample, self._peer.seams.rng.random())
             holders = sorted({held for shard in shards for held in shard.holders if not self._peer.down_for_s(held)})
             if not holders:
                 return
@@ -72,8 +73,3 @@ class ProofVerifier:
                 await self.examine(edge, sample)
             if not self._strikes[edge]:
                 return
-
-    def _sample(self, place: float) -> list[ShardCopies]:
-        start = int(place * (self._store.value("SELECT max(blob) + 1 FROM copies") or 0))
-        shards = self._store.copies("blob >= ? ORDER BY blob LIMIT 256", start)
-        return shards + self._store.copies("blob < ? ORDER BY blob LIMIT ?", start, 256 - len(shards))

@@ -52,35 +52,35 @@ class ReadHandlers:
 
     async def _blob(self, caller: Caller, cid: bytes) -> bytes | None:
         def read() -> bytes | None:
-            stored = self._store.find(cid)
-            blob = stored and (caller.member or stored.kind == BlobKind.CHUNK) and self._store.load(stored)
+            stored = self._store.blobs.find(cid)
+            blob = stored and (caller.member or stored.kind == BlobKind.CHUNK) and self._store.blobs.load(stored)
             return blob.data if blob else None
 
         return await self._offload(read)
 
     async def _journal(self, caller: Caller, request: ReadJournal) -> JournalPage:
         if request.flush and caller.may("studio"):
-            await self._offload(self._store.publish)
+            await self._offload(self._store.journal.publish)
             self._on_flush()
         page = await self._offload(self._store.page, request.after)
         if caller.member and caller.member.role == "edge" and caller.member.key != self._peer.key:
-            self._store.read_up_to[caller.member.key] = page.after
+            self._store.journal.read_up_to[caller.member.key] = page.after
             if caller.key == caller.member.key:  # Not a command that runs beside that edge's daemon.
                 page = replace(page, reader_cloned=self._clones.heard_from(caller.key, request.process))
         return page
 
     async def _get(self, caller: Caller, request: Cids) -> Blobs:
         def read() -> Blobs:
-            first = next(batches(self._store.find_each(request.cids), size_of), [])
-            return Blobs(tuple(blob.data if blob else b"" for blob in self._store.load_each(first)))
+            first = next(batches(self._store.blobs.find_each(request.cids), size_of), [])
+            return Blobs(tuple(blob.data if blob else b"" for blob in self._store.blobs.load_each(first)))
 
         return await self._offload(read)
 
     async def _offer(self, caller: Caller, offer: BlobOffer) -> OfferReplies:
         def look(cids: Sequence[bytes]) -> tuple[set[bytes], set[bytes]]:
             self._store.room_bytes()
-            unpublished = self._store.unpublished(cids) if offer.sending else set()
-            return self._store.among(cids) - unpublished, self._store.ordered_out(cids) | unpublished
+            unpublished = self._store.journal.unpublished(cids) if offer.sending else set()
+            return self._store.blobs.among(cids) - unpublished, self._store.tombstones.ordered_out(cids) | unpublished
 
         self._refuse_if_leaving()
         held, later = await self._offload(look, offer.cids)

@@ -13,14 +13,15 @@ from collections.abc import Callable, Sequence
 
 from peerloom.datavault.edge.placement import Placement, PlacementView, is_surplus, plan
 from peerloom.datavault.edge.proofs import ProofVerifier
+from peerloom.datavault.edge.replicas import RepairState, ShardCopies
 from peerloom.datavault.edge.states import EdgeStates
-from peerloom.datavault.edge.store import EdgeStore, RepairState, ShardCopies
+from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.edge.uploads.replication import ReplicationQueue
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, BlobOffer, OfferReply
-from peerloom.datavault.store.background import gather
+from peerloom.datavault.exchange.methods import OFFER, BlobOffer, OfferReply
 from peerloom.datavault.store.journal_reader import JournalReader
 from peerloom.netflow.base.errors import PeerloomError, RefusedError
+from peerloom.netflow.base.tasks import gather
 from peerloom.netflow.base.wire import encode
 from peerloom.netflow.peer import Peer
 
@@ -51,20 +52,13 @@ class Repair:
         if view == self._view:
             return
         standing = hashlib.sha256(encode([view.target, sorted(view.standing), sorted(view.doubted)])).digest()
-
-        def reconsider() -> None:
-            with self._store.writing():
-                self._store.reconsider(everything=self._store.setting("standing") != standing)
-                self._store.set_setting("standing", standing)
-
-        await self._offload(reconsider)
+        await self._offload(self._store.replicas.reconsider, standing)
         self._view = view
 
     async def round(self, announced_by: int) -> None:
         """Look at the due shards up to this place in the journal."""
-        where = f"state != 1 AND state = 0 AND blob > ? AND +seq <= ? ORDER BY blob LIMIT {PAGE_ITEMS_MAX}"
         last = 0
-        while shards := await self._offload(self._store.copies, where, last, announced_by):
+        while shards := await self._offload(self._store.replicas.due, last, announced_by):
             last = shards[-1].id
             await self.notice_changes()
             await self.place(shards)
@@ -98,19 +92,17 @@ class Repair:
             self._edge_states.refused(edge, "full")
         if held := [shard for shard, reply in replies if reply == OfferReply.HELD]:
             await self._journal_reader.read(edge)
-            await self._offload(self._store.note_holder, edge, [shard.cid for shard in held], True)
+            await self._offload(self._store.replicas.note_holder, edge, [shard.cid for shard in held], True)
         for shard in held:
             shard.holders.append(edge)
         wanted = [shard for shard, reply in replies if reply == OfferReply.WANTED and sending]
         for batch in batches(wanted, lambda shard: shard.size):
-            blobs = await self._offload(self._store.get_many, [shard.cid for shard in batch])
+            blobs = await self._offload(self._store.blobs.get_many, [shard.cid for shard in batch])
             delivery = await self._replication.deliver(edge, blobs)
             copied = [shard for shard in batch if shard.cid in delivery.cids]
             self._peer.counters["shards_copied"] += len(copied)
-            for shard in copied:
-                shard.holders.append(
-                    edge
-                )  # The store learns it from that edge's journal, and the shard is due till then.
+            for shard in copied:  # The store learns it from that edge's journal, and the shard is due till then.
+                shard.holders.append(edge)
             if len(copied) < len(blobs):
                 return
 
@@ -129,7 +121,7 @@ class Repair:
             elif not found.send:
                 in_place = found.ideal and len(found.keepers) >= view.target
                 states[shard.id] = RepairState.SETTLED if in_place else RepairState.WAITING
-        await self._offload(self._store.set_states, states, {shard.id: shard.holders for shard in shards})
+        await self._offload(self._store.replicas.set_states, states, {shard.id: shard.holders for shard in shards})
         spare = [cid for cid, count in (await self.proven(surplus, view)).items() if count >= view.copies]
         if spare:
             await self._offload(self._store.hand_over, spare)

@@ -19,7 +19,7 @@ from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.exchange.methods import ANNOUNCEMENTS, Cursor, JournalPage
 from peerloom.datavault.policy import policy_of
 from peerloom.datavault.store import scrub
-from peerloom.datavault.store.background import repeat
+from peerloom.datavault.store.background import keep_running
 from peerloom.datavault.store.journal_reader import JournalReader
 from peerloom.netflow.base.tasks import Signal
 from peerloom.netflow.peer import Peer
@@ -37,7 +37,7 @@ class EdgeVault:
         self._peer = peer
         self._offload = peer.seams.offload
         self._news = Signal()
-        self._announced: tuple[Cursor, bool, bool] = (self.store.head(), False, False)
+        self._announced: tuple[Cursor, bool, bool] = (self.store.journal.head(), False, False)
         self._copies: Counter[int] = Counter()  # The shards that are not settled, by their number of copies.
         self._next_count_at = 0.0
         self._clones = CloneDetector()
@@ -54,12 +54,12 @@ class EdgeVault:
         async with trio.open_nursery() as nursery:
             await nursery.start(self._replication.run)
             nursery.start_soon(self.journal_reader.follow)
-            for chore in (self._announce, self._repair, self._spot_check, self._tidy, self._scrub):
-                nursery.start_soon(repeat, chore, self._peer.counters)
+            for step in (self._announce, self._repair, self._spot_check, self._tidy, self._scrub):
+                nursery.start_soon(keep_running, step, self._peer.counters)
             task_status.started()
 
     def status(self) -> dict[str, Any]:
-        store, totals = self.store, self.store.totals
+        store, totals = self.store, self.store.blobs.totals
         trust = self._peer.trust_store.current
         target = self._edge_states.view().target
         return {
@@ -78,7 +78,7 @@ class EdgeVault:
             "unsettled": self._copies.total(),
             "cloned": [edge.name for edge in trust.edges if self._clones.is_cloned(edge.key)],
             "damaged": totals.damaged,
-            "damage_found": store.damage_found,
+            "damage_found": store.blobs.damage_found,
             "queued_bytes": sum(self._replication.queued_bytes.values()),
         }
 
@@ -110,8 +110,8 @@ class EdgeVault:
 
         def news() -> tuple[JournalPage, Cursor]:
             self.store.room_bytes()
-            self.store.publish()
-            return self.store.page(self._announced[0]), self.store.head()
+            self.store.journal.publish()
+            return self.store.page(self._announced[0]), self.store.journal.head()
 
         page, head = await self._offload(news)
         state = (head if page.more else page.cursor, page.full, page.leaving)
@@ -127,7 +127,7 @@ class EdgeVault:
         await self.repair.round(announced)
         if trio.current_time() >= self._next_count_at:
             view, copies = self._edge_states.view(), Counter[int]()
-            for holders, count in await self._offload(self.store.unsettled, announced):
+            for holders, count in await self._offload(self.store.replicas.unsettled, announced):
                 copies[view.counted(holders)] += count
             self._copies, self._next_count_at = copies, trio.current_time() + copies.total() / _COUNTED_PER_S
 

@@ -21,6 +21,9 @@ class BlobKind(IntEnum):
     NOTE = 6  # The CIDs that a token erased from the studio's mirror. It is never sent.
 
 
+CONTENT = (BlobKind.SHARD, BlobKind.CHUNK)  # What tokens and orders can take away. The other kinds are metadata.
+
+
 class Blob(NamedTuple):
     kind: BlobKind
     cid: bytes

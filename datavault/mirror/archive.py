@@ -11,8 +11,9 @@ from filelock import FileLock
 from peerloom.datavault.exchange.admission import shard_blob
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.blob import Blob
+from peerloom.datavault.mirror.bundles import MANIFEST_LOG, Manifest
 from peerloom.datavault.mirror.identity import ArchiveIdentity
-from peerloom.datavault.mirror.mirror import MANIFEST_LOG, Manifest, Mirror
+from peerloom.datavault.mirror.mirror import Mirror
 from peerloom.datavault.mirror.storage import ArchiveStorage
 from peerloom.datavault.store import packs
 from peerloom.datavault.store.packs import HEADER_BYTES
@@ -40,7 +41,7 @@ class Archive:
         mirror = self._mirror
         with self._lock():
             archive = ArchiveIdentity(mirror, url).check()
-            blobs = mirror.get_many(cids)
+            blobs = mirror.blobs.get_many(cids)
             there = {cid for cid, copy in self.read_many(cids, url) if copy}
             if new := [blob for blob in blobs if blob.cid not in there]:
                 self._bundle(url, archive, new)
@@ -53,27 +54,23 @@ class Archive:
         With `ahead`, the bytes may come from an earlier download, so they do not show that the archive has them.
         """
         fetch = self._fetch_ahead if ahead else self._fetch
-        query = "SELECT url, name, offset, size FROM archived JOIN bundles ON id = bundle WHERE cid = ? AND NOT erased"
         failure = None
-        for place, name, offset, size in self._mirror.rows(f"{query} ORDER BY id DESC", cid):
-            if url in (None, place):
-                try:
-                    data = fetch(place, name, offset + HEADER_BYTES, offset + HEADER_BYTES + size)
-                except PeerloomError as error:
-                    failure = error
-                    continue
-                if data and cid_of(data) == cid:
-                    return shard_blob(data)
+        for place, name, offset, size in self._mirror.bundles.places(cid, url):
+            try:
+                data = fetch(place, name, offset + HEADER_BYTES, offset + HEADER_BYTES + size)
+            except PeerloomError as error:
+                failure = error
+                continue
+            if data and cid_of(data) == cid:
+                return shard_blob(data)
         if failure:
             raise failure
         return None
 
     def read_many(self, cids: Sequence[bytes], url: str | None = None) -> Iterator[tuple[bytes, Blob | None]]:
         """As `read` for each, with one download for each bundle."""
-        query = """SELECT cid, url, name, offset, size, max(id) FROM archived JOIN bundles ON id = bundle
-            WHERE NOT erased AND url = coalesce(?, url) AND cid IN (%s) GROUP BY cid"""
         bundles: dict[tuple[str, str], list[tuple[int, int, bytes]]] = {}
-        for cid, place, name, offset, size, _ in self._mirror.rows_among(query, cids, url):
+        for cid, place, name, offset, size in self._mirror.bundles.newest_places(cids, url):
             bundles.setdefault((place, name), []).append((offset + HEADER_BYTES, size, cid))
         for (place, name), shards in bundles.items():
             content = self._fetch(place, name) or b""
@@ -83,18 +80,14 @@ class Archive:
 
     def apply_erasures(self) -> None:
         """Overwrite erased shards. A bundle that is out of reach stays on the list, and the first error is raised."""
-        mirror, failure = self._mirror, None
-        query = "SELECT id, url, archive, name FROM bundles WHERE id IN (SELECT bundle FROM archived WHERE erased)"
-        for bundle, url, archive, name in mirror.rows(query):
+        bundles, failure = self._mirror.bundles, None
+        for bundle, url, archive, name in bundles.with_erased():
             try:
                 with self._lock():
-                    erased = mirror.rows("SELECT cid, offset, size FROM archived WHERE erased AND bundle = ?", bundle)
                     self._ahead = _NOTHING_AHEAD
-                    if erased:
+                    if erased := bundles.erased_in(bundle):
                         self._overwrite(url, archive, name, erased)
-                    with mirror.writing():
-                        statement = "DELETE FROM archived WHERE bundle = ? AND cid IN (%s)"
-                        mirror.rows_among(statement, [cid for cid, _, _ in erased], bundle)
+                        bundles.forget(bundle, [cid for cid, _, _ in erased])
             except PeerloomError as error:
                 failure = failure or UnreachableError(f"an erasure has not reached the archive yet: {error}")
         if failure:
@@ -112,12 +105,12 @@ class Archive:
             shards.append((blob.cid, blob.tag, offset, len(blob.data)))
             offset += HEADER_BYTES + len(blob.data)
         mirror.add_record(MANIFEST_LOG, encode(Manifest(url, name, tuple(shards), archive)))
-        storage = ArchiveStorage(url, mirror.disk)
+        storage = ArchiveStorage(url, mirror.index.disk)
         storage.write(name, b"".join(pieces))
         storage.remove_old_copies(name)
 
     def _overwrite(self, url: str, archive: str, name: str, erased: Sequence[tuple[bytes, int, int]]) -> None:
-        storage = ArchiveStorage(url, self._mirror.disk)
+        storage = ArchiveStorage(url, self._mirror.index.disk)
         if (content := storage.read(name)) is None:
             ArchiveIdentity(self._mirror, url).check(archive)  # A missing bundle proves nothing in another place.
         else:
@@ -139,7 +132,7 @@ class Archive:
         return content[start - first : end - first]
 
     def _fetch(self, url: str, name: str, start: int | None = None, end: int | None = None) -> bytes | None:
-        return ArchiveStorage(url, self._mirror.disk).read(name, start, end)
+        return ArchiveStorage(url, self._mirror.index.disk).read(name, start, end)
 
 
 def bundled(shards: Sequence[tuple[bytes, int]]) -> Iterator[list[bytes]]:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import msgspec
 
+from peerloom.datavault.mirror.listing import ShardListing
 from peerloom.datavault.store.index import StoreIndex
 from peerloom.netflow.base.wire import decode, encode
 
@@ -56,10 +57,11 @@ class ClockState(msgspec.Struct):
 
 
 class RetentionClock:
-    """Keeps a ClockState in the mirror's index, and the times in its table `listed` in step with it."""
+    """Keeps a ClockState in the mirror's index, and the times in the listing in step with it."""
 
-    def __init__(self, index: StoreIndex, wall: Callable[[], float]) -> None:
+    def __init__(self, index: StoreIndex, listing: ShardListing, wall: Callable[[], float]) -> None:
         self._index = index
+        self._listing = listing
         self._wall = wall
 
     def counted(self) -> float:
@@ -83,14 +85,14 @@ class RetentionClock:
             state.advance(ran_s, wall)
             now = state.read(wall)
             if state.latest_stamp > now + _TOLERANCE_S:  # The clock was ahead, and those shards would never age.
-                self._index.change("UPDATE listed SET since = ?1 WHERE since > ?1", now)
+                self._listing.cap_since(now)
                 state.latest_stamp = now
 
     def _load(self) -> ClockState:
         if stored := self._index.setting("clock"):
             return decode(stored, ClockState)
         wall = self._wall()
-        latest = self._index.value("SELECT max(since) FROM listed") or wall
+        latest = self._listing.latest_since() or wall
         return ClockState(min(wall, latest), latest)
 
     @contextmanager

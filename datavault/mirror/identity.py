@@ -27,7 +27,7 @@ class ArchiveIdentity:
     def __init__(self, mirror: Mirror, url: str) -> None:
         self._mirror = mirror
         self._url = url
-        self._storage = ArchiveStorage(url, mirror.disk)
+        self._storage = ArchiveStorage(url, mirror.index.disk)
         self._network = mirror.trust_store.current.network.hex()
         self._marker = MARKER_NAME.format(self._network[:16])
 
@@ -51,16 +51,15 @@ class ArchiveIdentity:
         self._storage.remove_old_copies(self._marker)  # Refuses a bucket in which an erasure could not do so.
         self._remember(found)
         if replace:  # Erasures stop waiting for the old one.
-            self._mirror.change("UPDATE bundles SET archive = ? WHERE url = ?", found, self._url)
+            self._mirror.bundles.set_archive_id(self._url, found)
 
     def _known(self) -> list[str]:
         """The ids of the archives that have been at this URL, oldest first."""
         mirror = self._mirror
-        query = "SELECT archive FROM bundles WHERE url = ? GROUP BY archive ORDER BY max(id)"
-        known = [id for (id,) in mirror.rows(query, self._url)]
-        if (remembered := mirror.setting(f"archive/{self._url}")) is not None:
+        known = mirror.bundles.archive_ids(self._url)
+        if (remembered := mirror.index.setting(f"archive/{self._url}")) is not None:
             return [*known, remembered]
-        return known or [""] * (mirror.setting("archive") == self._url)
+        return known or [""] * (mirror.index.setting("archive") == self._url)
 
     def _find(self) -> str | None:
         if (content := self._storage.read(self._marker)) is not None:
@@ -71,7 +70,7 @@ class ArchiveIdentity:
                 raise UsageError(f"{where} is damaged: {error}; delete it, and it is written again") from error
             check_format("the archive's marker", marker.format, MARKER_FORMAT)
             return marker.id
-        bundles = dict(self._mirror.rows("SELECT name, archive FROM bundles WHERE url = ?", self._url))
+        bundles = self._mirror.bundles.at(self._url)
         if bundles and (present := sorted(self._storage.names() & bundles.keys())):
             for name in present:
                 self._storage.remove_old_copies(name)  # Erasures of version 0.2.0 left them in a versioned bucket.
@@ -82,10 +81,7 @@ class ArchiveIdentity:
 
     def _all_restored(self) -> bool:
         """Whether the archive has held shards, and is now the only place of none."""
-        bundles = "SELECT id FROM bundles WHERE url = ?"
-        only_there = f"""SELECT 1 FROM archived CROSS JOIN listed USING (cid)
-            WHERE bundle IN ({bundles}) AND NOT EXISTS (SELECT 1 FROM blobs WHERE blobs.cid = archived.cid)"""
-        return bool(self._mirror.value(bundles, self._url)) and not self._mirror.value(only_there, self._url)
+        return bool(self._mirror.bundles.archive_ids(self._url)) and not self._mirror.bundles.is_needed(self._url)
 
     def _mark(self, id: str) -> str:
         self._storage.make_folder()
@@ -94,7 +90,7 @@ class ArchiveIdentity:
         return id
 
     def _remember(self, id: str) -> None:
-        self._mirror.set_setting(f"archive/{self._url}", id)
+        self._mirror.index.set_setting(f"archive/{self._url}", id)
 
     def _absent(self, found: str | None) -> UnreachableError:
         problem = "is not there" if found is None else "is not the one that holds the studio's shards"

@@ -3,6 +3,7 @@
 import hashlib
 
 from peerloom.datavault.shard import open_bytes, seal_bytes
+from peerloom.datavault.store.index import StoreIndex
 from peerloom.netflow.base.seams import HpkeSender
 from peerloom.netflow.base.wire import Bytes32, Count, Label, Message, decode, encode
 from peerloom.netflow.charter import Trust
@@ -35,3 +36,33 @@ def seal_record(log: str, number: int, payload: bytes, trust: Trust, sender: Hpk
 
 def open_part(body: bytes, trust: Trust, data_keys: list[bytes]) -> RecordPart:
     return decode(open_bytes(body, private_keys=data_keys, info=_info(trust)), RecordPart)
+
+
+class RecordTable:
+    """The records that have been opened, in the table `parts`. `unopened` lists those that no data key here fits."""
+
+    def __init__(self, index: StoreIndex) -> None:
+        self._index = index
+
+    def add(self, part: RecordPart) -> None:
+        row = (part.log, part.number, part.digest, part.place, part.parts, part.data)
+        self._index.insert("INSERT OR IGNORE INTO parts", [row])
+
+    def last_number(self, log: str) -> int:
+        return self._index.value("SELECT max(number) FROM parts WHERE log = ?", log) or 0
+
+    def entries(self, log: str, after: int) -> list[bytes]:
+        """The entries whose parts are all here, but for the first `after`."""
+        whole = """SELECT number, digest FROM parts INDEXED BY parts_in_order WHERE log = ? GROUP BY number, digest
+            HAVING count(*) = max(parts) ORDER BY number, digest LIMIT -1 OFFSET ?"""
+        parts = "SELECT data FROM parts WHERE log = ? AND number = ? AND digest = ? ORDER BY place"
+        with self._index.reading():
+            return [b"".join(self._index.column(parts, log, *key)) for key in self._index.rows(whole, log, after)]
+
+    def unopened(self) -> list[bytes]:
+        return self._index.column("SELECT cid FROM unopened")
+
+    def set_unopened(self, cid: bytes, unopened: bool) -> None:
+        self._index.change(
+            "REPLACE INTO unopened VALUES (?)" if unopened else "DELETE FROM unopened WHERE cid = ?", cid
+        )

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -11,17 +10,12 @@ from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.blob import NO_TAG, BlobKind
 from peerloom.datavault.mirror.archive import BUNDLE_BYTES, Archive, bundled, unreadable
 from peerloom.datavault.mirror.clock import DAY_S
+from peerloom.datavault.mirror.listing import Listed
 from peerloom.datavault.mirror.mirror import Mirror
 from peerloom.datavault.mirror.storage import normal_url
 from peerloom.datavault.policy import policy_of
 from peerloom.netflow.base.cid import cid_text
 from peerloom.netflow.base.errors import UsageError
-
-
-class Listed(NamedTuple):
-    cid: bytes
-    size: int
-    since: float  # When the studio first saw it, or restored it, by the retention clock.
 
 
 @dataclass
@@ -56,18 +50,12 @@ class Retention:
     @property
     def url(self) -> str | None:
         """Where shards were last archived. The history says so too, for a studio that was recovered."""
-        query = """SELECT url FROM bundles WHERE id IN (SELECT bundle FROM archived JOIN orders USING (cid))
-            ORDER BY name DESC"""
-        url: str | None = self._mirror.setting("archive") or self._mirror.value(query)
-        return url
+        return self._mirror.index.setting("archive") or self._mirror.bundles.last_url()
 
     @property
     def urls(self) -> list[str]:
         """Every place that archiving or an erasure may have to write to."""
-        used = [
-            url for (url,) in self._mirror.rows("SELECT url FROM bundles WHERE id IN (SELECT bundle FROM archived)")
-        ]
-        return sorted({*used, self.url or ""} - {""})
+        return sorted({*self._mirror.bundles.urls(), self.url or ""} - {""})
 
     def paused(self) -> FileLock:
         """While this is held, no other thread or process retires a shard."""
@@ -77,21 +65,19 @@ class Retention:
         """The mirror's shards that these limits do not keep: at `now`, or else if this machine's clock is right."""
         mirror = self._mirror
         now = mirror.clock.claimed() if now is None else now
-        query = "SELECT cid, blobs.size, since FROM blobs CROSS JOIN listed USING (cid) ORDER BY blobs.id"
-        with mirror.reading(), closing(mirror.sql.execute(query)) as rows:
-            total = mirror.value("SELECT size FROM totals WHERE kind = ?", BlobKind.SHARD) or 0
-            return list(expired(map(Listed._make, rows), total, now, keep_days, keep_gb))
+        with mirror.index.reading(), closing(mirror.listing.oldest_first()) as shards:
+            mirror.blobs.refresh_totals()
+            return list(expired(shards, mirror.blobs.totals.sizes.get(BlobKind.SHARD, 0), now, keep_days, keep_gb))
 
     def archived(self) -> list[bytes]:
-        query = "SELECT cid FROM listed CROSS JOIN orders USING (cid) WHERE action = 'archive' ORDER BY id"
-        return [cid for (cid,) in self._mirror.rows(query)]
+        return self._mirror.listing.archived()
 
     def archive(self, url: str, shards: Sequence[Listed], *, replace: bool = False) -> Moved:
         """`replace` starts the archive anew, where the one that was at this URL is gone for good."""
         url = normal_url(url)
         self._archive.prepare(url, replace)
         moved = self._put(url, shards)
-        self._mirror.set_setting("archive", url)
+        self._mirror.index.set_setting("archive", url)
         return moved
 
     def restore(self, cids: Sequence[bytes]) -> Moved:
@@ -100,13 +86,12 @@ class Retention:
         found = self._archive.read_many(cids)
         for batch in batches(found, lambda item: len(item[1].data) if item[1] else 0, count=10_000, size=BUNDLE_BYTES):
             failed += [cid for cid, blob in batch if blob is None]
-            with mirror.writing():
-                erased = mirror.erased([blob.tag for _, blob in batch if blob])
+            with mirror.index.writing():
+                erased = mirror.tombstones.erased([blob.tag for _, blob in batch if blob])
                 blobs = [blob for _, blob in batch if blob and blob.tag not in erased]
                 mirror.order("restore", [(blob.cid, blob.tag) for blob in blobs])
                 mirror.originate(blobs)
-                statement = "UPDATE listed SET since = ? WHERE cid IN (%s)"  # Or the policy would undo this.
-                mirror.rows_among(statement, [blob.cid for blob in blobs], mirror.clock.stamp())
+                mirror.listing.set_since([blob.cid for blob in blobs], mirror.clock.stamp())  # Or they expire again.
             moved.count([len(blob.data) for blob in blobs])
         if failed:
             raise unreadable(failed[0])
@@ -139,20 +124,22 @@ class Retention:
         shards, moved, held_back = self.overdue(), Moved(), Moved()
         if shards and (url := self.url):
             moved = self._put(url, shards)
-        elif self._mirror.value("SELECT 1 FROM unopened"):  # A record that cannot be read may be a kept version.
+        elif self._mirror.records.unopened():  # A record that cannot be read may be a kept version.
             held_back.count([shard.size for shard in shards])
         else:
             moved, held_back = self.retire_unkept(shards)
         if held_back != self.held_back:
-            with self._mirror.writing():
-                self._mirror.set_setting("held_back_shards", held_back.shards)
-                self._mirror.set_setting("held_back_bytes", held_back.bytes)
+            with self._mirror.index.writing():
+                self._mirror.index.set_setting("held_back_shards", held_back.shards)
+                self._mirror.index.set_setting("held_back_bytes", held_back.bytes)
         return moved
 
     @property
     def held_back(self) -> Moved:
         """What was past the policy and had to stay, when that was last applied."""
-        return Moved(self._mirror.setting("held_back_shards") or 0, self._mirror.setting("held_back_bytes") or 0)
+        return Moved(
+            self._mirror.index.setting("held_back_shards") or 0, self._mirror.index.setting("held_back_bytes") or 0
+        )
 
     def _put(self, url: str, shards: Sequence[Listed]) -> Moved:
         moved = Moved()
@@ -161,14 +148,14 @@ class Retention:
         return moved
 
     def _kept(self, cids: Sequence[bytes]) -> set[bytes]:
-        listed = {cid for (cid,) in self._mirror.rows_among("SELECT cid FROM listed WHERE cid IN (%s)", cids)}
+        listed = set(self._mirror.listing.among(cids))
         named = self._named() if listed else None
         return listed if named is None else listed.intersection(named)
 
     def _retire(self, cids: Sequence[bytes]) -> Moved:
         mirror, moved = self._mirror, Moved()
-        with mirror.writing():
-            rows = mirror.rows_among("SELECT cid, tag, size FROM listed WHERE cid IN (%s)", cids)
-            mirror.order("retire", (dict.fromkeys(cids, NO_TAG) | {cid: tag for cid, tag, _ in rows}).items())
-        moved.count([size for _, _, size in rows])
+        with mirror.index.writing():
+            listed = mirror.listing.among(cids)
+            mirror.order("retire", [(cid, listed[cid][0] if cid in listed else NO_TAG) for cid in dict.fromkeys(cids)])
+        moved.count([size for _, size in listed.values()])
         return moved

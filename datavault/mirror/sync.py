@@ -11,10 +11,10 @@ from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.exchange.methods import OFFER, PAGE_ITEMS_MAX, BlobOffer, OfferReply
 from peerloom.datavault.mirror.mirror import Mirror, MirrorFullError
 from peerloom.datavault.policy import quorum_of
-from peerloom.datavault.store.background import gather, gather_all
 from peerloom.datavault.store.index import StorageError
 from peerloom.datavault.store.journal_reader import JournalReader
 from peerloom.netflow.base.errors import PeerloomError, UnreachableError
+from peerloom.netflow.base.tasks import gather, gather_all
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -37,10 +37,8 @@ class MirrorSync:
         if not self._peer.edges():
             return
         await self._offload(self._mirror.sign_again)
-        query = """SELECT cid, coalesce(size, 0) FROM outbox LEFT JOIN blobs USING (cid)
-            WHERE outbox.kind = ? ORDER BY outbox.id LIMIT 1024"""
         for kind in kinds:
-            while rows := await self._offload(self._mirror.rows, query, kind):
+            while rows := await self._offload(self._mirror.outbox.oldest, kind):
                 jobs = [(kind, [cid for cid, _ in run]) for run in batches(rows, lambda row: row[1])]
                 for wave in batches(jobs, count=_UPLOADS_AT_ONCE):
                     await gather_all(lambda job: self._send(*job), wave)
@@ -74,19 +72,18 @@ class MirrorSync:
     async def audit(self) -> int:
         """Queue again whatever is here and on no edge, and return the count. Edges multiply a copy by themselves."""
         mirror, last_id, count = self._mirror, 0, 0
-        where = f"blobs.id > ? AND +kind != {BlobKind.NOTE} ORDER BY blobs.id LIMIT {PAGE_ITEMS_MAX}"
         edges = self._peer.edges()
-        while edges and (stored := await self._offload(mirror.select, where, last_id)):
+        while edges and (stored := await self._offload(mirror.blobs.after, last_id, PAGE_ITEMS_MAX)):
             last_id = stored[-1].id
-            cids = tuple(blob.cid for blob in stored)
+            cids = tuple(blob.cid for blob in stored if blob.kind != BlobKind.NOTE)
             held, edges = await self._holders(edges, cids)
             if not edges:
                 raise UnreachableError("no edge answers")
-            retired = await self._offload(mirror.ordered_out, cids)
+            retired = await self._offload(mirror.tombstones.ordered_out, cids)
             absent = [cid for cid in cids if not held[cid] and cid not in retired]
-            await self._offload(mirror.queue, absent)
+            await self._offload(mirror.outbox.add, absent)
             count += len(absent)
-        await self._offload(mirror.set_setting, "audit", False)
+        await self._offload(mirror.index.set_setting, "audit", False)
         return count
 
     async def _holders(self, edges: list[bytes], cids: tuple[bytes, ...]) -> tuple[Counter[bytes], list[bytes]]:
@@ -101,24 +98,24 @@ class MirrorSync:
         return held, answered
 
     async def _send(self, kind: BlobKind, cids: list[bytes]) -> None:
-        blobs = await self._offload(self._mirror.get_many, cids)
+        blobs = await self._offload(self._mirror.blobs.get_many, cids)
         await deliver(self._peer, kind, [blob.data for blob in blobs])
-        await self._offload(self._mirror.delivered, cids)
+        await self._offload(self._mirror.outbox.remove, cids)
 
     async def _find_strays(self) -> bool:
         """Fetch shards that left an edge before they were seen here. False if one may be out of reach."""
-        mirror, strays = self._mirror, "FROM missing WHERE tag IS NULL"
+        mirror, missing = self._mirror, self._mirror.blobs.missing
         if await self._offload(mirror.is_full):
             return True
-        sought = [cid for (cid,) in await self._offload(mirror.rows, f"SELECT cid {strays}")]
+        sought = await self._offload(missing.awaited)
         try:
             everyone_answered = await self.journal_reader.mend()
         except MirrorFullError:
             return True
-        if not await self._offload(mirror.rows_among, f"SELECT 1 {strays} AND cid IN (%s)", sought):
+        if set(sought).isdisjoint(await self._offload(missing.awaited)):
             return True
         if everyone_answered:
-            lost = len(await self._offload(mirror.rows_among, f"DELETE {strays} AND cid IN (%s) RETURNING 1", sought))
+            lost = await self._offload(missing.forget_awaited, sought)
             self._peer.counters["shards_on_no_edge"] += lost
             logger.warning("%d shards that an edge once held are on no edge now", lost)
         return everyone_answered

@@ -20,17 +20,19 @@ from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.blob import NO_TAG, Blob, BlobKind
 from peerloom.datavault.keys import StudioKeys
 from peerloom.datavault.mirror.archive import Archive, unreadable
-from peerloom.datavault.mirror.mirror import MANIFEST_LOG, Event, Mirror, MirrorFullError
+from peerloom.datavault.mirror.bundles import MANIFEST_LOG
+from peerloom.datavault.mirror.listing import Event
+from peerloom.datavault.mirror.mirror import Mirror, MirrorFullError
 from peerloom.datavault.mirror.retention import Retention
 from peerloom.datavault.mirror.sync import FACTS, MirrorSync
 from peerloom.datavault.shard import read_header
 from peerloom.datavault.store import scrub
-from peerloom.datavault.store.background import gather_all, repeat
+from peerloom.datavault.store.background import keep_running
 from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.base.cid import cid_of, cid_text
 from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError, UsageError
 from peerloom.netflow.base.seams import Seams
-from peerloom.netflow.base.tasks import Signal
+from peerloom.netflow.base.tasks import Signal, gather_all
 from peerloom.netflow.trust_store import TrustStore
 
 if TYPE_CHECKING:
@@ -68,7 +70,7 @@ class StudioVault:
         self.mirror.close()
 
     def status(self) -> dict[str, Any]:
-        totals = self.mirror.totals
+        totals = self.mirror.blobs.totals
         return {
             "shards": totals.counts.get(BlobKind.SHARD, 0),
             "shard_bytes": totals.sizes.get(BlobKind.SHARD, 0),
@@ -82,16 +84,17 @@ class StudioVault:
 
     def events(self, after: int = 0) -> list[Event]:
         """What happened to the list of shards, in order. After the index is rebuilt, shards arrive again."""
-        return list(map(Event._make, self.mirror.rows("SELECT * FROM events WHERE seq > ? ORDER BY seq", after)))
+        return self.mirror.listing.events(after)
 
     def read(self, cid: bytes) -> bytes:
         """A sealed shard. Raises RefusedError("missing") if it is not listed, UnreachableError if it is unreadable."""
-        if blob := self.mirror.get(cid):
+        if blob := self.mirror.blobs.get(cid):
             return blob.data
-        query = "SELECT 1 FROM listed WHERE cid = ?"
-        if self.mirror.value(query, cid) and (blob := self._archive.read(cid, ahead=True) or self.mirror.get(cid)):
+        if self.mirror.listing.among([cid]) and (
+            blob := self._archive.read(cid, ahead=True) or self.mirror.blobs.get(cid)
+        ):
             return blob.data
-        if self.mirror.value(query, cid):
+        if self.mirror.listing.among([cid]):
             raise unreadable(cid)
         raise RefusedError("missing", f"the vault lists no shard {cid_text(cid)}")
 
@@ -123,7 +126,7 @@ class StudioVault:
         return cid_of(payload)
 
     def records(self, log: str, after: int = 0) -> list[bytes]:
-        return self.mirror.records(log, after)
+        return self.mirror.records.entries(log, after)
 
     async def put_artifact(self, peer: "Peer", data: bytes, salt: bytes | None = None) -> Artifact:
         """Returns once a quorum of edges has every chunk. The others get them moments later."""
@@ -160,7 +163,7 @@ class StudioVault:
                 raise
             await mirror_sync.pull()
             await self._seams.offload(self.mirror.open_pending_records)
-            if await self._seams.offload(self.mirror.setting, "audit"):
+            if await self._seams.offload(self.mirror.index.setting, "audit"):
                 await mirror_sync.audit()
                 await self._push(peer, mirror_sync)
             else:
@@ -171,12 +174,12 @@ class StudioVault:
 
     def require_all_shards(self) -> None:
         """After a sync, raise if it left shards on the edges for lack of room."""
-        if self.mirror.is_full() and self.mirror.shards_awaited():
+        if self.mirror.is_full() and self.mirror.blobs.missing.count_awaited():
             raise MirrorFullError(self.mirror.folder)
 
     async def recover(self, peer: "Peer", *, replaced_keys: bool = False) -> None:
         """Read every journal from its start. With `replaced_keys`, take what earlier release keys signed too."""
-        await self._seams.offload(self.mirror.change, "DELETE FROM cursors")
+        await self._seams.offload(self.mirror.cursors.clear)
         await MirrorSync(peer, self.mirror, replaced_keys=replaced_keys).pull()
         await self.sync(peer)
 
@@ -190,7 +193,7 @@ class StudioVault:
             await self._notify()
 
         async def push() -> None:
-            if await self._seams.offload(self.mirror.setting, "audit"):
+            if await self._seams.offload(self.mirror.index.setting, "audit"):
                 await mirror_sync.audit()
             await mirror_sync.push((*FACTS, BlobKind.SHARD))
             await trio.sleep(_TICK_S)
@@ -218,8 +221,8 @@ class StudioVault:
         )
         async with trio.open_nursery() as nursery:
             nursery.start_soon(mirror_sync.journal_reader.follow)
-            for chore in (notify, push, erase, retain, count_time, *upkeep):
-                nursery.start_soon(repeat, chore, peer.counters)
+            for step in (notify, push, erase, retain, count_time, *upkeep):
+                nursery.start_soon(keep_running, step, peer.counters)
 
     async def check(self, peer: "Peer") -> StudioCheckReport:
         """Verify and mend the mirror, read the archive back, and send again whatever no edge holds."""
@@ -238,7 +241,7 @@ class StudioVault:
     async def _apply_policy(self, mirror_sync: MirrorSync) -> None:
         offload = self._seams.offload
         is_due = bool(await offload(self.retention.overdue))
-        if is_due or await offload(self.mirror.value, "SELECT 1 FROM unconfirmed"):
+        if is_due or await offload(self.mirror.has_unconfirmed_orders):
             await mirror_sync.pull()  # A home that was restored or recovered may not know all its versions and orders.
             await offload(self.mirror.open_pending_records)
         if is_due or self._backlog["held_back_shards"]:
@@ -246,8 +249,7 @@ class StudioVault:
 
     def _check_archive(self, report: StudioCheckReport) -> None:
         """A shard that is damaged here may still have a copy there."""
-        damaged = [cid for (cid,) in self.mirror.rows("SELECT cid FROM missing WHERE tag IS NOT NULL")]
-        for _, blob in self._archive.read_many(damaged):
+        for _, blob in self._archive.read_many(self.mirror.blobs.missing.damaged()):
             if blob:
                 self.mirror.take([blob])
                 report.lost -= 1
@@ -279,20 +281,20 @@ class StudioVault:
         held_back = self.retention.held_back
         return {
             "full": self.mirror.is_full(),
-            "shards_awaited": self.mirror.shards_awaited(),
+            "shards_awaited": self.mirror.blobs.missing.count_awaited(),
             "held_back_shards": held_back.shards,
             "held_back_bytes": held_back.bytes,
-            "retired_elsewhere": len(self.mirror.retired_elsewhere()),
-            "records_unreadable": self.mirror.value("SELECT count(*) FROM unopened"),
-            "pending": self.mirror.value("SELECT count(*) FROM outbox"),
-            "archive_erasures_pending": self.mirror.value("SELECT count(*) FROM archived WHERE erased"),
+            "retired_elsewhere": len(self.mirror.listing.retired_elsewhere()),
+            "records_unreadable": len(self.mirror.records.unopened()),
+            "pending": self.mirror.outbox.count(),
+            "archive_erasures_pending": self.mirror.bundles.count_erased(),
         }
 
     async def _notify(self) -> None:
         def look() -> int:
-            self.mirror.refresh_totals()
+            self.mirror.blobs.refresh_totals()
             self._backlog = self._count_backlog()
-            return int(self.mirror.value("SELECT max(seq) FROM events") or 0)
+            return self.mirror.listing.last_event()
 
         if (last := await self._seams.offload(look)) != self._last_event:
             self._last_event = last

@@ -7,13 +7,14 @@ one that was opened, since two processes with different indexes would overwrite 
 import logging
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, Protocol
 
 from filelock import FileLock
 
+from peerloom.datavault.exchange.batches import batches
 from peerloom.netflow.base.disk import Disk, is_damage
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.base.migrations import Migration, migrate
@@ -28,19 +29,34 @@ class StorageError(PeerloomError):
     """This machine's disk is full or failing. Nothing of the failed change was kept."""
 
 
-class StoreIndex:
-    SCHEMA: ClassVar[Sequence[str]] = ("CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID",)
-    MIGRATIONS: ClassVar[Sequence[Migration]] = ()  # Those after SCHEMA, which is format 1.
+class Participant(Protocol):
+    """Files that change with the index's transactions, as in a two-phase commit."""
 
-    def __init__(self, folder: Path, disk: Disk) -> None:
+    def prepare(self) -> None: ...
+    def abort(self) -> None: ...
+    def committed(self) -> None: ...
+
+
+class StoreIndex:
+    def __init__(
+        self, folder: Path, disk: Disk, migrations: Sequence[Migration], recover: Callable[[bool], None]
+    ) -> None:
+        """The database opens at its first use, and again whenever its file has been replaced.
+
+        Each time, `recover(is_new)` brings it up to date with the files, in the transaction that migrates it.
+        """
         self.folder = folder
         self.disk = disk
-        self.rebuilds = 0
+        self.participant: Participant  # The BlobStore that is made on this index.
+        self._migrations = migrations
+        self._recover = recover
         self._path = folder / "index.db"
         self._lock = threading.RLock()
         self._depth = 0
         self._inode: int | None = None
         self._closed = False
+
+    def open(self) -> None:
         with self.reading():
             pass
 
@@ -75,44 +91,74 @@ class StoreIndex:
     def writing(self) -> Iterator[None]:
         """A transaction, durable when the outermost one ends."""
         with self.reading():
-            if self.sql.in_transaction:
+            if self._sql.in_transaction:
                 yield
                 return
-            self.sql.execute("BEGIN IMMEDIATE")
+            self._sql.execute("BEGIN IMMEDIATE")
             try:
                 yield
-                self._before_commit()
-                self.sql.execute("COMMIT")
+                self.participant.prepare()
+                self._sql.execute("COMMIT")
             except BaseException:
                 try:
-                    self._before_rollback()
+                    self.participant.abort()
                 finally:
-                    self.sql.rollback()
+                    self._sql.rollback()
                 raise
-            self._after_commit()
+            self.participant.committed()
 
     def rows(self, query: str, *values: object) -> list[Any]:
         with self.reading():
-            return self.sql.execute(query, values).fetchall()
+            return self._sql.execute(query, values).fetchall()
+
+    def column(self, query: str, *values: object) -> list[Any]:
+        return [row[0] for row in self.rows(query, *values)]
+
+    @contextmanager
+    def cursor(self, query: str) -> Iterator[sqlite3.Cursor]:
+        with self.reading(), closing(self._sql.execute(query)) as rows:
+            yield rows
 
     def rows_among(self, query: str, among: Sequence[object], *values: object) -> list[Any]:
-        """Run a statement whose `%s` stands for the list `among`, after its other values."""
-        rows = []
-        for start in range(0, len(among), LIST_MAX):
-            part = among[start : start + LIST_MAX]
-            rows += self.rows(query % ",".join("?" * len(part)), *values, *part)
-        return rows
+        """Run a query whose `%s` stands for the list `among`, after its other values."""
+        return [row for part in _in_parts(query, among, values) for row in self.rows(*part)]
+
+    def found_among(self, query: str, among: Sequence[object], *values: object) -> set[Any]:
+        """The first column of `rows_among`."""
+        return {row[0] for row in self.rows_among(query, among, *values)}
 
     def value(self, query: str, *values: object) -> Any:
         """The first column of the first row, or None."""
         with self.reading():
-            row = self.sql.execute(query, values).fetchone()
+            row = self._sql.execute(query, values).fetchone()
         return row and row[0]
 
     def change(self, statement: str, *values: object) -> int:
         """Run one statement, and return how many rows it changed."""
         with self.writing():
-            return self.sql.execute(statement, values).rowcount
+            return self._sql.execute(statement, values).rowcount
+
+    def change_among(self, statement: str, among: Sequence[object], *values: object) -> int:
+        """As `change`, with a list as in `rows_among`."""
+        with self.writing():
+            return sum(self._sql.execute(part[0], part[1:]).rowcount for part in _in_parts(statement, among, values))
+
+    def change_each(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
+        with self.writing():
+            self._sql.executemany(statement, rows)
+
+    def insert(self, into: str, rows: Iterable[Sequence[object]]) -> int:
+        """Run `into VALUES ...`, and return the last rowid.
+
+        Many rows share a statement, since a worker thread waits for the interpreter lock after each one.
+        """
+        last_id = 0
+        with self.writing():
+            for part in batches(rows, count=LIST_MAX):
+                marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
+                values = [value for row in part for value in row]
+                last_id = self._sql.execute(f"{into} VALUES {marks}", values).lastrowid or 0
+        return last_id
 
     def setting(self, name: str) -> Any:
         return self.value("SELECT value FROM settings WHERE name = ?", name)
@@ -120,7 +166,7 @@ class StoreIndex:
     def set_setting(self, name: str, value: object) -> None:
         self.change("REPLACE INTO settings VALUES (?, ?)", name, value)
 
-    def check_index(self) -> None:
+    def check(self) -> None:
         """Read the whole index, and rebuild it if any page is damaged."""
         with self._lock:
             try:
@@ -129,7 +175,7 @@ class StoreIndex:
             except StorageError:
                 if self._inode is not None:
                     raise
-            self.value("SELECT 1")
+            self.open()
 
     def _is_current(self) -> bool:
         try:
@@ -154,21 +200,20 @@ class StoreIndex:
             for suffix in ("-wal", "-shm"):
                 self._path.with_name(self._path.name + suffix).unlink(missing_ok=True)
         database = self.disk.database(self._path)
-        self.sql: sqlite3.Connection = database.conn
+        self._sql: sqlite3.Connection = database.conn
         self._inode = self._path.stat().st_ino
         try:
-            self.sql.execute("PRAGMA temp_store = MEMORY")  # Or each long statement keeps its undo log in a file.
-            self.sql.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+            self._sql.execute("PRAGMA temp_store = MEMORY")  # Or each long statement keeps its undo log in a file.
+            self._sql.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             with self.writing():
-                found = migrate(database, str(self._path), [";\n".join(self.SCHEMA), *self.MIGRATIONS])
-                self._opened(fresh=not found)
+                self._recover(migrate(database, str(self._path), self._migrations) == 0)
         except BaseException:
             self._disconnect()
             raise
 
     def _disconnect(self) -> None:
         if self._inode is not None:
-            self.sql.close()
+            self._sql.close()
             self._inode = None
 
     def _discard(self) -> None:
@@ -176,11 +221,9 @@ class StoreIndex:
         self._disconnect()
         self._path.unlink(missing_ok=True)
 
-    def _opened(self, fresh: bool) -> None:
-        """Bring the index up to date with the files, inside a transaction."""
 
-    def _before_commit(self) -> None: ...
-
-    def _before_rollback(self) -> None: ...
-
-    def _after_commit(self) -> None: ...
+def _in_parts(statement: str, among: Sequence[object], values: Sequence[object]) -> Iterator[tuple[Any, ...]]:
+    """For each part of a long list: the statement with as many placeholders, and then its values."""
+    for start in range(0, len(among), LIST_MAX):
+        part = among[start : start + LIST_MAX]
+        yield statement % ",".join("?" * len(part)), *values, *part

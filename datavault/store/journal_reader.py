@@ -7,8 +7,8 @@ costs what changed. Gossip carries pages too; one that follows on from the curso
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 
@@ -25,12 +25,14 @@ from peerloom.datavault.exchange.methods import (
     JournalPage,
     ReadJournal,
 )
-from peerloom.datavault.store.background import gather_all
-from peerloom.datavault.store.holdings import Holdings
-from peerloom.datavault.store.index import StorageError
+from peerloom.datavault.store.blobs import BlobStore
+from peerloom.datavault.store.index import StorageError, StoreIndex
 from peerloom.netflow.base.cid import check_cid
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, RefusedError, UnreachableError, UntrustedError
+from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.tasks import gather_all
 from peerloom.netflow.blobs import fetch_blob
+from peerloom.netflow.trust_store import TrustStore
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -42,9 +44,48 @@ _RESUMABLE_BYTES = 2**19  # Smaller blobs come many to a message.
 logger = logging.getLogger(__name__)
 
 
+class JournalCursors:
+    """How far a store has read each edge's journal. It owns the table `cursors`."""
+
+    def __init__(self, index: StoreIndex) -> None:
+        self._index = index
+
+    def get(self, edge: bytes) -> Cursor:
+        rows = self._index.rows("SELECT epoch, seq, nonce FROM cursors WHERE edge = ?", edge)
+        return Cursor(*rows[0]) if rows else Cursor()
+
+    def advance(self, edge: bytes, page: JournalPage) -> Cursor | None:
+        """Move past a page. Returns the old cursor if the journal starts over, which voids what was known of it."""
+        cursor, old = page.cursor, self.get(edge) if page.after == 0 else None
+        self._index.insert("REPLACE INTO cursors", [(edge, cursor.epoch, cursor.seq, cursor.nonce)])
+        return None if old == Cursor(cursor.epoch) else old
+
+    def clear(self) -> None:
+        self._index.change("DELETE FROM cursors")
+
+
+class VaultStore(Protocol):
+    """What the journal reader and the scrub need of an EdgeStore or a Mirror."""
+
+    index: StoreIndex
+    blobs: BlobStore
+    cursors: JournalCursors
+    seams: Seams
+    trust_store: TrustStore
+
+    def lacking(self, entries: Sequence[JournalEntry]) -> list[JournalEntry]:
+        """Those of a journal's entries that should be fetched."""
+
+    def take(self, blobs: Iterable[Blob]) -> None:
+        """Store verified blobs, all or none, leaving out those that are erased or retired."""
+
+    def apply_page(self, edge: bytes, page: JournalPage) -> None:
+        """Act on a page of an edge's journal, once the blobs that it lists have been fetched."""
+
+
 class JournalReader:
     def __init__(
-        self, peer: "Peer", store: Holdings, kinds: Collection[BlobKind], *, replaced_keys: bool = False
+        self, peer: "Peer", store: VaultStore, kinds: Collection[BlobKind], *, replaced_keys: bool = False
     ) -> None:
         self.on_page: Callable[[bytes, JournalPage], None] = lambda edge, page: None
         self._peer = peer
@@ -87,7 +128,7 @@ class JournalReader:
 
     async def ask(self, edge: bytes, flush: bool = False) -> JournalPage:
         """The next page of an edge's journal."""
-        cursor = await self._offload(self._store.cursor, edge)
+        cursor = await self._offload(self._store.cursors.get, edge)
         return await self._peer.call(edge, JOURNAL, ReadJournal(cursor, flush, self._process))
 
     async def read(self, edge: bytes, page: JournalPage | None = None, flush: bool = False) -> None:
@@ -95,7 +136,7 @@ class JournalReader:
         async with self._reading[edge]:
             failures = 0
             while True:
-                cursor = await self._offload(self._store.cursor, edge)
+                cursor = await self._offload(self._store.cursors.get, edge)
                 if page is None or not _continues(cursor, page):
                     page = await self._peer.call(edge, JOURNAL, ReadJournal(cursor, flush, self._process))
                     if page.after not in (0, cursor.seq) or (page.more and page.cursor.seq <= page.after):
@@ -103,7 +144,7 @@ class JournalReader:
                         raise MalformedError("an edge's journal does not follow on from the cursor")
                 if await self._fetch_listed(edge, page):
                     if page.cursor != cursor:
-                        await self._offload(self._store.hear, edge, page)
+                        await self._offload(self._store.apply_page, edge, page)
                     self.on_page(edge, page)
                     if not page.more:
                         return
@@ -115,10 +156,9 @@ class JournalReader:
     async def mend(self) -> bool:
         """Ask the edges for each blob that is missing here. False if an edge that might have one gave no answer."""
         silent: set[bytes] = set()
-        query, last = "SELECT kind, cid, 0 FROM missing WHERE cid > ? ORDER BY cid LIMIT 256", b""
-        while rows := await self._offload(self._store.rows, query, last):
-            last = rows[-1][1]
-            entries = [JournalEntry(BlobKind(kind), cid, size) for kind, cid, size in rows]
+        last = b""
+        while entries := await self._offload(self._store.blobs.missing.after, last):
+            last = entries[-1].cid
             for edge in self._peer.edges():
                 if entries and edge not in silent:
                     try:

@@ -22,7 +22,7 @@ from peerloom.netflow.base.wire import check_format
 
 PACK_FORMAT = 1
 PACK_BYTES = 32 * 2**20  # A pack is closed once it has this many. Compaction rewrites one at a time.
-PACK_NAME = re.compile(r"\d{8,}-[0-9a-f]{16}\.pack")
+_PACK_NAME = re.compile(r"\d{8,}-[0-9a-f]{16}\.pack")
 
 _MAGIC = b"PLpk"
 _FIELDS = struct.Struct("<4sBBI36s32s")  # Magic, format, kind, size, CID, tag.
@@ -37,6 +37,10 @@ class Found(NamedTuple):
 
 def pack_name(number: int, salt: bytes) -> str:
     return f"{number:08d}-{salt.hex()}.pack"
+
+
+def files(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if _PACK_NAME.fullmatch(path.name)]
 
 
 def _checksum(name: str, fields: bytes) -> bytes:

@@ -59,7 +59,9 @@ def erased_players(studio: Studio) -> Callable[[str], bool]:
 
     @functools.cache
     def is_erased(player: str) -> bool:
-        return bool(salts and studio.vault.mirror.erased([first_tag(studio, salt, player) for salt in salts]))
+        return bool(
+            salts and studio.vault.mirror.tombstones.erased([first_tag(studio, salt, player) for salt in salts])
+        )
 
     return is_erased
 
@@ -75,7 +77,7 @@ def forget(studio: Studio, player: str | None) -> int:
         secret = player_secret(studio, record.salt, player and player.strip())
         by_tag = {erasure_tag(token): token for token in (erasure_token(secret, n) for n in range(record.shards_max))}
         known = mirror.known_tags(list(by_tag))
-        tokens += [by_tag[tag] for tag in sorted(known - mirror.erased(list(known)))]
+        tokens += [by_tag[tag] for tag in sorted(known - mirror.tombstones.erased(list(known)))]
     if tokens:
         studio.vault.add_tokens(tokens)
         studio.catalog.refresh()

@@ -15,7 +15,7 @@ def forget_secret(studio: Studio, secret: bytes) -> int | None:
     live: set[bytes] = set()
     while tags := search.next_tags():
         known = mirror.known_tags(tags)
-        live |= known - mirror.erased(list(known))
+        live |= known - mirror.tombstones.erased(list(known))
         search.learn(tag in known for tag in tags)
     if live:
         *used, unused = (erasure_token(secret, counter) for counter in range(search.end + 1))

@@ -44,7 +44,7 @@ async def lying(vice: Vice, net: Network, host: Host, amount: float | None) -> A
 
 async def wrong_bytes(edge: SimEdge) -> None:
     def spoilt(cid: bytes) -> bytes:
-        blob = edge.node.edge_vault.store.get(cid)
+        blob = edge.node.edge_vault.store.blobs.get(cid)
         data = bytearray(blob.data if blob else edge.rng.randbytes(600))
         data[edge.rng.randrange(len(data))] ^= 1
         return bytes(data)

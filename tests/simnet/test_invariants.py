@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from peerloom.datavault.edge.repair import Repair
 from peerloom.datavault.mirror.archive import Archive
 from peerloom.datavault.shard import envelope
-from peerloom.datavault.store.holdings import Holdings
+from peerloom.datavault.store.blobs import BlobStore
 from peerloom.netflow.methods import Empty
 from peerloom.node.edge.probes import CLOCK
 from peerloom.node.models import Assignment, VersionStore, write_assignments
@@ -123,7 +123,7 @@ def test_leaked_tasks_and_a_spool_past_its_cap():
 
 
 def test_an_erasure_that_is_ignored(monkeypatch):
-    monkeypatch.setattr(Holdings, "_erase", lambda self, tag: None)
+    monkeypatch.setattr(BlobStore, "erase", lambda self, tag: None)
 
     async def story(net):
         await record(net)

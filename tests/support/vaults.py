@@ -104,7 +104,7 @@ class Vaults:
         return [
             place
             for place, edge_vault in enumerate(self.edge_vaults)
-            if place not in self.down and edge_vault.store.has(cid)
+            if place not in self.down and edge_vault.store.blobs.has(cid)
         ]
 
     def copies(self, shards):

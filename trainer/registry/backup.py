@@ -86,7 +86,7 @@ class Backup:
         artifact, weights = step.artifact, self._signer.weights
         if artifact is None:
             return True
-        if await self._offload(self._studio.vault.mirror.ordered_out, artifact.chunks):
+        if await self._offload(self._studio.vault.mirror.tombstones.ordered_out, artifact.chunks):
             await self._offload(self._signer.history.set_dropped, artifact)
             return False
         if not weights.has_payload(step):

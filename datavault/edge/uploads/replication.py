@@ -124,8 +124,8 @@ class ReplicationQueue:
             self._peer.counters["vault_disk_errors"] += 1
             return Delivery(me, problem="full")
         self._on_stored()
-        if self.store.kept_out:
-            self._peer.counters["shards_kept_out"] = self.store.kept_out
+        if self.store.tombstones.kept_out:
+            self._peer.counters["shards_kept_out"] = self.store.tombstones.kept_out
         if refused := len(blobs) - len(cids):
             self._peer.counters["refused_full"] += refused
         receipt = sign_receipt(key, self._peer.trust_store.current, cids) if cids else b""

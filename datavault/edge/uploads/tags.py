@@ -6,7 +6,7 @@ import trio
 
 from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagState, TagStates
-from peerloom.netflow.base.errors import PeerloomError
+from peerloom.netflow.base.tasks import gather
 from peerloom.netflow.peer import Peer
 
 _PATIENCE_S = 5.0  # A guess: several round trips, behind a write that is being synced.
@@ -23,17 +23,13 @@ class TagLookup:
 
         async def ask(edge: bytes) -> None:
             with trio.move_on_after(_DOWN_PATIENCE_S if self._peer.down_for_s(edge) else _PATIENCE_S):
-                try:
-                    states = (await self._peer.call(edge, TAGS, TagQuery(query.tags))).states
-                except PeerloomError:
-                    return
+                states = (await self._peer.call(edge, TAGS, TagQuery(query.tags))).states
                 if len(states) == len(query.tags):
                     answers.append(states)
 
         if query.everywhere:
-            async with trio.open_nursery() as nursery:
-                for edge in self._peer.edges():
-                    nursery.start_soon(ask, edge)
+            edges = self._peer.edges()
+            await gather(ask, edges, width=len(edges))  # An edge that fails is only left out of the count.
         return TagStates(bytes(map(max, zip(*answers, strict=True))), len(answers))
 
     async def count_unknown(self, tags: Sequence[bytes]) -> int:
@@ -46,9 +42,8 @@ class TagLookup:
 
     def _here(self, tags: Sequence[bytes]) -> bytes:
         store = self._store
-        with store.reading():
+        with store.index.reading():
             used = store.known_tags(tags)
-            claimed = store.rows_among("SELECT tag FROM claims WHERE tag IN (%s)", tags)
-            erased = store.erased(list(used)) | {tag for (tag,) in claimed}
+            erased = store.tombstones.erased(list(used)) | {token.tag for token in store.journal.claimed(tags)}
         states = dict.fromkeys(used, TagState.USED) | dict.fromkeys(erased, TagState.ERASED)
         return bytes(states.get(tag, TagState.UNKNOWN) for tag in tags)

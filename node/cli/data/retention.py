@@ -27,7 +27,7 @@ def _move(home: Path, offline: bool, as_json: bool, verb: str, work: "Callable[[
     with open_studio(home) as studio:
         online = try_edges(studio, offline, "Going on with the shards that the studio holds.")
         moved = work(studio)
-        while studio.vault.mirror.compact():
+        while studio.vault.mirror.blobs.compact():
             pass
         told = try_edges(studio, not online, "They will follow when the studio next reaches them.")
         studio.catalog.refresh()
@@ -142,7 +142,9 @@ def retire(
         retention = studio.vault.retention
         old = retention.choose(older_than, keep_gb)
         junk = [cid for cid, _, _ in studio.catalog.quarantined()] if quarantined else []
-        chosen = retention.retire([*given, *junk, *(studio.vault.mirror.retired_elsewhere() * retired_elsewhere)])
+        chosen = retention.retire(
+            [*given, *junk, *(studio.vault.mirror.listing.retired_elsewhere() * retired_elsewhere)]
+        )
         aged, held_back = retention.retire_unkept(old)
         if held_back.shards:
             click.echo(f"Keeping {held_back.shards:,} old shards that a dataset version names.", err=True)

@@ -94,7 +94,8 @@ def test_racing_commits_and_retirements_leave_every_version_whole(studio):
 def exchange(*studios):
     """Give each home the others' shards and records, as the edges would."""
     mirrors = [studio.vault.mirror for studio in studios]
-    blobs = [mirror.load(stored) for mirror in mirrors for stored in mirror.select("kind != ?", BlobKind.NOTE)]
+    blobs = [mirror.blobs.load(stored) for mirror in mirrors for stored in mirror.blobs.after(0, 10**6)]
+    blobs = [blob for blob in blobs if blob.kind != BlobKind.NOTE]
     for studio in studios:
         studio.vault.mirror.take(blobs)
         studio.catalog.refresh()

@@ -201,11 +201,13 @@ def test_nothing_leaves_until_the_archive_has_given_it_back(vault, folder, tmp_p
     with pytest.raises(UsageError, match="does not outlast"):
         archive_all(vault, "memory://shards")
     with monkeypatch.context() as patch:
-        patch.setattr(vault.mirror.disk, "sync", lambda path: path.suffix == ".part" and path.write_bytes(b"cut short"))
+        patch.setattr(
+            vault.mirror.index.disk, "sync", lambda path: path.suffix == ".part" and path.write_bytes(b"cut short")
+        )
         with pytest.raises(UnreachableError, match="did not return"):
             archive_all(vault, folder)
         spoil_bundles = lambda path: path.name.endswith(".pack.part") and path.write_bytes(b"cut short")  # noqa: E731
-        patch.setattr(vault.mirror.disk, "sync", spoil_bundles)
+        patch.setattr(vault.mirror.index.disk, "sync", spoil_bundles)
         with pytest.raises(UnreachableError, match="did not return"):
             archive_all(vault, folder)
     assert (vault.status()["shards"], vault.retention.url) == (3, None)
@@ -224,6 +226,6 @@ def test_a_restore_brings_back_what_is_intact_and_names_what_is_not(vault, folde
 
 def test_retiring_takes_no_record_of_the_history(vault):
     vault.add_record("log", b"entry")
-    (record,) = vault.mirror.of_kind(BlobKind.RECORD)
+    (record,) = vault.mirror.blobs.of_kind(BlobKind.RECORD)
     vault.retention.retire([record.cid])
-    assert vault.mirror.get(record.cid)
+    assert vault.mirror.blobs.get(record.cid)

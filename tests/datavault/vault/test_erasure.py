@@ -2,7 +2,7 @@ import pytest
 import trio
 
 from peerloom.datavault.client import erase, upload, upload_many
-from peerloom.datavault.edge import store as inventory
+from peerloom.datavault.edge import journal
 from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.base.errors import RefusedError, UnreachableError
 from tests.support.networks import until
@@ -62,7 +62,7 @@ async def test_erasure_is_not_accepted_without_a_quorum(tmp_path, autojump_clock
 
 
 async def test_made_up_tokens_neither_fill_an_edge_nor_block_a_real_erasure(tmp_path, autojump_clock, monkeypatch):
-    monkeypatch.setattr(inventory, "CLAIMS_MAX", 300)
+    monkeypatch.setattr(journal, "CLAIMS_MAX", 300)
     (real,), made_up = make_shards(1), tokens(make_shards(1000, size=0, seed=1))
     async with open_vaults(tmp_path, 2) as vaults:
         flooder, player = await vaults.net.micro(), await vaults.net.micro()
@@ -72,7 +72,7 @@ async def test_made_up_tokens_neither_fill_an_edge_nor_block_a_real_erasure(tmp_
         await erase(player, [real.token])
         await trio.sleep(10)
         for edge_vault in vaults.edge_vaults:
-            assert edge_vault.store.value("SELECT count(*) FROM claims") == 300
+            assert edge_vault.store.index.value("SELECT count(*) FROM claims") == 300
             assert (edge_vault.status()["shards"], edge_vault.status()["erased"]) == (0, 1)
         for edge in vaults.net.edges:
             edge.seams.clock_error_s = 700

@@ -160,7 +160,7 @@ async def test_a_record_served_with_a_flipped_signature_is_not_passed_over(tmp_p
         await studio.sync(net.trainer)
 
         async def flip(caller, request):
-            return Blobs(tuple(b"\x01" + bytes(64) + blob.data[65:] for blob in store.get_many(request.cids)))
+            return Blobs(tuple(b"\x01" + bytes(64) + blob.data[65:] for blob in store.blobs.get_many(request.cids)))
 
         net.edges[0].serve(GET, flip)
         with pytest.raises(UnreachableError, match="do not match"):

@@ -7,8 +7,7 @@ import pytest
 import trio
 
 from peerloom.datavault.client import upload_many
-from peerloom.datavault.edge import EdgeVault
-from peerloom.datavault.edge import store as inventory
+from peerloom.datavault.edge import EdgeVault, journal
 from peerloom.datavault.exchange.methods import JOURNAL, Cursor, ReadJournal
 from peerloom.node.http.dashboard.health import edge_problems
 from tests.support.networks import until
@@ -67,7 +66,7 @@ async def test_a_reader_skips_nothing_when_numbers_are_used_again(tmp_path, auto
 
 
 async def test_a_cursor_costs_a_fresh_start_only_when_its_batch_is_forgotten(tmp_path, autojump_clock, monkeypatch):
-    monkeypatch.setattr(inventory, "_BATCHES_KEPT", 3)
+    monkeypatch.setattr(journal, "_BATCHES_KEPT", 3)
     async with open_vaults(tmp_path, 1) as vaults:
         net, cursors = vaults.net, [Cursor()]
         for shard in make_shards(7):
@@ -87,7 +86,7 @@ async def test_missing_copies_stay_reported_until_they_are_made_up(tmp_path, aut
 
     async with open_vaults(tmp_path) as vaults:
         await upload_many(vaults.net.edges[0], datas(make_shards(3)))
-        await until(lambda: vaults.edge_vaults[0].store.head().seq)
+        await until(lambda: vaults.edge_vaults[0].store.journal.head().seq)
         await trio.sleep(10)
         await vaults.stop(2)
         await upload_many(vaults.net.edges[0], datas(make_shards(4, seed=1)))

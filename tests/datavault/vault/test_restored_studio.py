@@ -8,7 +8,7 @@ from tests.support.vaults import cids, datas, make_shards, on_disk, open_vaults
 
 
 def backup(studio, folder):
-    studio.mirror.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    studio.mirror.index.rows("PRAGMA wal_checkpoint(TRUNCATE)")
     return shutil.copytree(studio.mirror.folder, folder / "backup")
 
 
@@ -67,8 +67,8 @@ async def test_a_restored_home_learns_what_was_archived_erased_and_retired_since
         await restored.sync(net.trainer)
         assert not any(on_disk(tmp_path, shard) for shard in (early[0], late[0]))
         assert (restored.read(late[1].cid), restored.status()["retired_elsewhere"]) == (late[1].data, 1)
-        restored.retention.retire(restored.mirror.retired_elsewhere())
-        assert (on_disk(tmp_path, early[2]), restored.mirror.retired_elsewhere()) == (False, [])
+        restored.retention.retire(restored.mirror.listing.retired_elsewhere())
+        assert (on_disk(tmp_path, early[2]), restored.mirror.listing.retired_elsewhere()) == (False, [])
 
 
 async def test_an_order_that_was_signed_in_ignorance_is_signed_again(tmp_path, autojump_clock, monkeypatch):

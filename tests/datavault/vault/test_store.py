@@ -42,7 +42,7 @@ def put(store, shards):
 
 
 def held(store, shards):
-    return [shard for shard in shards if (blob := store.get(shard.cid)) and blob.data == shard.data]
+    return [shard for shard in shards if (blob := store.blobs.get(shard.cid)) and blob.data == shard.data]
 
 
 def pack_files(store):
@@ -55,18 +55,18 @@ def test_a_lost_index_is_rebuilt_with_its_tombstones_and_a_new_epoch(opened, har
     shards, store = make_shards(30), opened()
     put(store, shards)
     store.accept([token_blob(shards[0].token)])
-    epoch, index = store.head().epoch, store.folder / "index.db"
-    store.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    epoch, index = store.journal.head().epoch, store.folder / "index.db"
+    store.index.rows("PRAGMA wal_checkpoint(TRUNCATE)")
     if not while_open or harm != "delete":
         store.close()
     content = index.read_bytes()
     harmed = {"empty": b"", "noise": b"?" * 9000, "hole": content[:12288] + bytes(len(content) - 12288)}
     index.unlink() if harm == "delete" else index.write_bytes(harmed[harm])
     second = opened()
-    second.check_index()
+    second.index.check()
     put(second, shards[:1])
     assert held(second, shards) == shards[1:]
-    assert second.head().epoch != epoch
+    assert second.journal.head().epoch != epoch
     if while_open and harm == "delete":  # The first must not write with what it knew.
         put(second, make_shards(3, seed=1))
         put(store, make_shards(3, seed=2))
@@ -87,9 +87,9 @@ def test_damage_is_found_and_a_new_copy_replaces_it(opened, harm):
     put(store, shards[-1:])  # A receipt must not rest on the damaged copy.
     intact = held(store, shards)
     assert intact[-1] == shards[-1]
-    assert store.totals.damaged == len(shards) - len(intact) < store.damage_found
+    assert store.blobs.totals.damaged == len(shards) - len(intact) < store.blobs.damage_found
     put(store, shards)
-    assert (held(store, shards), store.totals.damaged) == (shards, 0)
+    assert (held(store, shards), store.blobs.totals.damaged) == (shards, 0)
 
 
 def test_a_damaged_header_is_rewritten_so_that_a_rebuild_finds_the_blob(opened):
@@ -109,7 +109,7 @@ def test_a_failed_sync_keeps_nothing_and_harms_nothing(opened, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(store.disk, "sync", full)
+        patch.setattr(store.index.disk, "sync", full)
         with pytest.raises(StorageError, match="No space"):
             put(store, second)
     assert held(opened(), first + second) == first
@@ -120,12 +120,12 @@ def test_a_failed_sync_keeps_nothing_and_harms_nothing(opened, monkeypatch):
 def test_compaction_returns_the_room_and_keeps_the_journal(opened):
     shards, store = make_shards(40), opened()
     put(store, shards)
-    store.publish()
+    store.journal.publish()
     store.accept([token_blob(shard.token) for shard in shards[::2]])
-    before, listed = store.totals.pack_bytes, store.page(Cursor()).held
-    while store.compact():
+    before, listed = store.blobs.totals.pack_bytes, store.page(Cursor()).held
+    while store.blobs.compact():
         pass
-    assert store.totals.pack_bytes == sum(path.stat().st_size for path in pack_files(store)) < 0.65 * before
+    assert store.blobs.totals.pack_bytes == sum(path.stat().st_size for path in pack_files(store)) < 0.65 * before
     assert (held(store, shards), store.page(Cursor()).held) == (shards[1::2], listed)
 
 
@@ -152,7 +152,7 @@ def test_threads_with_vaults_of_their_own_share_a_folder(opened):
             vault.add_shards([shard.data])
             if number % 2:
                 vault.add_tokens([shard.token])
-                vault.mirror.compact()
+                vault.mirror.blobs.compact()
 
     threads = [threading.Thread(target=work, args=(opened(StudioVault), shards)) for shards in groups]
     for thread in threads:
@@ -173,7 +173,7 @@ packs.PACK_BYTES = 5000
 folder = pathlib.Path(sys.argv[1])
 vault = StudioVault(folder / "vault", *lone_studio(folder))
 vault.add_shards(datas(make_shards(3)))
-BlobStore._before_commit = lambda self: (self._close_pack(), os._exit(9))
+BlobStore.prepare = lambda self: (self._packs.sync(), os._exit(9))
 vault.add_shards(datas(make_shards(20, seed=1)))
 """
 

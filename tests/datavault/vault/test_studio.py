@@ -120,7 +120,7 @@ async def test_what_a_stolen_key_ordered_is_undone_by_a_rotation(tmp_path, autoj
         studio.mirror.keys.release = net.keys.release
         for kind, data in [
             (BlobKind.ORDER, orders[1].data),
-            (BlobKind.RECORD, thief.mirror.load(thief.mirror.of_kind(BlobKind.RECORD)[0]).data),
+            (BlobKind.RECORD, thief.mirror.blobs.load(thief.mirror.blobs.of_kind(BlobKind.RECORD)[0]).data),
         ]:
             with pytest.raises(RefusedError, match="current release key"):
                 await deliver(net.trainer, kind, [data])

@@ -12,7 +12,7 @@ from peerloom.datavault.exchange.blob import BlobKind, token_blob
 from peerloom.datavault.exchange.receipts import Receipt, verify_receipt
 from peerloom.datavault.exchange.tickets import UploadTicket, issue_ticket, verify_ticket
 from peerloom.datavault.mirror import StudioVault, records
-from peerloom.datavault.mirror.mirror import MANIFEST_LOG, Manifest
+from peerloom.datavault.mirror.bundles import MANIFEST_LOG, Manifest
 from peerloom.datavault.shard import seal_bytes
 from peerloom.datavault.store import packs
 from peerloom.netflow.base.cid import cid_of
@@ -70,7 +70,7 @@ def _signed_for_studio(folder, kind, seeds, sealed=lambda data: data):
     trust_store = TrustStore(folder / "network.json", Seams().disk, TRUST)
 
     def parse(data):
-        mirror.add([admit(kind, signed.sign(kind, sealed(data), KEYS.release, TRUST).data, TRUST)])
+        mirror.take([admit(kind, signed.sign(kind, sealed(data), KEYS.release, TRUST).data, TRUST)])
         return vault.records("datasets"), vault.status()
 
     with contextlib.closing(StudioVault(folder, trust_store, studio_keys(KEYS), Seams())) as vault:

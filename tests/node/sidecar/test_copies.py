@@ -76,7 +76,7 @@ class World(support.Vaults):
     async def shards(self):
         await trio.sleep(6)  # Journals carry claims to the edges that hold their shards.
         await self.vault.sync(self.net.trainer)
-        return [self.vault.read(cid) for (cid,) in self.vault.mirror.rows("SELECT cid FROM listed")]
+        return [self.vault.read(cid) for (cid,) in self.vault.mirror.index.rows("SELECT cid FROM listed")]
 
     async def stored(self):
         batches = [open_shard(shard, self.net.trust.network, self.net.keys.data) for shard in await self.shards()]

@@ -127,7 +127,9 @@ async def test_an_outbox_that_is_damaged_while_it_runs_is_rebuilt(world, autojum
         assert (w.episodes()[0].values, w.peer.counters["outbox_rebuilt"]) == ([1, 2], 1)
         w.capture.ask_erasure()
         await w.device.forgotten()
-        assert len(w.edge_vault.store.erased([read_header(shard).tag for shard in w.sent])) == len(w.sent) == 2
+        assert (
+            len(w.edge_vault.store.tombstones.erased([read_header(shard).tag for shard in w.sent])) == len(w.sent) == 2
+        )
 
 
 async def test_an_erasure_waits_out_an_outage_and_spares_later_play(world, autojump_clock):
@@ -144,6 +146,6 @@ async def test_an_erasure_waits_out_an_outage_and_spares_later_play(world, autoj
         await w.device.forgotten()
         assert await w.device.flush()
         erased, later = w.sent
-        assert w.edge_vault.store.erased([read_header(erased).tag])
-        assert w.edge_vault.store.has(cid_of(later))
+        assert w.edge_vault.store.tombstones.erased([read_header(erased).tag])
+        assert w.edge_vault.store.blobs.has(cid_of(later))
         assert [episode.values for episode in w.episodes()] == [[1], [2]], "nothing links the two"
