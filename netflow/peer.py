@@ -23,11 +23,12 @@ from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.tasks import hedge
 from peerloom.netflow.charter import Trust
-from peerloom.netflow.links.address import Address, parse_address
+from peerloom.netflow.links.address import Address, parse_address, parse_tcp_address
 from peerloom.netflow.links.gate import LOOPBACK
 from peerloom.netflow.links.libp2p import identify_ping as courtesies
 from peerloom.netflow.links.libp2p.stream import STALL_S
 from peerloom.netflow.links.manager import ConnectionManager
+from peerloom.netflow.links.sockets.tls import Certificate
 from peerloom.netflow.links.transport import Listener
 from peerloom.netflow.methods import AnswerT, Caller, EventT, Feed, Method, RequestT, Topic
 from peerloom.netflow.overlay.address_book import AddressBook
@@ -53,10 +54,12 @@ class Peer:
         listen: Sequence[str] = (),
         announce: Sequence[str] = (),
         limits: Limits = _DEFAULT_LIMITS,
+        certificate: Certificate | None = None,
+        trusted_proxies: Sequence[str] = (),
     ) -> None:
         if key is None and (listen or announce):
             raise UsageError("only a member of the network can listen")
-        self._listen = [parse_address(address) for address in listen]
+        self._listen = [parse_tcp_address(address) for address in listen]
         self._announce = [parse_address(address) for address in announce]
         if unusable := [address for address in self._announce if address.is_wildcard or not address.port]:
             raise UsageError(f"others cannot dial {unusable[0]}: announce this machine's own address and port")
@@ -69,7 +72,14 @@ class Peer:
         self.signing_key = key
         self._bound: list[Address] = []
         self._manager = manager = ConnectionManager(
-            identity, (vouch or identity).public, key is not None, trust_store, seams, limits
+            identity,
+            (vouch or identity).public,
+            key is not None,
+            trust_store,
+            seams,
+            limits,
+            certificate,
+            trusted_proxies,
         )
         self.counters = manager.counters
         self._server = Server(manager)
@@ -87,7 +97,7 @@ class Peer:
         manager.on_change.append(self._on_change)
         manager.protocols[courtesies.PING_PROTOCOL] = lambda _, stream: courtesies.answer_pings(stream)
         manager.protocols[courtesies.IDENTIFY_PROTOCOL] = lambda _, stream: courtesies.answer_identify(
-            stream, self.key, self.addresses(), manager.protocols
+            stream, self.key, [str(at) for at in self._announce or self._bound if at.scheme == "tcp"], manager.protocols
         )
         self.serve(SYNC, self._sync.answer)
 
@@ -129,7 +139,7 @@ class Peer:
 
     async def _bind(self, address: Address) -> Listener:
         try:
-            return await self._manager.transport.listen(address)
+            return await self._manager.dialer.transport.listen(address)
         except OSError as error:
             raise UsageError(f"cannot listen on {address}: {error.strerror or error}") from error
 
@@ -237,6 +247,10 @@ class Peer:
         answered, errors = await hedge(ask, self.edges(), _NEXT_EDGE_S, wanted=2, at_once=2, linger_s=_NEXT_EDGE_S)
         if not answered and (errors or not self._listen):
             raise UnreachableError(f"no edge answered ({errors[0]})" if errors else "the network has no edge to ask")
+
+    async def try_address(self, key: bytes, address: str) -> None:
+        """Raises UnreachableError unless the member answers there. It then drops this peer's earlier connection."""
+        (await self._manager.dialer.dial(key, [address])).line.socket.close()
 
     async def exchange_charters(self, key: bytes) -> Trust:
         """Leave both ends with the newer charter, and return the member's. It differs from ours only after a fork."""

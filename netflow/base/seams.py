@@ -29,6 +29,15 @@ class Seams:
         """Seconds since 1970 by this machine's clock, which may be wrong."""
         return time.time()
 
+    def proxy_for(self, host: str, port: int) -> str | None:
+        """The URL of the HTTP proxy for this host, by HTTPS_PROXY and NO_PROXY, or else by the system's settings."""
+        if self.transport is not None:
+            return None  # The machine's proxy is no part of a simulated network.
+        from urllib.request import getproxies, proxy_bypass
+
+        url = getproxies().get("https")
+        return None if not url or proxy_bypass(f"{host}:{port}") else url
+
     async def offload(self, work: Callable[..., T], *arguments: object) -> T:
         """Run blocking work off the event loop."""
         return await trio.to_thread.run_sync(work, *arguments)

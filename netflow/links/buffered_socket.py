@@ -74,6 +74,16 @@ class BufferedSocket(Buffered):
         self.is_expecting = True
         self.scope.deadline = trio.current_time() + within_s
 
+    async def peek(self) -> int:
+        """The next byte, which stays unread."""
+        self._unread = self._unread or memoryview(await self._next_chunk())
+        return self._unread[0]
+
+    def take_unread(self) -> bytes:
+        """Empty the buffer, for a layer that is to come between this and the socket."""
+        unread, self._unread = self._unread, _NOTHING
+        return bytes(unread)
+
     async def _next_chunk(self) -> bytes:
         cap = self._bandwidth.download
         try:

@@ -5,14 +5,17 @@ source, the oldest holder gives way once it has had its turn, so neither can a f
 """
 
 import hashlib
-from collections.abc import Callable
+import ipaddress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.rate_limits import TokenBucket
-from peerloom.netflow.links.address import source_of
+from peerloom.netflow.links.address import parse_address, parse_network, source_of
 
 LOOPBACK = "loopback"
+UNKNOWN = "unknown"  # The one source of all callers whose forwarded address cannot be read.
 TURN_S = 10.0
 _CHORES = 10  # Small frames allowed for each request. An honest call takes about four.
 _SOURCES_SWEEP = 1024
@@ -101,8 +104,19 @@ class RateLimiter:
         return max(min(shared_s, self._split.borrow(amount, now)), self._own.borrow(amount, now))
 
 
+def _forwarded_ip(entry: str) -> str | None:
+    """Some proxies add the caller's port."""
+    try:
+        return str(ipaddress.ip_address(entry))
+    except ValueError:
+        try:
+            return str(ipaddress.ip_address(parse_address(entry).host))
+        except (ValueError, UsageError):
+            return None
+
+
 class ConnectionGate:
-    def __init__(self, limits: Limits, secret: bytes) -> None:
+    def __init__(self, limits: Limits, secret: bytes, trusted_proxies: Sequence[str] = ()) -> None:
         self.connections = FairShareLimit(limits.connections_max, limits.source_connections_max)
         self.held_bytes = FairShareLimit(limits.held_bytes_max, limits.source_held_bytes_max)
         self._limits = limits
@@ -110,10 +124,25 @@ class ConnectionGate:
         self._requests = SourceBuckets(limits.source_requests_per_s, 2 * limits.source_requests_per_s)
         self._chores = SourceBuckets(_CHORES * limits.source_requests_per_s, _CHORES * limits.source_requests_per_s)
         self._secret = secret
+        self._proxies = [parse_network(text) for text in trusted_proxies]
 
-    def source(self, host: str) -> str:
-        """A name for the address that means nothing outside this run of the process."""
-        source = source_of(host)
+    def is_trusted_proxy(self, host: str) -> bool:
+        ip = ipaddress.ip_address(host)
+        return any((getattr(ip, "ipv4_mapped", None) or ip) in network for network in self._proxies)
+
+    def source(self, host: str, forwarded: Sequence[str] = ()) -> str:
+        """A name for the caller's address that means nothing outside this run of the process.
+
+        `forwarded` is X-Forwarded-For, to which each proxy appends the address of its caller. It is read from the end,
+        and only as far as trusted proxies wrote it. A trusted proxy that names nobody counts as loopback.
+        """
+        for entry in reversed(forwarded):
+            if not self.is_trusted_proxy(host):
+                break
+            if (caller := _forwarded_ip(entry)) is None:
+                return UNKNOWN
+            host = caller
+        source = None if self.is_trusted_proxy(host) else source_of(host)
         return LOOPBACK if source is None else hashlib.blake2b(source, key=self._secret, digest_size=8).hexdigest()
 
     def may_connect(self, source: str, now: float) -> bool:

@@ -14,18 +14,21 @@ from peerloom.netflow.base.tasks import repeat
 from peerloom.netflow.charter import Member
 from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
 from peerloom.netflow.links.connection import Connection, StreamHandler
-from peerloom.netflow.links.dialing import dial
+from peerloom.netflow.links.dialing import Dialer
 from peerloom.netflow.links.gate import ConnectionGate, Reservation
 from peerloom.netflow.links.libp2p.handshake import Handshaker
-from peerloom.netflow.links.libp2p.upgrade import upgrade
+from peerloom.netflow.links.libp2p.upgrade import UPGRADE_S, upgrade
 from peerloom.netflow.links.scores import PeerScores
-from peerloom.netflow.links.transport import Listener, Socket, Tcp, Transport
+from peerloom.netflow.links.sockets.layers import Layer, protocol_error
+from peerloom.netflow.links.sockets.tls import Certificate, TlsSocket
+from peerloom.netflow.links.transport import Listener, Socket
 from peerloom.netflow.signing import SigningKey
 from peerloom.netflow.trust_store import TrustStore
 
 logger = logging.getLogger(__name__)
 
 _ACCEPT_RETRY_S = 0.1  # After the system ran out of descriptors or memory.
+_TLS_HANDSHAKE = 0x16  # The first byte of TLS. That of HTTP is a capital letter, and that of libp2p is 0x13.
 
 
 @dataclass
@@ -47,13 +50,14 @@ class ConnectionManager:
         trust_store: TrustStore,
         seams: Seams,
         limits: Limits,
+        certificate: Certificate | None,
+        trusted_proxies: Sequence[str],
     ) -> None:
         self.key = key.public
         self.stays_connected = stays_connected
         self.trust_store = trust_store
         self.counters: Counter[str] = Counter()
-        self.transport: Transport = seams.transport or Tcp()
-        self.gate = ConnectionGate(limits, seams.rng.randbytes(16))
+        self.gate = ConnectionGate(limits, seams.rng.randbytes(16), trusted_proxies)
         self.bandwidth = Bandwidth(limits)
         self.standing = PeerScores()
         self.protocols: dict[str, StreamHandler] = {}
@@ -64,6 +68,8 @@ class ConnectionManager:
         self.is_running = False
         self._acts_as = acts_as
         self._handshaker = Handshaker(key, seams.rng)
+        self.dialer = Dialer(seams, self._handshaker, self.bandwidth)
+        self._certificate = certificate
         self._dials: dict[bytes, _Dial] = {}
 
     @property
@@ -97,7 +103,7 @@ class ConnectionManager:
         try:
             if self.standing.is_banned(key, trio.current_time()):
                 raise UnreachableError("it misbehaved, and is shut out for a minute")
-            channel = await dial(self.transport, self._handshaker, self.bandwidth, key, self.addresses_of(key))
+            channel = await self.dialer.dial(key, self.addresses_of(key))
             link = Connection(self, channel, self.gate.source(channel.line.socket.remote_host), True, None)
             self._register(link)
             self.nursery.start_soon(self._drive, link)
@@ -133,8 +139,16 @@ class ConnectionManager:
             if (claim := self._let_in(source, line)) is None:
                 return
             # The line's own scope is entered once, by `_drive`, so eviction cancels this one until then.
-            with trio.CancelScope() as handshake:
+            with trio.CancelScope() as handshake, trio.fail_after(UPGRADE_S):
                 evict, claim.evict = claim.evict, handshake.cancel
+                first = await line.peek()
+                if first == _TLS_HANDSHAKE or bytes([first]).isupper():
+                    source = await self._accept_websocket(line, first == _TLS_HANDSHAKE, lambda: link)
+                if source != claim.source:  # A trusted proxy has named the caller, whose own limits now apply.
+                    self.gate.connections.release(claim)
+                    if (claim := self._let_in(source, line)) is None:
+                        return
+                    claim.evict = handshake.cancel
                 channel = await upgrade(line, self._handshaker, None)
                 claim.evict = evict
                 if self.standing.is_banned(channel.remote_key, trio.current_time()):
@@ -144,11 +158,35 @@ class ConnectionManager:
             if link is not None:
                 self._register(link)
                 await self._drive(link)
-        except PeerloomError:
+        except (PeerloomError, OSError, trio.TooSlowError):
             self.counters["handshake_failed"] += 1
         finally:
             self.gate.connections.release(claim)
             socket.close()
+
+    async def _accept_websocket(
+        self, line: BufferedSocket, uses_tls: bool, connection: Callable[[], Connection | None]
+    ) -> str:
+        """Put a WebSocket under `line`, and return the caller's source."""
+        from peerloom.netflow.links.sockets.websocket import accept_websocket  # Devices never need this.
+
+        socket: Socket = Layer(line.socket, line.take_unread())
+        if uses_tls:
+            if self._certificate is None:
+                raise protocol_error("this peer has no TLS certificate")
+            socket = TlsSocket(socket, self._certificate.context())
+        websocket, forwarded = await accept_websocket(socket)
+        if forwarded and not self.gate.is_trusted_proxy(socket.remote_host):
+            self.counters["forwarded_untrusted"] += 1
+        source = self.gate.source(socket.remote_host, forwarded)
+        rate = self.gate.chore_rate(source)
+
+        def small_frame_delay_s() -> float:
+            is_member = (opened := connection()) is not None and opened.caller.member is not None
+            return 0.0 if is_member else rate.spend(1, trio.current_time())
+
+        line.socket, websocket.small_frame_delay_s = websocket, small_frame_delay_s
+        return source
 
     def _let_in(self, source: str, line: BufferedSocket) -> Reservation | None:
         def evict() -> None:

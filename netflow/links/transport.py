@@ -21,7 +21,10 @@ _UNSENT_BYTES = 2**17  # Left in the kernel, a longer queue would hold up pings 
 
 class Socket(Protocol):
     remote_host: str
-    sent_bytes: int  # Rises during a long `send_all`.
+
+    @property
+    def sent_bytes(self) -> int:
+        """Rises during a long `send_all`."""
 
     async def send_all(self, data: bytes | memoryview) -> None: ...
 

@@ -11,6 +11,7 @@ import click
 
 from peerloom.netflow.base.errors import UnreachableError, UsageError
 from peerloom.netflow.home import Home
+from peerloom.netflow.links.address import parse_address
 from peerloom.node.cli.common import FILE, home_option, json_option, report
 from peerloom.node.edge.addresses import dialable
 
@@ -76,6 +77,12 @@ def _announce(home: Path, as_json: bool, done: str, edges: int, **facts: object)
     report({"charter": charter, "delivered": bool(edges), **facts}, as_json, text)
 
 
+def _note_on_tcp(addresses: Sequence[str]) -> str:
+    if not addresses or any(parse_address(address).scheme == "tcp" for address in addresses):
+        return ""
+    return "\nIt has no HOST:PORT address, so games and edges of version 0.2.0 cannot dial it."
+
+
 @click.group()
 def network() -> None:
     """Create a network, and change its members, keys and schemas.
@@ -118,7 +125,7 @@ def create(project: Path, new_root_key: Path | None, home: Path, as_json: bool) 
 
 @network.command()
 @click.argument("name")
-@click.option("--address", multiple=True, metavar="HOST:PORT", help="Where games and other edges reach the edge.")
+@click.option("--address", multiple=True, metavar="HOST:PORT", help="Where others reach the edge. Or wss://HOST.")
 @click.option("--role", type=click.Choice(["edge", "worker"]), default="edge", show_default=True)
 @click.option("--output", type=_NEW_FILE, help="By default, NAME.invite.")
 @_offline_option
@@ -161,7 +168,7 @@ def invite(
         f"Wrote {output}, which is secret. On the new machine: peerloom run --home {role} --invite {output.name}\n"
         f"Ship {Home(home).network_file} with the game."
     )
-    _announce(home, as_json, done, edges, invite=str(output))
+    _announce(home, as_json, done + _note_on_tcp(addresses), edges, invite=str(output))
 
 
 @network.command()
@@ -182,7 +189,7 @@ def revoke(name: str, offline: bool, home: Path, as_json: bool) -> None:
 
 @network.command()
 @click.argument("name")
-@click.option("--address", multiple=True, required=True, metavar="HOST:PORT", help="Where the edge is reached now.")
+@click.option("--address", multiple=True, required=True, metavar="HOST:PORT", help="Its new address, or wss://HOST.")
 @home_option
 @json_option
 def move(name: str, address: tuple[str, ...], home: Path, as_json: bool) -> None:
@@ -200,7 +207,7 @@ def move(name: str, address: tuple[str, ...], home: Path, as_json: bool) -> None
         f"Moved {name!r}. If its port has changed, start it with --announce {address[0]}\n"
         f"Games find it through any edge that they still reach. Those that reach none need {Home(home).network_file}."
     )
-    _announce(home, as_json, done, edges, addresses=addresses)
+    _announce(home, as_json, done + _note_on_tcp(addresses), edges, addresses=addresses)
 
 
 @network.command("take-over")

@@ -61,7 +61,7 @@ def service(home: Path, user: str | None, overrides: dict[str, Any]) -> None:
     layout = Home(home.absolute())
     role, settings = layout.role, load_settings(layout, overrides)
     member = role == "edge" and read_network_file(layout.network_file).member(identity(layout).public)
-    listen = edge_addresses(member.addresses, settings.listen, settings.announce)[0] if member else ()
+    listen = edge_addresses(member.addresses, settings)[0] if member else ()
     command = [sys.executable, "-P", "-m", "peerloom.node.cli", "run", f"--home={layout.path}"]
     for name, given in overrides.items():
         command += [f"--{name.replace('_', '-')}={value}" for value in (given if isinstance(given, tuple) else [given])]

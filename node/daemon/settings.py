@@ -12,7 +12,7 @@ from msgspec import Meta
 from peerloom.datavault.settings import convert, read_toml
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.home import Home
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.address import parse_network, parse_tcp_address
 from peerloom.node.edge.addresses import dialable
 from peerloom.node.edge.settings import EdgeSettings, about
 from peerloom.node.spool.options import DeviceOptions
@@ -35,15 +35,18 @@ class Settings(EdgeSettings):
     def __post_init__(self) -> None:
         metrics = [self.metrics] if self.metrics else []
         for key, check, addresses in [
-            ("listen", parse_address, self.listen),
+            ("listen", parse_tcp_address, self.listen),
             ("announce", dialable, self.announce),
-            ("metrics", parse_address, metrics),
+            ("metrics", parse_tcp_address, metrics),
+            ("trusted_proxy", parse_network, self.trusted_proxy),
         ]:
             try:
                 for address in addresses:
                     check(address)
             except UsageError as error:
                 raise UsageError(f"{key}: {error}") from None
+        if self.tls_key and not self.tls_certificate:
+            raise UsageError("tls_key needs tls_certificate")
 
 
 def load_settings(home: Home, overrides: Mapping[str, Any] = {}) -> Settings:

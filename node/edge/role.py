@@ -30,8 +30,17 @@ def listening_peer(home: Path, seams: Seams, settings: EdgeSettings) -> tuple[st
     member = trust_store.current.member(key.public)
     if member is None:
         raise UsageError(f"the studio has revoked the {layout.role} in {home}; ask it for a new invite")
-    listen, announce = edge_addresses(member.addresses, settings.listen, settings.announce)
-    return member.name, Peer(trust_store, seams, key=key, listen=listen, announce=announce, limits=settings.limits)
+    listen, announce = edge_addresses(member.addresses, settings)
+    return member.name, Peer(
+        trust_store,
+        seams,
+        key=key,
+        listen=listen,
+        announce=announce,
+        limits=settings.limits,
+        certificate=settings.certificate(home),
+        trusted_proxies=settings.trusted_proxy,
+    )
 
 
 class Edge:

@@ -51,7 +51,7 @@ def test_no_plaintext_on_the_wire_or_on_an_edge(tmp_path):
         command = [*PEERLOOM, "run", "--home", edge.path, "--listen", "127.0.0.1:0"]
         with started(command), contextlib.ExitStack() as stack:
             listening = wait_for(edge.read_status)["peer"]["listening"]
-            tap.target = parse_address(listening[0])[1:]
+            tap.target = parse_address(listening[0])[1:3]
             threading.Thread(target=tap.serve_forever, daemon=True).start()
             stack.callback(tap.shutdown)
             with MicroNode(studio.home / "network.json", home=tmp_path / "game", consent=True) as node:

@@ -42,6 +42,8 @@ async def examine(home: Home, settings: Settings, seams: Seams) -> list[Finding]
     findings = [*check_keys(home), check_disk(seams.disk.free_bytes(home.path), settings, home.read_status())]
     if running and (status := home.read_status()):
         findings += [Finding("daemon", "failed" if serious else "warning", text) for text, serious in problems(status)]
+    if is_edge and settings.tls_certificate:
+        findings.append(check_certificate(home, settings))
     key = identity(home) if is_edge else None
     voucher = key
     if home.role == "trainer":
@@ -62,8 +64,12 @@ async def examine(home: Home, settings: Settings, seams: Seams) -> list[Finding]
         elif me and running:
             findings.append(Finding("port", "ok", ", ".join(home.read_status().get("peer", {}).get("listening", ()))))
             findings.append(await check_reachable(peer, me.key, by_others=bool(answers)))
+            announced = home.read_status().get("peer", {}).get("addresses", ())
+            findings += [
+                await check_websocket(peer, me.key, at) for at in announced if parse_address(at).scheme != "tcp"
+            ]
         elif me:
-            findings += map(check_port, edge_addresses(me.addresses, settings.listen, settings.announce)[0])
+            findings += map(check_port, edge_addresses(me.addresses, settings)[0])
             advice = f"Start it with `peerloom run --home {home.path}`, then check again."
             findings.append(Finding("reachability", "warning", "not tested, since the daemon is not running", advice))
     return findings
@@ -147,3 +153,21 @@ async def check_reachable(peer: Peer, me: bytes, *, by_others: bool) -> Finding:
     except (RefusedError, UnreachableError) as error:
         return Finding("reachability", "failed", f"this edge could not be dialled: {error}", advice)
     return Finding("reachability", "ok", "another edge dialled this one")
+
+
+def check_certificate(home: Home, settings: Settings) -> Finding:
+    try:
+        settings.certificate(home.path)
+    except UsageError as error:
+        return Finding("certificate", "failed", str(error), "Check tls_certificate and tls_key, and who may read them.")
+    return Finding("certificate", "ok", "it can be read, and matches its key")
+
+
+async def check_websocket(peer: Peer, me: bytes, address: str) -> Finding:
+    """Other edges try TCP first, so they would not notice an expired certificate or a broken proxy."""
+    try:
+        await peer.try_address(me, address)
+    except UnreachableError as error:
+        advice = "Check the certificate, and that the reverse proxy, if any, passes WebSockets to this edge."
+        return Finding("websocket", "failed", str(error), advice)
+    return Finding("websocket", "ok", f"{address} answers from this machine")
