@@ -67,7 +67,7 @@ class MicroNode:
         self._closing = threading.Lock()
         self._closed = self._locked = self._claimed = False
         self._named: set[str] = set()
-        self._not_policies = {name for name, spec in models_of(self._shipped).items() if spec.task in _NOT_POLICIES}
+        not_policies = {name for name, spec in models_of(self._shipped).items() if spec.task in _NOT_POLICIES}
         self._game_lock = contextlib.ExitStack()
         try:
             read_only = is_read_only(self._home)
@@ -76,7 +76,8 @@ class MicroNode:
             command = sidecar_command(self._sidecar_home.path, sidecar)
             obstacle = self._claim_home(wait=True)
             blocked = "read_only" if read_only else obstacle
-            self._loader = ModelLoader(self._sidecar_home.path / "models", build)
+            self._loader = ModelLoader(self._sidecar_home.path / "models", build, not_policies=not_policies)
+            self.policy_calls = self._loader.policy_calls  # Tells the Gymnasium wrapper that a bot is playing.
             self._capture = Capture(
                 self.home,
                 self.schema,
@@ -124,11 +125,6 @@ class MicroNode:
         self._check_open()
         self._capture.consent = given
         self._supervisor.wake()
-
-    @property
-    def policy_calls(self) -> int:
-        """How often the game has asked a model that may choose an action."""
-        return self._loader.calls(but=self._not_policies)
 
     def set_ticket(self, ticket: str | bytes | None) -> None:
         """Upload under this ticket from the studio's login, from now on."""

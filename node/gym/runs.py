@@ -15,11 +15,12 @@ from peerloom.datavault.schema.rows import Packer
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.game import Episode
 from peerloom.node.gym.spaces import ACTION, OBSERVATION, REWARD, STEPS, TOTAL_REWARD, Leaf, field_of, leaves
+from peerloom.node.models.slot import CallCounter
 
 Places = list[tuple[slice, Packer, tuple[str | int, ...]]]  # Where in the row, how, and the path to the value.
 
 
-class Recorder(Protocol):
+class RecordingNode(Protocol):
     """A MicroNode."""
 
     @property
@@ -38,11 +39,12 @@ def _places(codec: RowCodec, start: int) -> tuple[dict[str, tuple[slice, Packer]
 class FieldMapping:
     """Where each of a stream's fields comes from, and where it goes in a ROW_END, which starts with a row."""
 
-    def __init__(self, node: Recorder, name: str | None, observations: Space[Any], actions: Space[Any]) -> None:
+    def __init__(self, node: RecordingNode, name: str | None, observations: Space[Any], actions: Space[Any]) -> None:
         if name is None and len(node.schema.streams) != 1:
             raise UsageError(f"name the stream to record into, one of: {', '.join(node.schema.streams)}")
         self.node = node
-        self._inputs_made = 0
+        self.policy_calls: CallCounter = getattr(node, "policy_calls", CallCounter())
+        self.calls_seen = self.policy_calls.count  # If they differ at a step, a model was asked for its action.
         self.stream = node.schema.stream(name or next(iter(node.schema.streams)))
         self.codec = RowCodec(self.stream.fields)
         declared = self.codec.fields
@@ -70,38 +72,35 @@ class FieldMapping:
         """`index` picks one environment's values out of a vector's."""
         return [(*self.places[leaf.name], leaf.path if index is None else (*leaf.path, index)) for leaf in parts]
 
-    def asks(self) -> int:
-        """A count that grows whenever the game turns to a model for an action."""
-        return self._inputs_made + getattr(self.node, "policy_calls", 0)
-
     def model_inputs(self, observation: Any) -> dict[str, Any]:
-        self._inputs_made += 1
+        self.calls_seen = -1
         return {leaf.name: leaf.pick(observation) for leaf in self.observations}
 
 
 class EnvRecorder:
     """Follows one environment from episode to episode."""
 
-    def __init__(self, plan: FieldMapping, index: int | None = None) -> None:
+    def __init__(self, mapping: FieldMapping, index: int | None = None) -> None:
         self.episode: Episode | None = None
         self.is_lost = False  # After an error, until an observation is seen again.
-        self.observations = plan.places_of(plan.observations, index)
-        self.actions = plan.places_of(plan.actions, index)
-        self._plan = plan
-        self._reward = plan.places.get(REWARD)
+        self.observations = mapping.places_of(mapping.observations, index)
+        self.actions = mapping.places_of(mapping.actions, index)
+        self._mapping = mapping
+        self._reward = mapping.places.get(REWARD)
         # Unlike a bytearray, it copies once.
-        self._buffer = mmap.mmap(-1, plan.flags_start + len(plan.flags), access=mmap.ACCESS_COPY)
-        self._buffer[plan.flags_start :] = plan.flags
-        self._row = memoryview(self._buffer)[: plan.codec.size]
+        self._buffer = mmap.mmap(-1, mapping.flags_start + len(mapping.flags), access=mmap.ACCESS_COPY)
+        self._buffer[mapping.flags_start :] = mapping.flags
+        self._row = memoryview(self._buffer)[: mapping.codec.size]
         self._steps = 0
         self._total = 0.0
         self._bot = False
+        self._marked_bot = False  # As the episode has it. Reading that in each step would be slower.
 
     def start(self, observation: Any, player: str | None) -> None:
         self.stop()
         self.put(self.observations, observation)
-        self.episode = self._plan.node.episode(self._plan.stream.name, player)
-        self._steps, self._total = 0, 0.0
+        self.episode = self._mapping.node.episode(self._mapping.stream.name, player)
+        self._steps, self._total, self._marked_bot = 0, 0.0, False
 
     def put(self, places: Places, whole: Any) -> None:
         row = self._buffer
@@ -122,15 +121,15 @@ class EnvRecorder:
 
     def step(self, episode: Episode, reward: SupportsFloat, info: Mapping[str, Any] | None) -> None:
         """Record the observation and the action that were put last. With no `info`, that of the step before stands."""
-        if episode.bot != self._bot:
-            episode.bot = self._bot
-        row, plan = self._buffer, self._plan
+        if self._marked_bot != self._bot:
+            episode.bot = self._marked_bot = self._bot
+        row, mapping = self._buffer, self._mapping
         if self._reward is not None:
             span, pack = self._reward
             row[span] = pack(reward)
-        for name in plan.from_info if info is not None or not self._steps else ():
-            span, pack = plan.places[name]
-            row[span] = pack(info[name] if info and name in info else default_of(plan.codec.fields[name]))
+        for name in mapping.from_info if info is not None or not self._steps else ():
+            span, pack = mapping.places[name]
+            row[span] = pack(info[name] if info and name in info else default_of(mapping.codec.fields[name]))
         episode.record_row(self._row)
         self._steps += 1
         self._total += float(reward)
@@ -138,7 +137,7 @@ class EnvRecorder:
     def end(self, episode: Episode, terminated: bool, info: Mapping[str, Any]) -> None:
         """The observation that was put last is the final one."""
         buffer = self._buffer
-        for name, span, pack, flag in self._plan.outcomes:
+        for name, span, pack, flag in self._mapping.outcomes:
             value = self._total if name == TOTAL_REWARD else self._steps if name == STEPS else info.get(name)
             buffer[span] = bytes(span.stop - span.start) if value is None else pack(value)
             buffer[flag] = value is not None

@@ -15,7 +15,7 @@ import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.gym.runs import EnvRecorder, FieldMapping, Recorder
+from peerloom.node.gym.runs import EnvRecorder, FieldMapping, RecordingNode
 
 
 class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -24,7 +24,7 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(
         self,
         env: gymnasium.Env[Any, Any],
-        node: Recorder,
+        node: RecordingNode,
         stream: str | None = None,
         *,
         player: str | None = None,
@@ -32,43 +32,42 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
     ) -> None:
         super().__init__(env)
         self.player, self.bot = player, bot
-        self._plan = FieldMapping(node, stream, env.observation_space, env.action_space)
-        self._run = EnvRecorder(self._plan)
-        self._asks = self._plan.asks()
+        self._mapping = FieldMapping(node, stream, env.observation_space, env.action_space)
+        self._recorder = EnvRecorder(self._mapping)
 
     def model_inputs(self, observation: Any) -> dict[str, Any]:
         """An observation by field, as a model trained on this stream takes it."""
-        return self._plan.model_inputs(observation)
+        return self._mapping.model_inputs(observation)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._run.stop()
+        self._recorder.stop()
         result = self.env.reset(seed=seed, options=options)
-        self._run.start(result[0], self.player)
-        self._asks = self._plan.asks()
+        self._recorder.start(result[0], self.player)
+        self._mapping.calls_seen = self._mapping.policy_calls.count
         return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        run, episode = self._run, self._run.episode
-        asked = self._plan.asks() != self._asks
+        recorder, episode = self._recorder, self._recorder.episode
+        asked = self._mapping.policy_calls.count != self._mapping.calls_seen
         if episode is not None:
-            run.act(action, self.bot, asked)
+            recorder.act(action, self.bot, asked)
         try:
             result = observation, reward, terminated, truncated, info = self.env.step(action)
             if episode is not None:
-                run.step(episode, reward, info)
-                run.put(run.observations, observation)
+                recorder.step(episode, reward, info)
+                recorder.put(recorder.observations, observation)
                 if terminated or truncated:
-                    run.end(episode, terminated, info)
-            elif run.is_lost and not (terminated or truncated):
-                run.start(observation, self.player)
+                    recorder.end(episode, terminated, info)
+            elif recorder.is_lost and not (terminated or truncated):
+                recorder.start(observation, self.player)
         except BaseException:
-            run.abandon()
+            recorder.abandon()
             raise
-        self._asks = self._plan.asks()  # Afterwards: the environment may call models of its own.
+        self._mapping.calls_seen = self._mapping.policy_calls.count  # Afterwards: the environment may call models too.
         return result
 
     def close(self) -> None:
-        self._run.stop()
+        self._recorder.stop()
         super().close()
 
 
@@ -89,7 +88,7 @@ class RecordVectorEpisodes(VectorWrapper):
     def __init__(
         self,
         env: VectorEnv,
-        node: Recorder,
+        node: RecordingNode,
         stream: str | None = None,
         *,
         player: str | None = None,
@@ -97,87 +96,93 @@ class RecordVectorEpisodes(VectorWrapper):
     ) -> None:
         super().__init__(env)
         self.player, self.bot = player, bot
-        self._plan = FieldMapping(node, stream, env.single_observation_space, env.single_action_space)
+        self._mapping = FieldMapping(node, stream, env.single_observation_space, env.single_action_space)
         self._mode = _autoreset_mode(env)
-        self._asks = self._plan.asks()
         if getattr(env.unwrapped, "batch_size", env.num_envs) != env.num_envs:
             raise UsageError("a vector that steps only some of its environments at a time cannot be recorded")
-        self._runs = [EnvRecorder(self._plan, index) for index in range(env.num_envs)]
-        self._single = self._plan.places_of(self._plan.observations)
-        self._informed = self._plan.from_info + [name for name, *_ in self._plan.outcomes]
+        self._recorders = [EnvRecorder(self._mapping, index) for index in range(env.num_envs)]
+        self._single = self._mapping.places_of(self._mapping.observations)
+        self._informed = self._mapping.from_info + [name for name, *_ in self._mapping.outcomes]
 
     def model_inputs(self, observations: Any) -> dict[str, Any]:
         """Observations by field, as `model.batch` takes them."""
-        return self._plan.model_inputs(observations)
+        return self._mapping.model_inputs(observations)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask", [True] * self.num_envs)
-        runs = [run for run, is_reset in zip(self._runs, mask, strict=True) if is_reset]
-        for run in runs:
-            run.stop()
+        recorders = [recorder for recorder, is_reset in zip(self._recorders, mask, strict=True) if is_reset]
+        for recorder in recorders:
+            recorder.stop()
         observations, infos = self.env.reset(seed=seed, options=options)
-        for run in runs:
-            run.start(observations, self.player)
-        self._asks = self._plan.asks()
+        for recorder in recorders:
+            recorder.start(observations, self.player)
+        self._mapping.calls_seen = self._mapping.policy_calls.count
         return observations, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        asked = self._plan.asks() != self._asks
-        for run in self._runs:
-            if run.episode is not None:
-                run.act(actions, self.bot, asked)
+        asked = self._mapping.policy_calls.count != self._mapping.calls_seen
+        for recorder in self._recorders:
+            if recorder.episode is not None:
+                recorder.act(actions, self.bot, asked)
         try:
             result = self.env.step(actions)
             self._record(*result)
         except BaseException:
-            for run in self._runs:
-                run.abandon()
+            for recorder in self._recorders:
+                recorder.abandon()
             raise
-        self._asks = self._plan.asks()
+        self._mapping.calls_seen = self._mapping.policy_calls.count
         return result
 
     def _record(
         self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: dict[str, Any]
     ) -> None:
-        for index, run in enumerate(self._runs):
+        for index, recorder in enumerate(self._recorders):
             ended = terminations[index] or truncations[index]
             restarted = ended and self._mode is AutoresetMode.SAME_STEP
-            if (episode := run.episode) is None:
+            if (episode := recorder.episode) is None:
                 # Under NEXT_STEP this step was the reset, and its action was ignored.
-                if (run.is_lost or self._mode is AutoresetMode.NEXT_STEP) and (restarted or not ended):
-                    run.start(observations, self.player)
+                if (recorder.is_lost or self._mode is AutoresetMode.NEXT_STEP) and (restarted or not ended):
+                    recorder.start(observations, self.player)
                 continue
             # ALE gives no final_info. Its info is already that of the new episode.
             given = infos.get("final_info") if restarted else infos
             info = None if given is None else _info_of(given, index, self._informed)
-            run.step(episode, rewards[index], info)
-            run.put(*((self._single, infos["final_obs"][index]) if restarted else (run.observations, observations)))
+            recorder.step(episode, rewards[index], info)
+            recorder.put(
+                *((self._single, infos["final_obs"][index]) if restarted else (recorder.observations, observations))
+            )
             if ended:
-                run.end(episode, terminations[index], info or {})
+                recorder.end(episode, terminations[index], info or {})
             if restarted:
-                run.start(observations, self.player)
+                recorder.start(observations, self.player)
 
     def close(self, **options: Any) -> None:
-        for run in self._runs:
-            run.stop()
+        for recorder in self._recorders:
+            recorder.stop()
         super().close(**options)
 
 
 @overload
 def record(
-    env: VectorEnv, node: Recorder, stream: str | None = None, *, player: str | None = None, bot: bool | None = None
+    env: VectorEnv,
+    node: RecordingNode,
+    stream: str | None = None,
+    *,
+    player: str | None = None,
+    bot: bool | None = None,
 ) -> RecordVectorEpisodes: ...
 @overload
 def record(
     env: gymnasium.Env[Any, Any],
-    node: Recorder,
+    node: RecordingNode,
     stream: str | None = None,
     *,
     player: str | None = None,
     bot: bool | None = None,
 ) -> RecordEpisodes: ...
 def record(
-    env: Any, node: Recorder, stream: str | None = None, *, player: str | None = None, bot: bool | None = None
+    env: Any, node: RecordingNode, stream: str | None = None, *, player: str | None = None, bot: bool | None = None
 ) -> Any:
     """Wrap an environment, or a vector of them. `stream` may be left out where the project has only one."""
     wrapper: Any = RecordVectorEpisodes if isinstance(env, VectorEnv) else RecordEpisodes

@@ -13,15 +13,18 @@ from peerloom.netflow.base.errors import PeerloomError
 from peerloom.node.models.model import Fallback, Model
 from peerloom.node.models.outputs import ExpectedOutputs, NamedOutputs
 from peerloom.node.models.session import onnx_runtime
-from peerloom.node.models.slot import Loaded, ModelSlot, PendingVersion
+from peerloom.node.models.slot import CallCounter, Loaded, ModelSlot, PendingVersion
 from peerloom.node.models.store import Assignment, VersionStore, read_assignments
 
 log = logging.getLogger(__name__)
 
 
 class ModelLoader:
-    def __init__(self, folder: Path, build: str = "", disk: Disk | None = None) -> None:
-        """`build` names the game's build, which keeps the outputs that it has had."""
+    def __init__(
+        self, folder: Path, build: str = "", disk: Disk | None = None, not_policies: Container[str] = ()
+    ) -> None:
+        """`build` names the game's build, which keeps the outputs that it has had. `not_policies` choose no action."""
+        self.policy_calls, self._not_policies = CallCounter(), not_policies
         self.epoch = 0  # Changes whenever `context()` does.
         self._folder, self._build, self._disk = folder, build, disk or Disk()
         self._store = VersionStore(folder)
@@ -45,7 +48,8 @@ class ModelLoader:
             if slot is None:
                 onnx_runtime()  # Its import holds the GIL, which is better done now than in the middle of play.
                 path = self._folder / f"{hashlib.sha256(str(name).encode()).hexdigest()[:16]}.outputs"
-                slot = ModelSlot(name, ExpectedOutputs(path, self._build, self._disk), self._advance)
+                calls = CallCounter() if name in self._not_policies else self.policy_calls
+                slot = ModelSlot(name, ExpectedOutputs(path, self._build, self._disk), calls, self._advance)
             slot.has_fallback |= fallback is not None
             if outputs is not None and slot.expected.name(outputs) and slot.newest.assignment:
                 self._load(slot, slot.newest.assignment)
@@ -97,14 +101,6 @@ class ModelLoader:
         if slot.stated != (version,):
             slot.stated = (version,)
             self._advance()
-
-    def calls(self, but: Container[str] = ()) -> int:
-        """How often the game has called its models, leaving out those named."""
-        total = 0
-        for name, slot in self._slots.items():  # Cheaper than `sum`, and this runs in each step of a game.
-            if name not in but:
-                total += slot.calls
-        return total
 
     def status(self) -> dict[str, Any]:
         return {name: slot.status() for name, slot in self._slots.items()}

@@ -49,7 +49,7 @@ class Model:
     def __call__(self, /, **inputs: Any) -> Any:
         """Answer one sample, given with no batch axis. Inputs that the model does not take are ignored."""
         slot = self._slot
-        slot.calls += 1
+        slot.calls.count += 1
         offer = slot.current
         misfit: UsageError | None = None
         for loaded in offer.choices:
@@ -106,7 +106,7 @@ class Model:
 
         State is not carried: pass it as an input, or it starts at zero. The fallback is called once for each sample.
         """
-        self._slot.calls += 1
+        self._slot.calls.count += 1
         offer = self._slot.current
         misfit: UsageError | None = None
         for loaded in offer.choices:

@@ -61,8 +61,15 @@ class PendingVersion:
     withheld: tuple[Loaded, ...] = ()  # Where no version fits what the build has had: all of them.
 
 
+@dataclass(slots=True)
+class CallCounter:
+    """Counts calls, whether a version or the fallback answers them. Several models may share one."""
+
+    count: int = 0
+
+
 class ModelSlot:
-    def __init__(self, name: str, expected: ExpectedOutputs, on_change: Callable[[], None]) -> None:
+    def __init__(self, name: str, expected: ExpectedOutputs, calls: CallCounter, on_change: Callable[[], None]) -> None:
         self.name = name
         self.expected = expected
         self.has_fallback = False
@@ -72,7 +79,7 @@ class ModelSlot:
         self.noted: Loaded | None = None  # As `answering`, but None from a swap until the first call after it.
         self.reason: str | None = NOT_ARRIVED  # Why the assigned version is not answering, or is in doubt.
         self.load_error: str | None = None
-        self.calls = 0  # Answered by a version or by the fallback.
+        self.calls = calls
         self.fallback_calls = 0
         self.changed = threading.Condition()
         self._holds = 0

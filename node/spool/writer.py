@@ -1,13 +1,14 @@
 """The writing end of the spool.
 
-An append is one `write` system call, so it survives the death of the process the moment it returns, and a full disk
-makes it fail and do no harm. Segments are never mapped into memory: on a copy-on-write file system (APFS, Btrfs, ZFS)
-a store to a mapped page needs new disk space, and the system ends a process that finds none with SIGBUS.
+An append is one `write` system call, so it survives the death of the process the moment it returns, and
+a full disk makes it fail and do no harm. Segments are never mapped into memory: on a copy-on-write file system (APFS,
+Btrfs, ZFS) a store to a mapped page needs new disk space, and the system ends a process that finds none with SIGBUS.
 """
 
 import contextlib
 import ctypes
 import errno
+import functools
 import itertools
 import math
 import os
@@ -36,12 +37,14 @@ _pack_head = HEAD.pack
 
 # The C library's `write`, which PyDLL calls without releasing the interpreter's lock. `os.write` releases it, and
 # if the game has another busy thread, each sample then waits 5 ms to get it back.
+# It has no `argtypes`, whose conversions cost as much as the system call, so lengths go through `_size_argument`.
 if sys.platform == "win32":
     _write = ctypes.PyDLL("ucrtbase")["_write"]
-    _write.argtypes, _write.restype = (ctypes.c_int, ctypes.c_char_p, ctypes.c_uint), ctypes.c_int
+    _size_argument = functools.lru_cache(ctypes.c_uint)
 else:
     _write = ctypes.PyDLL(None)["write"]
-    _write.argtypes, _write.restype = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t), ctypes.c_ssize_t
+    _write.restype = ctypes.c_ssize_t
+    _size_argument = functools.lru_cache(ctypes.c_size_t)
 
 
 class _Segment:
@@ -97,11 +100,11 @@ class SpoolWriter:
     def append(self, label: int, payload: bytes) -> bool:
         record = b"".join((_pack_head(label, len(payload), xxh3_64_intdigest(payload, label)), payload))
         length = len(record)
-        start = self._offset
+        start, count = self._offset, _size_argument(length)
         if start + length > self._size:
             return self._turn(length + len(MAGIC)) and self.append(label, payload)
         self._offset = start + length  # First, since Ctrl-C lands after a call, when the record is in the file.
-        if _write(self._current.descriptor, record, length) == length:
+        if _write(self._current.descriptor, record, count) == length:
             return True
         self._offset, self._size = start, 0  # No more goes into this segment.
         self._trim()
@@ -148,7 +151,7 @@ class SpoolWriter:
             if spare is None:
                 self._refused_at = now
                 return False
-        if _write(spare.descriptor, MAGIC, len(MAGIC)) != len(MAGIC):
+        if _write(spare.descriptor, MAGIC, _size_argument(len(MAGIC))) != len(MAGIC):
             self._delete(spare)
             return self._refuse_write()
         if now - self._turned_at < _GROW_BELOW_S:

@@ -18,6 +18,7 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.node import MicroNode
 from peerloom.node.gym import record, stream_of
 from peerloom.node.gym.spaces import leaves
+from peerloom.node.models.slot import CallCounter
 from tests.node.rig import SCHEMA, Rig
 from tests.support.samples import new_studio
 
@@ -200,7 +201,7 @@ def test_after_an_error_only_true_pairs_are_stored(tmp_path, fault, mode):
 def test_a_models_actions_are_marked_as_a_bots(tmp_path, bot, expected):
     rig = counting_rig(tmp_path)
     capture = rig.capture()
-    node = SimpleNamespace(schema=capture.schema, episode=capture.episode, policy_calls=0)
+    node = SimpleNamespace(schema=capture.schema, episode=capture.episode, policy_calls=CallCounter())
     env = record(Counting(), node, bot=bot)
     env.reset()
     env.step(1)
@@ -208,7 +209,7 @@ def test_a_models_actions_are_marked_as_a_bots(tmp_path, bot, expected):
     env.step(2)
     env.step(2)  # The model's action is held for a frame.
     env.step(3)
-    node.policy_calls += 1
+    node.policy_calls.count += 1
     env.step(4)
     env.step(5)
     [episode] = read_back(rig)
