@@ -23,13 +23,13 @@ from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.tasks import hedge
 from peerloom.netflow.charter import Trust
-from peerloom.netflow.links.address import Address, parse_address, parse_tcp_address
 from peerloom.netflow.links.gate import LOOPBACK
 from peerloom.netflow.links.libp2p import identify_ping as courtesies
 from peerloom.netflow.links.libp2p.stream import STALL_S
 from peerloom.netflow.links.manager import ConnectionManager
+from peerloom.netflow.links.sockets.address import Address, parse_address, parse_tcp_address
 from peerloom.netflow.links.sockets.tls import Certificate
-from peerloom.netflow.links.transport import Listener
+from peerloom.netflow.links.sockets.transport import Listener
 from peerloom.netflow.methods import AnswerT, Caller, EventT, Feed, Method, RequestT, Topic
 from peerloom.netflow.overlay.address_book import AddressBook
 from peerloom.netflow.overlay.maintenance import OverlayMaintenance

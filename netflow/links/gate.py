@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.rate_limits import TokenBucket
-from peerloom.netflow.links.address import parse_address, parse_network, source_of
+from peerloom.netflow.links.sockets.address import parse_address, parse_network, source_of
 
 LOOPBACK = "loopback"
 UNKNOWN = "unknown"  # The one source of all callers whose forwarded address cannot be read.

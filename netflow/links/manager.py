@@ -12,16 +12,16 @@ from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.tasks import repeat
 from peerloom.netflow.charter import Member
-from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
 from peerloom.netflow.links.connection import Connection, StreamHandler
-from peerloom.netflow.links.dialing import Dialer
+from peerloom.netflow.links.dialer import Dialer
 from peerloom.netflow.links.gate import ConnectionGate, Reservation
 from peerloom.netflow.links.libp2p.handshake import Handshaker
 from peerloom.netflow.links.libp2p.upgrade import UPGRADE_S, upgrade
 from peerloom.netflow.links.scores import PeerScores
+from peerloom.netflow.links.sockets.buffered import Bandwidth, BufferedSocket
 from peerloom.netflow.links.sockets.layers import Layer, protocol_error
 from peerloom.netflow.links.sockets.tls import Certificate, TlsSocket
-from peerloom.netflow.links.transport import Listener, Socket
+from peerloom.netflow.links.sockets.transport import Listener, Socket
 from peerloom.netflow.signing import SigningKey
 from peerloom.netflow.trust_store import TrustStore
 

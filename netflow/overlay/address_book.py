@@ -9,7 +9,7 @@ from peerloom.netflow.base.errors import PeerloomError, UsageError
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.wire import Bytes32, Count, Message, decode, encode
 from peerloom.netflow.charter import Addresses
-from peerloom.netflow.links.address import Address, parse_address
+from peerloom.netflow.links.sockets.address import Address, parse_address
 from peerloom.netflow.signing import SigningKey, unverified_payload, verify
 from peerloom.netflow.trust_store import TrustStore
 

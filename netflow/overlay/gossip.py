@@ -14,12 +14,12 @@ from peerloom.netflow.base.rate_limits import Backoff, TokenBucket
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Member
-from peerloom.netflow.links.buffered_socket import pay
 from peerloom.netflow.links.connection import Connection
 from peerloom.netflow.links.libp2p.gossipsub.pubsub import Pubsub
 from peerloom.netflow.links.libp2p.gossipsub.router import PROTOCOL
 from peerloom.netflow.links.libp2p.stream import YamuxStream
 from peerloom.netflow.links.manager import ConnectionManager
+from peerloom.netflow.links.sockets.buffered import pay
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, EventT, Topic
 from peerloom.netflow.signing import SigningKey
 

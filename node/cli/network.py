@@ -11,7 +11,7 @@ import click
 
 from peerloom.netflow.base.errors import UnreachableError, UsageError
 from peerloom.netflow.home import Home
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.node.cli.common import FILE, home_option, json_option, report
 from peerloom.node.edge.addresses import dialable
 

@@ -53,7 +53,7 @@ def service(home: Path, user: str | None, overrides: dict[str, Any]) -> None:
       peerloom service --home /var/lib/peerloom | sudo tee /etc/systemd/system/peerloom.service
     """
     from peerloom.netflow.invite import identity
-    from peerloom.netflow.links.address import parse_address
+    from peerloom.netflow.links.sockets.address import parse_address
     from peerloom.netflow.trust_store import read_network_file
     from peerloom.node.daemon.operating.unit import unit
     from peerloom.node.edge.addresses import edge_addresses

@@ -12,7 +12,7 @@ from msgspec import Meta
 from peerloom.datavault.settings import convert, read_toml
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.home import Home
-from peerloom.netflow.links.address import parse_network, parse_tcp_address
+from peerloom.netflow.links.sockets.address import parse_network, parse_tcp_address
 from peerloom.node.edge.addresses import dialable
 from peerloom.node.edge.settings import EdgeSettings, about
 from peerloom.node.spool.options import DeviceOptions

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from peerloom.netflow.base.errors import UsageError
-from peerloom.netflow.links.address import Address, parse_address
+from peerloom.netflow.links.sockets.address import Address, parse_address
 from peerloom.node.edge.settings import EdgeSettings
 
 

@@ -11,7 +11,7 @@ from typing import Self
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.home import Home
 from peerloom.netflow.invite import accept_invite
-from peerloom.netflow.links.address import Address, parse_address
+from peerloom.netflow.links.sockets.address import Address, parse_address
 from peerloom.netflow.trust_store import TrustStore, read_network_file
 from peerloom.node.http.dashboard.access import dashboard_link
 from peerloom.node.studio import Studio, create_network

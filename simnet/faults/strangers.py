@@ -12,7 +12,7 @@ from peerloom.datavault.exchange.blob import BlobKind
 from peerloom.datavault.exchange.methods import PUT, Put
 from peerloom.datavault.shard.envelope import SHARD_FORMAT
 from peerloom.netflow.base.errors import PeerloomError
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.netflow.methods import Empty, Method
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.trust_store import TrustStore

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 
 import trio
 
-from peerloom.netflow.links.address import Address
+from peerloom.netflow.links.sockets.address import Address
 from peerloom.simnet.transport.sockets import MemorySocket
 
 _FIRST_HOST = ipaddress.ip_address("198.18.0.1")  # Reserved for tests by RFC 2544.

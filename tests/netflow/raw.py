@@ -8,12 +8,12 @@ import trio
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.wire import decode
-from peerloom.netflow.links.address import parse_address
-from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
 from peerloom.netflow.links.libp2p.handshake import Handshaker
 from peerloom.netflow.links.libp2p.negotiation import confirm, offer
 from peerloom.netflow.links.libp2p.upgrade import upgrade
 from peerloom.netflow.links.libp2p.yamux import Muxer
+from peerloom.netflow.links.sockets.address import parse_address
+from peerloom.netflow.links.sockets.buffered import Bandwidth, BufferedSocket
 from peerloom.netflow.rpc.frames import FrameKind, Refusal, pack_head, read_head
 from peerloom.netflow.signing import SigningKey
 

@@ -8,7 +8,7 @@ import threading
 
 from peerloom.netflow.home import Home
 from peerloom.netflow.invite import accept_invite
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.node import MicroNode
 from peerloom.node.studio import create_network
 from tests.support.processes import PEERLOOM, export, started, wait_for

@@ -14,9 +14,9 @@ from noise.connection import Keypair, NoiseConnection
 
 from peerloom.netflow.base import protobuf
 from peerloom.netflow.base.errors import PeerloomError, UntrustedError
-from peerloom.netflow.links.buffered_socket import BufferedSocket
 from peerloom.netflow.links.libp2p.identity import decode_key, encode_key
 from peerloom.netflow.links.libp2p.noise import CipherSuite, NoiseSession
+from peerloom.netflow.links.sockets.buffered import BufferedSocket
 from peerloom.netflow.signing import SigningKey
 
 _SIGNED_PREFIX = b"noise-libp2p-static-key:"

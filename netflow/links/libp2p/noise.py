@@ -16,7 +16,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM, ChaCha20Poly1305
 
 from peerloom.netflow.base.errors import MalformedError
-from peerloom.netflow.links.buffered_socket import Buffered, BufferedSocket
+from peerloom.netflow.links.sockets.buffered import Buffered, BufferedSocket
 
 MESSAGE_BYTES_MAX = 2**16 - 1 - 16  # Noise's largest message, less its tag.
 SMALL_BYTES = 2**14  # Below this, a message or frame costs us more than it costs its sender.

@@ -3,10 +3,10 @@
 import trio
 
 from peerloom.netflow.base.errors import UnreachableError
-from peerloom.netflow.links.buffered_socket import BufferedSocket
 from peerloom.netflow.links.libp2p import noise, yamux
 from peerloom.netflow.links.libp2p.handshake import Handshaker
 from peerloom.netflow.links.libp2p.negotiation import Pipe, choose, confirm, offer
+from peerloom.netflow.links.sockets.buffered import BufferedSocket
 
 UPGRADE_S = 10.0
 

@@ -1,1 +1,1 @@
-"""Byte streams to an address: TCP, and TLS, WebSockets and proxy tunnels on top of it. Failures are OSError."""
+"""Addresses, and byte streams to them: TCP, and TLS, WebSockets and proxy tunnels on top of it."""

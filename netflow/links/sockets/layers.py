@@ -2,7 +2,7 @@
 
 import errno
 
-from peerloom.netflow.links.transport import Socket
+from peerloom.netflow.links.sockets.transport import Socket
 
 RECEIVE_BYTES = 2**16
 HEAD_BYTES_MAX = 2**14  # Of an HTTP request or response, up to its empty line.

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from peerloom.netflow.base.errors import UsageError
-from peerloom.netflow.links.address import Address, parse_address
+from peerloom.netflow.links.sockets.address import Address, parse_address
 from peerloom.netflow.links.sockets.layers import http_status, protocol_error, read_http_head
-from peerloom.netflow.links.transport import Socket
+from peerloom.netflow.links.sockets.transport import Socket
 
 _PORTS = {"http": 80, "https": 443}
 

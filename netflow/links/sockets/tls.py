@@ -10,7 +10,7 @@ import trio
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.links.sockets.layers import RECEIVE_BYTES, Layer, protocol_error
-from peerloom.netflow.links.transport import Socket
+from peerloom.netflow.links.sockets.transport import Socket
 
 logger = logging.getLogger(__name__)
 

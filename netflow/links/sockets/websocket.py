@@ -11,9 +11,9 @@ from wsproto import ConnectionType, WSConnection, events
 from wsproto.connection import Connection
 from wsproto.utilities import ProtocolError
 
-from peerloom.netflow.links.address import Address
+from peerloom.netflow.links.sockets.address import Address
 from peerloom.netflow.links.sockets.layers import RECEIVE_BYTES, Layer, http_status, protocol_error, read_http_head
-from peerloom.netflow.links.transport import Socket
+from peerloom.netflow.links.sockets.transport import Socket
 
 _MESSAGE_BYTES = 2**17  # The most that we send in one message. Some proxies refuse large ones.
 _SMALL_BYTES = 256

@@ -13,7 +13,7 @@ from peerloom.netflow.base.errors import PeerloomError, RefusedError, Unreachabl
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.home import Home
 from peerloom.netflow.invite import identity
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.netflow.methods import Empty
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.trust_store import TrustStore

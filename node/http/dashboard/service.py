@@ -17,7 +17,7 @@ from starlette.routing import Route
 
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.home import Home
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.netflow.process import Node, full_status
 from peerloom.node.edge.role import Edge
 from peerloom.node.http.api.guard import Guard, problem

@@ -13,7 +13,7 @@ from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Bundle, Charter, Member, Trust, network_id
 from peerloom.netflow.invite import Invite, read_invite, write_invite
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.netflow.overlay.address_book import AddressBook, AddressRecord
 from peerloom.netflow.signing import SigningKey, verify
 from peerloom.netflow.trust_store import TrustStore, network_file_bytes, read_network_file

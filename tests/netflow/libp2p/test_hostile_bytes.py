@@ -14,10 +14,10 @@ from libp2p.utils.varint import encode_varint_prefixed
 
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.base.wire import encode
-from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.links.libp2p.gossipsub.identity import peer_id
 from peerloom.netflow.links.libp2p.gossipsub.router import PROTOCOL as GOSSIP
 from peerloom.netflow.links.libp2p.negotiation import offer
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.netflow.rpc.frames import PROTOCOL as RPC
 from peerloom.simnet.transport import run_simulation
 from tests.netflow import raw

@@ -14,7 +14,7 @@ from noise.connection import NoiseConnection
 from peerloom.netflow.base.wire import encode
 from peerloom.netflow.links.libp2p.gossipsub.identity import peer_id
 from peerloom.netflow.links.libp2p.noise import SUITES
-from peerloom.netflow.links.transport import Tcp
+from peerloom.netflow.links.sockets.transport import Tcp
 from peerloom.netflow.rpc.frames import PROTOCOL
 from peerloom.netflow.signing import SigningKey
 from tests.netflow import raw

@@ -17,10 +17,10 @@ from libp2p.utils.varint import encode_varint_prefixed
 
 from peerloom.netflow.base.errors import UnreachableError, UsageError
 from peerloom.netflow.base.limits import Limits
-from peerloom.netflow.links.address import parse_address
-from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
 from peerloom.netflow.links.libp2p.negotiation import confirm, offer
-from peerloom.netflow.links.transport import Tcp
+from peerloom.netflow.links.sockets.address import parse_address
+from peerloom.netflow.links.sockets.buffered import Bandwidth, BufferedSocket
+from peerloom.netflow.links.sockets.transport import Tcp
 from peerloom.netflow.signing import SigningKey
 from tests.netflow import raw
 from tests.netflow.libp2p.hosts import GOSSIP, Ours, Stock, admit, free_address

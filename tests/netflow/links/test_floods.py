@@ -7,7 +7,7 @@ import trio
 
 from peerloom.netflow.base.errors import PeerloomError, RefusedError
 from peerloom.netflow.base.limits import STRANGER_STREAMS_MAX, Limits
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.netflow.rpc.frames import PROTOCOL
 from tests.netflow import raw
 from tests.netflow.services import ECHO, Note, call_edge, serve_echo

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.limits import Limits
-from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.links.gate import LOOPBACK, TURN_S, ConnectionGate, FairShareLimit
 from peerloom.netflow.links.scores import PeerScores
+from peerloom.netflow.links.sockets.address import parse_address
 
 
 @pytest.mark.parametrize(

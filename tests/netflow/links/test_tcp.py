@@ -6,9 +6,9 @@ import pytest
 import trio
 
 from peerloom.netflow.base.errors import UnreachableError, UsageError
-from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.links.connection import Connection
-from peerloom.netflow.links.transport import Tcp
+from peerloom.netflow.links.sockets.address import parse_address
+from peerloom.netflow.links.sockets.transport import Tcp
 from tests.netflow import raw
 from tests.netflow.libp2p.hosts import admit, free_address
 from tests.netflow.services import ECHO, Note, call_edge, serve_echo

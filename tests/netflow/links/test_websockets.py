@@ -10,10 +10,10 @@ import trio
 from peerloom.netflow.base.errors import UnreachableError, UsageError
 from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.seams import Seams
-from peerloom.netflow.links.address import parse_address
 from peerloom.netflow.links.gate import LOOPBACK, UNKNOWN, ConnectionGate
 from peerloom.netflow.links.libp2p.negotiation import offer
 from peerloom.netflow.links.libp2p.upgrade import UPGRADE_S
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.netflow.links.sockets.layers import HEAD_BYTES_MAX, read_http_head
 from peerloom.netflow.links.sockets.proxy import HttpProxy
 from peerloom.netflow.links.sockets.tls import Certificate, TlsSocket

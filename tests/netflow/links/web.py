@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.netflow.links.sockets.layers import read_http_head
 
 

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from peerloom.netflow.home import Home
 from peerloom.netflow.invite import accept_invite
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.node import MicroNode
 from peerloom.node.cli import cli
 from peerloom.node.http.dashboard.access import dashboard_link

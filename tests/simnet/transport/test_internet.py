@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from peerloom.netflow.base.errors import PeerloomError
-from peerloom.netflow.links.address import parse_address
+from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.simnet.transport import Internet, run_simulation
 from tests.netflow.services import ECHO, NEWS, Note, listen, serve_echo
 from tests.support.networks import open_network

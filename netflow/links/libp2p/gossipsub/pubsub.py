@@ -21,12 +21,12 @@ from peerloom.netflow.base.errors import MalformedError, UntrustedError
 from peerloom.netflow.base.rate_limits import TokenBucket
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.tasks import Signal
-from peerloom.netflow.links.buffered_socket import pay
 from peerloom.netflow.links.libp2p.gossipsub.identity import peer_id, private_key
 from peerloom.netflow.links.libp2p.gossipsub.router import HEARTBEAT_S, PROTOCOL, Router
 from peerloom.netflow.links.libp2p.identity import key_of
 from peerloom.netflow.links.libp2p.negotiation import confirm, offer, read_varint
 from peerloom.netflow.links.libp2p.stream import YamuxStream
+from peerloom.netflow.links.sockets.buffered import pay
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, NAME_BYTES_MAX
 from peerloom.netflow.signing import SigningKey
 

@@ -8,7 +8,7 @@ import trio
 from peerloom.netflow.base.errors import UnreachableError
 from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.rate_limits import TokenBucket
-from peerloom.netflow.links.transport import Socket
+from peerloom.netflow.links.sockets.transport import Socket
 
 _RECEIVE_BYTES = 2**18
 _CAPPED_BYTES = 2**14  # Under a cap, connections take turns in pieces this small.

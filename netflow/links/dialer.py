@@ -14,14 +14,14 @@ import trio
 from peerloom.netflow.base.errors import PeerloomError, UnreachableError, UsageError
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.tasks import hedge
-from peerloom.netflow.links.address import Address, parse_address
-from peerloom.netflow.links.buffered_socket import Bandwidth, BufferedSocket
 from peerloom.netflow.links.libp2p.handshake import Handshaker
 from peerloom.netflow.links.libp2p.noise import NoiseSession
 from peerloom.netflow.links.libp2p.upgrade import UPGRADE_S, upgrade
+from peerloom.netflow.links.sockets.address import Address, parse_address
+from peerloom.netflow.links.sockets.buffered import Bandwidth, BufferedSocket
 from peerloom.netflow.links.sockets.proxy import HttpProxy
 from peerloom.netflow.links.sockets.tls import TlsSocket, client_context
-from peerloom.netflow.links.transport import Socket, Tcp, Transport
+from peerloom.netflow.links.sockets.transport import Socket, Tcp, Transport
 
 CONNECT_S = 5.0  # Long enough for two lost SYNs.
 _NEXT_ROUTE_S = 0.5  # The head start of each route over the next, unless it fails sooner.

@@ -12,7 +12,7 @@ import psutil
 import trio
 
 from peerloom.netflow.base.errors import first_cause
-from peerloom.netflow.links.address import Address
+from peerloom.netflow.links.sockets.address import Address
 
 _FAMILIES = {"ip4": socket.AF_INET, "dns4": socket.AF_INET, "ip6": socket.AF_INET6, "dns6": socket.AF_INET6}
 _NEXT_ADDRESS_S = 0.25  # RFC 8305.
