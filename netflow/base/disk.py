@@ -6,9 +6,10 @@ import shutil
 import sqlite3
 import sys
 import tempfile
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from peerloom.netflow.base.errors import UsageError
 
@@ -16,6 +17,27 @@ if TYPE_CHECKING:
     import sqlite_utils
 
 SQLITE_VERSION_MIN = (3, 35)  # The first with RETURNING.
+IN_USE_WAIT_S = 2.0 if sys.platform == "win32" else 0.0  # As long as Go's tools wait.
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def patiently(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+    """Replace, delete or read a file that another process may be using.
+
+    Windows refuses to replace or delete a file that is open, and to open one that is being replaced. Our own readers
+    and virus scanners let go within moments, so there the action is tried again for a while.
+    """
+    waited_s, pause_s = 0.0, 0.001
+    while True:
+        try:
+            return action(*arguments, **options)
+        except PermissionError:
+            if waited_s >= IN_USE_WAIT_S:
+                raise
+        time.sleep(pause_s)
+        waited_s, pause_s = waited_s + pause_s, min(2 * pause_s, 0.05)
 
 
 def sync_descriptor(descriptor: int) -> None:
@@ -44,9 +66,9 @@ class Disk:
                 file.writelines([data] if isinstance(data, bytes) else data)
             if durable:
                 self.sync(Path(temporary))
-            Path(temporary).replace(path)
+            patiently(Path(temporary).replace, path)
         except BaseException:
-            Path(temporary).unlink(missing_ok=True)
+            patiently(Path(temporary).unlink, missing_ok=True)
             raise
         if durable:
             self.sync(path.parent)
@@ -56,7 +78,7 @@ class Disk:
         folder = path.is_dir()
         if folder and os.name == "nt":
             return  # Windows cannot open a folder to sync it.
-        descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR)
+        descriptor = patiently(os.open, path, os.O_RDONLY if folder else os.O_RDWR)
         try:
             sync_descriptor(descriptor)
         finally:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from peerloom.netflow.base import wire
-from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.node.models.version import Hash, TensorLayout, Version, raw_bytes
 
@@ -48,11 +48,36 @@ def write_assignments(folder: Path, disk: Disk, assignments: Mapping[str, Assign
 def read_assignments(folder: Path) -> dict[str, Assignment]:
     """Empty where none were written. Raises MalformedError for a damaged file."""
     try:
-        stored = wire.decode((folder / ASSIGNMENTS_FILE).read_bytes(), _Assignments)
+        stored = wire.decode(patiently((folder / ASSIGNMENTS_FILE).read_bytes), _Assignments)
     except FileNotFoundError:
         return {}
     wire.check_format("the assignments file", stored.format, ASSIGNMENTS_FORMAT)
     return stored.models
+
+
+def pack_version(version: Version) -> list[bytes | memoryview]:
+    """The parts of its file."""
+    header = wire.encode(_Header(VERSION_FORMAT, version.layout, dict(version.probes), dict(version.ranges)))
+    parts: list[bytes | memoryview] = []
+    for part in (memoryview(len(header).to_bytes(4, "little") + header), *map(raw_bytes, version.tensors.values())):
+        parts += [part, bytes(-len(part) % _ALIGNMENT)]
+    return parts
+
+
+def unpack_version(data: bytes, name: str) -> Version:
+    """`name` is what an error calls the data."""
+    offset = 4 + int.from_bytes(data[:4], "little")
+    header = wire.decode(memoryview(data)[4:offset], _Header)
+    wire.check_format("the stored version", header.format, VERSION_FORMAT)
+    header.layout.check()
+    tensors = {}
+    for spec in header.layout.tensors:
+        start = offset + -offset % _ALIGNMENT
+        offset = start + spec.size_bytes
+        if offset > len(data):
+            raise MalformedError(f"{name} is cut short")
+        tensors[spec.name] = np.frombuffer(memoryview(data)[start:offset], spec.dtype).reshape(spec.shape)
+    return Version(header.layout.graph, tensors, header.layout.signature, header.probes, header.ranges)
 
 
 class VersionStore:
@@ -61,12 +86,8 @@ class VersionStore:
         self._disk = disk or Disk()
 
     def put(self, version: Version) -> None:
-        header = wire.encode(_Header(VERSION_FORMAT, version.layout, dict(version.probes), dict(version.ranges)))
-        parts: list[bytes | memoryview] = []
-        for part in (memoryview(len(header).to_bytes(4, "little") + header), *map(raw_bytes, version.tensors.values())):
-            parts += [part, bytes(-len(part) % _ALIGNMENT)]
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._disk.write(self._path(version.hash), parts)
+        self._disk.write(self._path(version.hash), pack_version(version))
 
     def has(self, version_hash: str) -> bool:
         return self._path(version_hash).exists()
@@ -74,21 +95,10 @@ class VersionStore:
     def get(self, version_hash: str) -> Version:
         """Raises MalformedError if the version is missing, or no longer matches its hash."""
         try:
-            data = self._path(version_hash).read_bytes()
+            data = patiently(self._path(version_hash).read_bytes)
         except FileNotFoundError:
             raise MalformedError(f"version {version_hash[:12]} is not in {self._folder}") from None
-        offset = 4 + int.from_bytes(data[:4], "little")
-        header = wire.decode(memoryview(data)[4:offset], _Header)
-        wire.check_format("the stored version", header.format, VERSION_FORMAT)
-        header.layout.check()
-        tensors = {}
-        for spec in header.layout.tensors:
-            start = offset + -offset % _ALIGNMENT
-            offset = start + spec.size_bytes
-            if offset > len(data):
-                raise MalformedError(f"the file of version {version_hash[:12]} is cut short")
-            tensors[spec.name] = np.frombuffer(memoryview(data)[start:offset], spec.dtype).reshape(spec.shape)
-        version = Version(header.layout.graph, tensors, header.layout.signature, header.probes, header.ranges)
+        version = unpack_version(data, f"the file of version {version_hash[:12]}")
         if version.hash != version_hash:
             raise MalformedError(f"the file of version {version_hash[:12]} does not match its hash")
         return version

@@ -25,7 +25,9 @@ from peerloom.netflow.base.errors import MalformedError, PeerloomError, RefusedE
 from peerloom.netflow.base.rate_limits import Backoff
 from peerloom.netflow.base.tasks import Signal, repeat
 from peerloom.netflow.peer import Peer
+from peerloom.node.models import check_version
 from peerloom.node.sidecar.outbox import Outbox
+from peerloom.node.sidecar.releases.builder import ModelCheck
 from peerloom.node.sidecar.releases.follower import Follower
 from peerloom.node.sidecar.searching import ERASURE_GAP, search_tags
 from peerloom.node.spool.options import DeviceOptions
@@ -62,12 +64,13 @@ class Device:
         peer: Peer,
         options: DeviceOptions = DeviceOptions(),  # noqa: B008
         on_models: Callable[[], None] = lambda: None,
+        check_model: ModelCheck = check_version,
     ) -> None:
         """`on_models` is called when `home / "models"` has something new."""
         self.ticket: bytes | None = None  # From the studio's login, where uploads need one.
         self.problem = ""  # Why the last attempt to seal or send failed.
         self.unmatched: deque[str] = deque(maxlen=_UNMATCHED_MAX)  # The latest requests that named nobody.
-        self.follower = Follower(home / "models", peer, on_models)
+        self.follower = Follower(home / "models", peer, on_models, check_model)
         self._home, self._peer, self._options, self._seams = home, peer, options, peer.seams
         self._privacy = PrivacyRequests(home, peer.seams.disk)
         self._outbox = Outbox(home, peer.seams.disk, peer.seams.rng, peer.seams.hpke_sender)

@@ -14,6 +14,7 @@ from peerloom.netflow.home import Home, remove_partial_files
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.process import full_status, until_process_ends
 from peerloom.netflow.trust_store import TrustStore
+from peerloom.node.models.child_check import check_in_child
 from peerloom.node.sidecar.device import Device
 from peerloom.node.spool.pipe import GameMessage, SidecarMessage, line, run_on_pipe
 
@@ -29,7 +30,7 @@ class Sidecar:
     def __init__(self, home: Home, wanted: GameMessage, hear: Hear, say: Say) -> None:
         seams = Seams()
         self.peer = Peer(TrustStore(home.network_file, seams.disk), seams)
-        self._device = Device(home.path, self.peer, wanted.options, self._models_changed)
+        self._device = Device(home.path, self.peer, wanted.options, self._models_changed, check_in_child)
         self._device.ticket = wanted.ticket
         self._device.follower.report_running(wanted.status.get("models", {}))
         self._home, self._hear, self._tell = home, hear, say

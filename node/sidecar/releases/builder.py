@@ -9,13 +9,15 @@ from peerloom.netflow.base.errors import MalformedError, UnreachableError
 from peerloom.netflow.base.tasks import gather_all
 from peerloom.netflow.home import remove_partial_files
 from peerloom.netflow.peer import Peer
-from peerloom.node.models import BadModelError, Version, VersionStore, apply_update, check_version
+from peerloom.node.models import BadModelError, Version, VersionStore, apply_update
 from peerloom.node.releases.format import Release, Step
 from peerloom.node.releases.receiver import ReleaseReceiver
 from peerloom.node.sidecar.releases.downloads import ChunkCache
 from peerloom.node.sidecar.releases.paths import cheapest_path
 
 _FETCHES_MAX = 4  # At once.
+
+ModelCheck = Callable[[Version], None]  # `check_version`, or `check_in_child` where the process runs no models.
 
 
 def applied(base: Version | None, step: Step, payload: bytes) -> Version:
@@ -31,7 +33,12 @@ def _chunks_of(steps: Iterable[Step]) -> list[bytes]:
 
 class Builder:
     def __init__(
-        self, folder: Path, peer: Peer, receiver: ReleaseReceiver, sources: Callable[[], Sequence[bytes]]
+        self,
+        folder: Path,
+        peer: Peer,
+        receiver: ReleaseReceiver,
+        sources: Callable[[], Sequence[bytes]],
+        check: ModelCheck,
     ) -> None:
         self.store = VersionStore(folder, peer.seams.disk)
         self.payloads: dict[bytes, bytes] = {}  # Verified and not yet used, by CID.
@@ -39,6 +46,7 @@ class Builder:
         self._peer = peer
         self._receiver = receiver
         self._sources = sources
+        self._check = check
         self._chunks = ChunkCache(folder, peer)
         remove_partial_files(folder)
 
@@ -83,7 +91,7 @@ class Builder:
         if version.signature != release.signatures[target]:
             raise BadModelError("its inputs and outputs are not those that the release states")
         if path or not checked:
-            check_version(version)
+            self._check(version)
         if path:
             self.store.put(version)
 

@@ -13,10 +13,11 @@ from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.base.rate_limits import Backoff
 from peerloom.netflow.base.tasks import Signal, repeat
 from peerloom.netflow.peer import Peer
+from peerloom.node.models import check_version
 from peerloom.node.releases.protocol import FOLLOW, HEARTBEAT_EVERY_S, REPORT, Following, ReleaseUpdate, Report
 from peerloom.node.releases.receiver import ReleaseReceiver
 from peerloom.node.sidecar.releases.assigner import Assigner
-from peerloom.node.sidecar.releases.builder import Builder
+from peerloom.node.sidecar.releases.builder import Builder, ModelCheck
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,13 @@ _SAVE_HEARTBEAT_EVERY_S = 240.0
 
 
 class Follower:
-    def __init__(self, folder: Path, peer: Peer, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Path, peer: Peer, on_change: Callable[[], None], check: ModelCheck = check_version
+    ) -> None:
         self._peer = peer
         self._receiver = ReleaseReceiver(folder / "releases.bin", peer)
         self._trusted = self._receiver.trusted
-        self._builder = Builder(folder, peer, self._receiver, self._sources)
+        self._builder = Builder(folder, peer, self._receiver, self._sources, check)
         self._assigner = Assigner(folder, peer, self._receiver, self._builder, on_change)
         self._in_game: dict[str, str] = {}  # The version that the game runs, by model.
         self._changed = Signal()
