@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.errors import UsageError
 
 STATUS_FORMAT = 1
@@ -86,6 +86,6 @@ class Home:
     def read_status(self) -> dict[str, Any]:
         """The daemon's last report, or nothing if there is none to read."""
         try:
-            return dict(json.loads(self._status_file.read_bytes()))
+            return dict(json.loads(patiently(self._status_file.read_bytes)))
         except (OSError, ValueError, TypeError):
             return {}

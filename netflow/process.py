@@ -33,5 +33,5 @@ def full_status(role: str, node: Node) -> dict[str, Any]:
 async def until_process_ends(pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+        while process.is_running() and (psutil.WINDOWS or process.status() != psutil.STATUS_ZOMBIE):
             await trio.sleep(_PROCESS_CHECK_S)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.errors import PeerloomError, UsageError
 from peerloom.netflow.base.wire import Message, check_format
 from peerloom.netflow.charter import Bundle, Trust
@@ -27,7 +27,7 @@ def network_file_bytes(trust: Trust) -> bytes:
 
 def read_network_file(path: Path) -> Trust:
     try:
-        document = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_NetworkFile)
+        document = msgspec.json.decode(patiently(path.read_text, encoding="utf-8-sig"), type=_NetworkFile)
         check_format("it", document.format, NETWORK_FILE_FORMAT)
         return Trust.verified(document.bundle)
     except OSError as error:

@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import signal
-import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -13,6 +12,8 @@ from typing import Any
 
 import trio
 
+from peerloom.netflow.base.disk import patiently
+from peerloom.netflow.base.processes import take_stdin
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.home import Home
 from peerloom.netflow.process import Node, full_status, until_process_ends
@@ -25,13 +26,14 @@ _REPORT_INTERVAL_S = 0.5
 
 
 async def until_signal() -> None:
-    """Return on SIGINT or SIGTERM."""
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    """Return on SIGINT or SIGTERM, or on Ctrl-Break, which is how a Windows program asks a child to stop."""
+    with trio.open_signal_receiver(signal.SIGINT, getattr(signal, "SIGBREAK", signal.SIGTERM)) as signals:
         await anext(aiter(signals))
 
 
 async def _until_input_ends() -> None:
-    while await trio.to_thread.run_sync(os.read, sys.stdin.fileno(), 1024, abandon_on_cancel=True):
+    source = take_stdin()
+    while await trio.to_thread.run_sync(os.read, source, 1024, abandon_on_cancel=True):
         pass
 
 
@@ -80,5 +82,5 @@ def run_daemon(
         return
     home = Home(path)
     with home.lock():
-        home.dashboard_file.unlink(missing_ok=True)
+        patiently(home.dashboard_file.unlink, missing_ok=True)
         trio.run(_serve, home, role, settings, with_parent, with_process)

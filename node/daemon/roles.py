@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import trio
 
+from peerloom.netflow.base.disk import patiently
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.home import Home
 from peerloom.netflow.peer import Peer
@@ -67,7 +68,7 @@ class WithApi:
         return {**(edge.status() if edge else {}), **(host.status() if host else {}), "api": self._server.url}
 
     def close(self) -> None:
-        (self._home / API_FILE).unlink(missing_ok=True)
+        patiently((self._home / API_FILE).unlink, missing_ok=True)
         self._server.close()
         for part in (self._host, self.edge):
             if part is not None:

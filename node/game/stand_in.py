@@ -7,7 +7,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.home import Home
 from peerloom.node.models.store import ASSIGNMENTS_FILE
 from peerloom.node.spool.records import spool_folder
@@ -21,7 +21,7 @@ def is_read_only(home: Home) -> bool:
         for folder in filter(Path.is_dir, (home.path, spool_folder(home.path))):
             probe = folder / f".{os.getpid()}.part"  # `os.access` does not know Windows' permissions.
             probe.touch()
-            probe.unlink(missing_ok=True)
+            patiently(probe.unlink, missing_ok=True)
     except OSError as error:
         return error.errno in READ_ONLY
     return False

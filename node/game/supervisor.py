@@ -21,6 +21,7 @@ from typing import Any, cast
 import msgspec
 
 from peerloom.netflow.base.errors import PeerloomError, UsageError
+from peerloom.netflow.base.processes import detached, python_command
 from peerloom.netflow.base.rate_limits import Backoff
 from peerloom.node.spool.options import DeviceOptions
 from peerloom.node.spool.pipe import LOG_NAME, GameMessage, SidecarMessage, line, open_log
@@ -31,9 +32,6 @@ FROZEN_NAME = "peerloom-micro"
 _MAINTAIN_INTERVAL_S = 1.0
 _HEALTHY_AFTER_S = 10.0
 
-# The game's import path goes last: it may be how Peerloom was found, but its files must not shadow a library.
-_BOOT = "import sys; sys.path += sys.argv[2:]; from peerloom.node.sidecar.process import main; main(sys.argv[1])"
-
 # A child forked while the sidecar is being started would hold the sidecar's ends of the pipes open.
 _spawning = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -43,20 +41,13 @@ if hasattr(os, "register_at_fork"):
 def sidecar_command(home: Path, executable: Path | str | None) -> list[str]:
     """`executable` is a PyInstaller build of the micro daemon, for a game that has no Python to start."""
     if executable is None and not getattr(sys, "frozen", False):
-        return [sys.executable, "-P", "-c", _BOOT, str(home), *(str(Path(entry).absolute()) for entry in sys.path)]
+        return python_command("peerloom.node.sidecar.process:main", str(home))
     path = Path(
         executable or Path(sys.executable).with_name(FROZEN_NAME + Path(sys.executable).suffix * (os.name == "nt"))
     )
     if not path.is_file():
         raise UsageError(f"there is no sidecar at {path}: ship {FROZEN_NAME} with the game, and pass it as `sidecar`")
     return [str(path.absolute()), "sidecar", str(home)]
-
-
-def _detached() -> dict[str, Any]:
-    """Ctrl-C in a terminal must reach the game alone, which then decides when the sidecar leaves."""
-    if sys.platform == "win32":
-        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
-    return {"start_new_session": True}
 
 
 class Supervisor:
@@ -200,7 +191,7 @@ class Supervisor:
         }
         with open_log(self._log_file) as errors, _spawning:
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-            process = subprocess.Popen(self._command, bufsize=0, env=environment, **pipes, **_detached())
+            process = subprocess.Popen(self._command, bufsize=0, env=environment, **pipes, **detached())
         with process:
             with self._state:
                 self._process = process

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import sqlite_utils
 
-from peerloom.netflow.base.disk import Disk, is_damage
+from peerloom.netflow.base.disk import Disk, is_damage, patiently
 from peerloom.node.spool.records import SET_ASIDE_SUFFIX
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _PASSING = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR)
 def salvage(path: Path, create: Callable[[Path, int], sqlite_utils.Database], disk: Disk, rng: random.Random) -> None:
     """`create` makes an empty outbox of a format. The damaged one is set aside if erasure secrets could not be read."""
     fresh = path.with_suffix(".new")
-    fresh.unlink(missing_ok=True)
+    patiently(fresh.unlink, missing_ok=True)
     with (
         closing(sqlite3.connect(path, timeout=60)) as source,
         closing(create(fresh, _format(source))) as db,
@@ -37,8 +37,8 @@ def salvage(path: Path, create: Callable[[Path, int], sqlite_utils.Database], di
     if partial & _SECRETS:
         set_aside(path, disk, rng)
     for suffix in ("-wal", "-shm"):
-        path.with_name(path.name + suffix).unlink(missing_ok=True)
-    fresh.replace(path)
+        patiently(path.with_name(path.name + suffix).unlink, missing_ok=True)
+    patiently(fresh.replace, path)
     disk.sync(path.parent)
     log.error("the outbox was damaged and is rebuilt; tables that lost rows: %s", sorted(partial))
 

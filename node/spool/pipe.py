@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import msgspec
 
+from peerloom.netflow.base.processes import take_stdin
 from peerloom.node.spool.options import DeviceOptions
 
 LOG_NAME = "sidecar.log"
@@ -67,7 +68,7 @@ def run_on_pipe(talk: Callable[[BinaryIO, int], None]) -> NoReturn:
     logging.getLogger("peerloom").setLevel(logging.INFO)
     code = 0
     try:
-        talk(io.BufferedReader(io.FileIO(0, closefd=False)), output)
+        talk(io.BufferedReader(io.FileIO(take_stdin(), closefd=False)), output)
     except (Exception, BaseExceptionGroup):
         logging.getLogger(__name__).exception("the sidecar stops")
         code = 1

@@ -5,7 +5,7 @@ import logging
 import random
 from pathlib import Path
 
-from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.wire import Message, check_format, decode, encode
 from peerloom.node.spool.players import resolve_player_name
@@ -44,7 +44,7 @@ class PrivacyRequests:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._disk.write(self._consent_file, b"")
         else:
-            self._consent_file.unlink(missing_ok=True)
+            patiently(self._consent_file.unlink, missing_ok=True)
             self._disk.sync(self._folder)
 
     def ask_erasure(self, erasure: ErasureRequest, rng: random.Random) -> str:
@@ -60,14 +60,14 @@ class PrivacyRequests:
         for path in sorted(self._folder.glob("*.forget")):
             with contextlib.suppress(FileNotFoundError):
                 try:
-                    erasure = decode(path.read_bytes(), ErasureRequest)
+                    erasure = decode(patiently(path.read_bytes), ErasureRequest)
                     check_format("it", erasure.format, ERASURE_FORMAT)
                     found[path] = erasure
                 except MalformedError as error:
                     log.error("a request to be forgotten is unreadable, and must be made again: %s", error)
-                    path.replace(path.with_suffix(".damaged"))
+                    patiently(path.replace, path.with_suffix(".damaged"))
         return found
 
     def settle(self, request: Path) -> None:
-        request.unlink(missing_ok=True)
+        patiently(request.unlink, missing_ok=True)
         self._disk.sync(self._folder)  # A request that came back would erase later play.

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.wire import check_format
 from peerloom.node.spool.records import BLANK, HEAD, MAGIC, SPOOL_FORMAT, Position, segment_names
 
@@ -50,6 +51,7 @@ class SpoolReader:
         self._folder = folder
         self._disk = disk
         self._wiped = START
+        self._emptied: set[str] = set()  # Segments that could only be zeroed, and are still to be deleted.
 
     def records(self, after: Position) -> Iterator[SpoolRecord]:
         """Every whole record from `after` on, in order."""
@@ -78,17 +80,20 @@ class SpoolReader:
         """Delete the segments before the cursor's. If a power cut took that one, those here may be newer, and stay."""
         names = segment_names(self._folder)
         for name in names[: names.index(cursor[0])] if cursor[0] in names else ():
-            with contextlib.suppress(OSError):  # Windows refuses while the game has it open. Next time, then.
-                (self._folder / name).unlink()
+            try:
+                (self._folder / name).unlink(missing_ok=True)
+                self._emptied.discard(name)
+            except OSError:  # Windows refuses while it is open or mapped. Its samples must go now all the same.
+                if name not in self._emptied:
+                    self._zero(name, len(MAGIC), sys.maxsize)
+                    self._emptied.add(name)
 
     def wipe(self, cursor: Position) -> None:
         """Zero what precedes the cursor in its segment, so that no sample outlasts its sealing in the clear."""
         name, end = cursor
         start = self._wiped[1] if self._wiped[0] == name else len(MAGIC)
         if start < end:
-            with contextlib.suppress(FileNotFoundError), (self._folder / name).open("r+b") as file:
-                file.seek(start)
-                file.write(bytes(max(0, min(end, os.fstat(file.fileno()).st_size) - start)))
+            self._zero(name, start, end)
             self._wiped = cursor
 
     def blank(self, spans: Iterable[Span]) -> None:
@@ -103,6 +108,11 @@ class SpoolReader:
                     file.write(HEAD.pack(BLANK, end - start - HEAD.size, 0))
                     file.write(bytes(end - start - HEAD.size))
                 self._disk.sync(self._folder / name)
+
+    def _zero(self, name: str, start: int, end: int) -> None:
+        with contextlib.suppress(FileNotFoundError), patiently((self._folder / name).open, "r+b") as file:
+            file.seek(start)
+            file.write(bytes(max(0, min(end, os.fstat(file.fileno()).st_size) - start)))
 
     def _in_use(self, name: str) -> bool:
         try:

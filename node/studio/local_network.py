@@ -8,7 +8,10 @@ import time
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.processes import detached
 from peerloom.netflow.home import Home
 from peerloom.netflow.invite import accept_invite
 from peerloom.netflow.links.sockets.address import Address, parse_address
@@ -48,6 +51,16 @@ def _prepare_edge(studio: Studio, home: Home) -> None:
     accept_invite(home.path, studio.invite(name, "edge", [_free_address(studio)]))
 
 
+def _has_reported(home: Home, process: subprocess.Popen[bytes]) -> bool:
+    """In a Windows venv, `process` is only a launcher, and the daemon is its child."""
+    if (pid := home.read_status().get("pid")) is None:
+        return False
+    try:
+        return process.pid in (pid, psutil.Process(pid).ppid())
+    except psutil.Error:  # The report is from an earlier run.
+        return False
+
+
 class LocalNetwork:
     """Entering it starts the daemons and waits for them. Leaving it stops them, and so does this process's death."""
 
@@ -82,12 +95,12 @@ class LocalNetwork:
             command = [sys.executable, "-P", "-m", "peerloom.node.cli", "run", "--with-parent", f"--home={home.path}"]
             with self.log_file(home).open("ab") as log:
                 self.processes[home.path.name] = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, **detached()
                 )
         deadline = time.monotonic() + _START_TIMEOUT_S
         for home in homes:
             process = self.processes[home.path.name]
-            while home.read_status().get("pid") != process.pid:
+            while not _has_reported(home, process):
                 if process.poll() is not None or time.monotonic() > deadline:
                     last = self.log_file(home).read_text(errors="replace").strip().rpartition("\n")[2]
                     raise UsageError(f"{home.path.name} did not start. {last}\nIts log is {self.log_file(home)}")
@@ -98,7 +111,8 @@ class LocalNetwork:
         names = [home.path.name for home in homes] or list(self.processes)
         processes = [self.processes.pop(name) for name in names]
         for process in processes:
-            process.terminate()
+            if sys.platform != "win32":  # There it would kill. The end of its input, below, also stops a daemon.
+                process.terminate()
         for process in processes:
             try:
                 process.communicate(timeout=_STOP_TIMEOUT_S)
