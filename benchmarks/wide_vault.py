@@ -1,6 +1,6 @@
 """The vault's upkeep at 1,000 and 10,000 shards, whose sizes spread from 0.5 kB to 1 MB around a median of 3 kB.
 
-The Python rows run five keepers and a studio in this process, on simnet's links and in virtual time. So they
+The Python rows run five edge vaults and a studio in this process, on simnet's links and in virtual time. So they
 time the work of all nodes together, and none of their timers. The command rows run `peerloom` against four real
 daemons, and include its start. `drain` reaches its daemon over HTTP. Each step is checked before the next begins.
 """

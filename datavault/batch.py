@@ -122,7 +122,7 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
 
 def merged(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """The same samples, with small neighbours joined, for work whose cost is mostly by the batch."""
+    """The same samples, with consecutive small batches joined, for work that has a fixed cost for each batch."""
     held: list[Batch] = []
     size = segments = 0
     for batch in batches:

@@ -25,7 +25,7 @@ from peerloom.netflow.base.errors import (
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
 
-_ANSWERS_MAX = 4  # Each edge tries all the others, so asking more of them adds load and little hope.
+_ANSWERS_MAX = 4  # Each edge tries all the others, so asking more of them adds load and seldom helps.
 
 
 async def upload(peer: "Peer", shard: bytes, ticket: bytes | None = None) -> None:

@@ -55,7 +55,7 @@ class DatasetVersion(Message, tag="version", tag_field="kind"):
 
 
 def digest(payload: bytes) -> int:
-    """A hash that fits a mark of the index."""
+    """A hash that fits an SQLite integer, for `CatalogIndex.set_mark`."""
     return int.from_bytes(cid_of(payload)[-7:], "big")
 
 

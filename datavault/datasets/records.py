@@ -49,7 +49,7 @@ class Commit(Message, tag="commit"):
 
 
 def is_kept(kept: bool | None, named: bool, message: str) -> bool:
-    """An older record does not say, and only its message tells the trainer's commit from a person's."""
+    """Whether retention keeps a version. In a record of 0.2.0, only the message shows that the trainer made it."""
     return named or (not re.fullmatch(_TRAINER_MESSAGE, message) if kept is None else kept)
 
 

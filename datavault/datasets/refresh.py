@@ -44,10 +44,10 @@ class Refresher:
         self.follow_events()
         self._history.log_removals()
         # Both numbers only grow, and a shard that was refused may pass with a new key or schema.
-        knowledge = len(self._data_keys) + schema_of(self._trust_store.current).version
+        generation = len(self._data_keys) + schema_of(self._trust_store.current).version
         self._index.execute(
             "UPDATE shards SET state = 'waiting', judged_with = NULL WHERE state = 'quarantined' AND judged_with < ?",
-            (knowledge,),
+            (generation,),
         )
         due = self._index.rows(
             "SELECT id, cid FROM shards WHERE state = 'waiting' AND judged_with IS NULL AND id > ? ORDER BY id LIMIT ?",
@@ -59,7 +59,7 @@ class Refresher:
         size = 0
         with self._index.transaction():
             for shard, cid in due:
-                size += self._open(shard, cid, knowledge)
+                size += self._open(shard, cid, generation)
                 passed = shard
                 if size > _STEP_BYTES:
                     break
@@ -88,7 +88,7 @@ class Refresher:
         if any(event.kind == "erased" for event in events):
             index.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # The journal still holds the erased outcomes.
 
-    def _open(self, shard: int, cid: bytes, knowledge: int) -> int:
+    def _open(self, shard: int, cid: bytes, generation: int) -> int:
         """Index or quarantine a shard, and return its size."""
         if 0 <= self._now() - self._unreadable_at.get(shard, -math.inf) < _RETRY_S:
             return 0
@@ -103,7 +103,7 @@ class Refresher:
             log.warning("quarantined shard %s: %s", cid_text(cid), refusal[1])
             self._index.execute(
                 "UPDATE shards SET state = 'quarantined', reason = ?, detail = ?, judged_with = ? WHERE id = ?",
-                (refusal[0], refusal[1][:300], knowledge, shard),
+                (refusal[0], refusal[1][:300], generation, shard),
             )
         return len(data)
 

@@ -16,7 +16,7 @@ _BLOCK_VALUES = 2**18
 
 
 class _Numbers:
-    """Mean and spread by Chan's pairwise update, which stays exact enough far from zero."""
+    """Mean and standard deviation by Chan's pairwise update, which stays exact enough far from zero."""
 
     def __init__(self, field: Field) -> None:
         self._field = field

@@ -20,7 +20,7 @@ class EdgeCheckReport(scrub.CheckReport):
 
 
 async def check_edge(store: EdgeStore, peer: Peer, me: bytes) -> EdgeCheckReport:
-    """Verify and mend the edge `me`. `peer` is its own, or one that it vouches for."""
+    """Verify the store of the edge `me`, and repair it. `peer` is its own, or one that it vouches for."""
     journal_reader = JournalReader(peer, store, tuple(BlobKind))
     report = EdgeCheckReport(**vars(await scrub.check(store, journal_reader)))
     for edge in peer.edges():

@@ -11,7 +11,7 @@ from peerloom.netflow.base.errors import UnreachableError
 from peerloom.netflow.peer import Peer
 
 _TRIES = 8
-_RETRY_S = 3.0  # With the tries, outlasts a shunning and another edge's promise to send.
+_RETRY_S = 3.0  # All the tries together outlast the back-off from an edge, and another edge's offer to send.
 
 
 class Drain:
@@ -44,12 +44,15 @@ class Drain:
         return total
 
     async def _hand_out(self, shards: list[ShardCopies], tries: int) -> int:
-        """Returns how many stay short of copies elsewhere. An edge that is down does not lower the number wanted."""
+        """Copy shards to other edges. Returns how many still have too few copies there.
+
+        An edge that is down does not lower the number of copies wanted.
+        """
         for attempt in range(tries):
             await trio.sleep(_RETRY_S if attempt > 1 else 0)
             await self._repair.place(shards)
             view = self._edge_states.view()
-            wanted = max(1, min(2, len(self._peer.edges())), min(view.copies, len(view.standing)))
+            wanted = max(1, min(2, len(self._peer.edges())), min(view.copies, len(view.in_service)))
             proven = await self._repair.proven(shards, view)
             lacking = [shard.id for shard in shards if proven[shard.cid] < wanted]
             if not (shards := await self._offload(self._store.replicas.by_id, lacking)):

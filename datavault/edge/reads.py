@@ -31,7 +31,7 @@ from peerloom.netflow.blobs import serve_blobs
 from peerloom.netflow.methods import Caller
 from peerloom.netflow.peer import Peer
 
-_PROMISE_S = 10.0  # How long a blob that one edge is about to send is not asked of another.
+_PROMISE_S = 10.0  # After one edge is told to send a blob, others that offer it are told to wait this long.
 _PROMISES_MAX = 50_000
 
 

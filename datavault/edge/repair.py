@@ -51,8 +51,8 @@ class Repair:
         view = self._edge_states.view()
         if view == self._view:
             return
-        standing = hashlib.sha256(encode([view.target, sorted(view.standing), sorted(view.doubted)])).digest()
-        await self._offload(self._store.replicas.reconsider, standing)
+        membership = hashlib.sha256(encode([view.target, sorted(view.in_service), sorted(view.suspected)])).digest()
+        await self._offload(self._store.replicas.reconsider, membership)
         self._view = view
 
     async def round(self, announced_by: int) -> None:
@@ -75,7 +75,7 @@ class Repair:
     async def proven(self, shards: Sequence[ShardCopies], view: PlacementView) -> dict[bytes, int]:
         """For each CID, how many of the other edges that should keep it prove that they do."""
         counts = dict.fromkeys((shard.cid for shard in shards), 0)
-        jobs = _by_edge(shards, view, lambda plan: [edge for edge in plan.keepers if edge not in view.down])
+        jobs = _by_edge(shards, view, lambda plan: [edge for edge in plan.targets if edge not in view.down])
         for result in await gather(lambda job: self.verifier.examine(*job), jobs, _EDGES_AT_ONCE):
             for cid in () if isinstance(result, PeerloomError) else result:
                 counts[cid] += 1
@@ -114,12 +114,12 @@ class Repair:
         for shard in shards:
             found = plan(shard.cid, shard.holders, view)
             if is_surplus(found, view):
-                if view.down.isdisjoint(found.keepers):
+                if view.down.isdisjoint(found.targets):
                     surplus.append(shard)
                 else:
                     states[shard.id] = RepairState.WAITING
             elif not found.send:
-                in_place = found.ideal and len(found.keepers) >= view.target
+                in_place = found.ideal and len(found.targets) >= view.target
                 states[shard.id] = RepairState.SETTLED if in_place else RepairState.WAITING
         await self._offload(self._store.replicas.set_states, states, {shard.id: shard.holders for shard in shards})
         spare = [cid for cid, count in (await self.proven(surplus, view)).items() if count >= view.copies]

@@ -7,8 +7,8 @@ from peerloom.datavault.edge.store import EdgeStore
 from peerloom.datavault.policy import policy_of
 from peerloom.netflow.peer import Peer
 
-_DOUBT_S = 1800.0  # Further failed checks extend it.
-_SHUN_S = 15.0
+_SUSPECT_S = 1800.0  # How long an edge's copies do not count after it fails a spot check.
+_BACK_OFF_S = 15.0  # How long an edge that failed to take a copy counts as down.
 
 
 class EdgeStates:
@@ -17,10 +17,10 @@ class EdgeStates:
         self._store = store
         self._full: set[bytes] = set()
         self._leaving: set[bytes] = set()
-        self._doubted: dict[bytes, float] = {}  # Until when.
-        self._shunned: dict[bytes, float] = {}
+        self._suspected: dict[bytes, float] = {}  # Until when.
+        self._backing_off: dict[bytes, float] = {}
 
-    def heard(self, edge: bytes, *, full: bool, leaving: bool) -> None:
+    def update(self, edge: bytes, *, full: bool, leaving: bool) -> None:
         for group, among in ((self._full, full), (self._leaving, leaving)):
             if among:
                 group.add(edge)
@@ -32,23 +32,23 @@ class EdgeStates:
         if reason == "full":
             self._full.add(edge)
         else:
-            self._shunned[edge] = trio.current_time() + _SHUN_S
+            self._backing_off[edge] = trio.current_time() + _BACK_OFF_S
 
-    def doubt(self, edge: bytes) -> None:
-        self._doubted[edge] = trio.current_time() + _DOUBT_S
+    def suspect(self, edge: bytes) -> None:
+        self._suspected[edge] = trio.current_time() + _SUSPECT_S
 
     def view(self) -> PlacementView:
         trust, me, now = self._peer.trust_store.current, self._peer.key, trio.current_time()
         policy = policy_of(trust)
-        self.heard(me, full=self._store.full, leaving=self._store.leaving)
+        self.update(me, full=self._store.full, leaving=self._store.leaving)
         down_s = {edge.key: 0.0 if edge.key == me else self._peer.down_for_s(edge.key) for edge in trust.edges}
-        standing = [edge for edge in down_s if down_s[edge] <= policy.repair_grace_s and edge not in self._leaving]
+        in_service = [edge for edge in down_s if down_s[edge] <= policy.repair_grace_s and edge not in self._leaving]
         return PlacementView(
             me,
             policy.copies,
-            tuple(standing),
-            frozenset(edge for edge in standing if down_s[edge] or self._shunned.get(edge, now) > now),
+            tuple(in_service),
+            frozenset(edge for edge in in_service if down_s[edge] or self._backing_off.get(edge, now) > now),
             frozenset(self._full),
-            frozenset(edge for edge, until in self._doubted.items() if until > now),
+            frozenset(edge for edge, until in self._suspected.items() if until > now),
             min(policy.copies, len(trust.edges)),
         )

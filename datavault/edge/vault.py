@@ -1,4 +1,4 @@
-"""The EdgeVault joins an edge's store to the network, and runs its chores."""
+"""The EdgeVault joins an edge's store to the network, and runs its background tasks."""
 
 from collections import Counter
 from pathlib import Path
@@ -36,25 +36,25 @@ class EdgeVault:
         self.store = EdgeStore(folder, peer.trust_store, peer.seams, quota_bytes)
         self._peer = peer
         self._offload = peer.seams.offload
-        self._news = Signal()
+        self._changed = Signal()
         self._announced: tuple[Cursor, bool, bool] = (self.store.journal.head(), False, False)
         self._copies: Counter[int] = Counter()  # The shards that are not settled, by their number of copies.
         self._next_count_at = 0.0
         self._clones = CloneDetector()
         self._edge_states = EdgeStates(peer, self.store)
-        self._replication = ReplicationQueue(peer, self.store, self._edge_states, self._news.fire)
+        self._replication = ReplicationQueue(peer, self.store, self._edge_states, self._changed.fire)
         self.journal_reader = JournalReader(peer, self.store, EVERYWHERE)
-        self.journal_reader.on_page = self._heard
+        self.journal_reader.on_page = self._on_page
         self.repair = Repair(peer, self.store, self._edge_states, self._replication, self.journal_reader)
         self._drain = Drain(peer, self.store, self._edge_states, self._replication, self.repair)
         UploadHandlers(peer, self._replication, self._edge_states)
-        ReadHandlers(peer, self.store, self._clones, self._news.fire)
+        ReadHandlers(peer, self.store, self._clones, self._changed.fire)
 
     async def run(self, task_status: Any = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
             await nursery.start(self._replication.run)
             nursery.start_soon(self.journal_reader.follow)
-            for step in (self._announce, self._repair, self._spot_check, self._tidy, self._scrub):
+            for step in (self._announce, self._repair, self._spot_check, self._maintain, self._scrub):
                 nursery.start_soon(keep_running, step, self._peer.counters)
             task_status.started()
 
@@ -95,8 +95,8 @@ class EdgeVault:
         """
         return await self._drain.run()
 
-    def _heard(self, edge: bytes, page: JournalPage) -> None:
-        self._edge_states.heard(edge, full=page.full, leaving=page.leaving)
+    def _on_page(self, edge: bytes, page: JournalPage) -> None:
+        self._edge_states.update(edge, full=page.full, leaving=page.leaving)
         if page.reader_cloned:
             self._clones.report(self._peer.key)
 
@@ -105,15 +105,15 @@ class EdgeVault:
         return policy_of(trust).announce_s * max(1, len(trust.edges) / _EDGES_PER_INTERVAL)
 
     async def _announce(self) -> None:
-        await self._news.wait(_TICK_S)
+        await self._changed.wait(_TICK_S)
         await trio.sleep(self._announce_s())
 
-        def news() -> tuple[JournalPage, Cursor]:
+        def publish() -> tuple[JournalPage, Cursor]:
             self.store.room_bytes()
             self.store.journal.publish()
             return self.store.page(self._announced[0]), self.store.journal.head()
 
-        page, head = await self._offload(news)
+        page, head = await self._offload(publish)
         state = (head if page.more else page.cursor, page.full, page.leaving)
         if state != self._announced:
             self._announced = state
@@ -135,8 +135,8 @@ class EdgeVault:
         await trio.sleep(_SPOT_CHECK_S)
         await self.repair.verifier.spot_check()
 
-    async def _tidy(self) -> None:
-        await scrub.tidy(self.store, self.journal_reader, waste=0.01 if self.store.full else 0.25)
+    async def _maintain(self) -> None:
+        await scrub.compact_and_refetch(self.store, self.journal_reader, waste=0.01 if self.store.full else 0.25)
 
     async def _scrub(self) -> None:
         await scrub.scrub(self.store)

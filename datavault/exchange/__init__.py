@@ -1,1 +1,1 @@
-"""What devices, edges and the studio say to each other about blobs, and how each checks what it hears."""
+"""Blobs, the vault's wire messages and signed statements, and the checks on those that come from a peer."""

@@ -1,4 +1,4 @@
-"""The one entrance for blobs that come from a peer."""
+"""Checks a blob that comes from a peer. Nothing from the network is stored without passing `admit`."""
 
 from peerloom.datavault.exchange import signed
 from peerloom.datavault.exchange.blob import CHUNK_MARK, NO_TAG, Blob, BlobKind, token_blob

@@ -62,7 +62,7 @@ class ReadJournal(Message):
 
 
 class JournalPage(Message):
-    """What changed at an edge between two places in its journal, and how that edge stands."""
+    """What changed at an edge between two places in its journal, and whether that edge is full or leaving."""
 
     after: Count
     cursor: Cursor

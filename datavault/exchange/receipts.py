@@ -1,4 +1,4 @@
-"""A receipt is an edge's signed word that it has verified and synced some blobs, or that they are erased or retired.
+"""A receipt is an edge's signed statement that some blobs are verified and synced there, or erased or retired.
 
 One signature covers all the blobs that shared a sync.
 """

@@ -1,6 +1,6 @@
 """Upload tickets, which a studio's login hands to its players.
 
-A ticket has a ration of its own, whatever address it comes from. It is ASCII text, and names no player.
+A ticket has an upload allowance of its own, whatever address it comes from. It is ASCII text, and names no player.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""The clock by which shards age. Deletion is final, so it does not take the machine's clock at its word.
+"""The clock by which shards age. Deletion is final, so it does not trust the machine's clock.
 
 Time counts as it passes while the trainer runs, on the monotonic clock. Whatever else the wall clock claims is a gap:
 the trainer was stopped, or the clock is wrong. A gap counts once the clock has held to it for `CONFIRM_S` of running,

@@ -217,7 +217,10 @@ class Mirror:
             yield blob
 
     def _restate_orders(self, epoch: int) -> None:
-        """Sign what the older orders came to. One against a shard that is still listed cannot have been made here."""
+        """Sign again, with this epoch's key, the orders from earlier epochs that still hold.
+
+        An order against a shard that is still here, or retiring one that is listed, was not made by this home.
+        """
         older = self.tombstones.signed_before(epoch)
         cids = [cid for cid, _, _ in older]
         here, listed = self.blobs.among(cids), self.listing.among(cids)
@@ -226,10 +229,10 @@ class Mirror:
             self.index.set_setting("audit", True)
         older = [(cid, tag, "archive" if cid in listed else action) for cid, tag, action in older if cid not in here]
         for action in ("archive", "retire", "drop"):
-            self.order(action, [(cid, tag) for cid, tag, standing in older if standing == action])
+            self.order(action, [(cid, tag) for cid, tag, ordered in older if ordered == action])
 
     def _next_number(self, last: int | None) -> int:
-        """Follows the clock too, so that what a new machine writes before it has synced still comes last."""
+        """Above `last`, and at least the time in µs, so that what a new machine writes before it syncs comes last."""
         return min(max((last or 0) + 1, int(self.seams.now() * 1e6)), 2**63 - 1)
 
     def _list_added(self, blobs: Sequence[Blob], first_id: int) -> None:

@@ -1,4 +1,4 @@
-"""The mirror's dealings with the edges, over one peer."""
+"""Pushes the mirror's outbox to the edges, and pulls their journals and shards into it."""
 
 import logging
 from collections import Counter
@@ -19,7 +19,11 @@ from peerloom.netflow.base.tasks import gather, gather_all
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
 
-FACTS = (BlobKind.TOKEN, BlobKind.RECORD, BlobKind.ORDER)  # In the order of sending: a manifest goes before its order.
+METADATA = (
+    BlobKind.TOKEN,
+    BlobKind.RECORD,
+    BlobKind.ORDER,
+)  # In the order of sending: a manifest goes before its order.
 _UPLOADS_AT_ONCE = 4
 
 logger = logging.getLogger(__name__)
@@ -27,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 class MirrorSync:
     def __init__(self, peer: "Peer", mirror: Mirror, *, replaced_keys: bool = False) -> None:
-        self.journal_reader = JournalReader(peer, mirror, (*FACTS, BlobKind.SHARD), replaced_keys=replaced_keys)
+        self.journal_reader = JournalReader(peer, mirror, (*METADATA, BlobKind.SHARD), replaced_keys=replaced_keys)
         self._peer = peer
         self._mirror = mirror
         self._offload = peer.seams.offload
@@ -60,7 +64,7 @@ class MirrorSync:
                 raise
             except PeerloomError as error:
                 failures[edge] = error
-        if len(failures) >= quorum_of(trust) or not await self._find_strays():
+        if len(failures) >= quorum_of(trust) or not await self._fetch_awaited():
             names = [member.name for member in trust.edges if member.key in failures]
             raise UnreachableError(
                 f"cannot be sure of holding every acknowledged shard: no usable answer from "
@@ -70,7 +74,7 @@ class MirrorSync:
         await self._offload(self._mirror.confirm_orders)
 
     async def audit(self) -> int:
-        """Queue again whatever is here and on no edge, and return the count. Edges multiply a copy by themselves."""
+        """Queue again whatever is here and on no edge, and return the count. Repair then makes the other copies."""
         mirror, last_id, count = self._mirror, 0, 0
         edges = self._peer.edges()
         while edges and (stored := await self._offload(mirror.blobs.after, last_id, PAGE_ITEMS_MAX)):
@@ -102,14 +106,14 @@ class MirrorSync:
         await deliver(self._peer, kind, [blob.data for blob in blobs])
         await self._offload(self._mirror.outbox.remove, cids)
 
-    async def _find_strays(self) -> bool:
+    async def _fetch_awaited(self) -> bool:
         """Fetch shards that left an edge before they were seen here. False if one may be out of reach."""
         mirror, missing = self._mirror, self._mirror.blobs.missing
         if await self._offload(mirror.is_full):
             return True
         sought = await self._offload(missing.awaited)
         try:
-            everyone_answered = await self.journal_reader.mend()
+            everyone_answered = await self.journal_reader.fetch_missing()
         except MirrorFullError:
             return True
         if set(sought).isdisjoint(await self._offload(missing.awaited)):

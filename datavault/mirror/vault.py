@@ -24,7 +24,7 @@ from peerloom.datavault.mirror.bundles import MANIFEST_LOG
 from peerloom.datavault.mirror.listing import Event
 from peerloom.datavault.mirror.mirror import Mirror, MirrorFullError
 from peerloom.datavault.mirror.retention import Retention
-from peerloom.datavault.mirror.sync import FACTS, MirrorSync
+from peerloom.datavault.mirror.sync import METADATA, MirrorSync
 from peerloom.datavault.shard import read_header
 from peerloom.datavault.store import scrub
 from peerloom.datavault.store.background import keep_running
@@ -142,11 +142,11 @@ class StudioVault:
     async def drop_artifacts(self, peer: "Peer", artifacts: Iterable[Artifact]) -> None:
         chunks = [(cid, NO_TAG) for artifact in artifacts for cid in artifact.chunks]
         await self._seams.offload(self.mirror.order, "drop", chunks)
-        await MirrorSync(peer, self.mirror).push(FACTS)
+        await MirrorSync(peer, self.mirror).push(METADATA)
 
     async def push(self, peer: "Peer") -> None:
         """Send pending records, orders and erasures, and pull nothing."""
-        await MirrorSync(peer, self.mirror).push(FACTS)
+        await MirrorSync(peer, self.mirror).push(METADATA)
 
     async def sync(self, peer: "Peer") -> None:
         """Push what is pending, and pull until all that was acknowledged is here. Raises if that is not certain.
@@ -167,7 +167,7 @@ class StudioVault:
                 await mirror_sync.audit()
                 await self._push(peer, mirror_sync)
             else:
-                await mirror_sync.push(FACTS)  # Orders and records that had to be signed again.
+                await mirror_sync.push(METADATA)  # Orders and records that had to be signed again.
         finally:
             await self._seams.offload(self._try_archive_erasures)
             await self._notify()
@@ -185,17 +185,17 @@ class StudioVault:
 
     async def follow(self, peer: "Peer") -> None:
         """Keep the mirror and the edges in step, scrub, and apply the retention policy, until cancelled."""
-        mirror_sync, news = MirrorSync(peer, self.mirror), Signal()
-        mirror_sync.journal_reader.on_page = lambda edge, page: news.fire()
+        mirror_sync, changed = MirrorSync(peer, self.mirror), Signal()
+        mirror_sync.journal_reader.on_page = lambda edge, page: changed.fire()
 
         async def notify() -> None:
-            await news.wait(_TICK_S)
+            await changed.wait(_TICK_S)
             await self._notify()
 
         async def push() -> None:
             if await self._seams.offload(self.mirror.index.setting, "audit"):
                 await mirror_sync.audit()
-            await mirror_sync.push((*FACTS, BlobKind.SHARD))
+            await mirror_sync.push((*METADATA, BlobKind.SHARD))
             await trio.sleep(_TICK_S)
 
         async def erase() -> None:
@@ -217,7 +217,7 @@ class StudioVault:
 
         upkeep = (
             functools.partial(scrub.scrub, self.mirror),
-            functools.partial(scrub.tidy, self.mirror, mirror_sync.journal_reader),
+            functools.partial(scrub.compact_and_refetch, self.mirror, mirror_sync.journal_reader),
         )
         async with trio.open_nursery() as nursery:
             nursery.start_soon(mirror_sync.journal_reader.follow)
@@ -225,7 +225,7 @@ class StudioVault:
                 nursery.start_soon(keep_running, step, peer.counters)
 
     async def check(self, peer: "Peer") -> StudioCheckReport:
-        """Verify and mend the mirror, read the archive back, and send again whatever no edge holds."""
+        """Verify and repair the mirror, read the archive back, and send again whatever no edge holds."""
         mirror_sync = MirrorSync(peer, self.mirror)
         report = StudioCheckReport(**vars(await scrub.check(self.mirror, mirror_sync.journal_reader)))
         await self._seams.offload(self._check_archive, report)
@@ -261,7 +261,7 @@ class StudioVault:
         self._archive.apply_erasures()
 
     async def _push(self, peer: "Peer", mirror_sync: MirrorSync) -> None:
-        await mirror_sync.push(FACTS)
+        await mirror_sync.push(METADATA)
         try:
             await mirror_sync.push([BlobKind.SHARD])
         except RefusedError as error:

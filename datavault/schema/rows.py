@@ -38,7 +38,7 @@ _INTEGER_TYPES = frozenset({int, bool, *(np.dtype(code).type for code in "bhilqB
 _FLOAT_TYPES = _INTEGER_TYPES | {float, np.float16, np.float32, np.float64}
 _TIME_TYPES = frozenset({int, float, str, datetime.datetime})
 _STRUCT_LENGTH_MAX = 128  # Past this many values, NumPy converts faster than struct.
-_COPY_BYTES_MAX = 4096  # Past this size, lending an array's memory is faster than copying it once more.
+_COPY_BYTES_MAX = 4096  # Past this size, using an array's buffer is faster than copying it once more.
 _SIMILARITY_MIN = 0.75  # One wrong letter in four.
 _NAME_LENGTH_MAX = 200
 
@@ -126,7 +126,7 @@ def _packer(field: Field) -> Packer:
 
 @functools.lru_cache(maxsize=4096)
 def _is_misspelling(typed: str, name: str) -> bool:
-    """Whether they differ by no more than a slip. `pos_z` is no misspelling of `pos_x`, nor `slot2` of `slot1`."""
+    """Whether two names differ by only a typo. `pos_z` is no misspelling of `pos_x`, nor `slot2` of `slot1`."""
     stems = [re.sub(r"(\d+|(?<=[_.])[a-z]|(?<=[a-z])[A-Z])$", "#", word) for word in (typed, name)]
     typed, name = (re.sub(r"[\W_]", "", word).casefold() for word in (typed, name))
     if typed == name:
@@ -205,7 +205,7 @@ class RowCodec:
         return default_of(self.fields[name])
 
     def _refuse_misspelling(self, name: str, given: Mapping[str, Any]) -> None:
-        """`name` is not given, and may be left out. That must not hide a value that was meant for it."""
+        """Raise if a key looks like a misspelling of `name`, an optional field that was not given."""
         for key in given:
             if key not in self.fields and _is_misspelling(str(key)[:_NAME_LENGTH_MAX], name):
                 raise FieldError(name, f"is missing (is {key!r:.80} a misspelling?)")

@@ -47,7 +47,7 @@ def as_column(field: Field, values: Any) -> Array:
 
 
 def default_of(field: Field) -> Array:
-    """What stands in for a missing value."""
+    """The value to store when a sample leaves this field out."""
     if field.default is None:
         raise FieldError(field.name, "is missing")
     if isinstance(field.default, tuple):
@@ -125,7 +125,7 @@ def _cast(field: Field, array: Array) -> Array:
 
 
 def _numbers(field: Field, array: Array) -> Array:
-    """Python's own numbers, which compare exactly whatever their size."""
+    """The values as Python numbers, which compare exactly whatever their size."""
     items = [item.item() if isinstance(item, np.generic) else item for item in array.ravel().tolist()]
     for item in items:
         if not isinstance(item, int | float):

@@ -96,34 +96,34 @@ class JournalReader:
         self._offload = peer.seams.offload
         self._reading: dict[bytes, trio.Lock] = defaultdict(trio.Lock)
         self._fetching = trio.Lock()  # Several edges list each blob, and one download is enough.
-        self._hints: dict[bytes, JournalPage | None] = {}
+        self._pending: dict[bytes, JournalPage | None] = {}  # Edges to read, each with a page from gossip if any.
         self._following: set[bytes] = set()
 
     async def follow(self) -> None:
         """Keep up with every edge, until cancelled."""
         async with trio.open_nursery() as nursery:
 
-            def hint(edge: bytes, page: JournalPage | None = None) -> None:
+            def schedule(edge: bytes, page: JournalPage | None = None) -> None:
                 if not nursery.cancel_scope.cancel_called and edge in self._peer.edges():
-                    self._hints[edge] = None if edge in self._hints else page
+                    self._pending[edge] = None if edge in self._pending else page
                     if edge not in self._following:
                         self._following.add(edge)
-                        nursery.start_soon(self._take_hints, edge)
+                        nursery.start_soon(self._read_pending, edge)
 
             async def announced(edge: bytes, page: JournalPage) -> None:
-                hint(edge, page)
+                schedule(edge, page)
 
             self._peer.subscribe(ANNOUNCEMENTS, announced)
-            self._peer.on_connect.append(hint)
+            self._peer.on_connect.append(schedule)
             try:
                 for edge in self._peer.edges():
-                    hint(edge)
+                    schedule(edge)
                 for turn in itertools.count(self._peer.seams.rng.randrange(1024)):
                     await trio.sleep(_POLL_S)
                     if edges := sorted(self._peer.edges()):
-                        hint(edges[turn % len(edges)])
+                        schedule(edges[turn % len(edges)])
             finally:
-                self._peer.on_connect.remove(hint)
+                self._peer.on_connect.remove(schedule)
                 nursery.cancel_scope.cancel()
 
     async def ask(self, edge: bytes, flush: bool = False) -> JournalPage:
@@ -153,7 +153,7 @@ class JournalReader:
                     raise UnreachableError("an edge does not serve the blobs that it lists")
                 page = None
 
-    async def mend(self) -> bool:
+    async def fetch_missing(self) -> bool:
         """Ask the edges for each blob that is missing here. False if an edge that might have one gave no answer."""
         silent: set[bytes] = set()
         last = b""
@@ -167,11 +167,11 @@ class JournalReader:
                         silent.add(edge)
         return not silent
 
-    async def _take_hints(self, edge: bytes) -> None:
+    async def _read_pending(self, edge: bytes) -> None:
         try:
-            while edge in self._hints:
+            while edge in self._pending:
                 try:
-                    await self.read(edge, self._hints.pop(edge))
+                    await self.read(edge, self._pending.pop(edge))
                 except PeerloomError as error:
                     level = logging.WARNING if isinstance(error, StorageError) else logging.DEBUG
                     logger.log(level, "cannot catch up with an edge: %s", error)

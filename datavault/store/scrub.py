@@ -11,8 +11,8 @@ from peerloom.datavault.store.journal_reader import JournalReader, VaultStore
 
 _STEP_BYTES = 4 * 2**20
 _SEEK_BYTES = 16 * 2**10  # What reading a blob costs at least.
-_REST_S = 60.0  # Between passes.
-_MEND_S = 10.0
+_PAUSE_S = 60.0  # Between passes.
+_MAINTENANCE_S = 10.0
 
 
 @dataclass
@@ -40,7 +40,7 @@ def _read_after(store: VaultStore, last_id: int) -> tuple[int, int, int]:
 async def scrub(store: VaultStore) -> None:
     """One paced pass, which a restart resumes."""
     offload = store.seams.offload
-    await trio.sleep(_REST_S)
+    await trio.sleep(_PAUSE_S)
     last_id = await offload(store.index.setting, "scrubbed") or 0
     while True:
         last_id, count, size = await offload(_read_after, store, last_id)
@@ -50,16 +50,16 @@ async def scrub(store: VaultStore) -> None:
         await trio.sleep((size + count * _SEEK_BYTES) / (policy_of(store.trust_store.current).scrub_mb_per_s * 1e6))
 
 
-async def tidy(store: VaultStore, journal_reader: JournalReader, waste: float = 0.25) -> None:
+async def compact_and_refetch(store: VaultStore, journal_reader: JournalReader, waste: float = 0.25) -> None:
     """Wait a little, then fetch what is missing and reclaim the room of what was removed."""
-    await trio.sleep(_MEND_S)
+    await trio.sleep(_MAINTENANCE_S)
     while await store.seams.offload(store.blobs.compact, waste):
         pass
-    await journal_reader.mend()
+    await journal_reader.fetch_missing()
 
 
 async def check(store: VaultStore, journal_reader: JournalReader) -> CheckReport:
-    """Verify the index and every blob, and mend from the edges."""
+    """Verify the index and every blob, and replace damaged blobs from the edges."""
     offload = store.seams.offload
     await offload(store.index.check)
     await offload(store.blobs.refresh_totals)
@@ -72,7 +72,7 @@ async def check(store: VaultStore, journal_reader: JournalReader) -> CheckReport
         report.blobs += count
         report.bytes += size
     report.damaged += store.blobs.damage_found
-    await journal_reader.mend()
+    await journal_reader.fetch_missing()
     await offload(store.blobs.refresh_totals)
     report.lost = store.blobs.totals.damaged
     report.mended = max(0, report.damaged - report.lost)

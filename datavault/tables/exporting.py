@@ -33,7 +33,7 @@ def json_values(column: Array) -> list[Any]:
 
 
 class EpisodeKeys:
-    """Spells out a segment for a file."""
+    """Makes the `_` keys of an export's rows from a segment's context and ending."""
 
     def __init__(self, stream: Stream) -> None:
         self._codecs = {"_outcome": RowCodec(stream.outcome), "_final": RowCodec(stream.fields)}

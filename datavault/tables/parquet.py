@@ -101,7 +101,7 @@ def _leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _block_rows(metadata: Any, stream: Stream | None) -> int:
-    """The file's rows may be far wider than the stream's."""
+    """How many rows to read at once. The file's rows may be far wider than the stream's."""
     width = stream.row_bytes if stream else 1
     if metadata.num_row_groups and (group := metadata.row_group(0)).num_rows:
         values = sum(group.column(number).num_values for number in range(group.num_columns))

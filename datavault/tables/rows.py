@@ -52,10 +52,10 @@ def each_row(parts: Iterable[Row | RowBlock]) -> Iterator[Row]:
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a text file cannot say about itself."""
+    """The options for reading a text file that its content does not settle."""
 
     encoding: str = "utf-8-sig"
-    decimal: str | None = None  # "." or ",". None reads whichever the file shows beyond doubt.
+    decimal: str | None = None  # "." or ",". None reads whichever the file shows unambiguously.
 
 
 class RowError(UsageError):

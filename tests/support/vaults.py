@@ -1,4 +1,4 @@
-"""Networks of real keepers and studio vaults, and shards to put in them."""
+"""Networks of real edge vaults and studio vaults, and shards to put in them."""
 
 import contextlib
 import itertools

@@ -1,6 +1,6 @@
 """Taking uploads and questions about tags from anyone, and copies from other edges.
 
-A caller's address is used for its ration and goes no further than `put`.
+A caller's address is used only to rate-limit it, and is passed on to nothing else.
 """
 
 import functools
@@ -34,7 +34,7 @@ class UploadHandlers:
         self._peer = peer
         self._replication = replication
         self._edge_states = edge_states
-        self._rations = UploadRateLimiter()
+        self._limiter = UploadRateLimiter()
         self._tags = TagLookup(peer, replication.store)
         peer.serve(TAGS, self._look_up)
         peer.serve(PUT, self._put)
@@ -49,22 +49,22 @@ class UploadHandlers:
         except RefusedError as error:
             self._peer.counters[f"upload_{error.reason}"] += 1
             raise
-        return await self._spread(self._admit(caller, [(put.kind, data) for data in put.blobs]))
+        return await self._replicate(self._admit(caller, [(put.kind, data) for data in put.blobs]))
 
     async def _charge(self, caller: Caller, put: Put) -> None:
         if put.kind != BlobKind.TOKEN:
-            self._rations.charge(
+            self._limiter.charge(
                 caller, put, self._peer.trust_store.current, self._peer.seams.now(), trio.current_time()
             )
             return
-        self._rations.charge_tags(caller, "token", len(put.blobs), trio.current_time())
+        self._limiter.charge_tags(caller, "token", len(put.blobs), trio.current_time())
         # A token that matches a shard was paid for with that shard's upload.
         if unmatched := await self._tags.count_unknown([erasure_tag(token) for token in put.blobs]):
-            self._rations.charge_claims(caller, unmatched, trio.current_time())
+            self._limiter.charge_claims(caller, unmatched, trio.current_time())
 
     async def _look_up(self, caller: Caller, query: TagQuery) -> TagStates:
         if caller.member is None:
-            self._rations.charge_tags(caller, "query", len(query.tags), trio.current_time())
+            self._limiter.charge_tags(caller, "query", len(query.tags), trio.current_time())
         return await self._tags.answer(query)
 
     async def _copy(self, caller: Caller, copy: Copy) -> Receipts:
@@ -89,12 +89,12 @@ class UploadHandlers:
                 raise RefusedError("malformed", str(error)) from error
         return blobs
 
-    async def _spread(self, blobs: list[Blob]) -> Receipts:
+    async def _replicate(self, blobs: list[Blob]) -> Receipts:
         trust = self._peer.trust_store.current
-        spread = QuorumWrite(blobs, [edge.key for edge in trust.edges], self._edge_states.view(), quorum_of(trust))
-        upload = _Upload(spread, self._replication)
+        write = QuorumWrite(blobs, [edge.key for edge in trust.edges], self._edge_states.view(), quorum_of(trust))
+        upload = _Upload(write, self._replication)
         await upload.run(_OVERDUE_S + sum(len(blob.data) for blob in blobs) / _OVERDUE_BYTES_PER_S)
-        if spread.has_quorum:
+        if write.has_quorum:
             self._peer.counters[f"{blobs[0].kind.name.lower()}s_acknowledged"] += len(blobs)
             return Receipts(tuple(upload.receipts))
         self._peer.counters["upload_without_quorum"] += 1
@@ -102,35 +102,35 @@ class UploadHandlers:
 
 
 class _Upload:
-    """Drives a QuorumWrite from the couriers' callbacks, so that the caller's task wakes once."""
+    """Drives a QuorumWrite from the replication queue's callbacks, so that the caller's task wakes once."""
 
-    def __init__(self, spread: QuorumWrite, replication: ReplicationQueue) -> None:
+    def __init__(self, write: QuorumWrite, replication: ReplicationQueue) -> None:
         self.receipts: dict[bytes, None] = {}
         self.problem = ""
-        self._spread = spread
+        self._write = write
         self._replication = replication
         self._answered = trio.Event()
-        self._patience = trio.CancelScope()
+        self._round = trio.CancelScope()
 
-    async def run(self, patience_s: float) -> None:
+    async def run(self, overdue_s: float) -> None:
         give_up = trio.current_time() + _GIVE_UP_S
         overdue = False
-        while not self._answered.is_set() and not self._spread.has_quorum and trio.current_time() < give_up:
-            with trio.move_on_at(min(give_up, trio.current_time() + patience_s)) as self._patience:
+        while not self._answered.is_set() and not self._write.has_quorum and trio.current_time() < give_up:
+            with trio.move_on_at(min(give_up, trio.current_time() + overdue_s)) as self._round:
                 self._advance(overdue)
                 await self._answered.wait()
             overdue = True
 
     def _advance(self, overdue: bool = False) -> None:
-        for edge, sent in self._spread.next_sends(overdue).items():
+        for edge, sent in self._write.next_sends(overdue).items():
             self._replication.send(edge, sent, functools.partial(self._delivered, sent))
-        if not self._spread.is_waiting:
+        if not self._write.is_waiting:
             self._answered.set()
-        elif self._spread.has_quorum:
-            self._patience.deadline = min(self._patience.deadline, trio.current_time() + _LINGER_S)
+        elif self._write.has_quorum:
+            self._round.deadline = min(self._round.deadline, trio.current_time() + _LINGER_S)
 
     def _delivered(self, sent: list[Blob], delivery: Delivery) -> None:
-        self._spread.answered(delivery.edge, sent, delivery.cids)
+        self._write.answered(delivery.edge, sent, delivery.cids)
         self.problem = delivery.problem or self.problem
         if delivery.receipt:
             self.receipts[delivery.receipt] = None

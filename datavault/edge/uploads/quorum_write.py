@@ -1,4 +1,4 @@
-"""The rules for spreading one upload: whom to ask next, given who has answered."""
+"""The rules for replicating one upload: whom to ask next, given who has answered."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence

@@ -1,7 +1,7 @@
 """How much an anonymous caller may send. Budgets live in memory only, and know nothing of what was sent.
 
-Beside its ration, an address has a reserve for callers that have asked for little. So a client that floods uses up
-the ration, and its neighbours still get through.
+Besides its allowance, an address has a reserve for callers that have asked for little. So a client that floods uses up
+the allowance, and other players behind the same address still get through.
 """
 
 from collections import OrderedDict
@@ -16,8 +16,8 @@ from peerloom.netflow.methods import Caller
 
 BUDGETS_MAX = 50_000  # The longest unused is forgotten, and by then it has refilled.
 _BURST_S = 16.0
-_RESERVE = 1 / 4  # Of the ration.
-_MODEST = 1 / 16  # A caller that asks for less of the ration than this may use the reserve.
+_RESERVE = 1 / 4  # Of the allowance.
+_LIGHT_USE = 1 / 16  # A caller that asks for less of the allowance than this may use the reserve.
 _SHARD_COST_BYTES = 4096  # Besides its size, for the sync and the index.
 _CLAIMS_PER_S = 20.0  # Tokens that match no shard. Edges must keep them, and anyone can make them up.
 _CLAIMS_BURST = 20_000
@@ -64,6 +64,6 @@ class UploadRateLimiter:
                 self._budgets.popitem(last=False)
             return bucket
 
-        ration, modest = budget(1), budget(_MODEST, caller.key).take(cost, now)
-        if not ration.take(cost, now) and not (modest and budget(_RESERVE, "reserve").take(cost, now)):
-            raise RefusedError("busy", "this address or ticket has used its ration", ration.wait_s(cost, now))
+        allowance, is_light = budget(1), budget(_LIGHT_USE, caller.key).take(cost, now)
+        if not allowance.take(cost, now) and not (is_light and budget(_RESERVE, "reserve").take(cost, now)):
+            raise RefusedError("busy", "this address or ticket has used its ration", allowance.wait_s(cost, now))

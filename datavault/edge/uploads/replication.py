@@ -1,4 +1,4 @@
-"""Carrying blobs to an edge, this one included.
+"""Sending blobs to an edge, this one included.
 
 Whatever queues up for an edge while one delivery is under way shares the next: one message, one sync, one signature.
 So does whatever has reached this machine by the time that a delivery starts. No timer holds a delivery back.
@@ -24,7 +24,7 @@ QUEUE_BYTES_MAX = 128 * 2**20  # For each edge. Queues share their blobs.
 _QUEUED_BLOB_BYTES = 1024  # Besides its size.
 _LOCAL_BATCH_BYTES = 32 * 2**20
 _GATHER_TURNS = 10  # Of the event loop. A request takes a few to get from its socket to a queue.
-_CARRIERS_MAX = 3  # To another edge, so that its disk and the link work at once.
+_SENDERS_MAX = 3  # To another edge, so that its disk and the link work at once.
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Delivery(NamedTuple):
     problem: str = ""  # Why others are not. Empty when the edge was not reached.
 
 
-class _Parcel(NamedTuple):
+class _Request(NamedTuple):
     blobs: Sequence[Blob]
     size: int
     done: Callable[[Delivery], None]
@@ -49,8 +49,8 @@ class ReplicationQueue:
         self.store = store
         self._edge_states = edge_states
         self._on_stored = on_stored
-        self._queues: dict[bytes, deque[_Parcel]] = defaultdict(deque)
-        self._carriers: Counter[bytes] = Counter()
+        self._queues: dict[bytes, deque[_Request]] = defaultdict(deque)
+        self._senders: Counter[bytes] = Counter()
         self._nursery: trio.Nursery | None = None
         self._stopped = False
 
@@ -58,7 +58,7 @@ class ReplicationQueue:
         async with trio.open_nursery() as self._nursery:
             try:
                 for edge in self._queues:
-                    self._staff(edge)
+                    self._start_sender(edge)
                 task_status.started()
                 await trio.sleep_forever()
             finally:
@@ -74,43 +74,43 @@ class ReplicationQueue:
             self._peer.counters["copy_queue_full"] += 1
             done(Delivery(edge, problem="busy"))
             return
-        self._queues[edge].append(_Parcel(blobs, size, done))
+        self._queues[edge].append(_Request(blobs, size, done))
         self.queued_bytes[edge] += size
-        self._staff(edge)
+        self._start_sender(edge)
 
     async def deliver(self, edge: bytes, blobs: Sequence[Blob]) -> Delivery:
         sender, receiver = trio.open_memory_channel[Delivery](1)
         self.send(edge, blobs, sender.send_nowait)
         return await receiver.receive()
 
-    def _staff(self, edge: bytes) -> None:
-        wanted = 1 if edge == self._peer.key else min(_CARRIERS_MAX, 1 + self.queued_bytes[edge] // BATCH_BYTES)
-        if self._nursery is not None and self._carriers[edge] < wanted:
-            self._carriers[edge] += 1
-            self._nursery.start_soon(self._carry, edge)
+    def _start_sender(self, edge: bytes) -> None:
+        wanted = 1 if edge == self._peer.key else min(_SENDERS_MAX, 1 + self.queued_bytes[edge] // BATCH_BYTES)
+        if self._nursery is not None and self._senders[edge] < wanted:
+            self._senders[edge] += 1
+            self._nursery.start_soon(self._send_queued, edge)
 
-    async def _carry(self, edge: bytes) -> None:
+    async def _send_queued(self, edge: bytes) -> None:
         queue, local = self._queues[edge], edge == self._peer.key
         try:
             while queue:
                 for _ in range(_GATHER_TURNS):
                     await trio.lowlevel.checkpoint()
                 if not queue:
-                    break  # Another carrier took it.
-                parcels = _next_parcels(queue, _LOCAL_BATCH_BYTES if local else BATCH_BYTES)
-                blobs = [blob for parcel in parcels for blob in parcel.blobs]
+                    break  # Another sender took it.
+                requests = _next_requests(queue, _LOCAL_BATCH_BYTES if local else BATCH_BYTES)
+                blobs = [blob for request in requests for blob in request.blobs]
                 delivery = Delivery(edge)
                 try:
                     delivery = await (self._store(blobs) if local else self._forward(edge, blobs))
                 finally:
-                    self._finish(parcels, delivery)
+                    self._finish(requests, delivery)
         finally:
-            self._carriers[edge] -= 1
+            self._senders[edge] -= 1
 
-    def _finish(self, parcels: Sequence[_Parcel], delivery: Delivery) -> None:
-        for parcel in parcels:
-            self.queued_bytes[delivery.edge] -= parcel.size
-            parcel.done(delivery)
+    def _finish(self, requests: Sequence[_Request], delivery: Delivery) -> None:
+        for request in requests:
+            self.queued_bytes[delivery.edge] -= request.size
+            request.done(delivery)
 
     async def _store(self, blobs: Sequence[Blob]) -> Delivery:
         me, key = self._peer.key, self._peer.signing_key
@@ -152,10 +152,10 @@ class ReplicationQueue:
         return delivery
 
 
-def _next_parcels(queue: deque[_Parcel], size_max: int) -> list[_Parcel]:
-    parcels = [queue.popleft()]
-    count, size = len(parcels[0].blobs), parcels[0].size
+def _next_requests(queue: deque[_Request], size_max: int) -> list[_Request]:
+    requests = [queue.popleft()]
+    count, size = len(requests[0].blobs), requests[0].size
     while queue and count + len(queue[0].blobs) <= BATCH_BLOBS_MAX and size + queue[0].size <= size_max:
-        parcels.append(queue.popleft())
-        count, size = count + len(parcels[-1].blobs), size + parcels[-1].size
-    return parcels
+        requests.append(queue.popleft())
+        count, size = count + len(requests[-1].blobs), size + requests[-1].size
+    return requests

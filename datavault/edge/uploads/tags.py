@@ -9,8 +9,8 @@ from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagState, TagStates
 from peerloom.netflow.base.tasks import gather
 from peerloom.netflow.peer import Peer
 
-_PATIENCE_S = 5.0  # A guess: several round trips, behind a write that is being synced.
-_DOWN_PATIENCE_S = 0.5  # For an edge that was out of reach when it was last tried.
+_TIMEOUT_S = 5.0  # A guess: several round trips, behind a write that is being synced.
+_DOWN_TIMEOUT_S = 0.5  # For an edge that was out of reach when it was last tried.
 
 
 class TagLookup:
@@ -22,7 +22,7 @@ class TagLookup:
         answers = [await self._peer.seams.offload(self._here, query.tags)]
 
         async def ask(edge: bytes) -> None:
-            with trio.move_on_after(_DOWN_PATIENCE_S if self._peer.down_for_s(edge) else _PATIENCE_S):
+            with trio.move_on_after(_DOWN_TIMEOUT_S if self._peer.down_for_s(edge) else _TIMEOUT_S):
                 states = (await self._peer.call(edge, TAGS, TagQuery(query.tags))).states
                 if len(states) == len(query.tags):
                     answers.append(states)

@@ -79,14 +79,14 @@ class _Header:
                 self._columns.append(_Column(place, None, name, cells.guesser(name)))
             elif name:
                 self._columns.append(_Column(place, field, name, cells.reader(field) if field else str, field in texts))
-        self._spread: dict[Field, list[int]] = {}
+        self._array_columns: dict[Field, list[int]] = {}
         for key, places in elements.items():
             field, count = fields[key], math.prod(fields[key].shape)
             if sorted(places) not in (list(range(count)), list(range(1, count + 1))):
                 raise FieldError(field.name, f"has {count} values, and the header has {len(places)} columns for them")
-            self._spread[field] = [places[number] for number in sorted(places)]
+            self._array_columns[field] = [places[number] for number in sorted(places)]
             read = cells.reader(field, single=True)
-            self._columns += [_Column(place, field, None, read, True) for place in self._spread[field]]
+            self._columns += [_Column(place, field, None, read, True) for place in self._array_columns[field]]
 
     def fitted(self, cells: list[str]) -> list[str]:
         """Blank cells and names at the end of a line do not count."""
@@ -120,9 +120,9 @@ class _Header:
             except ValueError as error:
                 raise RowError(number, str(error)) from None
         columns = {column.key: values[column.place] for column in self._columns if column.key}
-        for field, places in self._spread.items():
-            spread = np.array([values[place] for place in places], object)
-            columns[field.name] = spread.T.reshape(len(rows), *field.shape).tolist()
+        for field, places in self._array_columns.items():
+            elements = np.array([values[place] for place in places], object)
+            columns[field.name] = elements.T.reshape(len(rows), *field.shape).tolist()
         return RowBlock(list(rows), columns)
 
 

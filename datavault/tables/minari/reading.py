@@ -14,7 +14,6 @@ import pyarrow as pa
 from PIL import Image
 
 from peerloom.datavault.schema import Field, Stream
-from peerloom.datavault.tables.minari import hdf5
 from peerloom.datavault.tables.minari.places import NOTE, NOTE_FORMAT, Place, dotted, import_places
 from peerloom.datavault.tables.parquet import values_of
 from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, Progress, RowBlock, as_list
@@ -22,6 +21,7 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.wire import check_format
 
 _READ_BYTES = 8 * 2**20
+_SMALL_BYTES = 2**16
 _ROOTS = ("observations", "actions", "infos")
 _MAIN_FILE = "main_data.hdf5"
 
@@ -33,12 +33,22 @@ class _Episode(NamedTuple):
     share: float  # Of the dataset, once this is read.
 
 
+def _hdf5_arrays(group: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Every array under a group. A large one stays in the file, to be read in slices."""
+    for name, item in group.items():
+        inner = (*place, name.removeprefix("_index_"))
+        if isinstance(item, h5py.Group):
+            yield from _hdf5_arrays(item, inner)
+        elif item.shape:
+            yield inner, item[()] if item.dtype.kind in "biuf" and item.nbytes <= _SMALL_BYTES else item
+
+
 def _hdf5_episodes(data: Path) -> Iterator[_Episode]:
     with h5py.File(data / _MAIN_FILE, "r") as file:
         names = sorted((name for name in file if re.fullmatch(r"episode_\d+", name)), key=lambda name: int(name[8:]))
         for count, name in enumerate(names, start=1):
             group = file[name]
-            arrays, note = dict(hdf5.arrays(group.id)), group.attrs.get(NOTE)
+            arrays, note = dict(_hdf5_arrays(group)), group.attrs.get(NOTE)
             yield _Episode(arrays, len(arrays["rewards",]), note and json.loads(note), count / len(names))
 
 

@@ -21,7 +21,6 @@ from peerloom.datavault.datasets.episodes import readable_values
 from peerloom.datavault.schema import Field, RowCodec, Stream, readable
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, with_endings_on_rows
-from peerloom.datavault.tables.minari import hdf5
 from peerloom.datavault.tables.minari.places import (
     NOTE,
     NOTE_FORMAT,
@@ -35,6 +34,7 @@ from peerloom.datavault.tables.minari.places import (
 
 _MINARI_VERSION = "0.5.3"  # Minari loads only the versions that it knows, and each release knows the earlier ones.
 _WRITE_BYTES = 8 * 2**20
+_CHUNK_BYTES = 2**18
 _LONG_ROOTS = ("observations", "infos")
 
 
@@ -48,6 +48,20 @@ def _hdf5_paths(places: dict[str, Place]) -> dict[str, str]:
         name: "/".join(f"_index_{key}" if place[:depth] in tuples else key for depth, key in enumerate(place))
         for name, place in places.items()
     }
+
+
+def _append(group: Any, path: str, values: Array, is_whole: bool) -> None:
+    """Add rows to an array. Unless they are the whole of it, it is stored in chunks, so that it can grow."""
+    dtype = h5py.string_dtype() if values.dtype == object else values.dtype
+    if is_whole:
+        group.create_dataset(path, data=values, dtype=dtype)
+    elif path not in group:
+        rows, shape = max(1, _CHUNK_BYTES // values[:1].nbytes), values.shape[1:]
+        group.create_dataset(path, data=values, dtype=dtype, maxshape=(None, *shape), chunks=(rows, *shape))
+    else:
+        dataset = group[path]
+        dataset.resize(len(dataset) + len(values), axis=0)
+        dataset[-len(values) :] = values
 
 
 class _Writer:
@@ -82,14 +96,14 @@ class _Writer:
         zeros = {"observations": np.zeros(steps + 1, np.int64), "actions": np.zeros(steps, np.int64)}
         for root, values in (*zeros.items(), ("rewards", np.zeros(steps))):
             if all(place[0] != root for place in self.places.values()):
-                hdf5.write(group, root, values)
+                group[root] = values
         is_last = np.arange(steps) == steps - 1
-        hdf5.write(group, "terminations", is_last & (segment.end == "terminated"))
-        hdf5.write(group, "truncations", is_last & (segment.end != "terminated"))
+        group["terminations"] = is_last & (segment.end == "terminated")
+        group["truncations"] = is_last & (segment.end != "terminated")
         others = {name: data for name, data in segment.final.items() if name not in real}
         ending = self._keys.ending(msgspec.structs.replace(segment, final=others))
-        hdf5.set_attribute(group, NOTE, json_text({"runs": runs, "ending": ending, "finals": list(real)}))
-        hdf5.set_attribute(group, "total_steps", steps)
+        group.attrs[NOTE] = json_text({"runs": runs, "ending": ending, "finals": list(real)})
+        group.attrs["total_steps"] = steps
         return steps
 
     def _write(self, group: Any, parts: list[Batch], final: dict[str, Array] | None, is_whole: bool) -> None:
@@ -105,7 +119,7 @@ class _Writer:
                 self.extremes[field.name] = min(ends), max(ends)
                 if not field.shape:
                     values = values.astype(np.int64)  # Older Gymnasium has no other dtype for Discrete.
-            (hdf5.write if is_whole else hdf5.append)(group, self._paths[field.name], values)
+            _append(group, self._paths[field.name], values, is_whole)
 
     def space(self, root: str) -> str:
         leaves: dict[Place, Field] = {
@@ -127,7 +141,7 @@ def write_minari(folder: Path, name: str, stream: Stream, batches: Iterable[Batc
     with h5py.File(data / "main_data.hdf5", "w") as file:
         for _, parts in itertools.groupby(_segments(batches), lambda part: part.segments[0].episode):
             group = file.create_group(f"episode_{episodes}")
-            hdf5.set_attribute(group, "id", episodes)
+            group.attrs["id"] = episodes
             steps += writer.episode(group, parts)
             episodes += 1
     name = re.sub(r"[^\w-]", "_", name.removesuffix(".minari"))

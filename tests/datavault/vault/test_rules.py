@@ -42,32 +42,32 @@ def test_ranking_spreads_evenly_and_a_new_edge_moves_only_its_share():
     some_cid, some_edges, st.lists(st.tuples(some_edges, some_edges, some_edges, some_edges), min_size=10, max_size=10)
 )
 def test_the_three_best_holders_never_let_go_whatever_each_believes(cid, holders, beliefs):
-    """A copy goes only once its keepers have proved theirs, which only true holders can."""
-    for me, (lost, down, full, doubted) in zip(ranked(cid, holders)[:3], beliefs, strict=False):
-        view = PlacementView(me, 3, tuple(edge for edge in EDGES if edge not in lost), down, full, doubted - {me})
+    """A copy goes only once the edges that outrank it have proved theirs, which only true holders can."""
+    for me, (lost, down, full, suspected) in zip(ranked(cid, holders)[:3], beliefs, strict=False):
+        view = PlacementView(me, 3, tuple(edge for edge in EDGES if edge not in lost), down, full, suspected - {me})
         found = plan(cid, EDGES, view)
-        assert not (is_surplus(found, view) and holders.issuperset(found.keepers))
+        assert not (is_surplus(found, view) and holders.issuperset(found.targets))
 
 
 @given(some_cid, some_edges, some_edges, some_edges)
 def test_an_upload_finds_a_quorum_whenever_there_is_one_and_makes_no_spare_copy(cid, working, down, full):
     blob = Blob(BlobKind.SHARD, cid, NO_TAG, b"")
-    spread, stored = QuorumWrite([blob], EDGES, PlacementView(EDGES[0], 3, EDGES, down, full), 2), []
-    while sends := spread.next_sends():
+    write, stored = QuorumWrite([blob], EDGES, PlacementView(EDGES[0], 3, EDGES, down, full), 2), []
+    while sends := write.next_sends():
         for edge in sends:
             stored += [edge] * (edge in working)
-            spread.answered(edge, [blob], [cid] * (edge in working))
-    assert spread.has_quorum == (len(working) >= 2)
+            write.answered(edge, [blob], [cid] * (edge in working))
+    assert write.has_quorum == (len(working) >= 2)
     assert min(3, len(working - down - full)) <= len(set(stored)) == len(stored) <= 3
 
 
 def test_a_silent_edge_is_passed_over_once_it_is_overdue():
     blob = Blob(BlobKind.SHARD, cid_of(b""), NO_TAG, b"")
-    spread = QuorumWrite([blob], EDGES, PlacementView(EDGES[0], 3, EDGES), 2)
-    first, *_ = spread.next_sends()
-    spread.answered(first, [blob], [blob.cid])
-    assert not spread.next_sends()
-    assert list(spread.next_sends(overdue=True)) == [ranked(blob.cid, EDGES)[3]]
+    write = QuorumWrite([blob], EDGES, PlacementView(EDGES[0], 3, EDGES), 2)
+    first, *_ = write.next_sends()
+    write.answered(first, [blob], [blob.cid])
+    assert not write.next_sends()
+    assert list(write.next_sends(overdue=True)) == [ranked(blob.cid, EDGES)[3]]
 
 
 @given(st.lists(st.integers(0, 30)), st.integers(1, 5))

@@ -107,7 +107,7 @@ async def test_full_edges_are_skipped_then_refuse_and_drop_nothing(tmp_path, aut
         await upload(micro, taken[-1].data)  # A retry of what is stored needs no room.
 
 
-async def test_a_flood_spends_only_its_own_ration(tmp_path, autojump_clock):
+async def test_a_flood_spends_only_its_own_allowance(tmp_path, autojump_clock):
     shards = make_shards(40, size=4000)
     async with open_vaults(tmp_path, 1, upload_mb_per_s=0.01) as vaults:
         net = vaults.net
@@ -126,12 +126,12 @@ async def test_a_flood_does_not_starve_a_player_at_the_same_address(tmp_path, au
     shards = make_shards(40, size=4000)
     async with open_vaults(tmp_path, 1, upload_mb_per_s=0.01) as vaults:
         router = {"host": vaults.net.internet.new_host()}
-        flooder, neighbour = [await vaults.net.micro(machine=router) for _ in range(2)]
+        flooder, bystander = [await vaults.net.micro(machine=router) for _ in range(2)]
         await upload_many(flooder, datas(shards[:19]))
         for shard in shards[20:30]:
             with pytest.raises(RefusedError, match="busy"):
                 await upload(flooder, shard.data)
-        await upload(neighbour, shards[30].data)
+        await upload(bystander, shards[30].data)
 
 
 async def test_a_network_that_requires_tickets_takes_only_its_issuers_live_ones(tmp_path, autojump_clock):
