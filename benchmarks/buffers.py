@@ -27,7 +27,6 @@ from benchmarks.harness import Row, run_script, shared_data
 from peerloom.netflow.base.disk import Disk
 from peerloom.simnet.demo.dungeon import Dungeon
 from peerloom.trainer.data.buffers import BalancedBuffers
-from peerloom.trainer.training.state import TrainState
 from tests.support.environments import peer_python
 from tests.support.live_training import network_of, wait_for_training
 from tests.support.training import OfflineStudio, hanabi_games, merged
@@ -110,16 +109,16 @@ def vault_row(project: str, width: int) -> Row:
         OfflineStudio(Path(folder), project + "[models.partner.buffers]\nwait_s = 0") as room,
     ):
         columns, learner = fill_vault(room, 8), room.learner()
-        plain = TrainState(learner.examples, room.folder).live
+        plain = learner.task.build()
         tensors = {name: torch.tensor(columns[name], dtype=torch.uint8) for name in (*learner.spec.inputs, "action")}
         plain.preprocessor.observe(tensors)
         optimizer = torch.optim.AdamW(plain.parameters(), learner.spec.training.learning_rate, fused=True)
         ours_s, theirs_s, their_steps = -time.perf_counter(), 0.0, 0
         room.catalog.refresh()
-        while learner.student.steps < STEPS:
+        while learner.state.steps < STEPS:
             learner.step()
             ours_s, theirs_s = ours_s + time.perf_counter(), theirs_s - time.perf_counter()
-            for _ in range(learner.student.steps - their_steps):
+            for _ in range(learner.state.steps - their_steps):
                 chosen = torch.randint(len(tensors["action"]), (BATCH,))
                 batch = {name: tensor[chosen] for name, tensor in tensors.items()}
                 optimizer.zero_grad()

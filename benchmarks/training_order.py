@@ -12,35 +12,33 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Row
-from peerloom.node.studio.project import read_project
 from peerloom.simnet.demo.dungeon import MODEL, PROJECT_FILE, win_rate
 from peerloom.trainer.candidate import t_95
+from peerloom.trainer.data.balance import TrainingBatch, balanced_batch
 from peerloom.trainer.data.buffers import BalancedBuffers
 from peerloom.trainer.data.examples import KEY
-from peerloom.trainer.tasks.balance import TrainingBatch, balanced_lesson
-from peerloom.trainer.tasks.held_out import examples_of
 from peerloom.trainer.training.state import TrainState
 from tests.support.environments import ROOT
 from tests.support.training import OfflineStudio, dungeon_games
 
 SEEDS, BATCH, HEAD_START = 5, 255, 125_000
-LOOKS = (50, 100, 200, 400)
+EVALUATIONS = (50, 100, 200, 400)
 
 
-def wins_of(student: TrainState) -> float:
+def wins_of(state: TrainState) -> float:
     with torch.no_grad():
         return 100 * win_rate(
-            lambda **seen: student.average.answer({name: torch.from_numpy(each) for name, each in seen.items()}),
+            lambda **seen: state.average.answer({name: torch.from_numpy(each) for name, each in seen.items()}),
             1000,
             batched=True,
         )
 
 
 def curves(seed: int) -> list[list[float]]:
-    """Win rates at each look: with buffers, and in arrival order."""
+    """Win rates at each evaluation: with buffers, and in arrival order."""
     with tempfile.TemporaryDirectory() as folder, OfflineStudio(Path(folder), PROJECT_FILE.read_text(), seed) as room:
         examples, batch = (
-            examples_of(read_project(PROJECT_FILE).models[MODEL], room.catalog),
+            (task := room.task(MODEL)).examples,
             room.batch(dungeon_games(13_500, seed=seed)),
         )
         stream = examples.fill(np.empty(batch.rows, examples.dtype), 0, batch.segments, batch.columns)
@@ -53,17 +51,17 @@ def curves(seed: int) -> list[list[float]]:
             rows = buffers.draw(BATCH)[0]
             if len(rows) < BATCH:  # The rarest move has run out, and the others make up for it.
                 rows = np.concatenate([rows, buffers.draw(BATCH - len(rows))[0]])
-            return balanced_lesson(examples, rows, buffers.arrived, buffers.kept)
+            return balanced_batch(examples, rows, buffers.arrived, buffers.kept)
 
         found: list[list[float]] = []
-        for lesson in (from_buffers, lambda step: TrainingBatch(stream[step * BATCH :][:BATCH])):
-            student = TrainState(examples, room.folder, seed)
+        for batch_at in (from_buffers, lambda step: TrainingBatch(stream[step * BATCH :][:BATCH])):
+            state = TrainState(task, seed)
             found.append([])
-            for step in range(LOOKS[-1]):
-                student.train(lesson(step))
-                if student.steps in LOOKS:
-                    student.finish_average(stream[:BATCH])
-                    found[-1].append(wins_of(student))
+            for step in range(EVALUATIONS[-1]):
+                state.train(batch_at(step))
+                if state.steps in EVALUATIONS:
+                    state.sync_statistics()
+                    found[-1].append(wins_of(state))
     return found
 
 
@@ -71,7 +69,7 @@ def measure() -> np.ndarray:
     torch.set_num_threads(1)
     wins = np.array([curves(seed) for seed in range(SEEDS)])
     gains = wins[:, 0] - wins[:, 1]
-    for look, mean, gain, half in zip(LOOKS, wins.mean(0).T, gains.mean(0), half_width(gains), strict=True):
+    for look, mean, gain, half in zip(EVALUATIONS, wins.mean(0).T, gains.mean(0), half_width(gains), strict=True):
         print(
             f"{look * BATCH:,} samples: buffers {mean[0]:.1f}%, arrival order {mean[1]:.1f}%, {gain:+.1f} ± {half:.1f}"
         )
@@ -85,7 +83,7 @@ def half_width(values: np.ndarray) -> np.ndarray:
 def draw(wins: np.ndarray) -> None:
     from matplotlib.figure import Figure
 
-    figure, samples = Figure((8, 3.2), layout="constrained"), np.array(LOOKS) * BATCH / 1000
+    figure, samples = Figure((8, 3.2), layout="constrained"), np.array(EVALUATIONS) * BATCH / 1000
     left, right = figure.subplots(1, 2)
     for side, label in enumerate(("buffers", "arrival order")):
         left.errorbar(

@@ -21,22 +21,16 @@ from benchmarks.harness import Row
 from benchmarks.support.growth import growth, seconds
 from peerloom.node import MicroNode
 from peerloom.node.daemon.roles import API_FILE
-from peerloom.node.models.generators.legend import Legend
-from peerloom.node.models.generators.spec import GeneratorSpec
 from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.publishing import publish_candidate
 from peerloom.trainer.registry import Terms
-from peerloom.trainer.tasks.levels.judging import Referee
 from peerloom.trainer.tasks.levels.network import LevelNetwork
-from peerloom.trainer.tasks.levels.packaging import LevelPackager
-from peerloom.trainer.tasks.levels.reward_model import RewardModel
-from peerloom.trainer.tasks.levels.training import LevelTrainer
+from tests.support.levels import studio_with_levels
 
 SHAPES = {"usual": (9, 9), "large": (27, 30)}
 PIECES = 8
 PROMPT = "any level"
-SETTINGS = GeneratorSpec("judge:judge", (".", "#", "@"), ("@",))
 _TABLES = """
 [streams.{name}.fields]
 grid = {{ dtype = "uint8", shape = {shape}, classes = 3 }}
@@ -62,12 +56,17 @@ def _stop_after_enough_pieces(network: LevelNetwork) -> None:
 
 
 def _time(name: str, network: LocalNetwork, node: MicroNode, folder: Path) -> dict[str, float]:
-    referee = Referee(lambda rows: (True, [PROMPT]), Legend(SHAPES[name], SETTINGS.tiles, SETTINGS.pieces))
     grids = np.random.default_rng(0).choice(3, (256, *SHAPES[name]), p=[0.7, 0.25, 0.05])
-    examples = referee.judge(referee.rows(grids), learn_phrases=True)
-    coach = LevelTrainer(SETTINGS, referee, folder / name, 0)
-    _stop_after_enough_pieces(coach.optimizer.average)
-    version, _ = LevelPackager(coach.optimizer.average).pack(referee.legend, examples)
+    project = 'name = "alone"' + _TABLES.format(name=name, shape=list(SHAPES[name]))
+    with studio_with_levels(folder / name, project, folder / "judge.py", grids) as studio:
+        learner = studio.learner()
+        learner.loader.follow()
+        while not learner.loader.next(may_repeat=True):
+            pass
+        step_s = _median_s(lambda: learner.state.train(learner.loader.next(may_repeat=True)), 5)
+        _stop_after_enough_pieces(learner.state.best.network)
+        version, _ = learner.task.pack(learner.state.best)
+        learner.close(checkpoint=False)
     publish_candidate(network.studio.path, name, Candidate(version), Terms(force=True))
     generator = node.generator(name)
     if not generator.wait(60) or str(generator.generate()).count("@") != PIECES:
@@ -81,9 +80,8 @@ def _time(name: str, network: LocalNetwork, node: MicroNode, folder: Path) -> di
             "generate, Python": _median_s(lambda: generator.generate(PROMPT), 50),
             "generate, command": _median_s(lambda: subprocess.run(command, check=True, capture_output=True), 3),
             "generate, HTTP": _median_s(lambda: post().raise_for_status(), 50),
-            "a step of training": _median_s(lambda: coach.train(examples, RewardModel(examples[:0])), 5),
+            "a step of training": step_s,
         }
-    coach.replay.close()
     return times
 
 
@@ -91,6 +89,7 @@ def run() -> list[Row]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        (folder / "judge.py").write_text(f"def judge(rows):\n    return True, [{PROMPT!r}]\n")
         tables = "".join(_TABLES.format(name=name, shape=list(shape)) for name, shape in SHAPES.items())
         (folder / "peerloom.toml").write_text(f'name = "bench"\n{tables}')
         with (

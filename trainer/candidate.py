@@ -1,6 +1,7 @@
 """What training offers for release, and how two versions' scores are compared. Nothing here needs torch."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +76,9 @@ class Score:
         """Whether this matches or beats `other`. Scores that cannot be compared do not stand in each other's way."""
         gain = self.gain_over(other)
         return gain is None or gain.mean >= -MATCH_TOLERANCE
+
+
+Judge = Callable[["Version"], Score | None]  # It gives None for a version that it cannot score.
 
 
 def t_95(count: int) -> float:

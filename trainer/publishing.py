@@ -17,10 +17,9 @@ from peerloom.datavault.settings import suggest
 from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError, UsageError
 from peerloom.netflow.peer import Peer
 from peerloom.node.cli.common import with_studio
-from peerloom.node.models import Version
 from peerloom.node.releases.model_spec import models_of
 from peerloom.node.studio import Studio
-from peerloom.trainer.candidate import Candidate, Score
+from peerloom.trainer.candidate import Candidate, Judge
 from peerloom.trainer.registry import Decision, Registry, Terms
 from peerloom.trainer.registry.rollout.times import seconds_of
 
@@ -109,18 +108,15 @@ def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms)
         await studio.vault.sync(peer)
 
         @functools.cache
-        def held_out() -> Callable[[Version], Score | None]:
-            from peerloom.trainer.tasks.held_out import judge_for
+        def judge() -> Judge:
+            from peerloom.trainer.tasks import load_task
+            from peerloom.trainer.tasks.user_code import project_folder_of
 
-            studio.catalog.refresh()
-            if spec.generator:
-                from peerloom.trainer.tasks.levels import evaluator as exam
-                from peerloom.trainer.training.timetable import project_folder_of
+            catalog = studio.catalog
+            catalog.refresh()
+            return load_task(name, spec, catalog.stream(spec.stream), project_folder_of(studio)).judge(catalog)
 
-                return exam.judge_for(name, spec, studio.catalog, project_folder_of(studio))
-            return judge_for(spec, studio.catalog)
-
-        return await registry.submit(peer, name, candidate, lambda version: held_out()(version), terms)
+        return await registry.submit(peer, name, candidate, lambda version: judge()(version), terms)
 
     return with_registry(home, work)
 

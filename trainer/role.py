@@ -1,4 +1,4 @@
-"""The trainer role: the studio's daemon. It mirrors the vault, teaches each model, and releases the results.
+"""The trainer role: the studio's daemon. It mirrors the vault, trains each model, and releases the results.
 
 Only one copy of a studio's home does so at a time. Any other stops all work, says why, and waits.
 """
@@ -41,7 +41,7 @@ class Trainer:
         self.superseded: str | None = None  # Why this trainer has stopped, if it has.
         self.peer = Peer(self.studio.trust_store, seams, key=self.studio.keys.member, limits=self._limits)
         self.registry = Registry(self.studio)
-        self.scheduler = TrainingScheduler(self.studio, self.registry, learns)
+        self.scheduler = TrainingScheduler(self.studio, learns)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Run until cancelled. When the studio replaces the trainer's own key, go on under the new one."""
@@ -80,7 +80,7 @@ class Trainer:
         """A restored home first learns which dataset versions exist. Without the edges, it trains on what it has."""
         with trio.move_on_after(_FIRST_SYNC_S), contextlib.suppress(PeerloomError):
             await self.studio.vault.sync(self.peer)
-        await self.scheduler.run(self.peer)
+        await self.scheduler.run(self.peer, self.registry)
 
     async def _lead(self, nursery: trio.Nursery) -> None:
         """Start the work that signs, once the network's charter names this home. Then look out for a copy."""

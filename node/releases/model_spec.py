@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, field
 
@@ -21,6 +21,7 @@ from peerloom.netflow.base.wire import Label, Message, decode, encode
 from peerloom.netflow.charter import Trust
 from peerloom.node.models.generators.spec import GeneratorSpec
 from peerloom.node.releases.spec import RolloutSpec
+from peerloom.node.releases.task_table import TASKS, TaskEntry
 
 NAMES_SECTION, FULL_SECTION = "models", "models/full"
 MODELS_MAX = 64
@@ -39,7 +40,7 @@ class BufferSpec(Message):
     bins: dict[Label, tuple[float, ...]] = field(default_factory=dict)  # The boundaries for a field with no classes.
     capacity: Annotated[int, Meta(ge=10, le=10**8)] = 25_000  # Samples in each buffer.
     wait_s: Seconds = 120.0  # Training starts anyway when filling would take longer. A guess.
-    memory_mb: Annotated[int, Meta(ge=1, le=2**24)] = 256  # For the buffers, and again for passes over the dataset.
+    memory_mb: Annotated[int, Meta(ge=1, le=2**24)] = 256  # For the buffers, and again for epochs over the dataset.
 
 
 class TrainingSpec(Message):
@@ -57,13 +58,13 @@ class TrainingSpec(Message):
 
 class DiffSpec(Message):
     kl_max: Positive = 0.002  # For class outputs.
-    rms_max: Positive = 0.01  # For other outputs, as a share of their spread.
+    rms_max: Positive = 0.01  # For other outputs, as a share of their standard deviation.
     lossless: bool = False
     int8: bool = False
 
 
 class ModelSpec(Message):
-    task: Literal["imitation", "prediction", "reward", "anomaly", "levels"] | None = None
+    task: Label | None = None  # A key of `TASKS`.
     stream: Label = ""
     inputs: Names = ()
     target: Label | Names = ()  # Fields of the stream; for `prediction`, of its outcome.
@@ -85,6 +86,11 @@ class ModelSpec(Message):
     rollout: RolloutSpec = field(default_factory=RolloutSpec)
 
     @property
+    def task_entry(self) -> TaskEntry:
+        """A model with no task, or with one that only a later version knows, is taken for a policy."""
+        return TASKS.get(self.task or "", TaskEntry("", needs=(), is_policy=True))
+
+    @property
     def targets(self) -> tuple[str, ...]:
         return (self.target,) if isinstance(self.target, str) else self.target
 
@@ -95,12 +101,12 @@ class ModelSpec(Message):
 
     @property
     def distrusts(self) -> bool:
-        """An outcome is the same all through an episode, so there an upset would look false."""
-        return self.training.distrust and self.task in ("imitation", "reward")
+        """Whether episodes that look false count for little. Only for actions: a surprising outcome is no lie."""
+        return self.training.distrust and self.task_entry.is_policy
 
     @property
     def learns_from_bots(self) -> bool:
-        return self.task == "reward" if self.bots is None else self.bots
+        return self.task_entry.learns_from_bots if self.bots is None else self.bots
 
 
 def parse_models(tables: Any, streams: Mapping[str, Stream]) -> dict[str, ModelSpec]:
@@ -141,7 +147,7 @@ def model_names(trust: Trust, *, generators_only: bool = False) -> list[str]:
 
 
 def models_of(trust: Trust) -> dict[str, ModelSpec]:
-    """Every model's settings, for the studio and its workers. It raises on a task that only a later version knows."""
+    """Every model's settings, for the studio and its workers. It raises on a key that only a later version knows."""
     sections = trust.charter.sections
     section = sections.get(FULL_SECTION, sections.get(NAMES_SECTION))
     return {} if section is None else decode(section, dict[str, ModelSpec])
@@ -171,9 +177,8 @@ def input_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
 
 
 def target_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
-    return [
-        _find("target", name, stream.outcome if spec.task == "prediction" else stream.fields) for name in spec.targets
-    ]
+    fields = stream.outcome if spec.task_entry.target == "outcome" else stream.fields
+    return [_find("target", name, fields) for name in spec.targets]
 
 
 def key_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
@@ -203,8 +208,12 @@ def _find(role: str, name: str, fields: tuple[Field, ...], *, scalar: bool = Fal
 
 
 def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
-    if (spec.generator is None) == (spec.task == "levels"):
-        raise UsageError('task = "levels" and a [models.NAME.generator] table go together')
+    if spec.task is not None and spec.task not in TASKS:
+        raise UsageError(f"there is no task {spec.task!r}; {suggest(spec.task, TASKS)}")
+    for key, written in (("generator", "a [models.NAME.generator] table"), ("reward", 'reward = "FIELD"')):
+        if (getattr(spec, key) is None) == (key in spec.task_entry.needs):
+            tasks = " or ".join(f'"{name}"' for name, entry in TASKS.items() if key in entry.needs)
+            raise UsageError(f"task = {tasks} and {written} go together")
     if spec.task is None and not (spec.stream or spec.inputs or spec.targets or spec.rollout.metric):
         return
     if spec.stream not in streams:
@@ -213,7 +222,7 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
     if spec.rollout.metric is not None:
         _find("rollout metric, an outcome field,", spec.rollout.metric, stream.outcome, scalar=True)
     if spec.task is None and (spec.inputs or spec.targets):
-        raise UsageError('inputs and target need a task: "imitation", "prediction", "reward", "anomaly" or "levels"')
+        raise UsageError(f"inputs and target need a task, one of: {', '.join(TASKS)}")
     if spec.generator is not None:
         _check_levels(spec, spec.generator, stream)
     elif spec.task is not None:
@@ -234,15 +243,15 @@ def _check_levels(spec: ModelSpec, generator: GeneratorSpec, stream: Stream) -> 
 def _check_task(spec: ModelSpec, stream: Stream) -> None:
     inputs = input_fields(spec, stream)
     target_fields(spec, stream)
-    if not inputs:
+    if not inputs and "inputs" in spec.task_entry.needs:
         raise UsageError("inputs must name at least one field")
-    if bool(spec.targets) == (spec.task == "anomaly"):
+    if missing := [key for key in spec.task_entry.needs if not getattr(spec, key)]:
+        raise UsageError(f"the {spec.task} task needs {missing[0]}")
+    if bool(spec.targets) == (spec.task_entry.target is None):
         raise UsageError(f"the {spec.task} task {'takes no' if spec.targets else 'needs a'} target")
     named = [*spec.inputs, *spec.targets]
     if repeated := [name for name in named if named.count(name) > 1]:
         raise UsageError(f"{repeated[0]!r} appears twice among the inputs and targets")
-    if (spec.reward is None) == (spec.task == "reward"):
-        raise UsageError('task = "reward" and reward = "FIELD" go together')
     if spec.reward is not None:
         _find("reward", spec.reward, (*stream.outcome, *stream.fields), scalar=True)
     for name in spec.differences:

@@ -14,7 +14,7 @@ from peerloom.node.models import Assignment, VersionStore, write_assignments
 from peerloom.node.sidecar.releases.follower import Follower
 from peerloom.simnet import made_up_version, simulate
 from peerloom.simnet.world.workload import MADE_UP_MODEL
-from peerloom.trainer.training.timetable import Timetable
+from peerloom.trainer.training.scheduler import TrainingScheduler
 from tests.support.projects import WITH_MODEL, write_project
 
 SAMPLE = {"state": list(range(32)), "action": 1}
@@ -169,7 +169,7 @@ def test_an_erasure_that_misses_the_trainer(tmp_path, monkeypatch, ignored):
         assert await net.games[0].flush()
         await net.sleep(5)
         if ignored:
-            monkeypatch.setattr(Timetable, "turn", lambda self: False)
+            monkeypatch.setattr(TrainingScheduler, "turn", lambda self: False)
         assert await net.games[0].forget()
 
     violations = found(story, project=write_project(tmp_path, WITH_MODEL), train=True)

@@ -20,12 +20,12 @@ import platformdirs
 
 from peerloom.node.models import Session, apply_update, encode_snapshot
 from peerloom.node.models.generators.generator import Sampler
-from peerloom.node.releases.model_spec import models_of
 from peerloom.trainer.candidate import Candidate
 from tests.support.environments import ROOT
 from tests.support.training import OfflineStudio
 
 _TRAINING_CODE = [*sorted(ROOT.glob("trainer/tasks/levels/*.py")), ROOT / "node/models/generators/sampling.py"]
+_TRAINING_CODE += [ROOT / "trainer/training/state.py"]
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,8 @@ def studio_with_levels(folder: Path, project: str, judge: Path, grids: np.ndarra
     return room
 
 
-def open_learner(room: OfflineStudio):
-    from peerloom.trainer.tasks.levels.learner import LevelLearner
-
-    spec = models_of(room.studio.trust_store.current)["levels"]
-    folder = room.studio.home / "training" / "levels"
-    return LevelLearner("levels", spec, room.catalog, folder, project_folder=room.folder)
-
-
 def train(project_file: Path, grids: np.ndarray, *, without_practice_s: float | None = None) -> Trained:
-    """Train until the learner rests or, with `without_practice_s`, on examples alone for that much CPU time."""
+    """Train until the learner is idle or, with `without_practice_s`, on examples alone for that much CPU time."""
     project, judge = project_file.read_text(), project_file.with_name("judge.py")
     if without_practice_s is not None:
         table = "[models.levels.generator]\n"
@@ -87,11 +79,14 @@ def _train(room: OfflineStudio, kept: Path, cpu_s_max: float) -> None:
         scores = ", ".join(f"{name} {value:.3f}" for name, value in candidate.scores.items())
         print(f"step {candidate.settings['steps']}, {cpu_s:.0f} s: {scores}", file=sys.stderr)
 
-    learner = open_learner(room)
+    learner = room.learner()
     while not learner.idle and (time.process_time() - started < cpu_s_max or learner.status()["state"] == "filling"):
         if candidate := learner.step():
             keep(candidate)
-    keep(last := learner.offer())
+    learner.evaluate()
+    last = learner.pack()
+    learner.checkpoint()
+    keep(last)
     learner.close()
     (kept / "snapshot").write_bytes(encode_snapshot(last.version))
 

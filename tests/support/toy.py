@@ -59,5 +59,5 @@ def answers(learner, **inputs):
     import torch
 
     with torch.no_grad():
-        found = learner.student.best.answer({name: torch.tensor(value) for name, value in inputs.items()})
+        found = learner.state.best.answer({name: torch.tensor(value) for name, value in inputs.items()})
     return {name: value.numpy() for name, value in found.items()}

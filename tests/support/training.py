@@ -20,6 +20,7 @@ from peerloom.node.studio import Studio, create_network
 from peerloom.simnet.demo.dungeon import Dungeon, Player, play, win_rate
 from peerloom.simnet.transport.hpke import seeded_sender
 from peerloom.trainer.candidate import Candidate
+from peerloom.trainer.tasks import load_task
 
 Played = tuple[Mapping[str, Any], Mapping[str, Any]]  # An episode's columns, and its outcome.
 
@@ -84,22 +85,18 @@ class OfflineStudio:
     def add(self, episodes: Sequence[Played], *, shard_rows: int = 4096, bot: bool = False) -> list[bytes]:
         return self.store(self.batch(episodes, bot=bot).split(shard_rows))
 
-    def learner(self, name: str | None = None, seed: int = 0) -> Any:
-        """Its clock is `now`, which `finish` moves on whenever it waits."""
-        from peerloom.trainer.training import Learner
-
+    def task(self, name: str | None = None) -> Any:
         models = models_of(self.studio.trust_store.current)
         name = name or next(iter(models))
-        ticks = itertools.count()
-        return Learner(
-            name,
-            models[name],
-            self.catalog,
-            self.studio.home / "training" / name,
-            project_folder=self.folder,
-            seed=seed,
-            clock=lambda: self.now + next(ticks) * 4e-3,
-        )
+        return load_task(name, models[name], self.catalog.stream(models[name].stream), self.folder)
+
+    def learner(self, name: str | None = None, seed: int = 0) -> Any:
+        """Its clock is `now`, which `finish` moves on whenever it waits."""
+        from peerloom.trainer.training.learner import Learner
+
+        task, ticks = self.task(name), itertools.count()
+        folder = self.studio.home / "training" / task.name
+        return Learner(task, self.catalog, folder, seed=seed, clock=lambda: self.now + next(ticks) * 4e-3)
 
     def finish(self, learner: Any) -> Candidate | None:
         """Step until there is nothing left to learn. Returns the last candidate."""

@@ -6,7 +6,7 @@ from peerloom.netflow.base.seams import Seams
 from peerloom.node.studio import create_network
 from peerloom.trainer.registry.admission import admit
 from peerloom.trainer.registry.signer import ReleaseSigner
-from peerloom.trainer.training.timetable import Timetable
+from peerloom.trainer.training.scheduler import TrainingScheduler
 from tests.support.training import OfflineStudio
 
 DAY_S = 86400
@@ -22,26 +22,26 @@ class MovableClock(Seams):
 class ReleasingTrainer:
     def __init__(self, room, name):
         self.room, self.name, self.clock = room, name, room.studio.seams
-        self.signer, self.timetable = ReleaseSigner(room.studio), Timetable(room.studio)
+        self.signer, self.scheduler = ReleaseSigner(room.studio), TrainingScheduler(room.studio)
 
     @property
     def learner(self):
-        return self.timetable.learners[self.name]
+        return self.scheduler.learners[self.name]
 
     def turn(self):
         self.room.catalog.refresh()
-        self.timetable.turn()
-        return self.timetable.reports[self.name]
+        self.scheduler.turn()
+        return self.scheduler.reports[self.name]
 
     def restart(self):
-        self.timetable.close()
-        self.timetable = Timetable(self.room.studio)
+        self.scheduler.close()
+        self.scheduler = TrainingScheduler(self.room.studio)
 
     def release(self):
         """Train to the end, and release the last candidate. Returns its entry of the log."""
         while (report := self.turn())["state"] != "idle":
             assert report["state"] != "failed", report
-        self.candidate = self.timetable.candidates.pop(self.name)
+        self.candidate = self.scheduler.candidates.pop(self.name)
         decision = admit(self.signer, self.clock, self.name, self.candidate, self.learner.judge, None)
         self.learner.settle()
         assert decision.released, decision.reason
@@ -56,5 +56,5 @@ def releasing_trainer(folder, project, name="bot"):
         try:
             yield trainer
         finally:
-            trainer.timetable.close()
+            trainer.scheduler.close()
             trainer.signer.history.close()

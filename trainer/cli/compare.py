@@ -71,7 +71,9 @@ def compare(
     from peerloom.netflow.base.cid import cid_text
     from peerloom.node.releases.model_spec import trained_model
     from peerloom.node.studio import Studio
-    from peerloom.trainer.training.timetable import leave_cores_free, project_folder_of
+    from peerloom.trainer.tasks.example_task import load_example_task
+    from peerloom.trainer.tasks.user_code import project_folder_of
+    from peerloom.trainer.training.scheduler import leave_cores_free
 
     leave_cores_free()
     with Studio(home) as studio:
@@ -83,8 +85,7 @@ def compare(
         with click.progressbar(length=1000, label="Training", file=sys.stderr) as bar:
             found = compare_versions(
                 catalog,
-                spec,
-                project_folder_of(studio),
+                load_example_task(name, spec, catalog.stream(spec.stream), project_folder_of(studio)),
                 names,
                 benchmark=benchmark,
                 steps=steps,

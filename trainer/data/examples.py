@@ -75,7 +75,7 @@ class Examples:
     @property
     def revision(self) -> int | None:
         """Changes when a release reads other examples from the same shards, so that saved buffers are filled again."""
-        return 1 if self.spec.task in ("prediction", "reward") or self.spec.window > 1 else None
+        return 1 if self.spec.task_entry.target == "outcome" or self.spec.reward or self.spec.window > 1 else None
 
     @property
     def state_names(self) -> dict[str, str]:

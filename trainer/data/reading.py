@@ -49,11 +49,11 @@ class ExampleReader:
         self._examples, self._catalog, self._version = examples, catalog, version
         spec, stream = examples.spec, examples.stream
         self._spec = spec
-        wanted = spec.targets if spec.task == "prediction" else (spec.reward,)
+        wanted = spec.targets if spec.task_entry.target == "outcome" else (spec.reward,)
         self._outcomes = [field for field in stream.outcome if field.name in (*wanted, spec.split_by)]
         self._codec = RowCodec(stream.outcome)
-        self._needs_ending = spec.task == "reward" or bool(self._outcomes)
-        self._sums_rewards = spec.task == "reward" and all(field.name != spec.reward for field in self._outcomes)
+        self._needs_ending = bool(spec.reward or self._outcomes)
+        self._sums_rewards = bool(spec.reward) and all(field.name != spec.reward for field in self._outcomes)
         self._open: dict[int, dict[bytes, dict[_Place, _Part]]] = {}
         self._recorded: dict[int, dict[bytes, list[Segment]]] = {}
 

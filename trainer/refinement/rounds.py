@@ -1,6 +1,7 @@
 """The studio's side of a round: cut, send, verify, merge, and pass the result through the usual gate. No torch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +22,13 @@ from peerloom.node.releases.model_spec import trained_model
 from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.data.examples import EPISODE, SOURCE, Array, Examples, joined
+from peerloom.trainer.data.held_out import held_out_of
 from peerloom.trainer.data.reading import ExampleReader
 from peerloom.trainer.refinement import protocol
 from peerloom.trainer.refinement.protocol import Answer, Job, JobEvent, JobPart, JobStart
 from peerloom.trainer.registry import Registry
-from peerloom.trainer.tasks.held_out import examples_of, held_out_of
+from peerloom.trainer.tasks.example_task import load_example_task
+from peerloom.trainer.tasks.user_code import project_folder_of
 
 SILENCE_S = 300.0  # A worker reports every few steps, so one that says nothing for this long has hung.
 
@@ -121,12 +124,13 @@ async def run_round(
     await studio.vault.sync(peer)
     await registry.catch_up(peer)
     await offload(catalog.refresh)
-    base, examples, seed = registry.version(name), examples_of(spec, catalog), studio.seams.rng.randrange(2**31)
+    task = load_example_task(name, spec, catalog.stream(spec.stream), project_folder_of(studio))
+    base, examples, seed = registry.version(name), task.examples, studio.seams.rng.randrange(2**31)
     dataset = (
         catalog.version(order.dataset) if order.dataset else await offload(catalog.commit, f"Refinement of {name}")
     ).name
     segments = await offload(cut, examples, catalog, dataset, len(workers), seed)
-    held_out, snapshot = await offload(held_out_of, spec, catalog), await offload(encode_snapshot, base)
+    held_out, snapshot = await offload(held_out_of, examples, catalog), await offload(encode_snapshot, base)
     if not len(held_out):
         raise UsageError(
             f"no episode of {spec.stream!r} is held out yet, so the gate could not judge the workers' result"
@@ -135,6 +139,7 @@ async def run_round(
         {"name": worker.name, "samples": len(rows), "error": None}
         for worker, rows in zip(workers, segments, strict=True)
     ]
+    judge = functools.partial(task.score_version, held_out)
     answers: dict[int, Version] = {}
     steps = np.zeros(len(workers))
 
@@ -153,7 +158,7 @@ async def run_round(
             reports[index]["error"] = str(error)
 
     async def scores_of(version: Version) -> dict[str, float]:
-        score = await offload(held_out.judge, version)
+        score = await offload(judge, version)
         return score.means() if score else {}
 
     async with trio.open_nursery() as nursery:
@@ -169,7 +174,7 @@ async def run_round(
     result = await offload(merged, base, [answers[index] for index in used], [len(segments[index]) for index in used])
     settings = {"refined_by": [workers[index].name for index in used], "steps": order.steps}
     candidate = Candidate(result, examples.samples(held_out.rows), await scores_of(result), settings, dataset)
-    decision = await registry.submit(peer, name, candidate, held_out.judge)
+    decision = await registry.submit(peer, name, candidate, judge)
     return {
         "model": name,
         "dataset_version": dataset,

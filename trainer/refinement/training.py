@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from pathlib import Path
 
 import lz4.block
 import numpy as np
@@ -11,19 +10,21 @@ import torch
 from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.node.models import apply_update
 from peerloom.node.models.checks import with_probes
-from peerloom.trainer.data.examples import Examples
+from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.refinement.protocol import SEGMENT_BYTES_MAX, Job
 from peerloom.trainer.tasks.deployed import TENSOR_PREFIX
+from peerloom.trainer.tasks.example_task import ExampleTask
 from peerloom.trainer.training.fitting import fit
 from peerloom.trainer.training.state import TrainState
 
 STEPS_A_REPORT = 16
 
 
-def refine(job: Job, examples: Examples, project_folder: Path) -> Iterator[int | bytes]:
+def refine(job: Job, task: ExampleTask) -> Iterator[int | bytes]:
     """Yields the steps so far, often, and last a diff. It is lossless, because the studio's own diff follows."""
+    examples = task.examples
     size = job.count * examples.dtype.itemsize
     if job.layout != str(examples.dtype) or size > SEGMENT_BYTES_MAX:
         raise MalformedError("the segment is too large, or its rows are not those of this worker's charter")
@@ -31,19 +32,19 @@ def refine(job: Job, examples: Examples, project_folder: Path) -> Iterator[int |
         rows = np.frombuffer(lz4.block.decompress(job.rows, size), examples.dtype)
     except (lz4.block.LZ4BlockError, ValueError) as error:
         raise MalformedError(f"the segment does not decompress: {error}") from error
-    base, student = apply_update(None, job.snapshot), TrainState(examples, project_folder, job.seed)
+    base, state = apply_update(None, job.snapshot), TrainState(task, job.seed)
     shared = {
         name: torch.tensor(base.tensors[TENSOR_PREFIX + name])
-        for name, ours in student.live.state_dict().items()
+        for name, ours in state.live.state_dict().items()
         if TENSOR_PREFIX + name in base.tensors and base.tensors[TENSOR_PREFIX + name].shape == ours.shape
     }
-    released = [name for name, _ in student.live.named_parameters() if not name.startswith("critic.")]
+    released = [name for name, _ in state.live.named_parameters() if not name.startswith("critic.")]
     if missing := [name for name in released if name not in shared]:
         raise UsageError(f"the live version has no weight {missing[0]!r}, so it is not this model's network in float")
-    student.start_from(shared, rows[:: len(rows) // 1024 + 1])
+    state.start_from(shared, TrainingBatch(rows[:: len(rows) // 1024 + 1]))
     replay = ShuffleBuffer(examples.dtype, rows.nbytes, lambda _: (), job.seed)
     replay.add(rows)
-    yield from fit(student, replay, job.steps, examples.spec.training.batch_size, job.steps // STEPS_A_REPORT + 1)
-    trained = {TENSOR_PREFIX + name: value.numpy(force=True) for name, value in student.average.state_dict().items()}
+    yield from fit(state, replay, job.steps, examples.spec.training.batch_size, job.steps // STEPS_A_REPORT + 1)
+    trained = {TENSOR_PREFIX + name: value.numpy(force=True) for name, value in state.average.state_dict().items()}
     tensors = {name: trained.get(name, tensor) for name, tensor in base.tensors.items()}
     yield make_diff(base, with_probes(dataclasses.replace(base, tensors=tensors))[0], None).payload

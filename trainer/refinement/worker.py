@@ -17,10 +17,10 @@ from peerloom.node.cli.common import require_trainer_extra
 from peerloom.node.daemon.settings import Settings
 from peerloom.node.edge.role import listening_peer
 from peerloom.node.releases.model_spec import models_of
-from peerloom.trainer.data.examples import Examples
 from peerloom.trainer.refinement import protocol
 from peerloom.trainer.refinement.protocol import Answer, Job, JobEvent, JobPart, JobStart
-from peerloom.trainer.training.timetable import leave_cores_free
+from peerloom.trainer.tasks.example_task import load_example_task
+from peerloom.trainer.training.scheduler import leave_cores_free
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,8 @@ class Worker:
         def work() -> Iterator[int | bytes]:
             from peerloom.trainer.refinement.training import refine  # Loads torch, which takes seconds.
 
-            yield from refine(job, Examples(job.spec, schema_of(trust).stream(job.spec.stream)), self._folder)
+            stream = schema_of(trust).stream(job.spec.stream)
+            yield from refine(job, load_example_task(job.model, job.spec, stream, self._folder))
 
         steps = work()
         while isinstance(result := await self.peer.seams.offload(steps.__next__), int):

@@ -12,9 +12,9 @@ from peerloom.node.models import check_version
 from peerloom.node.releases.format import Scheduled
 from peerloom.node.releases.model_spec import MODEL_NAME
 from peerloom.node.releases.spec import RolloutSpec
-from peerloom.trainer.candidate import Candidate, Score
+from peerloom.trainer.candidate import Candidate, Judge, Score
 from peerloom.trainer.registry.erasures import erasure_note, honours_more
-from peerloom.trainer.registry.gate import Judge, OfflineGate
+from peerloom.trainer.registry.gate import OfflineGate
 from peerloom.trainer.registry.model_log import VersionRecord
 from peerloom.trainer.registry.rollout.state import (
     ModelReleaseState,

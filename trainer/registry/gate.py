@@ -4,18 +4,16 @@ A diff's fidelity limits bound how far outputs move, and not what that does to t
 of the score is made again under tighter limits, and in the end with no loss. This blocks.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from peerloom.node.models import Version
 from peerloom.node.releases.model_spec import DiffSpec
-from peerloom.trainer.candidate import MATCH_TOLERANCE, Candidate, Score
+from peerloom.trainer.candidate import MATCH_TOLERANCE, Candidate, Judge, Score
 
 if TYPE_CHECKING:
     from peerloom.trainer.diffs import Diff
-
-Judge = Callable[[Version], Score | None]
 
 GAIN_LOST_MAX = 0.2  # The share of a candidate's gain over the stable version that its diff may cost.
 _TIGHTENINGS = (1, 3, 10)  # How many times smaller the error of each try is.

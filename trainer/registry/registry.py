@@ -19,13 +19,12 @@ from peerloom.netflow.peer import Peer
 from peerloom.node.models import Version
 from peerloom.node.releases.protocol import HEARTBEAT_EVERY_S
 from peerloom.node.studio import Studio
-from peerloom.trainer.candidate import Candidate
+from peerloom.trainer.candidate import Candidate, Judge
 from peerloom.trainer.registry import orders
 from peerloom.trainer.registry.admission import Decision, Terms, admit, obstacle
 from peerloom.trainer.registry.backup import Backup
 from peerloom.trainer.registry.controller import Controller
 from peerloom.trainer.registry.erasures import unreleased_erasure
-from peerloom.trainer.registry.gate import Judge
 from peerloom.trainer.registry.model_log import LogEntry
 from peerloom.trainer.registry.older_builds import builds_left_behind
 from peerloom.trainer.registry.publisher import ReleasePublisher

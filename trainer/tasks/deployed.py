@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from peerloom.node.models import Version
 from peerloom.trainer.data.examples import NEXT, PREVIOUS, STARTED, Array, Examples
-from peerloom.trainer.tasks.objectives import Objective
+from peerloom.trainer.tasks.example_objective import ExampleObjective
 
 if TYPE_CHECKING:
     from peerloom.trainer.export import Exporter
@@ -18,7 +18,7 @@ TENSOR_PREFIX = "module.objective."  # Before an objective's own names for its t
 
 
 class Deployed(nn.Module):
-    def __init__(self, objective: Objective, examples: Examples) -> None:
+    def __init__(self, objective: ExampleObjective, examples: Examples) -> None:
         super().__init__()
         self.objective = objective
         self._names, self._looks_back = examples.spec.inputs, examples.spec.window > 1
@@ -39,7 +39,7 @@ class Deployed(nn.Module):
 class Packager:
     """Makes versions of an objective's present weights."""
 
-    def __init__(self, objective: Objective, examples: Examples) -> None:
+    def __init__(self, objective: ExampleObjective, examples: Examples) -> None:
         self._objective, self._examples = objective, examples
 
     @functools.cached_property

@@ -18,7 +18,6 @@ Array = NDArray[Any]
 WINSOR = 0.15  # This share at each end is left out of the statistics, so false samples cannot set the scale.
 LARGEST = 1e15  # Its square fits a float32.
 CLIP_SPREADS = 10.0  # `clipped_explained` brings numbers this near to their centre, so that no false one decides.
-ERROR_MAX = 25.0  # Of one sample's reconstruction, in variances.
 PROBABILITY_MIN = 1e-6
 WEIGHT_MAX = 20.0
 WEIGHTED = "weighted_"  # Before the name of a measure that is weighted by return.
@@ -69,11 +68,6 @@ def weighted_by_return(spec: ModelSpec, measures: Mapping[str, Array], rows: Arr
 
 def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> dict[str, Array]:
     """Every measure that these outputs allow, which is none for a model of something else."""
-    if examples.spec.task == "anomaly":
-        error = outputs.get("error")
-        return (
-            {} if error is None or error.size != len(rows) else {"reconstruction": -np.fmin(error.ravel(), ERROR_MAX)}
-        )
     by_target = {}
     for field in examples.targets:
         truth, answer, classes = rows[field.name], outputs.get(field.name), class_count(field)

@@ -23,22 +23,6 @@ def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Module, in
     return nn.Sequential(*layers, nn.Flatten()), channels * height * width
 
 
-class _Dropout(nn.Module):
-    """As nn.Dropout, whose Bernoulli draws take several times as long on a CPU."""
-
-    def __init__(self, rate: float) -> None:
-        super().__init__()
-        self._keep = 1 - rate
-
-    def forward(self, values: Tensor) -> Tensor:
-        if not self.training or self._keep == 1:
-            return values
-        words = torch.empty(values.numel() // 8 + 1, dtype=torch.int64, device=values.device).random_(-(2**63), None)
-        level = min(255, max(1, round(256 * self._keep)))
-        mask = words.view(torch.uint8)[: values.numel()].view(values.shape) < level
-        return values * mask.to(values.dtype).mul_(256 / level)
-
-
 class DefaultNetwork(nn.Module):
     def __init__(self, shapes: Shapes, outputs: int, width: int, dropout: float, bottleneck: int | None = None) -> None:
         super().__init__()
@@ -48,8 +32,8 @@ class DefaultNetwork(nn.Module):
         features = shapes.get(VECTOR, (0,))[0] + sum(count for _, count in towers)
         middle = [nn.Linear(width, bottleneck)] if bottleneck else []
         self.layers = nn.Sequential(
-            *(nn.Linear(features, width), nn.ReLU(), _Dropout(dropout), *middle),
-            *(nn.Linear(bottleneck or width, width), nn.ReLU(), _Dropout(dropout), nn.Linear(width, outputs)),
+            *(nn.Linear(features, width), nn.ReLU(), nn.Dropout(dropout), *middle),
+            *(nn.Linear(bottleneck or width, width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(width, outputs)),
         )
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:

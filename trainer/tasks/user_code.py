@@ -8,6 +8,12 @@ from typing import Any
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.releases.model_spec import ModelSpec
+from peerloom.node.studio import Studio
+
+
+def project_folder_of(studio: Studio) -> Path:
+    """Where the studio's own modules are."""
+    return studio.project_file.parent if studio.project_file else studio.home
 
 
 def source(reference: str, folder: Path) -> tuple[Path, bytes]:

@@ -1,5 +1,1 @@
-"""Live training: from the catalog, through the buffers and further passes, to candidates for release."""
-
-from peerloom.trainer.training.learner import Learner
-
-__all__ = ["Learner"]
+"""Live training: one scheduler for all models, and one loop for every task. Importing this package loads nothing."""

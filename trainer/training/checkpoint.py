@@ -21,8 +21,8 @@ from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.wire import Message, check_format, decode, encode
 from peerloom.trainer.data.examples import Array
+from peerloom.trainer.tasks.schedules import Progress
 from peerloom.trainer.training.process_group import ProcessGroup
-from peerloom.trainer.training.progress import Progress
 
 CHECKPOINT_FORMAT = 1
 CHECKPOINT_FILE = "checkpoint.npz"
@@ -37,17 +37,17 @@ class CheckpointHeader(Message):
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, team: ProcessGroup) -> None:
-        self._team, self._disk = team, Disk()
-        self._file, self._samples = folder / CHECKPOINT_FILE, folder / "samples" / str(team.rank)
+    def __init__(self, folder: Path, group: ProcessGroup) -> None:
+        self._group, self._disk = group, Disk()
+        self._file, self._samples = folder / CHECKPOINT_FILE, folder / "samples" / str(group.rank)
         self.rows_folder = self._samples / "rows"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for other in (folder / "samples").glob("*"):
-            if other.name.isdigit() and int(other.name) >= team.size:
+            if other.name.isdigit() and int(other.name) >= group.size:
                 shutil.rmtree(other, ignore_errors=True)
 
     def read(self) -> tuple[CheckpointHeader, dict[str, Array]] | None:
-        """The header and the student's snapshot. Raises MalformedError if the file is damaged."""
+        """The header and the arrays of the `TrainState` and the task. Raises MalformedError if the file is damaged."""
         if not self._file.exists():
             return None
         arrays = _read(self._file)
@@ -61,27 +61,32 @@ class Checkpoints:
     def discard_samples(self) -> None:
         shutil.rmtree(self._samples, ignore_errors=True)
 
-    def write(self, header: CheckpointHeader, student: Mapping[str, Array], samples: Mapping[str, Array]) -> None:
+    def write(self, header: CheckpointHeader, state: Mapping[str, Array], samples: Mapping[str, Array]) -> None:
         """Returns once the generation is committed for every rank."""
         kept = self._samples / f"{header.generation}.npz"
-        self._write(kept, samples)
-        self._team.gather([0])
-        if self._team.leads:
-            self._write(self._file, {**student, _HEADER: np.frombuffer(encode(header), np.uint8)})
-        self._team.gather([0])
+        self._disk.write(kept, pack_arrays(samples))
+        self._group.gather([0])
+        if self._group.is_main:
+            self._disk.write(self._file, pack_arrays({**state, _HEADER: np.frombuffer(encode(header), np.uint8)}))
+        self._group.gather([0])
         for path in self._samples.iterdir():
             if path.is_file() and path != kept:
                 path.unlink()
 
-    def _write(self, path: Path, arrays: Mapping[str, Array]) -> None:
-        data = io.BytesIO()
-        np.savez(data, allow_pickle=False, **arrays)
-        self._disk.write(path, [data.getbuffer()])
+
+def pack_arrays(arrays: Mapping[str, Array]) -> bytes:
+    data = io.BytesIO()
+    np.savez(data, allow_pickle=False, **arrays)
+    return data.getvalue()
+
+
+def unpack_arrays(data: bytes) -> dict[str, Array]:
+    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+        return dict(archive)
 
 
 def _read(path: Path) -> dict[str, Array]:
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return dict(archive)
+        return unpack_arrays(path.read_bytes())
     except (OSError, ValueError, EOFError, TypeError, NotImplementedError, RuntimeError, zipfile.BadZipFile) as error:
         raise MalformedError(f"{path} cannot be read: {error}") from error

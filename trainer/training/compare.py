@@ -6,7 +6,6 @@ An interval covers both sources of chance: which episodes the benchmark holds, a
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,21 @@ import numpy as np
 from peerloom.datavault.datasets import Catalog
 from peerloom.netflow.base.cid import cid_text
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.trainer.candidate import Interval, Score, t_95
 from peerloom.trainer.data.examples import EPISODE, Examples, source_of
+from peerloom.trainer.data.held_out import HeldOut
 from peerloom.trainer.data.reading import ExampleReader
 from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
-from peerloom.trainer.tasks.held_out import HeldOut, examples_of
+from peerloom.trainer.tasks.example_task import ExampleTask
 from peerloom.trainer.training.fitting import fit
 from peerloom.trainer.training.state import TrainState
 
-LOOKS = 10  # Each run counts with its best look, so a small version is not punished for being overfitted.
+EVALUATIONS = 10  # Each run counts with its best score, so a small version is not punished for being overfitted.
 
 
 def compare_versions(
     catalog: Catalog,
-    spec: ModelSpec,
-    project_folder: Path,
+    task: ExampleTask,
     versions: tuple[str, str],
     *,
     benchmark: str | None = None,
@@ -38,7 +36,7 @@ def compare_versions(
     on_progress: Callable[[float], None] = lambda share: None,
 ) -> dict[str, Any]:
     """The benchmark is a dataset version, by default the model's own, or else the first version's held-out episodes."""
-    examples, benchmark = examples_of(spec, catalog), benchmark or spec.benchmark
+    spec, examples, benchmark = task.spec, task.examples, benchmark or task.spec.benchmark
     readers = [ExampleReader(examples, catalog, catalog.version(name).name) for name in versions]
     judge = ExampleReader(examples, catalog, benchmark or versions[0])
     rows = HeldOut.read(examples, judge, whole=benchmark is not None).rows
@@ -48,15 +46,15 @@ def compare_versions(
     runs: list[list[Score]] = [[], []]
     for side, reader in enumerate(readers):
         for seed in range(seeds):
-            student, replay = TrainState(examples, project_folder, seed), _replay(examples, reader, pinned, seed)
-            looks = []
+            state, replay = TrainState(task, seed), _replay(examples, reader, pinned, seed)
+            scores = []
             try:
-                for done in fit(student, replay, steps, spec.training.batch_size, LOOKS):
-                    looks.append(student.score(student.average, rows))
+                for done in fit(state, replay, steps, spec.training.batch_size, EVALUATIONS):
+                    scores.append(task.evaluate(state.average, rows))
                     on_progress((side * seeds + seed + done / steps) / (2 * seeds))
             except UsageError as error:
                 raise UsageError(f"version {versions[side]}, outside the benchmark: {error}") from error
-            best = max(looks, key=lambda score: score.value)
+            best = max(scores, key=lambda score: score.value)
             runs[side].append(Score(best.episodes, best.weights, best.totals))
     measures = list(runs[0][0].totals)
     difference = {name: _over_seeds([b.gain_over(a, name) for a, b in zip(*runs, strict=True)]) for name in measures}

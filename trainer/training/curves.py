@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from peerloom.trainer.training.progress import Progress
+from peerloom.trainer.tasks.schedules import Progress
 
 POINTS_MAX = 128  # In `status`. Past this, every other point goes.
 

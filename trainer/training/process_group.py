@@ -22,12 +22,12 @@ def best_device() -> torch.device:
 
 
 class ProcessGroup:
-    """The default process group, or a team of one."""
+    """The default process group, or a group of one."""
 
     def __init__(self, *, alone: bool = False) -> None:
         joined = not alone and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        self.leads = self.rank == 0
+        self.is_main = self.rank == 0
 
     @classmethod
     def join(cls) -> "ProcessGroup":
@@ -53,10 +53,10 @@ class ProcessGroup:
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.detach(), source)
 
-    def tell(self, data: bytes) -> bytes:
-        """The first rank's bytes."""
+    def broadcast(self, data: bytes) -> bytes:
+        """The main rank's bytes."""
         buffer = torch.zeros(int(self.gather([len(data)])[0, 0]), dtype=torch.uint8)
-        if self.leads:
+        if self.is_main:
             buffer.numpy()[:] = np.frombuffer(data, np.uint8)
         self.copy([buffer])
         return buffer.numpy().tobytes()

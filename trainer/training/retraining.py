@@ -37,7 +37,7 @@ class TrainingRun(Message):
 
 
 class Retraining:
-    """Only the first rank has one. Make it before the model's learner, which may then start with fresh weights."""
+    """Only the main rank has one. Make it before the model's learner, which may then start with fresh weights."""
 
     def __init__(self, spec: ModelSpec, catalog: Catalog, folder: Path, seams: Seams, *, afresh: bool = False) -> None:
         """With `afresh`, the weights, the optimizer and the statistics are deleted, and a new run begins."""

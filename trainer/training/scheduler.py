@@ -1,46 +1,82 @@
-"""Drives the models' learning in one worker thread, and hands each candidate to the registry."""
+"""Gives each of the charter's models its turn to train, in one worker thread, and hands candidates to the registry.
 
+One model's failure stops no other. Under torchrun it stops the process, since the other ranks would wait for ever.
+Torch is loaded only when a model needs it.
+"""
+
+import dataclasses
 import logging
+import os
+import shutil
 import sqlite3
+import time
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
+from peerloom.datavault.schema import Stream, schema_of
 from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.base.wire import decode, encode
+from peerloom.netflow.charter import Bundle
 from peerloom.netflow.peer import Peer
+from peerloom.node.releases.model_spec import ModelSpec, models_of
 from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import Registry
-from peerloom.trainer.training.timetable import Timetable
+from peerloom.trainer.tasks import load_task, task_class
+from peerloom.trainer.tasks.user_code import project_folder_of
+
+if TYPE_CHECKING:
+    from peerloom.trainer.training.learner import Learner
+    from peerloom.trainer.training.process_group import ProcessGroup
+    from peerloom.trainer.training.retraining import Retraining
 
 log = logging.getLogger(__name__)
 
-_IDLE_S = 0.5  # Other processes add to the vault too, so it is looked at this often even when no edge calls.
+RETRY_S = 30.0  # A failed model is tried again, since its cause may be a file or a dataset version that is mended.
+_IDLE_S = 0.5  # Other processes add to the vault too, so it is read this often even when no edge calls.
 _DISK_RETRY_S = 5.0
+
+Models = dict[str, tuple[ModelSpec, Stream]]
+
+
+def leave_cores_free() -> None:
+    """Call before torch loads. Its threads spin while they wait, and would starve the rest of the machine."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(8, max(1, cores // 2))))
 
 
 class TrainingScheduler:
-    def __init__(self, studio: Studio, registry: Registry, learns: bool = True) -> None:
+    """The main rank calls `run`. The others only call `turn`, which blocks."""
+
+    def __init__(self, studio: Studio, learns: bool = True) -> None:
         """Unless it `learns`, it only keeps the datasets up to date."""
-        self._learns = learns
-        self._studio = studio
-        self._registry = registry
-        self._timetable = Timetable(studio)
+        leave_cores_free()
+        self._studio, self._folder, self._learns = studio, studio.home / "training", learns
+        self._models: Models | None = None
+        self._failed_at: dict[str, float] = {}
+        self._group: ProcessGroup | None = None
+        self._in_turn = False
         self._too_early: dict[str, Candidate] = {}  # Each waits for a better one, or to become final.
         self._unreleased_erasures: dict[str, str] = {}
+        self._retrainings: dict[str, Retraining] = {}  # On the main rank, for each learner.
+        self.learners: dict[str, Learner] = {}
+        self.candidates: dict[str, Candidate] = {}  # Each model's newest, until it is released or refused.
+        self.reports: dict[str, dict[str, Any]] = {}
         self.datasets: dict[str, Any] = {}
+        self.is_over = False  # The main rank has stopped.
 
-    async def run(self, peer: Peer) -> None:
+    async def run(self, peer: Peer, registry: Registry) -> None:
         while True:
             try:
-                busy = await self._studio.seams.offload(self._turn)
-                for name, candidate in list(self._timetable.candidates.items()):
-                    if self._registry.accepts(name) and self._too_early.get(name) is not candidate:
-                        await self._submit(peer, name, candidate)
+                busy = await self._studio.seams.offload(self._refresh_and_turn, registry)
+                for name, candidate in list(self.candidates.items()):
+                    if registry.accepts(name) and self._too_early.get(name) is not candidate:
+                        await self._submit(peer, registry, name, candidate)
             except (StorageError, OSError, sqlite3.OperationalError) as error:  # Such as a full disk.
-                if self._timetable.is_out_of_step:
+                if self._is_out_of_step:
                     raise
                 log.warning("training waits for the disk: %s", error)
                 busy = False
@@ -50,36 +86,76 @@ class TrainingScheduler:
 
     def status(self) -> dict[str, Any]:
         waiting = self._unreleased_erasures
-        return {name: report | {"erasure": waiting.get(name)} for name, report in dict(self._timetable.reports).items()}
+        return {name: report | {"erasure": waiting.get(name)} for name, report in dict(self.reports).items()}
+
+    def join_group(self) -> None:
+        """Under torchrun, wait for the other ranks."""
+        if self._group is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            from peerloom.trainer.training.process_group import ProcessGroup
+
+            self._group = ProcessGroup.join()
+
+    def turn(self) -> bool:
+        """One step for each model. Returns whether any has more to do."""
+        self.join_group()
+        self._in_turn = True
+        trust = self._studio.trust_store.current
+        specs = {name: spec for name, spec in models_of(trust).items() if spec.task}
+        models = self._agree({name: (spec, schema_of(trust).stream(spec.stream)) for name, spec in specs.items()})
+        self.is_over = models is None
+        if models is not None:
+            self._adopt(models)
+            for name, (spec, stream) in models.items():
+                if self._is_main or task_class(spec).is_distributed:
+                    self._try_step(name, spec, stream)
+        self._in_turn = False
+        return not all(learner.idle for learner in self.learners.values())
 
     def held_shards(self, cids: Collection[bytes]) -> dict[str, set[bytes]]:
-        """See `Timetable.held_shards`."""
-        return self._timetable.held_shards(cids)
+        """Which of these shards training still has samples of, by "MODEL/HOLDER". Call it between turns."""
+        return {
+            f"{name}/{holder}": held
+            for name, learner in self.learners.items()
+            for holder, held in learner.held_shards(cids).items()
+            if held
+        }
 
     def close(self) -> None:
-        self._timetable.close()
+        if self._is_out_of_step:
+            return  # The last checkpoint stands.
+        if self._group is not None and not self.is_over:
+            self._agree(None)
+        for name in list(self.learners):
+            self._stop(name)
+        if self._group is not None:
+            self._group.leave()
 
-    def _turn(self) -> bool:
+    @property
+    def _is_out_of_step(self) -> bool:
+        """Whether a turn failed under torchrun. The other ranks are then within it, and no collective call is safe."""
+        return self._group is not None and self._in_turn
+
+    @property
+    def _is_main(self) -> bool:
+        return self._group is None or self._group.is_main
+
+    def _refresh_and_turn(self, registry: Registry) -> bool:
         self._studio.catalog.refresh()
         self.datasets = self._studio.catalog.status()
-        busy = self._learns and self._timetable.turn()
-        self._note_unreleased_erasures()
-        return busy
-
-    def _note_unreleased_erasures(self) -> None:
-        found = {}
-        for name, retraining in self._timetable.retrainings.items():
-            if reason := self._registry.unreleased_erasure(name, retraining.settings):
+        busy, found = self._learns and self.turn(), {}
+        for name, retraining in self._retrainings.items():
+            if reason := registry.unreleased_erasure(name, retraining.settings):
                 found[name] = reason
                 if reason != self._unreleased_erasures.get(name):
                     log.warning("model %r: %s", name, reason)
         self._unreleased_erasures = found
+        return busy
 
-    async def _submit(self, peer: Peer, name: str, candidate: Candidate) -> None:
-        learner = self._timetable.learners[name]
+    async def _submit(self, peer: Peer, registry: Registry, name: str, candidate: Candidate) -> None:
+        learner = self.learners[name]
         self._too_early.pop(name, None)
         try:
-            if (await self._registry.submit(peer, name, candidate, judge=learner.judge)).retry:
+            if (await registry.submit(peer, name, candidate, judge=learner.judge)).retry:
                 if not candidate.is_final:
                     self._too_early[name] = candidate
                 return
@@ -89,5 +165,92 @@ class TrainingScheduler:
             return
         except PeerloomError as error:
             log.warning("a candidate for %r was not released: %s", name, error)
-        del self._timetable.candidates[name]
+        del self.candidates[name]
         learner.settle()
+
+    def _agree(self, own: Models | None) -> Models | None:
+        """Every rank follows the main rank's charter. None tells them to stop."""
+        if self._group is None:
+            return own
+        trust = self._studio.trust_store
+        shared = self._group.broadcast(encode((trust.current.bundle, own)))
+        bundle, models = decode(shared, tuple[Bundle, Models | None])
+        trust.offer(bundle)
+        return models
+
+    def _adopt(self, models: Models) -> None:
+        if models == self._models:
+            return
+        for name, model in (self._models or {}).items():
+            if models.get(name) != model:
+                self._stop(name)
+                self._failed_at.pop(name, None)
+                self.reports.pop(name, None)
+        self._models = models
+        for folder in self._folder.glob("*"):
+            if folder.name not in models:
+                self._discard_samples(folder.name)
+
+    def _try_step(self, name: str, spec: ModelSpec, stream: Stream) -> None:
+        if name in self._failed_at and time.monotonic() - self._failed_at[name] < RETRY_S:
+            return
+        try:
+            self._step(name, spec, stream)
+        except Exception as error:  # The studio's own module or loss may raise anything.
+            if self._group is not None:
+                raise
+            report = {"state": "failed", "error": f"{type(error).__name__}: {error}"}
+            if report != self.reports.get(name):
+                log.error("model %r stops learning: %s", name, error, exc_info=not isinstance(error, PeerloomError))
+            self.reports[name], self._failed_at[name] = report, time.monotonic()
+            self._stop(name, checkpoint=False)
+            self._discard_samples(name)
+
+    def _step(self, name: str, spec: ModelSpec, stream: Stream) -> None:
+        if name not in self.learners:
+            self._start(name, spec, stream)
+        if self._must_retrain(name):
+            log.info("model %r has learned from erased samples, and is trained afresh", name)
+            self._stop(name, checkpoint=False)
+            self._start(name, spec, stream, afresh=True)
+        learner = self.learners[name]
+        candidate, report = learner.step(), learner.status()
+        if retraining := self._retrainings.get(name):
+            if candidate:
+                settings = candidate.settings | retraining.settings
+                self.candidates[name] = dataclasses.replace(candidate, settings=settings, is_final=False)
+            is_trained = report["state"] == "idle" or retraining.is_out_of_training_time
+            if is_trained and (waiting := self.candidates.get(name)) and not waiting.is_final:
+                self.candidates[name] = dataclasses.replace(waiting, is_final=True)
+            report |= retraining.status()
+        if learner.export_error:
+            report |= {"state": "failed", "error": f"it trains on, but cannot be exported: {learner.export_error}"}
+        self.reports[name] = report
+
+    def _start(self, name: str, spec: ModelSpec, stream: Stream, *, afresh: bool = False) -> None:
+        self.reports.setdefault(name, {"state": "starting"})
+        from peerloom.trainer.training.learner import Learner
+        from peerloom.trainer.training.retraining import Retraining
+
+        studio, folder, seed = self._studio, self._folder / name, self._studio.seams.rng.randrange(2**31)
+        if self._is_main:  # The other ranks take its weights.
+            self._retrainings[name] = Retraining(spec, studio.catalog, folder, studio.seams, afresh=afresh)
+        task = load_task(name, spec, stream, project_folder_of(studio))
+        self.learners[name] = Learner(task, studio.catalog, folder, seed=seed)
+
+    def _must_retrain(self, name: str) -> bool:
+        """The main rank decides for all that train the model."""
+        is_due = name in self._retrainings and self._retrainings[name].check()
+        if self._group is None or not self.learners[name].task.is_distributed:
+            return is_due
+        return bool(self._group.gather([is_due])[0, 0])
+
+    def _stop(self, name: str, *, checkpoint: bool = True) -> None:
+        self.candidates.pop(name, None)
+        self._retrainings.pop(name, None)
+        if learner := self.learners.pop(name, None):
+            learner.close(checkpoint=checkpoint)
+
+    def _discard_samples(self, name: str) -> None:
+        """With no Learner, nothing would apply an erasure to them."""
+        shutil.rmtree(self._folder / name / "samples", ignore_errors=True)

@@ -11,10 +11,8 @@ from peerloom.node.models.checks import with_probes
 from peerloom.node.models.generators.generator import Generator, Sampler
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.tasks.levels import diffusion
-from peerloom.trainer.tasks.levels.evaluator import judge_for
 from peerloom.trainer.tasks.levels.network import TRIALS, Heads
 from tests.node.models.examples import scaled_sum
-from tests.support.levels import open_learner
 from tests.support.training import OfflineStudio
 from tests.trainer.levels.conftest import PROJECT, columns, is_rich, rated, sketches
 
@@ -26,7 +24,7 @@ def levels(version, prompt, count=100):
 
 @pytest.mark.slow
 def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
-    learner = open_learner(room)
+    learner = room.learner()
     first = room.finish(learner)
     assert min(first.scores.values()) > 0.85
     assert learner.status()["replay"]["unplayable"] > 0
@@ -46,7 +44,7 @@ def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
 
     shipped = make_diff(first.version, later.version, later.samples)
     assert not shipped.is_snapshot
-    judge = judge_for("levels", learner.spec, room.catalog, room.folder)
+    judge = room.task().judge(room.catalog)
     assert judge(shipped.version).value == pytest.approx(later.scores["reward"], rel=0.15)
 
     sharp = {name: t * 1000 if name.endswith("sharpness") else t for name, t in later.version.tensors.items()}
@@ -58,7 +56,7 @@ def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
 
     learner.settle()
     learner.close()
-    resumed = open_learner(room)
+    resumed = room.learner()
     assert room.finish(resumed) is None
     assert resumed.status()["start"] == f"resumed at step {later.settings['steps']}"
     resumed.close()
@@ -66,7 +64,7 @@ def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
 
 def test_a_restart_adopts_new_settings_and_survives_a_damaged_checkpoint(room):
     def restart():
-        learner = open_learner(room)
+        learner = room.learner()
         learner.close()
         return learner.status()["start"]
 
@@ -81,7 +79,7 @@ def test_a_restart_adopts_new_settings_and_survives_a_damaged_checkpoint(room):
 
 def test_a_checkpoint_owes_no_more_steps_where_the_same_examples_have_other_numbers(room, tmp_path):
     def due_once_training(room):
-        learner = open_learner(room)
+        learner = room.learner()
         while learner.status()["state"] != "training":
             learner.step()
         learner.close()
@@ -109,8 +107,8 @@ def test_the_loss_is_least_when_pieces_stop_as_often_as_in_the_examples():
     has_one = (masked == 1).sum(axis=(1, 2)) == 1
     count, upcoming = has_one.sum(), torch.zeros(2, requires_grad=True)
     heads = Heads(torch.zeros(count, 6, 2), upcoming.expand(count, 2), torch.zeros(count, 6, 2, TRIALS))
-    lesson = diffusion.DiffusionBatch(masked[has_one], grids[has_one], np.ones(count), np.full((count, TRIALS), np.nan))
-    diffusion.loss(heads, lesson, [1]).backward()
+    batch = diffusion.DiffusionBatch(masked[has_one], grids[has_one], np.ones(count), np.full((count, TRIALS), np.nan))
+    diffusion.loss(heads, batch, [1]).backward()
     assert upcoming.grad.abs().max() < 0.1  # Half stop at one piece, as the logits say. Edits account for a little.
 
 
@@ -125,9 +123,11 @@ def test_masking_hides_but_never_misleads():
 @pytest.mark.slow
 def test_a_generator_that_is_rated_worse_is_rolled_back(room, simnet):
     room.change(PROJECT.replace('inputs = ["skill"]', 'inputs = ["skill"]\nrollout = { metric = "rating" }'))
-    learner = open_learner(room)
-    learner.step()
-    good = learner.offer().version
+    learner = room.learner()
+    while not learner.state.steps:
+        learner.step()
+    learner.evaluate()
+    good = learner.pack().version
     learner.close()
     tensors = {name: t * 2 if name.endswith("sharpness") else t for name, t in good.tensors.items()}
     bad = with_probes(dataclasses.replace(good, tensors=tensors))[0]

@@ -3,7 +3,8 @@ import contextlib
 import pytest
 import torch
 
-from peerloom.trainer.training import learner, progress
+from peerloom.trainer.tasks import schedules
+from peerloom.trainer.training import learner
 from tests.support.training import OfflineStudio
 
 torch.set_num_threads(1)
@@ -13,8 +14,8 @@ torch.set_num_threads(1)
 def impatient(monkeypatch):
     """Toy games can be learned ever more exactly, which would only make the tests slow."""
     monkeypatch.setattr(learner, "GAIN_MIN", 0.02)
-    monkeypatch.setattr(progress, "PATIENCE_STEPS_MIN", 48)
-    monkeypatch.setattr(progress, "TRAINED_PER_JUDGED", 1)
+    monkeypatch.setattr(schedules, "PATIENCE_STEPS_MIN", 48)
+    monkeypatch.setattr(schedules, "TRAINED_PER_JUDGED", 1)
 
 
 @pytest.fixture

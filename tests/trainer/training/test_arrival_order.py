@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 from peerloom.datavault.batch import Cut, concatenate
-from peerloom.node.releases.model_spec import models_of
 from peerloom.trainer.data.examples import RETURN, joined
 from peerloom.trainer.data.reading import ExampleReader
-from peerloom.trainer.tasks.held_out import examples_of
 from tests.support.toy import STREAM, games, project
 
 DISCOUNT = 0.9
@@ -30,7 +28,7 @@ class Follower:
     """Reads each shard once, as it arrives."""
 
     def __init__(self, room, name):
-        self.examples = examples_of(models_of(room.studio.trust_store.current)[name], room.catalog)
+        self.examples = room.task(name).examples
         self.reader, self.seq, self.parts = ExampleReader(self.examples, room.catalog), 0, []
 
     def follow(self):

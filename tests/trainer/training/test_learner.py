@@ -6,29 +6,28 @@ import torch
 from tensorboardX.proto import event_pb2
 
 from peerloom.node.models import Session
+from peerloom.trainer.data import batch_loader
 from peerloom.trainer.data.examples import EPISODE
 from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
-from peerloom.trainer.tasks.held_out import judge_for
-from peerloom.trainer.training import batch_loader as feed
 from tests.support.toy import answers, games, project, train
 from tests.support.training import accuracy, merged
 
 FULL = "capacity = 300\nwait_s = 1000"
 
 
-def lessons_of(learner):
+def batches_of(learner):
     """Collects what the learner trains on from now."""
-    seen, original = [], learner.student.train
+    seen, original = [], learner.state.train
 
-    def spy(lesson, *rest):
-        seen.append((learner.feed.is_replaying, lesson.rows))
-        return original(lesson, *rest)
+    def spy(batch, *rest):
+        seen.append((learner.loader.is_repeating, batch.rows))
+        return original(batch, *rest)
 
-    learner.student.train, learner._offer = spy, lambda: None
+    learner.state.train, learner._offer = spy, lambda: None
     return seen
 
 
-def test_a_finite_import_gives_better_and_better_candidates_and_then_rest(offline_studio):
+def test_a_finite_import_gives_better_and_better_candidates_and_then_stops(offline_studio):
     room = offline_studio(project(buffers="", training="first_release_steps = 4\nrelease_every_s = 0"))
     room.add(games(300))
     learner, candidates = room.learner(), []
@@ -46,7 +45,7 @@ def test_a_finite_import_gives_better_and_better_candidates_and_then_rest(offlin
     assert room.catalog.version(last.dataset_version).samples == 3000
     first_score, last_score = learner.judge(candidates[0].version), learner.judge(last.version)
     assert last_score.value == pytest.approx(last.scores["log_likelihood"], abs=1e-4)
-    assert last_score.value == judge_for(learner.spec, room.catalog)(last.version).value
+    assert last_score.value == room.task().judge(room.catalog)(last.version).value
     assert last_score.gain_over(first_score).low > 0
     assert not first_score.at_least(last_score)
     assert Session(last.version).run_batch(last.samples)["probabilities"].shape[1] == 3
@@ -65,7 +64,7 @@ def test_a_finite_import_gives_better_and_better_candidates_and_then_rest(offlin
 
     for settled in (False, True):
         again = room.learner()
-        again._packager.pack = lambda rows: (last.version, {})
+        again.task.pack = lambda objective: (last.version, {})
         assert (room.finish(again) is None) == settled
         again.settle()
         again.step()
@@ -80,7 +79,7 @@ def test_one_episode_gives_a_model_whichever_side_it_falls_on(offline_studio, he
     room.add(played := games(1, steps))
     learner = train(room, room.learner())
     assert bool(learner.status()["held_out_samples"]) == (held_out == 0.5)
-    assert learner._progress.unoffered
+    assert learner.progress.unoffered
     assert (answers(learner, seen=played[0][0]["seen"])["move"] == played[0][0]["move"]).mean() >= 0.9
 
 
@@ -95,14 +94,14 @@ def test_full_buffers_give_balanced_batches_of_fresh_samples_only(offline_studio
     room = offline_studio(project(inputs='["seen", "step"]', buffers=FULL))
     room.add(games(500, move=lambda seen, rng: rng.choice(3, len(seen), p=[0.7, 0.2, 0.1])), shard_rows=200)
     learner = room.learner()
-    seen = lessons_of(learner)
+    seen = batches_of(learner)
     while not (learner.step() or learner.idle):
         pass
     assert len(seen) >= 2
     assert all(not again and np.bincount(rows["move"]).tolist() == [20, 20, 20] for again, rows in seen)
     trained = np.concatenate([rows for _, rows in seen])
     assert len(set(trained["step"])) == len(trained)
-    assert not set(trained[EPISODE]) & set(learner.feed.held_out.rows[EPISODE])
+    assert not set(trained[EPISODE]) & set(learner.loader.held_out.rows[EPISODE])
     assert learner.status()["state"] == "filling"
     assert learner.status()["buffers"]["thinned"] > 0
 
@@ -115,12 +114,12 @@ def test_balancing_leaves_the_probabilities_as_they_are_in_play(offline_studio, 
     played = games(100, 1000, move=lambda seen, rng: rng.choice(3, len(seen), p=shares))
     room.add([(columns | {"step": columns["step"] * 0}, outcome) for columns, outcome in played], shard_rows=500)
     learner = room.learner()
-    seen = lessons_of(learner)
-    learner._progress.samples_passed = 10**9
-    while not learner.idle and learner.student.steps < 150:
+    seen = batches_of(learner)
+    learner.progress.epoch_samples = 10**9
+    while not learner.idle and learner.state.steps < 150:
         learner.step()
     assert np.mean([(rows["move"] == 0).mean() for _, rows in seen]) < 0.55
-    learner.student.keep_average()
+    learner.state.keep_average()
     probabilities = answers(learner, step=np.zeros(1, np.int32))["probabilities"][0]
     assert probabilities == pytest.approx(shares, abs=0.04)
 
@@ -138,12 +137,12 @@ def test_new_data_wakes_it_and_a_dataset_larger_than_memory_is_passed_over(offli
     room.add(games(10))
     learner = train(room, room.learner())
     room.add(games(300, steps=100, seed=1), shard_rows=1000)
-    seen = lessons_of(learner)
+    seen = batches_of(learner)
     room.finish(learner)
     again = np.concatenate([rows["step"] for replayed, rows in seen if replayed])
-    assert len(learner.feed.replay.rows) < 24_000 < learner.status()["samples"]
+    assert len(learner.loader.replay.rows) < 24_000 < learner.status()["samples"]
     assert again.max() > 10**6 + 26_000
-    assert not set(again) & set(learner.feed.held_out.rows["step"])
+    assert not set(again) & set(learner.loader.held_out.rows["step"])
     assert learner.status()["scores"]["accuracy"] > 0.9
 
 
@@ -151,41 +150,41 @@ def test_new_data_wakes_it_and_a_dataset_larger_than_memory_is_passed_over(offli
 def test_after_a_crash_no_checkpointed_sample_is_reused_and_none_is_lost(
     offline_studio, shard_rows, ahead_share, monkeypatch
 ):
-    monkeypatch.setattr(feed, "AHEAD_SHARE", ahead_share)
-    monkeypatch.setattr(feed, "INTAKE_BYTES", 20000 if ahead_share else 5000)
+    monkeypatch.setattr(batch_loader, "AHEAD_SHARE", ahead_share)
+    monkeypatch.setattr(batch_loader, "INTAKE_BYTES", 20000 if ahead_share else 5000)
     room = offline_studio(project(inputs='["seen", "step"]', buffers="wait_s = 0\ncapacity = 100000"))
     room.add(games(150, steps=40), shard_rows=shard_rows)
     learner = room.learner()
-    before = lessons_of(learner)
+    before = batches_of(learner)
     while len(before) < 10:
         learner.step()
     learner.checkpoint()
-    assert bool(learner.feed._ahead) == bool(ahead_share)
-    saved, state = len(before), {name: value.copy() for name, value in learner.student.snapshot().items()}
+    assert bool(learner.loader._ahead) == bool(ahead_share)
+    saved, state = len(before), {name: value.copy() for name, value in learner.state.snapshot().items()}
     learner.step()
     learner.close(checkpoint=False)
 
     again = room.learner()
     assert len(before) > saved
     assert again.status()["start"] == f"resumed at step {saved}"
-    assert all((value == again.student.snapshot()[name]).all() for name, value in state.items())
+    assert all((value == again.state.snapshot()[name]).all() for name, value in state.items())
     assert state["adam0.exp_avg"].any()
-    after = lessons_of(again)
+    after = batches_of(again)
     room.finish(again)
     fresh = [rows for replayed, rows in before[:saved] + after if not replayed]
-    accounted = np.concatenate([*fresh, again.feed.buffers.draw(10**6)[0], again.feed.held_out.rows])
+    accounted = np.concatenate([*fresh, again.loader.buffers.draw(10**6)[0], again.loader.held_out.rows])
     assert sorted(accounted["step"]) == list(range(6000))
-    assert len(again.feed.replay.rows) + len(again.feed.held_out) == 6000
+    assert len(again.loader.replay.rows) + len(again.loader.held_out) == 6000
 
 
 def test_an_erased_player_leaves_the_batches_that_were_drawn_ahead(offline_studio, monkeypatch):
-    monkeypatch.setattr(feed, "AHEAD_SHARE", 0.5)
+    monkeypatch.setattr(batch_loader, "AHEAD_SHARE", 0.5)
     room = offline_studio(project(inputs='["seen", "step"]'))
     tokens = room.add(games(100, seed=1))
     room.add(games(100))
-    source = room.learner().feed
+    source = room.learner().loader
     source.follow()
-    while not source.next(passes=False):
+    while not source.next(may_repeat=False):
         pass
     assert source.snapshot()["ahead"].size
     room.studio.vault.add_tokens(tokens)
@@ -216,9 +215,9 @@ def test_an_erased_player_leaves_the_buffers_the_caches_and_the_disk(offline_stu
         learner = room.learner()
     learner.step()
     assert found_on_disk() == 0
-    feed = learner.feed
-    assert sorted(np.concatenate([feed.buffers.draw(10**6)[0], feed.held_out.rows])["step"]) == list(range(200))
-    assert feed.replay.rows["step"].max(initial=0) < 200
+    loader = learner.loader
+    assert sorted(np.concatenate([loader.buffers.draw(10**6)[0], loader.held_out.rows])["step"]) == list(range(200))
+    assert loader.replay.rows["step"].max(initial=0) < 200
 
 
 def test_the_model_recovers_when_bad_data_is_rolled_back(offline_studio):
@@ -248,9 +247,9 @@ def test_a_pinned_benchmark_judges_and_is_never_trained_on(offline_studio):
     room.catalog.commit("checked by the studio", "trusted")
     room.add(games(50))
     learner = room.learner()
-    seen = lessons_of(learner)
+    seen = batches_of(learner)
     room.finish(learner)
-    assert sorted(learner.feed.held_out.rows["step"]) == list(range(10**6, 10**6 + 200))
+    assert sorted(learner.loader.held_out.rows["step"]) == list(range(10**6, 10**6 + 200))
     assert max(rows["step"].max() for _, rows in seen) < 10**6
 
 
@@ -271,10 +270,10 @@ def test_a_restart_adopts_a_changed_project_file_and_says_how(offline_studio, ch
     train(room, room.learner()).close()
     room.change(changed)
     learner = room.learner()
-    steps = learner.student.steps
+    steps = learner.state.steps
     assert says in learner.status()["start"]
     assert bool(steps) == keeps_weights
-    assert train(room, learner).student.steps > steps
+    assert train(room, learner).state.steps > steps
     assert learner.status()["scores"]["accuracy"] > 0.8
 
 
@@ -297,5 +296,5 @@ def test_wild_values_do_not_spoil_the_weights(offline_studio):
         columns["seen"] = np.sign(columns["seen"]) * np.float32(3e38)
     room.add(played)
     learner, test = train(room, room.learner()), merged(games(50, seed=1))
-    assert all(torch.isfinite(value).all() for value in learner.student.best.state_dict().values())
+    assert all(torch.isfinite(value).all() for value in learner.state.best.state_dict().values())
     assert (answers(learner, seen=test["seen"])["move"] == test["move"]).mean() > 0.9

@@ -8,9 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from peerloom.node.cli import cli
+from peerloom.trainer.data.held_out import held_out_of
 from peerloom.trainer.export import from_onnx
-from peerloom.trainer.tasks.held_out import held_out_of, judge_for
-from peerloom.trainer.tasks.levels import evaluator as exam
 from tests.support.toy import games, project
 from tests.trainer.levels import conftest as coins
 from tests.trainer.releasing_trainer import releasing_trainer
@@ -55,8 +54,8 @@ def test_the_logged_score_is_that_of_the_exported_version(task, tmp_path):
             trainer.release()
         file, logged = exported(trainer, tmp_path)
         spec, catalog = trainer.learner.spec, trainer.room.catalog
-        assert logged == pytest.approx(judge_for(spec, catalog)(from_onnx(file)).means(), rel=1e-6)
-        rows = held_out_of(spec, catalog).rows
+        assert logged == pytest.approx(trainer.room.task().judge(catalog)(from_onnx(file)).means(), rel=1e-6)
+        rows = held_out_of(trainer.learner.task.examples, catalog).rows
     session = onnxruntime.InferenceSession(file)
     feed = {"seen": np.ascontiguousarray(rows["seen"])}
     if task in ("imitation", "prediction"):
@@ -75,5 +74,5 @@ def test_the_logged_score_of_a_generator_is_that_of_the_exported_version(tmp_pat
             trainer.room.add([(coins.columns(coins.sketches(count, seed)), {})])
             trainer.release()
         file, logged = exported(trainer, tmp_path)
-        judge = exam.judge_for("levels", trainer.learner.spec, trainer.room.catalog, tmp_path)
+        judge = trainer.room.task().judge(trainer.room.catalog)
         assert logged == pytest.approx(judge(from_onnx(file)).means(), rel=1e-6)

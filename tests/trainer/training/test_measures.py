@@ -2,14 +2,15 @@
 
 import math
 import statistics
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from peerloom.datavault.schema import Field, Stream
 from peerloom.node.releases.model_spec import ModelSpec
-from peerloom.trainer.data.examples import EPISODE, RETURN, Examples
-from peerloom.trainer.tasks.held_out import score
+from peerloom.trainer.data.examples import EPISODE, RETURN
+from peerloom.trainer.tasks import load_task
 
 COUNT, EPISODES = 2000, 10
 STREAM = Stream(
@@ -32,12 +33,12 @@ NUMBERS = {
 
 def scored(truth, outputs, task="imitation", returns=0):
     spec = ModelSpec(task=task, stream="play", inputs=("seen",), target=tuple(truth))
-    examples = Examples(spec, STREAM)
-    rows = np.zeros(COUNT, examples.dtype)
+    task = load_task("bot", spec, STREAM, Path())
+    rows = np.zeros(COUNT, task.examples.dtype)
     rows[EPISODE], rows[RETURN] = np.arange(COUNT) % EPISODES, returns
     for name, values in truth.items():
         rows[name] = values
-    return score(examples, outputs, rows)
+    return task.score(outputs, rows)
 
 
 def r_squared(truth, answers):

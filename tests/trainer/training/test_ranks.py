@@ -30,7 +30,7 @@ def test_two_ranks_share_the_shards_and_the_first_publishes(offline_studio):
     assert accuracy(released(home, "bot"), merged(games(50, seed=1)), "move") > 0.9
     assert min(shares := [samples_read(home, rank) for rank in (0, 1)]) > 0
     assert sum(shares) + status["held_out_samples"] == 2000
-    assert "timetable.py" not in network.log_file(home).read_text(), "no rank may end in a traceback"
+    assert "scheduler.py" not in network.log_file(home).read_text(), "no rank may end in a traceback"
 
     alone = room.learner()
     assert f"resumed at step {status['steps']}, and adopted a change of ranks" == alone.status()["start"]
@@ -76,4 +76,4 @@ def test_two_ranks_train_afresh_together_after_an_erasure(offline_studio):
     (first,) = (entry for entry in log if entry["reason"].endswith("hold from this release"))
     assert first["added"]["payload"] == "snapshot"
     assert accuracy(released(home, "bot"), merged(games(50, seed=1)), "move") > 0.9
-    assert "timetable.py" not in network.log_file(home).read_text(), "no rank may end in a traceback"
+    assert "scheduler.py" not in network.log_file(home).read_text(), "no rank may end in a traceback"

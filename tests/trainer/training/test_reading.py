@@ -1,16 +1,15 @@
 import numpy as np
 import pytest
 
-from peerloom.node.releases.model_spec import models_of
+from peerloom.trainer.data import held_out
 from peerloom.trainer.data.examples import EPISODE, KEY, RETURN, joined
+from peerloom.trainer.data.held_out import HeldOut
 from peerloom.trainer.data.reading import ExampleReader
-from peerloom.trainer.tasks import held_out
-from peerloom.trainer.tasks.held_out import HeldOut, examples_of
 from tests.support.toy import games, project
 
 
 def examples_in(room):
-    return examples_of(models_of(room.studio.trust_store.current)["bot"], room.catalog)
+    return room.task().examples
 
 
 def read_all(room):

@@ -83,10 +83,10 @@ def test_segments_are_whole_episodes_with_none_held_out(offline_studio):
     room = offline_studio(project(inputs='["seen", "step"]'))
     room.add(games(100), shard_rows=64)
     learner = room.learner()
-    one, other = cut(learner.examples, room.catalog, room.catalog.commit("all").name, 2, seed=0)
+    one, other = cut(learner.task.examples, room.catalog, room.catalog.commit("all").name, 2, seed=0)
     both = np.concatenate([one, other])
     assert not set(one[EPISODE]) & set(other[EPISODE])
-    assert not learner.examples.is_held_out(both).any()
+    assert not learner.task.examples.is_held_out(both).any()
     assert not both[SOURCE].any()
     assert 800 < len(set(both["step"])) == len(both) < 1000
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from peerloom.trainer.training import Learner
+from peerloom.trainer.training.learner import Learner
 from tests.support.toy import games, project
 from tests.trainer.levels import conftest as coins
 from tests.trainer.releasing_trainer import releasing_trainer
@@ -45,11 +45,11 @@ def test_an_erasure_is_due_within_30_days_over_restarts_and_once(trainer):
 
 def test_every_holder_of_samples_lets_go_of_an_erased_shard(trainer):
     cids = [cid for _, cid, _ in trainer.room.catalog.listing("play")]
-    assert {"bot/buffers", "bot/replay", "bot/checkpoint"} <= trainer.timetable.held_shards(cids[-1:]).keys()
+    assert {"bot/buffers", "bot/replay", "bot/checkpoint"} <= trainer.scheduler.held_shards(cids[-1:]).keys()
     erase(trainer)
     trainer.turn()
-    assert not trainer.timetable.held_shards(cids[-1:])
-    assert trainer.timetable.held_shards(cids[:1])
+    assert not trainer.scheduler.held_shards(cids[-1:])
+    assert trainer.scheduler.held_shards(cids[:1])
 
 
 def test_a_generator_lets_go_of_erased_examples_and_ratings(tmp_path):
@@ -61,10 +61,10 @@ def test_a_generator_lets_go_of_erased_examples_and_ratings(tmp_path):
         while trainer.turn()["state"] != "training":
             pass
         holders = {f"levels/{name}" for name in ("examples", "played", "feedback", "replay")}
-        assert trainer.timetable.held_shards(cids).keys() == holders
+        assert trainer.scheduler.held_shards(cids).keys() == holders
         room.studio.vault.add_tokens(tokens)
         assert trainer.turn()["retrains_in_days"] > 0
-        assert not trainer.timetable.held_shards(cids)
+        assert not trainer.scheduler.held_shards(cids)
 
 
 def test_a_clock_that_is_set_back_does_not_put_it_off(trainer):
@@ -97,13 +97,13 @@ def test_nothing_of_the_erased_player_is_in_the_next_release(tmp_path):
         trainer.tokens = trainer.room.add(outliers)
         trainer.room.add(games(100))
         trainer.release()
-        old = trainer.learner.student
+        old = trainer.learner.state
         erase(trainer)
         trainer.clock.days = 21
         entry = trainer.release()
         means = [
-            max(float(each.abs().max()) for name, each in student.best.named_buffers() if name.endswith("mean"))
-            for student in (old, trainer.learner.student)
+            max(float(each.abs().max()) for name, each in state.best.named_buffers() if name.endswith("mean"))
+            for state in (old, trainer.learner.state)
         ]
         assert means[0] > 5 > means[1]
         assert entry.record.origin.base is None

@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 
-from peerloom.node.releases.model_spec import models_of
 from peerloom.trainer.data.examples import EPISODE, joined
 from peerloom.trainer.data.reading import ExampleReader
-from peerloom.trainer.tasks.held_out import examples_of, score
 from tests.support.toy import games, project, train
 from tests.support.training import OfflineStudio
 
@@ -19,7 +17,7 @@ def matches_project(field, table="fields"):
 
 def split(room):
     """The layout, the rows in the order of play, and which are held out."""
-    examples = examples_of(models_of(room.studio.trust_store.current)["bot"], room.catalog)
+    examples = room.task().examples
     reader = ExampleReader(examples, room.catalog)
     rows = joined([rows for seq, _ in reader.listing() for rows in reader.read(seq)], examples.dtype)
     rows = rows[np.argsort(rows["step"])]
@@ -48,11 +46,11 @@ def test_the_seats_of_a_match_are_held_out_together_in_every_studio(tmp_path, fi
         with OfflineStudio(tmp_path / str(seed), matches_project(field, table), seed) as room:
             played = [(columns, outcome if table == "outcome" else {}) for columns, outcome in matches(value)]
             room.add(played, shard_rows=50 + seed)
-            examples, rows, held = split(room)
+            _, rows, held = split(room)
         by_match = held.reshape(MATCHES, SEATS * STEPS)
         assert (by_match == by_match[:, :1]).all()
         assert 0.2 < held.mean() < 0.6
-        assert len(score(examples, {"move": rows["move"]}, rows).episodes) == MATCHES
+        assert len(room.task().score({"move": rows["move"]}, rows).episodes) == MATCHES
         sides.append(held.tolist())
     assert sides[0] == sides[1]
 

@@ -171,11 +171,11 @@ def test_a_reward_model_ships_without_its_critic_and_can_be_refined(offline_stud
     room = offline_studio(project('reward = "won"', task="reward"))
     room.add(games(100))
     learner = room.learner()
-    version, rows = room.finish(learner).version, learner.feed.replay.rows
+    version, rows = room.finish(learner).version, learner.loader.replay.rows
     assert not [name for name in version.tensors if "critic" in name]
     packed = lz4.block.compress(rows.view(np.uint8), store_size=False)
     job = Job("bot", learner.spec, str(rows.dtype), encode_snapshot(version), packed, len(rows), 8, 0)
-    *_, diff = refine(job, learner.examples, room.folder)
+    *_, diff = refine(job, learner.task)
     assert apply_update(version, diff).hash != version.hash
 
 
@@ -207,11 +207,11 @@ def test_a_studios_own_network_and_loss_are_used_and_an_edit_is_noticed(offline_
     room = offline_studio(project('network = "own:Line"\nloss = "own:contrary"'))
     room.add(games(100))
     learner, test = room.learner(), merged(games(20, seed=1))
-    learner._offer, learner.student.return_to_best = lambda: None, lambda: None
+    learner._offer, learner.state.return_to_best = lambda: None, lambda: None
     room.finish(learner)
     with torch.no_grad():
-        moves = learner.student.average.answer({"seen": torch.tensor(test["seen"])})["move"].numpy()
-    assert type(learner.student.live.network).__name__ == "Line"
+        moves = learner.state.average.answer({"seen": torch.tensor(test["seen"])})["move"].numpy()
+    assert type(learner.state.live.network).__name__ == "Line"
     assert (moves == (test["move"] + 1) % 3).mean() > 0.8
     learner.close()
     (tmp_path / "own.py").write_text(OWN.replace("+ 1", "+ 3"))

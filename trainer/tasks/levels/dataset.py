@@ -42,7 +42,7 @@ class LevelDataset:
         self._gone: set[int] = set()
         self._is_stale = False
         self.examples = self.played = self._offered  # The playable examples; the judged levels with feedback.
-        self.taste = RewardModel(self.played)
+        self.reward_model = RewardModel(self.played)
         self.fresh: list[Array] = []  # Played levels, once each, for whoever takes them out.
         self.erased: list[int] = []  # The same for shards.
         self.cids: dict[int, bytes] = {}  # Of each shard that has been read, by its seq.
@@ -152,7 +152,7 @@ class LevelDataset:
             for place in np.flatnonzero(is_new):
                 pairs[place][0]["feedback"] = played["feedback"][place]
             self.fresh.append(played[is_new])
-        self.played, self.taste = played, RewardModel(played)
+        self.played, self.reward_model = played, RewardModel(played)
 
     def _erase(self) -> None:
         held = {seq for seq, _, _ in self._catalog.listing(self._spec.stream)}

@@ -1,4 +1,4 @@
-"""The forward process, which masks finished levels as `node.levels.sampling` will find them, and the loss."""
+"""The forward process, which masks finished levels as the device's sampler will find them, and the loss."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -53,10 +53,10 @@ def _kept(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     return np.asarray((inside ^ (rng.random((count, 1, 1)) < 0.5)) & (rng.random((count, 1, 1)) < KEEP_SHARE))
 
 
-def loss(heads: Heads, lesson: DiffusionBatch, pieces: Sequence[int]) -> Tensor:
+def loss(heads: Heads, batch: DiffusionBatch, pieces: Sequence[int]) -> Tensor:
     """Cross-entropy of every action still to come, and of whether the level passed each trial after it."""
     tiles = heads.cells.shape[2]
-    masked, grids = lesson.masked.reshape(len(lesson.grids), -1), lesson.grids.reshape(len(lesson.grids), -1)
+    masked, grids = batch.masked.reshape(len(batch.grids), -1), batch.grids.reshape(len(batch.grids), -1)
     is_piece = np.isin(np.arange(tiles), pieces)
     hidden = masked == HIDDEN
     late = ~hidden.any(axis=1, keepdims=True)
@@ -75,13 +75,13 @@ def loss(heads: Heads, lesson: DiffusionBatch, pieces: Sequence[int]) -> Tensor:
     terrain = (by_tile - 1e4 * torch.from_numpy(is_piece)[:, None]).log_softmax(1).transpose(1, 2)
     where = (by_tile - 1e4 * torch.from_numpy(masked != OPEN)[:, None]).log_softmax(2).transpose(1, 2)
     imitation = (
-        (terrain * shares(laid, 0.5, lesson.weights)).sum()
-        + (where * shares(placed, 0.5, lesson.weights)).sum()
-        + (heads.upcoming.log_softmax(1) * shares(left, 1, lesson.weights * moments / moments.mean())).sum()
+        (terrain * shares(laid, 0.5, batch.weights)).sum()
+        + (where * shares(placed, 0.5, batch.weights)).sum()
+        + (heads.upcoming.log_softmax(1) * shares(left, 1, batch.weights * moments / moments.mean())).sum()
     )
-    taken = shares(laid + placed, 1, np.isfinite(lesson.successes[:, 0]))
+    taken = shares(laid + placed, 1, np.isfinite(batch.successes[:, 0]))
     at = taken.nonzero(as_tuple=True)
-    labels = torch.from_numpy(lesson.successes.astype(np.float32))[at[0]]
+    labels = torch.from_numpy(batch.successes.astype(np.float32))[at[0]]
     weights = taken[at][:, None] * labels.isfinite()
     foresight = functional.binary_cross_entropy_with_logits(
         heads.success[at], labels.nan_to_num(), weights, reduction="sum"

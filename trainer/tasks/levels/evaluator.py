@@ -5,20 +5,16 @@ that has lost its variety loses to one that has not.
 """
 
 import math
-from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
-from peerloom.datavault.datasets import Catalog
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.node.models import Session, Version
 from peerloom.node.models.generators.generator import Sampler, prompt_numbers
 from peerloom.node.models.generators.sampling import HIDDEN, Array
-from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.trainer.candidate import Score
 from peerloom.trainer.tasks.levels.dataset import LevelDataset
-from peerloom.trainer.tasks.levels.judging import Referee, agrees, posed, referee_for, succeeds
+from peerloom.trainer.tasks.levels.judging import Referee, agrees, posed, succeeds
 
 QUESTIONS = 256
 DISTINCT_SHARE = 0.05  # Of its cells, in which a level must differ from every other.
@@ -34,15 +30,15 @@ def differences(grids: Array, others: Array) -> Array:
 
 
 class LevelEvaluator:
-    def __init__(self, library: LevelDataset, referee: Referee) -> None:
-        self._library, self._referee = library, referee
+    def __init__(self, dataset: LevelDataset, referee: Referee) -> None:
+        self._dataset, self._referee = dataset, referee
         self._answers: dict[tuple[str, bytes], Array] = {}
 
     def judge(self, version: Version) -> Score | None:
         """None if there are no examples to take prompts from, or the version is no generator of these levels."""
-        if not len(self._library.examples):
+        if not len(self._dataset.examples):
             return None
-        questions = posed(np.resize(self._library.examples[:QUESTIONS], QUESTIONS), np.random.default_rng(0))
+        questions = posed(np.resize(self._dataset.examples[:QUESTIONS], QUESTIONS), np.random.default_rng(0))
         key = version.hash, questions["prompt"].tobytes()
         try:
             rows = self._answers.pop(key) if key in self._answers else self._answer(version, questions)
@@ -54,7 +50,7 @@ class LevelEvaluator:
         grids = rows["grid"]
         distinct = ~np.tril(differences(grids, grids) < math.ceil(DISTINCT_SHARE * grids[0].size), -1).any(axis=1)
         measures = {
-            "reward": succeeds(rows) * distinct * self._library.taste.appeal(rows),
+            "reward": succeeds(rows) * distinct * self._dataset.reward_model.reward(rows),
             "playable": rows["playable"],
             "agreement": agrees(rows),
             "distinct": distinct,
@@ -74,13 +70,3 @@ class LevelEvaluator:
             grids = sampler.grids(np.full(part["grid"].shape, HIDDEN), prompts, part["context"].copy(), rng)
             parts.append(self._referee.rows(grids, prompt=part["prompt"], context=part["context"]))
         return self._referee.judge(np.concatenate(parts))
-
-
-def judge_for(name: str, spec: ModelSpec, catalog: Catalog, project_folder: Path) -> Callable[[Version], Score | None]:
-    """Judges as the model's learner does, with no lock. It reads the stream once."""
-    referee = referee_for(spec, catalog, project_folder)
-    library = LevelDataset(name, spec, catalog, referee)
-    library.follow()
-    while library.work():
-        pass
-    return LevelEvaluator(library, referee).judge

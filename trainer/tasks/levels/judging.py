@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from peerloom.datavault.datasets import Catalog
+from peerloom.datavault.schema import Stream
 from peerloom.node.models.generators.generator import prompt_numbers
 from peerloom.node.models.generators.legend import PHRASES_MAX, Legend, Trait
 from peerloom.node.models.generators.prompts import PROMPT_PHRASES_MAX
@@ -81,9 +81,9 @@ class Referee:
             return False, []
 
 
-def referee_for(spec: ModelSpec, catalog: Catalog, project_folder: Path) -> Referee:
+def referee_for(spec: ModelSpec, stream: Stream, project_folder: Path) -> Referee:
     """Its legend has no phrases yet: they come from the judge."""
-    settings, stream, traits = settings_of(spec), catalog.stream(spec.stream), []
+    settings, traits = settings_of(spec), []
     for each in input_fields(spec, stream):
         low, high = float(each.min or 0), float(each.max or 0)
         traits.append(Trait(each.name, low, high, (low + high) / 2 if each.default is None else float(each.default)))

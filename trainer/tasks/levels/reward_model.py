@@ -29,7 +29,7 @@ class RewardModel:
         own = np.where(np.isnan(rows["feedback"]), expected, rows["feedback"])
         return np.asarray(np.clip((expected + own) / 2, -LIKING_MAX, LIKING_MAX))
 
-    def appeal(self, rows: Array) -> Array:
+    def reward(self, rows: Array) -> Array:
         return np.asarray(np.exp(self.liking(rows) / TEMPERATURE))
 
     def by_phrase(self) -> dict[int, float]:

@@ -8,10 +8,10 @@ from click.testing import CliRunner
 from peerloom.node.cli.forget import forget
 from peerloom.trainer.registry import Registry
 from peerloom.trainer.tasks.deployed import Packager
-from peerloom.trainer.training import base, timetable
+from peerloom.trainer.training import learner as learner_module
+from peerloom.trainer.training import scheduler as scheduler_module
 from peerloom.trainer.training.process_group import ProcessGroup
 from peerloom.trainer.training.scheduler import TrainingScheduler
-from peerloom.trainer.training.timetable import Timetable
 from tests.support.processes import run_cli
 from tests.support.releasing import linear
 from tests.support.toy import STREAM, games, project
@@ -23,17 +23,17 @@ BROKEN = '[models.other]\ntask = "anomaly"\nstream = "play"\ninputs = ["seen"]\n
 def test_a_failed_model_stops_no_other_and_is_tried_again(offline_studio, tmp_path, monkeypatch):
     room = offline_studio(PATIENT + BROKEN)
     room.add(games(20))
-    with contextlib.closing(Timetable(room.studio)) as classes:
-        classes.turn()
-        assert classes.reports["bot"]["state"] == "filling"
-        assert classes.reports["other"]["state"] == "failed"
-        assert "own.py" in classes.reports["other"]["error"]
+    with contextlib.closing(TrainingScheduler(room.studio)) as scheduler:
+        scheduler.turn()
+        assert scheduler.reports["bot"]["state"] == "filling"
+        assert scheduler.reports["other"]["state"] == "failed"
+        assert "own.py" in scheduler.reports["other"]["error"]
         (tmp_path / "own.py").write_text(
             "import torch\nclass Same(torch.nn.Module):\n  def forward(self, x): return x['seen']"
         )
-        monkeypatch.setattr(timetable, "RETRY_S", 0)
-        classes.turn()
-        assert classes.reports["other"]["samples"]
+        monkeypatch.setattr(scheduler_module, "RETRY_S", 0)
+        scheduler.turn()
+        assert scheduler.reports["other"]["samples"]
 
 
 def test_a_failed_export_keeps_the_buffers_and_is_tried_again(offline_studio, monkeypatch):
@@ -43,19 +43,19 @@ def test_a_failed_export_keeps_the_buffers_and_is_tried_again(offline_studio, mo
     room = offline_studio(project())
     room.add(games(20))
     monkeypatch.setattr(Packager, "pack", fail)
-    with contextlib.closing(Timetable(room.studio)) as classes:
-        while classes.turn():
+    with contextlib.closing(TrainingScheduler(room.studio)) as scheduler:
+        while scheduler.turn():
             pass
-        assert classes.reports["bot"]["state"] == "failed"
-        assert "cannot be exported: RuntimeError: no such operator" in classes.reports["bot"]["error"]
-        assert classes.reports["bot"]["buffers"]["held"]
+        assert scheduler.reports["bot"]["state"] == "failed"
+        assert "cannot be exported: RuntimeError: no such operator" in scheduler.reports["bot"]["error"]
+        assert scheduler.reports["bot"]["buffers"]["held"]
         assert list((room.studio.home / "training/bot/samples").rglob("*.rows"))
-        learner = classes.learners["bot"]
+        learner = scheduler.learners["bot"]
         monkeypatch.setattr(Packager, "pack", lambda self, rows: (linear(0), {}))
-        monkeypatch.setattr(base, "EXPORT_RETRY_S", 0)
-        classes.turn()
-        assert (classes.reports["bot"]["state"], classes.learners["bot"]) == ("idle", learner)
-        assert classes.candidates["bot"].is_final
+        monkeypatch.setattr(learner_module, "EXPORT_RETRY_S", 0)
+        scheduler.turn()
+        assert (scheduler.reports["bot"]["state"], scheduler.learners["bot"]) == ("idle", learner)
+        assert scheduler.candidates["bot"].is_final
 
 
 async def test_under_torchrun_a_disk_error_within_a_turn_stops_the_process(offline_studio, monkeypatch):
@@ -66,37 +66,37 @@ async def test_under_torchrun_a_disk_error_within_a_turn_stops_the_process(offli
         if failures:
             raise OSError(failures.pop())
 
-    def step(self, name, spec):
+    def step(self, name, spec, stream):
         raise OSError("within the turn")
 
     room = offline_studio(PATIENT)
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(ProcessGroup, "join", lambda: ProcessGroup(alone=True))
     monkeypatch.setattr(room.catalog, "refresh", refresh)
-    monkeypatch.setattr(Timetable, "_step", step)
+    monkeypatch.setattr(TrainingScheduler, "_step", step)
     monkeypatch.setattr("peerloom.trainer.training.scheduler._DISK_RETRY_S", 0)
     with (
         contextlib.closing(Registry(room.studio)) as registry,
         pytest.raises(OSError, match="within"),
         trio.fail_after(60),
     ):
-        await TrainingScheduler(room.studio, registry).run(None)
+        await TrainingScheduler(room.studio).run(None, registry)
 
 
 def test_a_live_change_is_adopted_and_a_removed_model_keeps_no_samples(offline_studio):
     room = offline_studio(PATIENT)
     room.add(games(20))
     samples = room.studio.home / "training" / "bot" / "samples"
-    with contextlib.closing(Timetable(room.studio)) as classes:
-        classes.turn()
+    with contextlib.closing(TrainingScheduler(room.studio)) as scheduler:
+        scheduler.turn()
         room.change(PATIENT.replace("classes = 3", "classes = 5"))
-        classes.turn()
-        assert len(classes.reports["bot"]["buffers"]["levels"]) == 5
-        classes.learners["bot"].checkpoint()
+        scheduler.turn()
+        assert len(scheduler.reports["bot"]["buffers"]["levels"]) == 5
+        scheduler.learners["bot"].checkpoint()
         assert list(samples.rglob("*.rows"))
         room.change(STREAM.replace("classes = 3", "classes = 5"))
-        classes.turn()
-        assert not classes.reports
+        scheduler.turn()
+        assert not scheduler.reports
         assert not samples.exists()
 
 
@@ -107,11 +107,11 @@ def test_forgetting_an_imported_player_empties_a_stopped_trainers_buffers(offlin
     home = ["--home", str(room.studio.home)]
     run_cli("data", "import", file, "--stream", "play", "--player", "who", "--episode", "game", "--offline", *home)
     room.catalog.refresh()
-    with contextlib.closing(Timetable(room.studio)) as classes:
-        classes.turn()
+    with contextlib.closing(TrainingScheduler(room.studio)) as scheduler:
+        scheduler.turn()
     assert list(room.studio.home.rglob("*.rows"))
     CliRunner().invoke(forget, [*home, "--player", "a", "--timeout", "0"])
     assert not list(room.studio.home.rglob("*.rows"))
-    with contextlib.closing(Timetable(room.studio)) as classes:
-        classes.turn()
-        assert classes.reports["bot"]["samples"] + classes.reports["bot"]["held_out_samples"] == 7
+    with contextlib.closing(TrainingScheduler(room.studio)) as scheduler:
+        scheduler.turn()
+        assert scheduler.reports["bot"]["samples"] + scheduler.reports["bot"]["held_out_samples"] == 7

@@ -36,11 +36,11 @@ class TrainingBatch:
         ]
 
 
-def balanced_lesson(examples: Examples, rows: Array, arrived: Array, kept: Array) -> TrainingBatch:
+def balanced_batch(examples: Examples, rows: Array, arrived: Array, kept: Array) -> TrainingBatch:
     """`arrived` and `kept` count each key's samples, before and after thinning."""
     spec, keys = examples.spec, rows[KEY]
     hidden = [axis for axis, key in enumerate(examples.keys) if key.name not in spec.inputs]
-    if not hidden and spec.task != "anomaly":
+    if not hidden and spec.targets:  # With no target, what is learned is the distribution of the inputs itself.
         return TrainingBatch(rows)
     weights = (arrived[keys] + 1) / (kept[keys] + 1) * (kept.sum() + 1) / (arrived.sum() + 1)
     key = examples.keys[hidden[0]] if len(hidden) == 1 else None

@@ -1,4 +1,4 @@
-"""Where lessons come from: fresh samples through the buffers, and when those run dry, passes over the dataset.
+"""Makes batches of examples: fresh ones through the buffers, and when those run dry, epochs over the dataset.
 
 Its snapshot holds the buffers, the held-out rows and the place in the catalog together, so after a crash each sample
 is either trained on, held, or still to be read.
@@ -13,33 +13,36 @@ import numpy as np
 
 from peerloom.datavault.datasets import Catalog
 from peerloom.netflow.base.errors import MalformedError
+from peerloom.trainer.data.balance import TrainingBatch, balanced_batch
 from peerloom.trainer.data.buffers import BalancedBuffers, Pace, Phase
 from peerloom.trainer.data.cursor import ShardCursor
 from peerloom.trainer.data.examples import KEY, SOURCE, Array, Examples, joined, source_of
+from peerloom.trainer.data.held_out import HeldOut, held_out_of
+from peerloom.trainer.data.loader import Loader
 from peerloom.trainer.data.reading import ExampleReader
 from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
-from peerloom.trainer.tasks.balance import TrainingBatch, balanced_lesson
-from peerloom.trainer.tasks.held_out import HeldOut, held_out_of
-from peerloom.trainer.training.process_group import ProcessGroup
 
 INTAKE_BYTES = 2**21  # Read at once, unless the buffers would lack room for it.
 BATCHES_AT_ONCE = 16  # Drawing them takes little longer than drawing one.
 AHEAD_SHARE = 0.02  # Of the buffers' rows, at most, and never more than INTAKE_BYTES.
 SHORT_LISTED = 32
+STAND_IN_ROWS = 1024  # Of training, on which a model is evaluated until an episode is held out.
 
 
-class BatchLoader:
+class BatchLoader(Loader):
     def __init__(
         self,
         examples: Examples,
         catalog: Catalog,
         folder: Path,
-        team: ProcessGroup,
+        rank: int,
+        ranks: int,
         seed: int,
         clock: Callable[[], float],
     ) -> None:
         spec = examples.spec
-        self._examples, self._catalog, self._team, self._clock = examples, catalog, team, clock
+        self._examples, self._catalog, self._clock = examples, catalog, clock
+        self._rank, self._ranks = rank, ranks
         self._reader = ExampleReader(examples, catalog)
         memory = spec.buffers.memory_mb * 2**20
         keys = math.prod(examples.key_shape)
@@ -50,17 +53,33 @@ class BatchLoader:
         self.replay = ShuffleBuffer(examples.dtype, memory, self._reader.read_training, seed)
         self._removed_seq = max((seq for seq, _ in catalog.removed()), default=0)
         self._pinned = self._reader.pinned()
-        self.held_out = held_out_of(spec, catalog) if spec.benchmark and team.leads else HeldOut(examples)
-        self._judges = team.leads and not self._pinned
+        self.held_out = held_out_of(examples, catalog) if spec.benchmark and rank == 0 else HeldOut(examples)
+        self._judges = rank == 0 and not self._pinned
         self._intake = ShardCursor(self._reader, lambda cid: self._judges or self._is_ours(cid), self._enlist)
         room = max(keys * spec.buffers.capacity // 20, 4 * spec.training.batch_size)
         self._intake_rows = max(1, min(INTAKE_BYTES // examples.dtype.itemsize, room))
         self._ahead: list[TrainingBatch] = []  # Drawn, and not yet trained on.
-        self.samples = 0  # Read for training, ever.
-        self.is_replaying = self.busy = False
+        self._last_rows = np.zeros(2, examples.dtype)
+
+    @property
+    def held_out_samples(self) -> int:
+        return len(self.held_out)
+
+    @property
+    def held_out_changes(self) -> int:
+        return self.held_out.changes
+
+    @property
+    def is_filling(self) -> bool:
+        return self.pace.phase is Phase.FILLING
+
+    @property
+    def evaluation_rows(self) -> Array:
+        """The held-out rows or, until an episode is held out, some of those that the model trains on."""
+        held, others = self.held_out.rows, self.replay.rows if len(self.replay.rows) else self._last_rows
+        return held if len(held) else others[:: len(others) // STAND_IN_ROWS + 1]
 
     def follow(self) -> bool:
-        """Look for new shards, and drop the samples of those that have left. Returns whether any has."""
         self._intake.look_for_more()  # First, or a shard that leaves and comes back could be dropped once read.
         removed = self._catalog.removed(self._removed_seq)
         if removed:
@@ -70,27 +89,35 @@ class BatchLoader:
                 holder.erase(sources)
             ahead = self._rows_ahead()
             self._plan(ahead.compress(~np.isin(ahead[SOURCE], sources)))
+            self._last_rows = np.zeros(2, self._examples.dtype)
         return bool(removed)
 
     def holders(self) -> dict[str, Array]:
-        """The source of each row in memory, by what holds it."""
         return {
             "intake": self._intake.sources(),
             "buffers": self.buffers.sources(),
             "replay": self.replay.rows[SOURCE],
             "held_out": self.held_out.rows[SOURCE],
             "ahead": self._rows_ahead()[SOURCE],
+            "last_batch": self._last_rows[SOURCE],
         }
 
-    def saved_sources(self, state: Mapping[str, Array]) -> Array:
+    def saved_holders(self, snapshot: Mapping[str, Array]) -> dict[str, Array]:
         """The sources of the rows in a snapshot, and of those in the buffers' files that it names."""
-        rows = [state[name].view(self._examples.dtype)[SOURCE] for name in ("held_out", "ahead")]
-        return np.concatenate([*rows, state["places"]["source"], state["file_sources"]])
+        rows = [snapshot[name].view(self._examples.dtype)[SOURCE] for name in ("held_out", "ahead")]
+        return {"checkpoint": np.concatenate([*rows, snapshot["places"]["source"], snapshot["file_sources"]])}
 
-    def next(self, *, passes: bool) -> TrainingBatch | None:
-        """A lesson, if there is one now. Otherwise `busy` says whether asking again at once may bring one."""
+    def next(self, *, may_repeat: bool) -> TrainingBatch | None:
+        if batch := self._draw(may_repeat):
+            self._last_rows = batch.rows
+        return batch
+
+    def filler(self) -> TrainingBatch:
+        return TrainingBatch(self._last_rows)
+
+    def _draw(self, may_repeat: bool) -> TrainingBatch | None:
         buffers, size = self.buffers, self._examples.spec.training.batch_size
-        self.is_replaying = False
+        self.is_repeating = False
         if self._ahead:
             return self._ahead.pop()
         if self._intake and (len(buffers) < size or self.pace.wants_more(buffers.levels, buffers.arrived)):
@@ -102,12 +129,12 @@ class BatchLoader:
             size *= max(1, min(int(ahead / size), BATCHES_AT_ONCE))
             self._plan(buffers.draw(min(size, len(buffers) // 2) if phase is Phase.FULL else size)[0])
             return self._ahead.pop()
-        if phase is Phase.FILLING or self.busy or not passes:
+        if phase is Phase.FILLING or self.busy or not may_repeat:
             return None
-        self.is_replaying = True
+        self.is_repeating = True
         again = self.replay.draw(size)
         self.busy = self.replay.loading
-        is_alone = not (self.busy or self._pinned or len(self.replay.rows)) and self._team.size == 1
+        is_alone = not (self.busy or self._pinned or len(self.replay.rows)) and self._ranks == 1
         if is_alone and len(self.held_out):
             again = self.held_out.rows[np.arange(size) * 7919 % len(self.held_out.rows)]  # They are all there is.
         return None if again is None else TrainingBatch(again)
@@ -116,7 +143,7 @@ class BatchLoader:
         buffers, name = self.buffers, self._examples.key_name
         lowest = np.argsort(buffers.arrived, kind="stable")
         short = [key for key in lowest.tolist() if buffers.levels[key] < buffers.capacity][:SHORT_LISTED]
-        return {
+        report = {
             "phase": str(self.pace.phase),
             "capacity": buffers.capacity,
             "levels": {name(key): int(buffers.levels[key]) for key in sorted(lowest[: 4 * SHORT_LISTED].tolist())},
@@ -130,6 +157,7 @@ class BatchLoader:
             "thinned": buffers.thinned,
             "unread_shards": len(self._intake),
         }
+        return {"held_out_samples": len(self.held_out), "buffers": report}
 
     def snapshot(self) -> dict[str, Array]:
         intake = self._intake
@@ -143,18 +171,24 @@ class BatchLoader:
             "ahead": self._rows_ahead().view(np.uint8),
         }
 
-    def restore(self, state: Mapping[str, Array]) -> None:
+    def after_checkpoint(self) -> None:
+        self.buffers.rotate()
+
+    def close(self) -> None:
+        self.buffers.close()
+
+    def restore(self, snapshot: Mapping[str, Array]) -> None:
         """Raises MalformedError if the buffers' files are damaged, or the catalog is not the one that was read."""
-        seq, taken, self._removed_seq, self.samples = state["place"].tolist()
-        cid, read = state["cid"].tobytes(), [shard for shard in self._reader.listing() if shard[0] <= seq]
+        seq, taken, self._removed_seq, self.samples = snapshot["place"].tolist()
+        cid, read = snapshot["cid"].tobytes(), [shard for shard in self._reader.listing() if shard[0] <= seq]
         is_there = read[-1:] == [(seq, cid)]
         if seq and not is_there and all(cid != gone for _, gone in self._catalog.removed()):
             raise MalformedError("the index of the datasets has been rebuilt")
-        self.buffers.restore(state)
-        self._plan(state.get("ahead", np.empty(0, np.uint8)).view(self._examples.dtype))
-        self.pace.phase = Phase(str(state["phase"]))
+        self.buffers.restore(snapshot)
+        self._plan(snapshot.get("ahead", np.empty(0, np.uint8)).view(self._examples.dtype))
+        self.pace.phase = Phase(str(snapshot["phase"]))
         self.pace.note(0 * self.buffers.levels, self._clock())  # So that a wait ends even if nothing more arrives.
-        self.held_out.add(state["held_out"].view(self._examples.dtype))
+        self.held_out.add(snapshot["held_out"].view(self._examples.dtype))
         self._intake.seq, self._intake.cid = seq, cid
         if is_there and taken >= 0:
             self._intake.begin(*read.pop())
@@ -166,16 +200,16 @@ class BatchLoader:
     def _plan(self, rows: Array) -> None:
         self._ahead = []
         if len(rows):
-            whole = balanced_lesson(self._examples, rows, self.buffers.arrived, self.buffers.kept)
+            whole = balanced_batch(self._examples, rows, self.buffers.arrived, self.buffers.kept)
             self._ahead = whole.split(max(1, round(len(rows) / self._examples.spec.training.batch_size)))
 
     def _rows_ahead(self) -> Array:
         """By key, as the buffers give them."""
-        rows = joined([np.ascontiguousarray(lesson.rows) for lesson in self._ahead], self._examples.dtype)
+        rows = joined([np.ascontiguousarray(batch.rows) for batch in self._ahead], self._examples.dtype)
         return rows.take(np.argsort(rows[KEY], kind="stable"))
 
     def _is_ours(self, cid: bytes) -> bool:
-        return cid not in self._pinned and source_of(cid) % self._team.size == self._team.rank
+        return cid not in self._pinned and source_of(cid) % self._ranks == self._rank
 
     def _enlist(self, seq: int, cid: bytes, is_read: bool) -> None:
         if self._is_ours(cid):

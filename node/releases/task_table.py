@@ -1,0 +1,28 @@
+"""The tasks that a model can be trained for. To add one, write its `Task` in `trainer/tasks/` and add a line here.
+
+A line holds what is needed without the trainer: the project file is checked against it, and torch is not loaded.
+"""
+
+from typing import Literal, NamedTuple
+
+
+class TaskEntry(NamedTuple):
+    implementation: str  # "module:Class", which only the trainer imports.
+    target: Literal["fields", "outcome"] | None = "fields"  # Where `target` is looked up. None if the task has none.
+    needs: tuple[str, ...] = ("inputs",)  # Keys that must be set. `reward` and `generator` are refused unless listed.
+    is_policy: bool = False  # Whether the model chooses a player's actions.
+    learns_from_bots: bool = False  # The default of the key `bots`.
+
+
+TASKS = {
+    "imitation": TaskEntry("peerloom.trainer.tasks.supervised:Imitation", is_policy=True),
+    "prediction": TaskEntry("peerloom.trainer.tasks.supervised:Prediction", target="outcome"),
+    "reward": TaskEntry(
+        "peerloom.trainer.tasks.supervised:RewardWeighted",
+        needs=("inputs", "reward"),
+        is_policy=True,
+        learns_from_bots=True,
+    ),
+    "anomaly": TaskEntry("peerloom.trainer.tasks.anomaly:Anomaly", target=None),
+    "levels": TaskEntry("peerloom.trainer.tasks.levels.task:Levels", needs=("generator",)),
+}

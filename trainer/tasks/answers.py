@@ -1,0 +1,44 @@
+"""Runs a version on held-out examples, as a game would."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from peerloom.node.models import Session, Version
+from peerloom.trainer.data.examples import EPISODE, Array, Examples
+
+CHUNK_BYTES = 2**20  # How much goes through a model at once.
+
+
+def answer_all(answer: Callable[[Array], Mapping[str, Array]], rows: Array) -> dict[str, Array]:
+    """A model's outputs for many rows, a bounded number at a time."""
+    size = int(np.clip(CHUNK_BYTES // rows.itemsize, 8, 512))
+    answers = [answer(rows[start : start + size]) for start in range(0, len(rows), size)]
+    return {name: np.concatenate([each[name] for each in answers]) for name in answers[0]}
+
+
+def answers_of(version: Version, session: Session, examples: Examples, rows: Array) -> dict[str, Array]:
+    """The version's outputs for each row, without its carried state."""
+    if set(version.signature.state) == set(examples.state_names):
+        return answer_all(lambda part: _visible(version, session.run_batch(examples.feed(part))), rows)
+    return _play_through(examples, version, session, rows)
+
+
+def _visible(version: Version, outputs: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: value for name, value in outputs.items() if name not in version.signature.state.values()}
+
+
+def _play_through(examples: Examples, version: Version, session: Session, rows: Array) -> dict[str, Array]:
+    """Run a model with carried state of its own as a game would, each episode step by step."""
+    _, starts, lengths = np.unique(rows[EPISODE], return_index=True, return_counts=True)
+    starts, state = starts[np.argsort(-lengths, kind="stable")], version.signature.zero_state(len(starts))
+    outputs: dict[str, Array] = {}
+    for step in range(lengths.max()):
+        places = starts[: (lengths > step).sum()] + step
+        feed = examples.feed(rows.take(places))
+        given = {port.name: feed[port.name] for port in version.signature.required}
+        answers = session.run_batch(given | {name: value[: len(places)] for name, value in state.items()})
+        state = {name: answers[source] for name, source in version.signature.state.items()}
+        for name, value in _visible(version, answers).items():
+            outputs.setdefault(name, np.zeros((len(rows), *value.shape[1:]), value.dtype))[places] = value
+    return outputs

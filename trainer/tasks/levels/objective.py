@@ -1,0 +1,73 @@
+"""The generator's network with its loss and optimizers: Muon for the body's matrices, and AdamW for the rest."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from peerloom.node.models.generators.legend import Legend
+from peerloom.node.models.generators.sampling import Array
+from peerloom.trainer.tasks.levels import diffusion
+from peerloom.trainer.tasks.levels.network import LevelNetwork
+from peerloom.trainer.tasks.objective import Objective
+
+LEARNING_RATE = 0.006
+WEIGHT_DECAY = 0.02
+MOMENTUM = 0.9
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+
+
+class LevelObjective(Objective):
+    gradient_norm_max = 2.0
+    average_steps_max = 200
+
+    def __init__(self, legend: Legend, width: int) -> None:
+        super().__init__()
+        self.network, self._pieces = LevelNetwork(legend, width), legend.piece_numbers
+
+    def forward(self, batch: tuple[diffusion.DiffusionBatch, Array]) -> Tensor:
+        """`batch` is the masked levels, and their rows."""
+        levels, rows = batch
+        inputs = levels.masked, rows["prompt"].astype("int64"), rows["context"].copy()
+        return diffusion.loss(self.network(*map(torch.from_numpy, inputs)), levels, self._pieces)
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        named = dict(self.named_parameters())
+        stacks = [
+            [named.pop(name) for name in list(named) if name.endswith(ending)]
+            for ending in ("near.weight", "mix.weight")
+        ]
+        adam = torch.optim.AdamW(named.values(), LEARNING_RATE / 2, (0.9, 0.99), weight_decay=WEIGHT_DECAY, fused=True)
+        return [adam, StackedMuon(stacks)]
+
+    def move_to(self, device: torch.device) -> Self:
+        """It stays on the CPU, since the loss and the sampler work on NumPy arrays."""
+        return self
+
+
+class StackedMuon(torch.optim.Optimizer):
+    """Replaces each matrix's momentum by the nearest orthogonal matrix (Jordan et al., 2024), for a stack of matrices
+    of one shape at once. PyTorch's Muon takes one at a time in bfloat16, which on a CPU costs as much as the gradient.
+    """
+
+    def __init__(self, stacks: Sequence[Sequence[Tensor]]) -> None:
+        super().__init__([{"params": stack} for stack in stacks], {})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for stack in (group["params"] for group in self.param_groups):
+            gradient = torch.stack([each.grad for each in stack])
+            momentum = self.state[stack[0]].setdefault("momentum", torch.zeros_like(gradient))
+            update = _orthogonal(gradient.lerp(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM))
+            for matrix, change in zip(stack, update * 0.2 * update.shape[2] ** 0.5, strict=True):
+                matrix.sub_(change + WEIGHT_DECAY * matrix, alpha=LEARNING_RATE)
+
+
+def _orthogonal(matrices: Tensor) -> Tensor:
+    a, b, c = _NEWTON_SCHULZ
+    matrices = matrices / (matrices.square().sum((1, 2), keepdim=True).sqrt() + 1e-7)
+    for _ in range(5):
+        gram = matrices @ matrices.transpose(1, 2)
+        matrices = a * matrices + (b * gram + c * gram @ gram) @ matrices
+    return matrices

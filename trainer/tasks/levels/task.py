@@ -1,0 +1,108 @@
+"""The `levels` task. Only a packed generator can be scored, so it is always the newest average that is offered."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from peerloom.datavault.datasets import Catalog
+from peerloom.datavault.schema import Stream
+from peerloom.netflow.base.wire import decode, encode
+from peerloom.node.releases.model_spec import ModelSpec
+from peerloom.trainer.candidate import Judge
+from peerloom.trainer.data.examples import Array
+from peerloom.trainer.data.loader import Loader
+from peerloom.trainer.tasks import user_code
+from peerloom.trainer.tasks.base import Packed, SettingsChange, Task, TrainingContext, Weights
+from peerloom.trainer.tasks.levels.dataset import LevelDataset
+from peerloom.trainer.tasks.levels.evaluator import LevelEvaluator
+from peerloom.trainer.tasks.levels.judging import referee_for, settings_of
+from peerloom.trainer.tasks.levels.schedule import StepBudget
+from peerloom.trainer.tasks.schedules import Progress
+
+if TYPE_CHECKING:
+    from peerloom.trainer.tasks.levels.objective import LevelObjective
+    from peerloom.trainer.tasks.levels.packaging import LevelPackager
+
+
+class _Saved(msgspec.Struct):
+    """The checkpoint's array "plan": the `StepBudget`, and the legend's phrases."""
+
+    due: int
+    examples: int
+    played: int
+    phrases: tuple[str, ...]
+    steps: int = 0  # Only in version 0.2.0's checkpoints, like the next.
+    offered_at: int = 0
+
+
+class Levels(Task["LevelObjective"]):
+    is_distributed = False
+    schedule: StepBudget
+
+    def __init__(self, name: str, spec: ModelSpec, stream: Stream, project_folder: Path) -> None:
+        super().__init__(name, spec, stream, project_folder)
+        self._settings, self._referee = settings_of(spec), referee_for(spec, stream, project_folder)
+        self.schedule = StepBudget(self._settings)
+        self._dataset: LevelDataset | None = None
+        self._packager: LevelPackager | None = None
+
+    def build(self) -> "LevelObjective":
+        from peerloom.trainer.tasks.levels.objective import LevelObjective
+
+        return LevelObjective(self._referee.legend, self._settings.width)
+
+    def open(self, context: TrainingContext, weights: Weights["LevelObjective"]) -> Loader:
+        from peerloom.trainer.tasks.levels.loader import LevelLoader
+
+        self._dataset = LevelDataset(self.name, self.spec, context.catalog, self._referee)
+        return LevelLoader(self._settings, self._referee, self._dataset, self.schedule, context, weights)
+
+    def pack(self, objective: "LevelObjective") -> Packed:
+        from peerloom.trainer.tasks.levels.packaging import LevelPackager
+
+        assert self._dataset is not None, "the task has not been opened"
+        self._packager = self._packager or LevelPackager(objective.network)
+        return self._packager.pack(self._referee.legend, self._dataset.examples)
+
+    def judge(self, catalog: Catalog) -> Judge:
+        if (dataset := self._dataset) is None:
+            dataset = LevelDataset(self.name, self.spec, catalog, self._referee)
+            dataset.follow()
+            while dataset.work():
+                pass
+        return LevelEvaluator(dataset, self._referee).judge
+
+    def settings(self, ranks: int) -> dict[str, str]:
+        legend, code = self._referee.legend, user_code.source(self._settings.judge, self.project_folder)[1]
+        return {
+            "network": repr((legend.shape, legend.tiles, legend.pieces, legend.traits, self._settings.width)),
+            "settings": hashlib.sha256(encode(self._settings) + code).hexdigest(),
+        }
+
+    def change_between(self, old: Mapping[str, str], new: Mapping[str, str]) -> SettingsChange:
+        if old.get("network") != new["network"]:
+            return SettingsChange("the grid, tiles, inputs or width", needs_new_model=True, needs_new_samples=True)
+        return SettingsChange("the settings or the judge" * (old != new), needs_new_model=False, needs_new_samples=True)
+
+    def describe(self, settings: Mapping[str, str], steps: int) -> dict[str, Any]:
+        return {"task": self.spec.task, "steps": steps, "width": self._settings.width}
+
+    def snapshot(self) -> dict[str, Array]:
+        budget = self.schedule
+        plan = _Saved(budget.due, budget.examples, budget.played, self._referee.legend.phrases)
+        return {"plan": np.frombuffer(encode(plan), np.uint8)}
+
+    def restore(self, saved: Mapping[str, Array], fresh: Mapping[str, Array], progress: Progress) -> dict[str, Array]:
+        plan, budget = decode(saved["plan"].tobytes(), _Saved), self.schedule
+        budget.due, budget.examples, budget.played = plan.due, plan.examples, plan.played
+        self._referee.legend = msgspec.structs.replace(self._referee.legend, phrases=plan.phrases)
+        if "steps" in saved:
+            return dict(saved)
+        # Version 0.2.0 kept only the live and averaged parameters, under the network's own names.
+        progress.evaluated_at = progress.improved_at = plan.offered_at
+        old_names = {name: name.replace("best.", "average.", 1).replace(".network.", ".", 1) for name in fresh}
+        return {name: saved.get(old, fresh[name]) for name, old in old_names.items()} | {"steps": np.array(plan.steps)}
