@@ -12,11 +12,12 @@ import click
 from peerloom.netflow.base.errors import UnreachableError, UsageError
 from peerloom.netflow.home import Home
 from peerloom.netflow.links.sockets.address import parse_address
-from peerloom.node.cli.common import FILE, home_option, json_option, report
+from peerloom.node.cli.common import FILE, home_option, json_option, report, with_studio
 from peerloom.node.edge.addresses import dialable
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
+    from peerloom.node.studio import Studio
     from peerloom.node.studio.authority import Authority
 
 T = TypeVar("T")
@@ -220,18 +221,13 @@ def take_over(home: Path, as_json: bool) -> None:
     Example:
       peerloom network take-over --home studio
     """
-    import trio
 
-    from peerloom.node.studio import Studio
+    async def work(studio: "Studio", peer: "Peer") -> int:
+        await studio.learn_charter(peer)
+        studio.take_over()
+        return await _hand_over(studio, peer)
 
-    async def visit(studio: Studio) -> int:
-        async with studio.visit() as peer:
-            await studio.learn_charter(peer)
-            studio.take_over()
-            return await _hand_over(studio, peer)
-
-    with Studio(home) as studio:
-        edges = trio.run(visit, studio)
+    edges = with_studio(home, work)
     _announce(home, as_json, f"{home} is now the trainer's home. A trainer that waits in it goes on by itself.", edges)
 
 

@@ -133,7 +133,7 @@ def ticket_key(file: Path, as_json: bool) -> None:
 @home_option
 @json_option
 def ticket(hours: float, key: Path | None, home: Path, as_json: bool) -> None:
-    """Issue an upload ticket, which gives one player a ration of their own.
+    """Issue an upload ticket, which gives one player an upload rate limit of their own.
 
     \b
     Example:
@@ -147,8 +147,6 @@ def ticket(hours: float, key: Path | None, home: Path, as_json: bool) -> None:
     from peerloom.netflow.trust_store import read_network_file
     from peerloom.node.studio import Studio
 
-    if not hours > 0:
-        raise UsageError("--hours must be a number above zero")
     if key:
         signer, trust = SigningKey(read_key_file(key)), read_network_file(Home(home).network_file)
     else:

@@ -7,6 +7,7 @@ import trio
 from msgspec import Meta
 
 from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.base.tasks import gather
 from peerloom.netflow.base.wire import Count, Label, Message
 from peerloom.netflow.charter import Member
 from peerloom.netflow.methods import AnswerT, Caller, Empty, Method
@@ -75,18 +76,10 @@ def serve_probes(peer: Peer, summary: Callable[[], EdgeSummary]) -> None:
 async def ask_each(peer: Peer, method: Method[Empty, AnswerT], wait_s: float) -> dict[str, AnswerT | PeerloomError]:
     """Every edge's answer, or why there is none, by name."""
     edges = peer.trust_store.current.edges
-    answers: dict[str, AnswerT | PeerloomError] = {
-        edge.name: UnreachableError(f"no answer within {wait_s:g} s") for edge in edges
-    }
 
-    async def ask(edge: Member) -> None:
-        try:
-            answers[edge.name] = await peer.call(edge.key, method, Empty())
-        except PeerloomError as error:
-            answers[edge.name] = error
+    async def ask(edge: Member) -> AnswerT:
+        with trio.move_on_after(wait_s):
+            return await peer.call(edge.key, method, Empty())
+        raise UnreachableError(f"no answer within {wait_s:g} s")
 
-    with trio.move_on_after(wait_s):
-        async with trio.open_nursery() as nursery:
-            for edge in edges:
-                nursery.start_soon(ask, edge)
-    return answers
+    return dict(zip((edge.name for edge in edges), await gather(ask, edges, len(edges)), strict=True))

@@ -162,7 +162,7 @@ class ReleaseRelay:
         return Census(self._trusted.held(), not self._missing(), len(self._sessions), self._adoption())
 
     def _adoption(self) -> dict[str, dict[str, int]]:
-        """Of versions that the release no longer names, only the commonest, so made-up reports cannot bloat it."""
+        """Followers by model and version. Only the commonest unreleased versions count, so lies cannot bloat it."""
         adoption = {}
         for name, (release, _) in self._trusted.releases.items():
             counts = Counter(running.get(name) for running in self._sessions.values())

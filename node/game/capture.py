@@ -28,7 +28,7 @@ _BUILD_LENGTH_MAX = 128
 
 
 class Capture:
-    """A home has one Capture at a time. The Device of the same home sends what it records."""
+    """Records episodes into a home's spool, from which that home's Device sends them. One at a time may be open."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Capture:
             raise UsageError(f"build must be text of at most {_BUILD_LENGTH_MAX} characters")
         self.schema = schema  # Episodes that start after it is replaced follow the new one.
         self.on_backlog: Callable[[], object] = lambda: None  # Enough has been recorded to be worth sealing now.
-        self.on_turn: Callable[[], None] = lambda: None  # A call to `maintain` would save a later `record` a wait.
+        self.on_turn: Callable[[], None] = lambda: None  # A new segment is in use, so `maintain` should run soon.
         disk, self._rng, now = (
             (seams.disk, seams.rng, seams.now) if seams else (Disk(), random.SystemRandom(), time.time)
         )
@@ -76,7 +76,7 @@ class Capture:
         return self._spool.blocked
 
     def unblock(self) -> None:
-        """The home is this process's from now on."""
+        """Start to record, now that this process has the game lock."""
         with self._storing:
             if not self._consent:
                 self._privacy.set_consent(False)  # First, so that a failure leaves it blocked, and nothing is sent.
@@ -84,7 +84,7 @@ class Capture:
             self._store_consent()
 
     def notice_withdrawal(self) -> None:
-        """An engine's client withdraws consent by deleting its file, which works while the daemon cannot answer."""
+        """Stop recording if the consent file is gone. A client deletes it to withdraw while the daemon is down."""
         with self._storing:
             if self._follows_file and self._consent and self._consent_stored and not self._privacy.consent:
                 self._consent = self._consent_stored = False
@@ -105,7 +105,7 @@ class Capture:
 
     @property
     def position(self) -> Position:
-        """It changes with everything that is recorded."""
+        """The end of the spool. It moves with every record."""
         return self._spool.position
 
     def episode(self, stream: str, player: str | None = None, bot: bool = False) -> Episode:
@@ -126,7 +126,7 @@ class Capture:
         return self._privacy.ask_erasure(ErasureRequest(who, self._writer.forget(who)), self._rng)
 
     def catch_up(self) -> bool:
-        """False while the spool has no room for the ending of an episode."""
+        """Write the episode endings that found the spool full. False if some still find no room."""
         return self._writer.catch_up()
 
     async def flush(self, send: Callable[[], Awaitable[bool]]) -> bool:
@@ -138,7 +138,7 @@ class Capture:
         return all_spooled and await send()
 
     def maintain(self) -> None:
-        """Slow work that a spare thread can take off `record`, and that a full disk has put off."""
+        """For a background thread: prepare the next spool segment, and retry the writes that a full disk refused."""
         self.notice_withdrawal()
         if self._consent:
             self._spool.prepare()

@@ -34,7 +34,7 @@ class Episode:
         self._writer.set_bot(self._state, bool(bot))
 
     def record(self, /, **values: Any) -> bool:
-        """Copy one sample. False if it was dropped, for want of consent or room."""
+        """Copy one sample. False if it was dropped, because there is no consent or no room."""
         layout = self.layout
         row = layout.codec.pack(values)
         if len(values) != layout.exact_count:
@@ -81,7 +81,7 @@ class Episode:
         )
 
     def end_row(self, ending: Any) -> None:
-        """End it with the payload of a ROW_END, out of any buffer."""
+        """End the episode with a ROW_END record's payload, from any buffer. The Gymnasium wrapper uses it."""
         self._writer.finish(self._state, ending, ROW_END)
 
     def abandon(self) -> None:

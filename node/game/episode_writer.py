@@ -142,7 +142,7 @@ class EpisodeWriter:
                 self._spool.close()
 
     def disown(self) -> None:
-        """In a forked child, whose copy of the mapping is still the parent's spool."""
+        """Refuse all writes in a forked child, whose open files are still the parent's spool."""
         self._lock = threading.RLock()
         self._barrier = "forked"
         for state in self._open:
@@ -182,7 +182,7 @@ class EpisodeWriter:
         return True
 
     def _context(self, bot: bool) -> tuple[int, bytes]:
-        epoch = self._models.epoch  # Read first: a change in between then costs one more look, and is not missed.
+        epoch = self._models.epoch  # Read first: a change in between then costs one more check, and is not missed.
         known = self._contexts.get(bot)
         if known is None or known[0] != epoch:
             known = self._contexts[bot] = epoch, encode(Context(self._build, bot, **self._models.context()))

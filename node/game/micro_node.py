@@ -112,12 +112,12 @@ class MicroNode:
 
     @property
     def schema(self) -> Schema:
-        """That of the shipped `network.json`, which the game's code was written for."""
+        """The schema in the shipped `network.json`, which the game's code was written for."""
         return schema_of(self._shipped)
 
     @property
     def consent(self) -> bool:
-        """Without it nothing is recorded, and nothing recorded earlier is sent."""
+        """Without consent nothing is recorded, and nothing recorded earlier is sent."""
         return self._capture.consent
 
     @consent.setter
@@ -252,9 +252,9 @@ class MicroNode:
         return accepted, player is None or knows_player(self.home, player)  # Last, since the network may know more.
 
     def _claim_home(self, *, wait: bool = False) -> str:
-        """Lock the sidecar's home and give it the network file. Returns what stands in the way of the lock, if any.
+        """Lock the sidecar's home and give it the network file. Returns why the lock failed, or "".
 
-        No such obstacle keeps the game from starting. `_maintain` tries again.
+        The game starts either way. `_maintain` tries again.
         """
         home = self._sidecar_home
         try:

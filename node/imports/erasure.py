@@ -54,7 +54,7 @@ def first_tag(studio: Studio, salt: bytes, player: str | None) -> bytes:
 
 
 def erased_players(studio: Studio) -> Callable[[str], bool]:
-    """Gives a function that says whether a player has been erased from some import."""
+    """Returns a function that says whether a player has been erased from some import."""
     salts = import_salts(studio)
 
     @functools.cache

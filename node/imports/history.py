@@ -79,7 +79,7 @@ class FileHistory:
         self.skipped = self._last = self._rows = 0
 
     def new_rows(self, parts: Iterable[Row | RowBlock]) -> Iterator[Row | RowBlock]:
-        """Those after the start. The others are counted as `skipped`."""
+        """The rows that no earlier import has read. The others are counted as `skipped`."""
         for part in parts:
             numbers = part.numbers if isinstance(part, RowBlock) else (part[0],)
             old = sum(number <= self.start.after for number in numbers) if numbers[0] <= self.start.after else 0

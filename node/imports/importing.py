@@ -43,11 +43,11 @@ def _placed(path: Path, format: str) -> Iterator[None]:
         raise UsageError(f"{path}, {PLACES[format]} {error.number}: {error}. Nothing was imported") from None
 
 
-def _check_roles(roles: Roles, gatherer: RowBatcher, path: Path) -> None:
-    used = {standard_name(column) for column in gatherer.columns.values()}
+def _check_roles(roles: Roles, batcher: RowBatcher, path: Path) -> None:
+    used = {standard_name(column) for column in batcher.columns.values()}
     for role, named in vars(roles).items():
         if named and standard_name(named) not in used:
-            hint = suggest(named, [*gatherer.ignored, *gatherer.columns.values(), *gatherer.found.values()])
+            hint = suggest(named, [*batcher.ignored, *batcher.columns.values(), *batcher.found.values()])
             raise UsageError(f"{path} has no column {named!r} to tell the {role} by; {hint} Nothing was imported")
 
 
@@ -77,7 +77,7 @@ def import_file(
     shards: Counter[str | None] = Counter()
     with _placed(path, format):
         history = FileHistory(studio, path, format, stream, player, roles)
-    gatherer = RowBatcher(
+    batcher = RowBatcher(
         declared,
         schema_of(trust).version,
         roles,
@@ -89,23 +89,23 @@ def import_file(
     )
 
     def sealed(sealer: Sealer) -> Iterator[bytes]:
-        for name, batch in gatherer.batches(history.new_rows(read_rows(path, format, declared, dialect, progress))):
+        for name, batch in batcher.batches(history.new_rows(read_rows(path, format, declared, dialect, progress))):
             secret = player_secret(studio, salt, name)
             for shard in sealer.seal_under(batch, secret, shards[name], trust, studio.seams.now()):
                 shards[name] += 1
                 yield shard
         if shards:
-            _check_roles(roles, gatherer, path)
+            _check_roles(roles, batcher, path)
             history.record(salt, first_tag(studio, salt, next(iter(shards))))
             record_import(studio, salt, max(shards.values()))  # First, so that no shard is stored that none can erase.
 
     with contextlib.closing(studio.seams.disk.database(studio.home / "imports.db")) as db, _placed(path, format):
         studio.vault.add_shards(sealed(Sealer(db, studio.seams.rng, sender=studio.seams.hpke_sender)))
     catalog.refresh()
-    counts = gatherer.counts
-    defaulted = [field.name for field in declared.fields if shards and field.name not in gatherer.found]
+    counts = batcher.counts
+    defaulted = [field.name for field in declared.fields if shards and field.name not in batcher.found]
     return ImportReport(
         stream, counts["samples"], counts["episodes"], len(shards.keys() - {None}), shards.total(),
-        counts["already_held"] + history.skipped, counts["idle_repeats"], gatherer.columns, list(gatherer.ignored),
+        counts["already_held"] + history.skipped, counts["idle_repeats"], batcher.columns, list(batcher.ignored),
         counts["erased"], defaulted,
     )  # fmt: skip

@@ -10,9 +10,9 @@ from peerloom.datavault.batch import Context
 from peerloom.datavault.schema import FieldError, RowCodec, unfit_rows
 from peerloom.datavault.tables.cells import TRUTHS
 from peerloom.datavault.tables.jsonl import parse_json
-from peerloom.datavault.tables.rows import JSON_KEYS
+from peerloom.datavault.tables.rows import CONTEXT_KEYS, JSON_KEYS
 
-_CONTEXT_KEYS = ("_build", "_bot", "_versions", "_assigned", "_fallback", "_units")
+_CONTEXT_KEYS = [key for key in CONTEXT_KEYS if key != "_schema"]
 
 
 def label_of(row: dict[str, Any], column: str | None) -> str | None:

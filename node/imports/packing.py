@@ -1,6 +1,6 @@
 """Packs the fields of a file's rows: a column at a time where all is in order, and else row by row.
 
-Both ways give the same bytes. Only the second reads numbers that are written as text, or words an error.
+Both ways give the same bytes. Only the second reads numbers that are written as text, or explains an error.
 """
 
 import itertools

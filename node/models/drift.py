@@ -1,8 +1,8 @@
 """Notices inputs that lie far from those of training.
 
 A version knows each input's range in training. A sample is far when a value lies more than MARGIN such ranges outside
-it. Play has drifted when STRIKES samples in a row are far: one spike is honest play. Only one call in PERIOD is looked
-at until one is far, which keeps the cost of a call low.
+it. Play has drifted when STRIKES samples in a row are far: one spike is honest play. Only one call in PERIOD is
+checked until one is far, which keeps the cost of a call low.
 """
 
 import math
@@ -13,8 +13,8 @@ from peerloom.node.models.version import Array, Arrays, Ranges, Signature
 
 MARGIN = 4.0  # A guess that leaves room for counters and scores that a longer game takes higher.
 STRIKES = 3
-PERIOD = 31  # A prime, so that calls made in a fixed rotation are all looked at in turn.
-RANGE_SAMPLES_MIN = 32  # Fewer say little about a range, and too much about one sample.
+PERIOD = 31  # A prime, so that calls made in a fixed rotation are all checked in turn.
+RANGE_SAMPLES_MIN = 32  # With fewer, a range is unreliable and may reveal one sample.
 
 
 def measure_ranges(signature: Signature, samples: Arrays) -> dict[str, tuple[float, float]]:
@@ -23,7 +23,7 @@ def measure_ranges(signature: Signature, samples: Arrays) -> dict[str, tuple[flo
     for port in signature.required:
         column = samples[port.name]
         usual = finite_rows(column)
-        if len(column) < RANGE_SAMPLES_MIN or not column.size or usual.mean() < 0.99:  # NaN or infinity is its habit.
+        if len(column) < RANGE_SAMPLES_MIN or not column.size or usual.mean() < 0.99:  # It is often NaN or infinite.
             continue
         finite = column if usual.all() else column[usual]
         low, high = float(finite.min()), float(finite.max())
@@ -39,7 +39,7 @@ def finite_rows(column: Array) -> Array:
 
 
 class Bounds:
-    """What counts as far, for one version."""
+    """The limits past which an input is far, for one version."""
 
     def __init__(self, ranges: Ranges) -> None:
         self._ranges = ranges

@@ -23,7 +23,7 @@ class ModelLoader:
     def __init__(
         self, folder: Path, build: str = "", disk: Disk | None = None, not_policies: Container[str] = ()
     ) -> None:
-        """`build` names the game's build, which keeps the outputs that it has had. `not_policies` choose no action."""
+        """Expected outputs are remembered for each `build`. Calls to `not_policies` are not in `policy_calls`."""
         self.policy_calls, self._not_policies = CallCounter(), not_policies
         self.epoch = 0  # Changes whenever `context()` does.
         self._folder, self._build, self._disk = folder, build, disk or Disk()
@@ -77,7 +77,7 @@ class ModelLoader:
                     self._load(slot, assignment)
 
     def context(self) -> dict[str, Any]:
-        """The fields of a batch's Context that tell of models. The caller must not change it."""
+        """The fields of a sample's Context that name model versions. The caller must not change them."""
         epoch = self.epoch
         if self._context[0] != epoch:
             context: dict[str, Any] = {"versions": {}, "assigned": {}, "fallback": (), "units": {}}

@@ -32,7 +32,7 @@ class Model:
         self._slot = slot
         self._state: dict[str, Array] = {}
         self._players: dict[Hashable, Model] = {}
-        self._unwatched = 0  # Calls until the next look for drift.
+        self._until_check = 0  # Calls until the next check for drift.
         self._strikes = 0
 
     @property
@@ -70,14 +70,14 @@ class Model:
             except UsageError as error:
                 misfit = misfit or error
         else:
-            return self._give_way(offer, misfit or NoModelError(offer.misfit or NOT_ARRIVED))(**inputs)
+            return self._fall_back(offer, misfit or NoModelError(offer.misfit or NOT_ARRIVED))(**inputs)
 
         reason = None
-        self._unwatched -= 1
-        if self._unwatched < 0:
-            reason = self._watch(loaded.bounds.why_far(feed))
+        self._until_check -= 1
+        if self._until_check < 0:
+            reason = self._check_drift(loaded.bounds.why_far(feed))
             if reason and self.fallback:
-                return self._give_way(offer, NoModelError(reason))(**inputs)
+                return self._fall_back(offer, NoModelError(reason))(**inputs)
 
         outputs = {}
         try:
@@ -93,12 +93,12 @@ class Model:
                         _check_numbers(name, value)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             self._state = {}
-            return self._give_way(offer, BadModelError(f"inference failed: {error}"))(**inputs)
+            return self._fall_back(offer, BadModelError(f"inference failed: {error}"))(**inputs)
 
         if loaded.state:
             self._state = {port.name: np.array([outputs[source]], port.dtype) for port, source, _ in loaded.state}
         if misfit or reason or slot.reason or loaded is not slot.noted:
-            slot.note(offer, loaded, reason or _behind(misfit))
+            slot.note(offer, loaded, reason or _earlier_version_reason(misfit))
         return outputs
 
     def batch(self, /, **columns: Any) -> dict[str, Array]:
@@ -116,18 +116,18 @@ class Model:
             except UsageError as error:
                 misfit = misfit or error
         else:
-            return _call_rows(self._give_way(offer, misfit or NoModelError(offer.misfit or NOT_ARRIVED)), columns)
+            return _call_rows(self._fall_back(offer, misfit or NoModelError(offer.misfit or NOT_ARRIVED)), columns)
         far = loaded.bounds.why_most_far(feed)
-        reason = self._watch(far, weight=len(next(iter(feed.values()))))
+        reason = self._check_drift(far, weight=len(next(iter(feed.values()))))
         if reason and self.fallback:
-            return _call_rows(self._give_way(offer, NoModelError(reason)), columns)
+            return _call_rows(self._fall_back(offer, NoModelError(reason)), columns)
         try:
             outputs = loaded.session.run_feed(feed)
             for name, values in outputs.items():
                 _check_numbers(name, values)
         except BadModelError as error:
-            return _call_rows(self._give_way(offer, error), columns)
-        self._slot.note(offer, loaded, reason or _behind(misfit))
+            return _call_rows(self._fall_back(offer, error), columns)
+        self._slot.note(offer, loaded, reason or _earlier_version_reason(misfit))
         return outputs
 
     def for_player(self, player: Hashable) -> "Model":
@@ -167,13 +167,13 @@ class Model:
                 carried = np.zeros((1, *port.shape), port.dtype)
             feed[port.name][...] = carried
 
-    def _watch(self, far: str | None, weight: int = 1) -> str | None:
-        """Take one look's result, and return the reason if play has drifted."""
+    def _check_drift(self, far: str | None, weight: int = 1) -> str | None:
+        """Count one drift check, where `far` says why its sample was out of range. Returns that once it persists."""
         self._strikes = self._strikes + weight if far else 0
-        self._unwatched = 0 if far else PERIOD - 1
+        self._until_check = 0 if far else PERIOD - 1
         return far if self._strikes >= STRIKES else None
 
-    def _give_way(self, offer: PendingVersion, error: PeerloomError) -> Fallback:
+    def _fall_back(self, offer: PendingVersion, error: PeerloomError) -> Fallback:
         self._slot.note(offer, None, str(error))
         if self.fallback is None:
             cause = (
@@ -191,7 +191,7 @@ class Model:
         return answer
 
 
-def _behind(misfit: UsageError | None) -> str | None:
+def _earlier_version_reason(misfit: UsageError | None) -> str | None:
     return f"an earlier version answers, since for the newest {misfit}" if misfit else None
 
 

@@ -47,7 +47,7 @@ class ExpectedOutputs:
         return bool(self._named)
 
     def name(self, outputs: NamedOutputs) -> bool:
-        """Expect these, whatever the build has had. Returns whether that changed anything."""
+        """Expect these outputs, instead of the remembered ones. Returns whether that changed anything."""
         try:
             if isinstance(outputs, Mapping):
                 named: dict[str, tuple[int, ...] | None] = {n: tuple(map(int, shape)) for n, shape in outputs.items()}
@@ -66,7 +66,7 @@ class ExpectedOutputs:
         return reasons[0] if reasons and all(reasons) else None
 
     def offered(self, signatures: Sequence[Signature]) -> None:
-        """The game can now call these versions."""
+        """Expect these versions' outputs, if they are the first that the build gets."""
         if not self._had:
             self.start_over(signatures)
 
@@ -74,7 +74,7 @@ class ExpectedOutputs:
         self._keep(tuple(dict.fromkeys(signature.game_outputs for signature in signatures)))
 
     def answered(self, signature: Signature) -> None:
-        """A version has answered the game's call."""
+        """Narrow the expected outputs to those of the version that has answered the game's call."""
         if len(self._had) > 1:
             self._keep(tuple(ports for ports in self._had if not signature.lacks_outputs(ports))[:1] or self._had)
 

@@ -1,4 +1,4 @@
-"""What all the handles of one model share: its loaded versions, the swap to newer ones, and who answered last.
+"""The state that all `Model` handles of one name share: the loaded versions, and which one answered last.
 
 A swap replaces one attribute, so a call runs wholly on the old version or wholly on the new.
 """
@@ -55,10 +55,12 @@ class Loaded:
 
 @dataclass(frozen=True)
 class PendingVersion:
+    """An assignment with its versions loaded. A slot swaps to it as soon as the game does not hold the old one."""
+
     assignment: Assignment | None = None
     choices: tuple[Loaded, ...] = ()  # A call takes the first whose inputs it has.
     misfit: str | None = None  # Why the assigned version's outputs would break this build, so that it is no choice.
-    withheld: tuple[Loaded, ...] = ()  # Where no version fits what the build has had: all of them.
+    withheld: tuple[Loaded, ...] = ()  # Every version, if none gives the outputs that this build expects.
 
 
 @dataclass(slots=True)
@@ -107,7 +109,7 @@ class ModelSlot:
             self._swap()
 
     def note(self, offer: PendingVersion, answering: Loaded | None, reason: str | None) -> None:
-        """Record who answered a call that ran on `offer`."""
+        """Record which version answered a call that ran on `offer`. None is the fallback."""
         with self.changed:
             if offer is not self.current:
                 return
@@ -124,7 +126,7 @@ class ModelSlot:
                 self.changed.notify_all()
 
     def fallback_answered(self, offer: PendingVersion, answer: object) -> None:
-        """A game that makes do with its fallback's answer can take a withheld version that gives all of that answer."""
+        """Switch to a withheld version if it has every output of the fallback's answer: the game needs no more."""
         if offer is self.newest and isinstance(answer, Mapping) and answer:
             signature = offer.withheld[0].session.signature
             with contextlib.suppress(TypeError, ValueError):  # It holds something that is no array.

@@ -22,14 +22,14 @@ Adoption = Annotated[dict[ModelName, dict[Hash, Count]], _ByModel]  # Followers 
 
 
 class Held(Message):
-    """How far a node has got."""
+    """The epoch and number of the newest releases and heartbeat that a node has."""
 
     releases: Annotated[dict[ModelName, Order], _ByModel] = field(default_factory=dict)
     heartbeat: Order = (0, 0)
 
 
 class ReleaseUpdate(Message):
-    """Nothing here is believed until it is verified, except `age_s`."""
+    """A release, a heartbeat or both, as peers pass them on. All is verified on arrival, except `age_s`."""
 
     charter: Order  # The sender's root and charter numbers.
     release: bytes | None = None

@@ -1,7 +1,8 @@
-"""Receives release updates for an edge or a device: verifies them, saves them, and penalizes a peer that sends lies."""
+"""Receives release updates for an edge or a device: verifies them, saves them, and penalizes forgeries."""
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import trio
 from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, UnreachableError, UntrustedError
 from peerloom.netflow.base.rate_limits import TokenBucket
+from peerloom.netflow.base.tasks import hedge
 from peerloom.netflow.peer import Peer
 from peerloom.node.releases.protocol import PAYLOAD, PayloadRequest, ReleaseUpdate
 from peerloom.node.releases.trusted import Admitted, RetiredKeyError, TrustedReleases
@@ -31,7 +33,7 @@ class ReleaseReceiver:
     async def admit(self, sender: bytes | None, update: ReleaseUpdate) -> tuple[Admitted, dict[bytes, bytes]]:
         """Verify `update`. Returns what was new, and the payloads that a held release lists, by CID.
 
-        Each refusal is counted. `sender` is scored down for what no honest peer would send.
+        Each refusal is counted. `sender` is penalized for what no honest peer would send.
         """
         peer = self._peer
         await self._learn_charter(update.charter)
@@ -42,14 +44,14 @@ class ReleaseReceiver:
             raise
         except (MalformedError, UntrustedError) as error:
             reason = "release_untrusted" if isinstance(error, UntrustedError) else "release_malformed"
-            self.blame(None if update.charter > peer.trust_store.current.order else sender, reason)
+            self.penalize(None if update.charter > peer.trust_store.current.order else sender, reason)
             raise
         if admitted.heartbeat and self.trusted.heartbeat:
             await self._learn_charter(self.trusted.heartbeat.statement.charter)
         payloads = {cid_of(payload): payload for payload in update.payloads}
         listed = set(self.listed()) if payloads else set()
         if admitted.release and not listed.issuperset(payloads):
-            self.blame(sender, "release_payload_corrupt")
+            self.penalize(sender, "release_payload_corrupt")
         return admitted, {cid: payload for cid, payload in payloads.items() if cid in listed}
 
     async def _learn_charter(self, order: tuple[int, int]) -> None:
@@ -61,7 +63,7 @@ class ReleaseReceiver:
         """The CIDs of the small payloads of the held releases."""
         return [cid for release, _ in self.trusted.releases.values() for cid in release.small_payloads]
 
-    def blame(self, sender: bytes | None, reason: str) -> None:
+    def penalize(self, sender: bytes | None, reason: str) -> None:
         if sender is None or sender == self._peer.key:
             self._peer.counters[reason] += 1
         else:
@@ -69,18 +71,18 @@ class ReleaseReceiver:
 
     async def fetch_small(self, cid: bytes, sources: Sequence[bytes]) -> bytes:
         """A verified small payload from the first of `sources` that has it."""
-        problem = "there is none to ask"
-        for source in dict.fromkeys(sources):
-            try:
-                payload = (await self._peer.call(source, PAYLOAD, PayloadRequest(cid))).data
-            except PeerloomError as error:
-                problem = str(error)
-                continue
-            if cid_of(payload) == cid:
-                return payload
-            problem = "the bytes do not match their CID"
-            self.blame(source, "release_payload_corrupt")
-        raise UnreachableError(f"no edge gave a release's payload: {problem}")
+
+        async def ask(source: bytes) -> bytes:
+            payload = (await self._peer.call(source, PAYLOAD, PayloadRequest(cid))).data
+            if cid_of(payload) != cid:
+                self.penalize(source, "release_payload_corrupt")
+                raise MalformedError("the bytes do not match their CID")
+            return payload
+
+        found, errors = await hedge(ask, dict.fromkeys(sources), math.inf)
+        if not found:
+            raise UnreachableError(f"no edge gave a release's payload: {errors[-1] if errors else 'none to ask'}")
+        return found[0]
 
     async def save(self) -> bool:
         """Write the trusted releases, and say whether that worked. With a full disk, the node goes on from memory."""

@@ -87,7 +87,7 @@ class TrustedReleases:
         return Held(orders, self.heartbeat.statement.order if self.heartbeat else (0, 0))
 
     def asking(self) -> Held:
-        """What to tell a peer. After a start it asks for the held heartbeat too, to learn its true age."""
+        """What to report as held when asking a peer. After a start it omits the heartbeat, to learn its true age."""
         held = self.held()
         epoch, number = held.heartbeat
         return held if self.confirmed else Held(held.releases, (epoch, max(0, number - 1)))
@@ -95,7 +95,7 @@ class TrustedReleases:
     def updates_since(
         self, held: Held, now: float, payloads: Callable[[Release], tuple[bytes, ...]]
     ) -> list[ReleaseUpdate]:
-        """What a node that has got as far as `held` lacks. The heartbeat comes last, after all that it names."""
+        """The updates that a node with `held` lacks. The heartbeat comes last, after all that it names."""
         charter = self._trust_store.current.order
         updates = [
             ReleaseUpdate(charter, envelope, payloads(release))

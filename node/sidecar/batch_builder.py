@@ -50,7 +50,7 @@ class _Piece:
 
 
 class BatchBuilder:
-    """Some of the spool, by stream and player. Each episode's rows come together, however they were interleaved."""
+    """Collects spool records by stream and player. Each episode's rows come together, however they were interleaved."""
 
     def __init__(self, opened: Mapping[int, OpenEpisode], cursor: Position, rng: random.Random) -> None:
         self.cursor = cursor
@@ -95,7 +95,7 @@ class BatchBuilder:
             self._pause(slot)
 
     def batches(self) -> Iterator[tuple[bytes, Batch]]:
-        """Each with its player."""
+        """Each batch, with its player's id."""
         groups: dict[tuple[bytes, int, bytes], list[_Piece]] = {}
         for piece in self._pieces:
             begin = piece.start.begin

@@ -160,7 +160,7 @@ class Outbox:
         return self.sequences([player for (player,) in self._db.execute(query, [after, count_max])])
 
     def advance(self, ends: dict[bytes, int], final: bool = False) -> list[str]:
-        """Pass the tags that the network has, and queue their tokens for players who are being erased.
+        """Skip the tags that the network already has, and queue their tokens for players who are being erased.
 
         `final` ends those erasures. Returns the requests whose player neither this home nor the network knew.
         """
@@ -183,7 +183,7 @@ class Outbox:
         return unmatched
 
     def next_shards(self, count_max: int, bytes_max: int) -> dict[int, bytes]:
-        """The oldest, by id."""
+        """The oldest shards, by id, up to either limit."""
         shards = {}
         for number, shard in self._db.execute("SELECT id, shard FROM shards ORDER BY id LIMIT ?", [count_max]):
             shards[number] = shard
@@ -209,7 +209,7 @@ class Outbox:
         self._recount()
 
     def rebuild(self) -> None:
-        """After damage."""
+        """Replace a damaged database by what can still be read of it."""
         self.close()
         salvage(self._path, lambda fresh, found: self._connect(fresh, max(1, found)), self._disk, self._rng)
         self._open()

@@ -33,6 +33,6 @@ class RepeatFilter:
         return not repeated
 
     def filter(self, rows: bytes) -> bytes:
-        """Those to be recorded among the episode's next packed rows."""
+        """The episode's next packed rows, without the repeats."""
         each = (rows[start : start + self._size] for start in range(0, len(rows), self._size))
         return b"".join(row for row in each if self.keep(row))

@@ -1,8 +1,8 @@
 """The writing end of the spool.
 
-An append is one `write` system call, so it survives the death of the process the moment it returns, and
-a full disk makes it fail and do no harm. Segments are never mapped into memory: on a copy-on-write file system (APFS,
-Btrfs, ZFS) a store to a mapped page needs new disk space, and the system ends a process that finds none with SIGBUS.
+An append is one `write` system call, so it survives the death of the process the moment it returns, and a full disk
+makes it fail and do no harm. Segments are never mapped into memory: on a copy-on-write file system (APFS, Btrfs, ZFS)
+a store to a mapped page needs new disk space, and the system ends a process that finds none with SIGBUS.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ class _Segment:
 
 
 class SpoolWriter:
-    """Threads must take turns to `append`. Any thread may `prepare` meanwhile."""
+    """Only one thread at a time may `append`. Any thread may `prepare` meanwhile."""
 
     def __init__(
         self, folder: Path, disk: Disk, rng: random.Random, now: Callable[[], float], bytes_max: int, row_bytes: int
@@ -94,7 +94,7 @@ class SpoolWriter:
 
     @property
     def position(self) -> Position:
-        """After every record so far, and before every later one."""
+        """The end of the spool: after every record so far, and before every later one."""
         return (self._name, self._offset) if self._name else self._start
 
     def append(self, label: int, payload: bytes) -> bool:

@@ -34,7 +34,7 @@ def root_key_beside(home: Path, public: bytes) -> Path:
 
 
 def root_keys_beside(home: Path) -> list[Path]:
-    """Those that nobody has taken away yet."""
+    """The root keys that still lie beside the home, and should be moved offline."""
     home = home.resolve()
     return sorted(home.parent.glob(f"{glob.escape(home.name)}-root-*.key"))
 

@@ -1,4 +1,4 @@
-"""The studio at work: its authority, with the vault and the datasets that its keys open."""
+"""An open studio home: its charter and keys, its vault and its datasets."""
 
 import contextlib
 import functools
@@ -54,7 +54,7 @@ class Studio(Authority):
         return Peer(self.trust_store, self.seams, vouch=self.keys.member).running()
 
     async def catch_up(self, peer: "Peer") -> None:
-        """After a rotation or a recovery: level this home with the edges, and sign anew what the old keys signed."""
+        """After a rotation or a recovery: sync this home with the edges, and sign again what the old keys signed."""
         await self.vault.sync(peer)
         await self.seams.offload(self.catalog.refresh)
         for point in entry_points(group="peerloom.after_new_keys"):

@@ -1,4 +1,4 @@
-"""What stands between a socket on loopback and an app.
+"""Authentication and size limits for the HTTP servers on loopback.
 
 Any program on the machine can connect, and any web page can make the player's browser do so. The token stops
 both. The Host check stops a page that rebinds its own name to loopback, and the Origin check stops the rest,

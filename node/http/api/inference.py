@@ -26,12 +26,12 @@ class UnknownModelError(UsageError):
     """Neither the charter nor a release names the model."""
 
 
-class _GaveWayError(Exception):
+class _FallbackNeededError(Exception):
     """The game's own fallback should answer."""
 
 
-def _give_way(**_: object) -> NoReturn:
-    raise _GaveWayError
+def _use_game_fallback(**_: object) -> NoReturn:
+    raise _FallbackNeededError
 
 
 @functools.lru_cache(maxsize=64)
@@ -90,7 +90,7 @@ class Models:
             known = [*model_names(self._host.peer.trust_store.current), *read_assignments(self._host.models_folder)]
             if name not in known:
                 raise UnknownModelError(f"there is no model {name[:80]!r}; {suggest(name, known)}")
-            model = await self._offload(self._host.loader.model, name, _give_way if fallback else None)
+            model = await self._offload(self._host.loader.model, name, _use_game_fallback if fallback else None)
             self._handles.setdefault((name, fallback), model)
         return self._handles[name, fallback]
 
@@ -119,11 +119,11 @@ class Models:
                 else:
                     outputs = model.batch(**shaped_columns(request.columns or {}, shapes))
                 outputs = {name: np.asarray(value).tolist() for name, value in (outputs or {}).items()}
-            except _GaveWayError:
+            except _FallbackNeededError:
                 outputs = None
             return Inferred(None if outputs is None else _in_force(model), outputs, model.status()["reason"])
 
 
 def _in_force(model: Model) -> str | None:
-    """Unlike `model.version`, it does not turn to None because one call had to be left to the fallback."""
+    """The loaded version's hash. Unlike `model.version`, it is not None after a call that the fallback answered."""
     return model.version or (model.loaded.hash if model.loaded else None)

@@ -40,7 +40,7 @@ class Packed:
 
 
 def pack(request: Record, layout: StreamLayout) -> Packed:
-    """The slow half of a request, which any thread may do."""
+    """Check a request's values and pack them into rows. This is the slow part, and any thread may do it."""
     if request.samples and request.columns:
         raise UsageError("give `samples` or `columns`, not both")
     if request.final and (request.end == "abandoned" or (request.episode and not request.end)):
@@ -89,7 +89,7 @@ def _play(episode: Episode, request: Record, packed: Packed) -> bool:
 
 
 class NamedEpisodes:
-    """Ended episodes are remembered too, so that a retry of the last request is known for one.
+    """Ended episodes are remembered too, so that a retry of the last request is recognized.
 
     A retry has the same name, sequence number and content. Anything else under an ended episode's name starts another.
     """

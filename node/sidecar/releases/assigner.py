@@ -56,7 +56,7 @@ class Assigner:
         self._wake, self._to_build = Signal(), Signal()
 
     def update(self, release: Release | None, payloads: dict[bytes, bytes]) -> None:
-        """Take up a new release, which the receiver has saved, or with None a new heartbeat."""
+        """Act on a new release, which the receiver has saved. `release` is None when only a heartbeat arrived."""
         if release is not None:
             self._releases[release.model] = release
             self._refused = {key: why for key, why in self._refused.items() if key[0] != release.model}
@@ -143,7 +143,7 @@ class Assigner:
         return replace(before, unit=b"") if before and before.release != release.number else before
 
     async def _assign(self) -> bool:
-        """Returns False if the disk refused."""
+        """Write the assignments if they have changed. False if the disk refused."""
         wanted = dict(self.assignments)
         wanted |= {release.model: each for release in self._current() if (each := self._assignment(release))}
         for release in self._current():

@@ -127,7 +127,7 @@ class Follower:
         if admitted.release:  # Only models with a release are reported.
             self._changed.fire()
         if admitted.older:  # The request said what is held here, so an honest edge sends only what is newer.
-            self._receiver.blame(edge, "release_replayed")
+            self._receiver.penalize(edge, "release_replayed")
         return not admitted.older and self._peer.trust_store.current.member(edge) is not None
 
     async def _report(self, edge: bytes, request: Following) -> None:

@@ -59,7 +59,7 @@ class Sealer:
         return shards
 
     def seal_under(self, batch: Batch, secret: bytes, counter: int, trust: Trust, now: float) -> Iterator[bytes]:
-        """The same, for a caller that can derive the player's secret again and so stores none."""
+        """As `seal`, for a caller that can derive the player's secret again and so stores none."""
         batch = anonymize(batch, self._pseudonym_key(now))
         pending = list(batch.split(max(1, SHARD_RAW_BYTES // batch.stream.row_bytes)))[::-1]
         while pending:
