@@ -145,3 +145,19 @@ def test_a_spool_of_a_later_format_is_kept_and_named(tmp_path):
     (tmp_path / "spool" / "000000000001-00.spool").write_bytes(MAGIC[:-1] + b"\x09")
     with pytest.raises(MalformedError, match="format 9"):
         rig.seal()
+
+
+async def test_a_flush_makes_room_for_an_ending_and_then_sends_it(tmp_path):
+    rig, rounds = Rig(tmp_path, spool_bytes=2**18), []
+    capture = rig.capture()
+    with capture.episode("steps") as episode:
+        steps(episode, [0])
+        steps(capture.episode("steps"), range(20_000))
+
+    async def send():
+        rounds.append(rig.summary()[0])
+        capture.maintain()
+        return True
+
+    assert await capture.flush(send)
+    assert rounds == [([0], None), ([0], "terminated")]
