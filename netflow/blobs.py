@@ -1,4 +1,4 @@
-"""Blobs by CID. A transfer that breaks goes on from where it stopped, at the same source or the next."""
+"""Blobs by CID. A broken transfer resumes where it stopped, at the same source or the next."""
 
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
 
 PIECE_BYTES = 2**18 - 256  # The most that a broken transfer loses. With its head, it fills four Noise messages.
-_RESUMES_MAX = 20  # At one source, and only while each brings something.
+_RESUMES_MAX = 20  # At one source, and only while each attempt brings more bytes.
 
 Size = Annotated[int, Meta(ge=0, le=BLOB_BYTES_MAX)]
 
@@ -71,9 +71,9 @@ class _Download:
                 continue
             if self._hash.digest() == self._cid[4:]:
                 return b"".join(self._pieces)
-            is_alone = self._senders == {source}
-            self._restart()  # If others had a part in it, this source gets to send the whole.
-            if is_alone:
+            is_only_sender = self._senders == {source}
+            self._restart()  # If other sources sent part of it, they may be at fault, so this one starts again.
+            if is_only_sender:
                 self._peer.penalize(source, "blob_corrupt")
                 raise MalformedError(f"the bytes do not match {cid_text(self._cid)}")
         raise UnreachableError("the transfer keeps breaking")
@@ -112,10 +112,10 @@ async def fetch_blob(peer: "Peer", cid: bytes, sources: Sequence[bytes]) -> byte
         except (UnreachableError, MalformedError, RefusedError) as error:
             errors.append(error)
     await trio.lowlevel.checkpoint()
-    raise min(errors, key=_doubt, default=UnreachableError(f"no peer is known to have {cid_text(cid)}"))
+    raise min(errors, key=_error_rank, default=UnreachableError(f"no peer is known to have {cid_text(cid)}"))
 
 
-def _doubt(error: PeerloomError) -> int:
+def _error_rank(error: PeerloomError) -> int:
     if isinstance(error, RefusedError):
         return 3 if error.reason == "missing" else 2
     return 0 if isinstance(error, UnreachableError) else 1

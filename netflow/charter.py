@@ -70,7 +70,7 @@ def sign_bundle(roots: Sequence[bytes], charter: Charter, admission: SigningKey)
 
 @dataclass(frozen=True)
 class Trust:
-    """A verified bundle. `verified` is the only way in."""
+    """A verified bundle. Make one only with `verified`."""
 
     network: bytes
     roots: tuple[Root, ...]

@@ -39,7 +39,7 @@ class Home:
 
     @property
     def role(self) -> str:
-        """What the home was made for: "edge", "worker", "trainer" or "micro". Its keys tell."""
+        """What the home was made for: "edge", "worker", "trainer" or "micro". Its key files show which."""
         if not self.network_file.is_file():
             inner = self.path / "studio"
             hint = f"; did you mean {inner}?" if Home(inner).network_file.is_file() else ""

@@ -22,7 +22,7 @@ NAME_BYTES_MAX = 64
 
 
 class Empty(Message):
-    """A request or an answer with nothing to say."""
+    """A request or an answer without fields."""
 
 
 def _check(name: str, *sizes: int) -> None:
@@ -65,7 +65,7 @@ class Feed(Generic[RequestT, EventT]):
 
 @dataclass(frozen=True)
 class Topic(Generic[EventT]):
-    """Hints that spread among admitted members. A message may be lost, so each fact can also be pulled."""
+    """A gossip topic among members. A message may be lost, so what it says must also be available by request."""
 
     name: str
     message: type[EventT]
@@ -77,7 +77,7 @@ class Topic(Generic[EventT]):
 @dataclass(frozen=True)
 class Caller:
     member: Member | None
-    source: str  # An opaque key of the address, for rationing. Never store it.
+    source: str  # An opaque name for the caller's IP address, for rate limits. Never store it.
     key: bytes = b""  # The identity on this connection. A micro node's is new with each start.
 
     def may(self, access: Access) -> bool:

@@ -1,7 +1,7 @@
-"""A Peer is one process's place in a network. Everything above netflow talks through it.
+"""A Peer is one process's endpoint in a network. Everything above netflow communicates through it.
 
 With `key` it is a member: it may listen, stays connected to every edge, and gossips. Without, it has a fresh
-identity, dials only when asked, and lets go of connections that it does not use. `vouch` gives such a peer a
+identity, dials only when asked, and closes connections that it does not use. `vouch` gives such a peer a
 member's rights, so that a command can run beside the daemon that holds the member's identity.
 """
 
@@ -24,7 +24,7 @@ from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.tasks import hedge
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.links.gate import LOOPBACK
-from peerloom.netflow.links.libp2p import identify_ping as courtesies
+from peerloom.netflow.links.libp2p import identify_ping
 from peerloom.netflow.links.libp2p.stream import STALL_S
 from peerloom.netflow.links.manager import ConnectionManager
 from peerloom.netflow.links.sockets.address import Address, parse_address, parse_tcp_address
@@ -71,32 +71,26 @@ class Peer:
         self.extra_addresses: dict[bytes, Sequence[str]] = {}  # Where else to try a member, such as one that moved.
         self.signing_key = key
         self._bound: list[Address] = []
+        acts_as = (vouch or identity).public
         self._manager = manager = ConnectionManager(
-            identity,
-            (vouch or identity).public,
-            key is not None,
-            trust_store,
-            seams,
-            limits,
-            certificate,
-            trusted_proxies,
+            identity, acts_as, key is not None, trust_store, seams, limits, certificate, trusted_proxies
         )
         self.counters = manager.counters
         self._server = Server(manager)
         self.holding = self._server.holding
-        self._directory = AddressBook(trust_store, seams)
-        self._sync = CharterSync(manager, self._directory, vouch, lambda: self._upkeep.note_news())
-        self._upkeep: OverlayMaintenance = OverlayMaintenance(manager, self._sync, seams)
+        self._address_book = AddressBook(trust_store, seams)
+        self._sync = CharterSync(manager, self._address_book, vouch, lambda: self._maintenance.note_change())
+        self._maintenance: OverlayMaintenance = OverlayMaintenance(manager, self._sync, seams)
         self._gossip = None
         if key is not None:
             from peerloom.netflow.overlay.gossip import Gossip  # It loads py-libp2p, which a device does without.
 
             self._gossip = Gossip(key, manager, seams)
-        manager.addresses_of = lambda key: [*self.extra_addresses.get(key, ()), *self._directory.addresses(key)]
-        manager.greet = self._sync.run_with
+        manager.addresses_of = lambda key: [*self.extra_addresses.get(key, ()), *self._address_book.addresses(key)]
+        manager.first_exchange = self._sync.run_with
         manager.on_change.append(self._on_change)
-        manager.protocols[courtesies.PING_PROTOCOL] = lambda _, stream: courtesies.answer_pings(stream)
-        manager.protocols[courtesies.IDENTIFY_PROTOCOL] = lambda _, stream: courtesies.answer_identify(
+        manager.protocols[identify_ping.PING_PROTOCOL] = lambda _, stream: identify_ping.answer_pings(stream)
+        manager.protocols[identify_ping.IDENTIFY_PROTOCOL] = lambda _, stream: identify_ping.answer_identify(
             stream, self.key, [str(at) for at in self._announce or self._bound if at.scheme == "tcp"], manager.protocols
         )
         self.serve(SYNC, self._sync.answer)
@@ -107,9 +101,8 @@ class Peer:
             listeners = [stack.enter_context(contextlib.closing(await self._bind(at))) for at in self._listen]
             self._bound = [address for listener in listeners for address in listener.addresses]
             if self.signing_key is not None and listeners:
-                self._directory.publish(
-                    self.signing_key, self._announce or self._directory.worth_telling(self.key, self._bound)
-                )
+                addresses = self._announce or self._address_book.to_advertise(self.key, self._bound)
+                self._address_book.publish(self.signing_key, addresses)
             self.trust_store.listeners.append(self._on_trust)
             stack.callback(self.trust_store.listeners.remove, self._on_trust)
             async with trio.open_nursery() as self._manager.nursery:
@@ -117,7 +110,7 @@ class Peer:
                 try:
                     for listener in listeners:
                         self._manager.nursery.start_soon(self._manager.accept_all, listener)
-                    self._manager.nursery.start_soon(self._upkeep.run)
+                    self._manager.nursery.start_soon(self._maintenance.run)
                     if self._gossip is not None:
                         self._manager.nursery.start_soon(self._gossip.pubsub.run)
                     task_status.started()
@@ -127,7 +120,7 @@ class Peer:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Peer"]:
-        """Run for the length of a block. Errors leave the block unwrapped."""
+        """Run for the length of a block. An error is raised as itself, and not in an ExceptionGroup."""
         try:
             async with trio.open_nursery() as nursery:
                 await nursery.start(self.run)
@@ -145,7 +138,7 @@ class Peer:
 
     def _on_trust(self) -> None:
         self._manager.classify_all()
-        self._upkeep.note_news()
+        self._maintenance.note_change()
 
     def _on_change(self, key: bytes) -> None:
         if self.is_connected(key):
@@ -173,9 +166,9 @@ class Peer:
     async def call(self, key: bytes, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
         """Raises UnreachableError, RefusedError or MalformedError. After the first, the handler may have run."""
         if key == self.key:
-            return await self._server.call_here(self._own_caller(), method, request)
-        with self._blaming(key):
-            return await client.call(await self._manager.link_to(key), method, request)
+            return await self._server.call_locally(self._own_caller(), method, request)
+        with self._penalizing(key):
+            return await client.call(await self._manager.connect(key), method, request)
 
     async def follow(
         self, key: bytes, feed: Feed[RequestT, EventT], request: RequestT, on_event: Callable[[EventT], Awaitable[None]]
@@ -194,16 +187,16 @@ class Peer:
     ) -> None:
         """Like `follow`, but returns when the feed's handler has. Each event must begin `within_s`."""
         if key == self.key:
-            return await self._server.follow_here(self._own_caller(), feed, request, on_event)
-        with self._blaming(key):
-            await client.follow(await self._manager.link_to(key), feed, request, on_event, within_s)
+            return await self._server.follow_locally(self._own_caller(), feed, request, on_event)
+        with self._penalizing(key):
+            await client.follow(await self._manager.connect(key), feed, request, on_event, within_s)
 
     def _own_caller(self) -> Caller:
-        """An edge that captures is its own client."""
+        """The caller when a peer calls itself, as an edge does that also records samples."""
         return Caller(self.trust_store.current.member(self.key), LOOPBACK, self.key)
 
     @contextlib.contextmanager
-    def _blaming(self, key: bytes) -> Iterator[None]:
+    def _penalizing(self, key: bytes) -> Iterator[None]:
         try:
             yield
         except client.BadAnswerError as error:
@@ -220,29 +213,29 @@ class Peer:
         await (trio.lowlevel.checkpoint() if self._gossip is None else self._gossip.publish(topic, message))
 
     def edges(self) -> list[bytes]:
-        """The other edges: those that answer and behave first, then those connected, and else in this peer's order."""
-        now, rank = trio.current_time(), self._manager.standing.rank
+        """The other edges, best first: by score, then those connected, then in an order that varies between peers."""
+        now, rank = trio.current_time(), self._manager.scores.rank
         keys = [edge.key for edge in self.trust_store.current.edges if edge.key != self.key]
         return sorted(
             keys, key=lambda key: (rank(key, now), not self.is_connected(key), hashlib.sha256(self.key + key).digest())
         )
 
     def is_connected(self, key: bytes) -> bool:
-        link = self._manager.best_link(key)
-        return link is not None and link.caller.member is not None
+        connection = self._manager.best_connection(key)
+        return connection is not None and connection.caller.member is not None
 
     def down_for_s(self, key: bytes) -> float:
         """How long a member has been out of reach. 0.0 if it is connected, or has not been tried lately."""
-        return self._manager.standing.down_for_s(key, trio.current_time())
+        return self._manager.scores.down_for_s(key, trio.current_time())
 
     async def refresh_trust(self) -> None:
         """Exchange charters with two edges, if two answer promptly: one alone could be hiding its own revocation."""
 
         async def ask(key: bytes) -> None:
             was_connected = self.is_connected(key)
-            link = await self._manager.link_to(key)  # A new connection begins with this very exchange.
-            if was_connected or not link.is_dialer:
-                await self._sync.run_with(link)
+            connection = await self._manager.connect(key)  # A new connection begins with this very exchange.
+            if was_connected or not connection.is_dialer:
+                await self._sync.run_with(connection)
 
         answered, errors = await hedge(ask, self.edges(), _NEXT_EDGE_S, wanted=2, at_once=2, linger_s=_NEXT_EDGE_S)
         if not answered and (errors or not self._listen):
@@ -250,33 +243,33 @@ class Peer:
 
     async def try_address(self, key: bytes, address: str) -> None:
         """Raises UnreachableError unless the member answers there. It then drops this peer's earlier connection."""
-        (await self._manager.dialer.dial(key, [address])).line.socket.close()
+        (await self._manager.dialer.dial(key, [address])).socket.inner.close()
 
     async def exchange_charters(self, key: bytes) -> Trust:
-        """Leave both ends with the newer charter, and return the member's. It differs from ours only after a fork."""
-        with self._blaming(key):
-            link = await self._manager.link_to(key)
-            theirs = await self._sync.read_charter(link)
+        """Sync with a member, and return its charter. That differs from ours only if two share one number."""
+        with self._penalizing(key):
+            connection = await self._manager.connect(key)
+            theirs = await self._sync.read_charter(connection)
             if theirs.order < self.trust_store.current.order:
-                await self._sync.run_with(link)
-                theirs = await self._sync.read_charter(link)
+                await self._sync.run_with(connection)
+                theirs = await self._sync.read_charter(connection)
         return theirs
 
     def penalize(self, who: Caller | bytes, reason: str) -> None:
-        """Count a fault under `reason`. One puts an edge last in `edges`, and ten drop a peer for a minute."""
+        """Count a fault under `reason`. One puts an edge last in `edges`, and ten ban a peer for a minute."""
         self._manager.penalize(who.key if isinstance(who, Caller) else who, reason)
 
     def status(self) -> dict[str, Any]:
         manager, now = self._manager, trio.current_time()
-        links = [link for links in manager.links.values() for link in links]
+        connections = [connection for connections in manager.connections.values() for connection in connections]
         return {
             "key": self.key.hex(),
             "addresses": self.addresses(),
             "listening": [str(address) for address in self._bound],
             "charter": list(self.trust_store.current.order),
-            "connections": len(links),
-            "strangers": sum(link.caller.member is None for link in links),
-            "streams": sum(len(link.muxer.streams) for link in links),
+            "connections": len(connections),
+            "strangers": sum(connection.caller.member is None for connection in connections),
+            "streams": sum(len(connection.muxer.streams) for connection in connections),
             "tasks": len(manager.nursery.child_tasks) if manager.is_running else 0,
             "held_bytes": manager.gate.held_bytes.total,
             "sent_bytes": manager.bandwidth.sent_bytes,
@@ -287,10 +280,10 @@ class Peer:
                     "name": member.name,
                     "role": member.role,
                     "key": member.key.hex(),
-                    "addresses": self._directory.addresses(member.key),
+                    "addresses": self._address_book.addresses(member.key),
                     "connected": self.is_connected(member.key),
                     "down_for_s": round(self.down_for_s(member.key), 1),
-                    "faults": round(manager.standing.faults(member.key, now), 1),
+                    "faults": round(manager.scores.faults(member.key, now), 1),
                 }
                 for member in self.trust_store.current.charter.members
                 if member.key != self.key

@@ -37,7 +37,7 @@ def read_network_file(path: Path) -> Trust:
 
 
 class TrustStore:
-    """Holds `trust`, which only moves forward."""
+    """Holds `current`, the newest verified charter. An older one never replaces it."""
 
     def __init__(self, path: Path, disk: Disk, shipped: Trust | None = None) -> None:
         """Open the file at `path`. `shipped` starts a new one, and advances an older one."""

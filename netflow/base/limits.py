@@ -1,4 +1,4 @@
-"""What a peer allows others to cost it. Members are exempt from all but the bandwidth caps.
+"""Limits on the resources that other peers may use. Members are exempt from all but the bandwidth caps.
 
 A "source" is an IPv4 address or an IPv6 /64. Loopback counts towards the totals only, so that a development
 network, or a proxy on the same machine, is not mistaken for one greedy player.
@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields
 
 from peerloom.netflow.base.errors import UsageError
 
-# These are part of the protocol: a caller keeps to half, since a stream that it gave up may still be served.
-STRANGER_STREAMS_MAX = 32
+# Part of the protocol. A caller opens at most half, since the server may still count a stream that it abandoned.
+NON_MEMBER_STREAMS_MAX = 32
 MEMBER_STREAMS_MAX = 512
 
 REQUEST_BYTES = 2**16  # This many bytes, either way, count as one more request. So 200 a second are 100 Mbit.

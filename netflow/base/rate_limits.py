@@ -1,4 +1,4 @@
-"""Rules for how much and how soon. They take the time as an argument, in seconds on any steady clock."""
+"""Rate limits and backoff. They take the time as an argument, in seconds on any steady clock."""
 
 import random
 
@@ -45,7 +45,7 @@ class TokenBucket:
 
 
 class Backoff:
-    """Delays that double from `first_s` to `longest_s`. Each is cut by up to half, so that peers fall out of step."""
+    """Delays that double from `first_s` to `longest_s`. Each is cut by up to half, as jitter."""
 
     __slots__ = ("_next_s", "failures", "first_s", "longest_s")
 

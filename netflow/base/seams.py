@@ -1,4 +1,4 @@
-"""What a node takes from the world. simnet subclasses Seams to run the same code in virtual time.
+"""A node's access to the outside world. simnet subclasses Seams to run the same code in virtual time.
 
 Code that runs in a daemon takes wall time, randomness, threads, disk and transport from here and nowhere else.
 Intervals use trio's clock.
@@ -20,7 +20,7 @@ HpkeSender = Callable[[bytes, Any, bytes], bytes]  # Encrypts a plaintext to an 
 
 class Seams:
     def __init__(self) -> None:
-        self.rng: random.Random = random.SystemRandom()  # Fit for keys.
+        self.rng: random.Random = random.SystemRandom()  # Cryptographically secure.
         self.hpke_sender: HpkeSender | None = None  # None is `cryptography`'s, which draws its own randomness.
         self.disk = Disk()
         self.transport: Any = None  # None is TCP.

@@ -1,1 +1,1 @@
-"""Connections: addresses, sockets, who is let in, and who is connected now."""
+"""Connections: dialling, accepting, limits on non-members, and peer scores."""

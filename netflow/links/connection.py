@@ -1,4 +1,4 @@
-"""One authenticated connection, from the end of its handshake. Whatever happens on it stays inside it."""
+"""One authenticated connection, from the end of its handshake. An error on it ends no other connection."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, UntrustedError, first_cause
-from peerloom.netflow.base.limits import MEMBER_STREAMS_MAX, STRANGER_STREAMS_MAX
+from peerloom.netflow.base.limits import MEMBER_STREAMS_MAX, NON_MEMBER_STREAMS_MAX
 from peerloom.netflow.charter import Member
 from peerloom.netflow.links.gate import Reservation
 from peerloom.netflow.links.libp2p.negotiation import choose
@@ -24,8 +24,8 @@ logger = logging.getLogger(__name__)
 
 StreamHandler = Callable[["Connection", YamuxStream], Awaitable[None]]
 
-MEMBER_QUIET_S = 10.0  # Ping after this long without a byte.
-STRANGER_QUIET_S = 20.0
+MEMBER_IDLE_S = 10.0  # Ping after this long without a byte.
+NON_MEMBER_IDLE_S = 20.0
 UNUSED_S = 60.0  # A peer that only dials lets go of a connection that it has not used for this long.
 
 
@@ -33,31 +33,31 @@ class Connection:
     def __init__(
         self,
         manager: "ConnectionManager",
-        channel: NoiseSession,
+        session: NoiseSession,
         source: str,
         is_dialer: bool,
-        claim: Reservation | None,
+        reservation: Reservation | None,
     ) -> None:
-        self.key = channel.remote_key
+        self.key = session.remote_key
         self.is_dialer = is_dialer
         self.is_ready = not is_dialer  # The dialer first exchanges charters.
         self.was_unused = False
         self.voucher: bytes | None = None  # The key of the member that this peer acts for.
         self.caller = Caller(None, source, self.key)
-        self.claim = claim  # A stranger's place among the connections.
-        self.muxer = Muxer(channel, is_dialer, self._on_stream)
-        self.close = channel.line.close
+        self.reservation = reservation  # Counts a non-member against the connection limits.
+        self.muxer = Muxer(session, is_dialer, self._on_stream)
+        self.close = session.socket.close
         self.requests = manager.gate.request_rate(source)
-        self.spare_streams: list[YamuxStream] = []
-        self.slots = trio.Semaphore((MEMBER_STREAMS_MAX if manager.is_member else STRANGER_STREAMS_MAX) // 2)
+        self.idle_streams: list[YamuxStream] = []
+        self.slots = trio.Semaphore((MEMBER_STREAMS_MAX if manager.is_member else NON_MEMBER_STREAMS_MAX) // 2)
         self._manager = manager
         self._served = self._uses = 0
         self._used_at = trio.current_time()
 
     def set_member(self, member: Member | None) -> None:
         self.caller = Caller(member, self.caller.source, self.key)
-        chores = self._manager.gate.chore_rate(self.caller.source)
-        self.muxer.channel.pace = None if member else lambda count: chores.spend(count, trio.current_time())
+        frames = self._manager.gate.small_frame_rate(self.caller.source)
+        self.muxer.session.delay_s = None if member else lambda count: frames.spend(count, trio.current_time())
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -69,10 +69,10 @@ class Connection:
             self._used_at = trio.current_time()
 
     async def run(self) -> None:
-        """Returns when the connection is over. The caller is inside the line's scope."""
+        """Returns when the connection is over. The caller is inside the socket's cancel scope."""
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self.muxer.channel.run_sender)
+                nursery.start_soon(self.muxer.session.run_sender)
                 nursery.start_soon(self.muxer.run)
                 await self._keep_alive()
         except* PeerloomError as errors:
@@ -81,22 +81,22 @@ class Connection:
                 self._manager.penalize(self.key, "malformed_connection")
 
     async def _keep_alive(self) -> None:
-        line = self.muxer.channel.line
+        socket = self.muxer.session.socket
         while True:
-            quiet_s = MEMBER_QUIET_S if self._manager.is_member and self.caller.member else STRANGER_QUIET_S
-            quiet_s *= 1.0 if self.is_dialer else 1.25  # So that only one end pings.
+            idle_s = MEMBER_IDLE_S if self._manager.is_member and self.caller.member else NON_MEMBER_IDLE_S
+            idle_s *= 1.0 if self.is_dialer else 1.25  # So that only one end pings.
             now = trio.current_time()
             if not self._manager.stays_connected and not self._uses and now - self._used_at >= UNUSED_S:
                 self.was_unused = True
                 self.close("the connection was not in use")
-            if now >= line.received_at + quiet_s:
+            if now >= socket.received_at + idle_s:
                 self.muxer.probe()
-                await trio.sleep(quiet_s)
+                await trio.sleep(idle_s)
             else:
-                await trio.sleep_until(line.received_at + quiet_s)
+                await trio.sleep_until(socket.received_at + idle_s)
 
     def _on_stream(self, stream: YamuxStream) -> None:
-        if self._served >= (STRANGER_STREAMS_MAX if self.caller.member is None else MEMBER_STREAMS_MAX):
+        if self._served >= (NON_MEMBER_STREAMS_MAX if self.caller.member is None else MEMBER_STREAMS_MAX):
             stream.end()
             self._manager.penalize(self.key, "too_many_streams")
         else:

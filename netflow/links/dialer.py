@@ -49,7 +49,7 @@ class Dialer:
             return finished.pop(0)
         finally:
             for session in finished:  # Those that came second, or just as the dial was cancelled.
-                session.line.socket.close()
+                session.socket.inner.close()
 
     def _routes(self, texts: Sequence[str]) -> Iterator[_Route]:
         """Lazy, so that a peer for which TCP works never looks for a proxy."""

@@ -1,7 +1,7 @@
-"""Rations for strangers, by source and in total. Rules only: the time is an argument.
+"""Limits on non-members, for each source address and in total. No I/O: the time is an argument.
 
-When something runs out, the source that holds most gives way, so one flooder cannot lock others out. Within a
-source, the oldest holder gives way once it has had its turn, so neither can a flooder lock out its neighbours.
+When a total runs out, the source that holds most is evicted, so one flooder cannot lock others out. Within a source,
+the oldest reservation is evicted once it is EVICTABLE_AFTER_S old, so a flooder cannot lock out those at its address.
 """
 
 import hashlib
@@ -16,8 +16,8 @@ from peerloom.netflow.links.sockets.address import parse_address, parse_network,
 
 LOOPBACK = "loopback"
 UNKNOWN = "unknown"  # The one source of all callers whose forwarded address cannot be read.
-TURN_S = 10.0
-_CHORES = 10  # Small frames allowed for each request. An honest call takes about four.
+EVICTABLE_AFTER_S = 10.0
+_FRAMES_PER_REQUEST = 10  # Small frames allowed for each request. An honest call takes about four.
 _SOURCES_SWEEP = 1024
 
 
@@ -34,10 +34,10 @@ class FairShareLimit:
         self.total = 0
         self._total_max = total_max
         self._source_max = source_max
-        self._claims: dict[str, dict[Reservation, None]] = {}  # Oldest first.
+        self._reservations: dict[str, dict[Reservation, None]] = {}  # Oldest first.
         self._held: dict[str, int] = {}
 
-    def claim(self, source: str, amount: int, now: float, evict: Callable[[], None]) -> Reservation | None:
+    def reserve(self, source: str, amount: int, now: float, evict: Callable[[], None]) -> Reservation | None:
         """Take `amount`, or return None. `evict` is called if it is later taken back."""
         source_max = self._total_max if source == LOOPBACK else min(self._source_max, self._total_max)
         amount = min(amount, source_max)
@@ -46,26 +46,26 @@ class FairShareLimit:
             if own <= source_max and self.total + amount <= self._total_max:
                 break
             heaviest = source if own > source_max else max(self._held, key=self._held.__getitem__)
-            oldest = next(iter(self._claims[heaviest]))
-            if self._held[heaviest] <= own and now - oldest.since < TURN_S:
+            oldest = next(iter(self._reservations[heaviest]))
+            if self._held[heaviest] <= own and now - oldest.since < EVICTABLE_AFTER_S:
                 return None
             self.release(oldest)
             oldest.evict()
-        claim = Reservation(source, amount, now, evict)
-        self._claims.setdefault(source, {})[claim] = None
+        reservation = Reservation(source, amount, now, evict)
+        self._reservations.setdefault(source, {})[reservation] = None
         self._held[source] = own
         self.total += amount
-        return claim
+        return reservation
 
-    def release(self, claim: Reservation | None) -> None:
-        """A claim that is no longer held is ignored."""
-        if claim is None or claim not in self._claims.get(claim.source, ()):
+    def release(self, reservation: Reservation | None) -> None:
+        """A reservation that is no longer held is ignored."""
+        if reservation is None or reservation not in self._reservations.get(reservation.source, ()):
             return
-        del self._claims[claim.source][claim]
-        self._held[claim.source] -= claim.amount
-        self.total -= claim.amount
-        if not self._claims[claim.source]:
-            del self._claims[claim.source], self._held[claim.source]
+        del self._reservations[reservation.source][reservation]
+        self._held[reservation.source] -= reservation.amount
+        self.total -= reservation.amount
+        if not self._reservations[reservation.source]:
+            del self._reservations[reservation.source], self._held[reservation.source]
 
 
 class SourceBuckets:
@@ -87,19 +87,19 @@ class SourceBuckets:
 
 
 class RateLimiter:
-    """One connection's share of something that its source also has a share of.
+    """Limits one connection by its own rate, and by a rate that all connections from its source share.
 
-    A connection that keeps to an even split of its source's rate never waits for what its neighbours have spent.
+    A connection that keeps to an even split of the shared rate never waits for what the others have spent.
     """
 
-    def __init__(self, rate: float, source: str, sources: SourceBuckets, neighbours_max: int) -> None:
+    def __init__(self, rate: float, source: str, sources: SourceBuckets, connections_max: int) -> None:
         self._own = TokenBucket(rate, 2 * rate)
-        self._split = TokenBucket(sources.rate / neighbours_max, 5 * sources.rate / neighbours_max)
+        self._split = TokenBucket(sources.rate / connections_max, 5 * sources.rate / connections_max)
         self._source = source
         self._sources = sources
 
     def spend(self, amount: float, now: float) -> float:
-        """The wait that this earns."""
+        """Returns the seconds to delay the connection."""
         shared_s = 0.0 if self._source == LOOPBACK else self._sources.of(self._source, now).borrow(amount, now)
         return max(min(shared_s, self._split.borrow(amount, now)), self._own.borrow(amount, now))
 
@@ -122,7 +122,8 @@ class ConnectionGate:
         self._limits = limits
         self._connects = SourceBuckets(limits.source_connects_per_s, limits.source_connections_max)
         self._requests = SourceBuckets(limits.source_requests_per_s, 2 * limits.source_requests_per_s)
-        self._chores = SourceBuckets(_CHORES * limits.source_requests_per_s, _CHORES * limits.source_requests_per_s)
+        frames_per_s = _FRAMES_PER_REQUEST * limits.source_requests_per_s
+        self._small_frames = SourceBuckets(frames_per_s, frames_per_s)
         self._secret = secret
         self._proxies = [parse_network(text) for text in trusted_proxies]
 
@@ -149,12 +150,10 @@ class ConnectionGate:
         return source == LOOPBACK or self._connects.of(source, now).take(1, now)
 
     def request_rate(self, source: str) -> RateLimiter:
-        return RateLimiter(
-            self._limits.connection_requests_per_s, source, self._requests, self._limits.source_connections_max
-        )
+        rate = self._limits.connection_requests_per_s
+        return RateLimiter(rate, source, self._requests, self._limits.source_connections_max)
 
-    def chore_rate(self, source: str) -> RateLimiter:
-        """For small frames of any kind, which need not belong to a request."""
-        return RateLimiter(
-            _CHORES * self._limits.connection_requests_per_s, source, self._chores, self._limits.source_connections_max
-        )
+    def small_frame_rate(self, source: str) -> RateLimiter:
+        """Limits small frames of any kind, such as pings, which the limit on requests would miss."""
+        rate = _FRAMES_PER_REQUEST * self._limits.connection_requests_per_s
+        return RateLimiter(rate, source, self._small_frames, self._limits.source_connections_max)

@@ -1,4 +1,4 @@
-"""Every connection of one peer: accepting, dialling on demand, and telling members from strangers."""
+"""Every connection of one peer: accepting, dialling on demand, and telling members from non-members."""
 
 import logging
 from collections import Counter
@@ -40,7 +40,7 @@ class _Dial:
 class ConnectionManager:
     nursery: trio.Nursery  # Set by the peer while it runs.
     addresses_of: Callable[[bytes], Sequence[str]]
-    greet: Callable[[Connection], Awaitable[object]]  # The dialer's first exchange, before anything else is sent.
+    first_exchange: Callable[[Connection], Awaitable[object]]  # A dialer runs it before it sends anything else.
 
     def __init__(
         self,
@@ -59,12 +59,11 @@ class ConnectionManager:
         self.counters: Counter[str] = Counter()
         self.gate = ConnectionGate(limits, seams.rng.randbytes(16), trusted_proxies)
         self.bandwidth = Bandwidth(limits)
-        self.standing = PeerScores()
+        self.scores = PeerScores()
         self.protocols: dict[str, StreamHandler] = {}
-        self.on_change: list[Callable[[bytes], None]] = []  # A member's best link came, went or was replaced.
-        self.links: dict[
-            bytes, list[Connection]
-        ] = {}  # At most one dialled and one accepted for a key, the newest last.
+        self.on_change: list[Callable[[bytes], None]] = []  # A member's best connection came, went or was replaced.
+        # For each key, at most one dialled and one accepted connection, the newest last.
+        self.connections: dict[bytes, list[Connection]] = {}
         self.is_running = False
         self._acts_as = acts_as
         self._handshaker = Handshaker(key, seams.rng)
@@ -76,51 +75,51 @@ class ConnectionManager:
     def is_member(self) -> bool:
         return self.trust_store.current.member(self._acts_as) is not None
 
-    def best_link(self, key: bytes) -> Connection | None:
-        return next((link for link in reversed(self.links.get(key, ())) if link.is_ready), None)
+    def best_connection(self, key: bytes) -> Connection | None:
+        return next((connection for connection in reversed(self.connections.get(key, ())) if connection.is_ready), None)
 
-    async def link_to(self, key: bytes) -> Connection:
+    async def connect(self, key: bytes) -> Connection:
         """A connection to a member. Callers that come during a dial share it."""
-        if (link := self.best_link(key)) is not None and link.caller.member is not None:
-            return link
+        if (connection := self.best_connection(key)) is not None and connection.caller.member is not None:
+            return connection
         await trio.lowlevel.checkpoint()
         member = self.trust_store.current.member(key)
         if member is None or key == self.key:
             raise UnreachableError(f"{key.hex()[:12]} is not another member of this network")
         if not self.is_running:
             raise UnreachableError(f"cannot reach {member.name}: this peer is not running")
-        if key not in self._dials and self.best_link(key) is None:
+        if key not in self._dials and self.best_connection(key) is None:
             self._dials[key] = _Dial()
             self.nursery.start_soon(self._dial, key, self._dials[key])
         attempt = self._dials.get(key)
         if attempt is not None:
             await attempt.done.wait()
-        if (link := self.best_link(key)) is None:
+        if (connection := self.best_connection(key)) is None:
             raise UnreachableError(f"cannot reach {member.name}: {(attempt or _Dial()).failure}")
-        return link
+        return connection
 
     async def _dial(self, key: bytes, attempt: _Dial) -> None:
         try:
-            if self.standing.is_banned(key, trio.current_time()):
+            if self.scores.is_banned(key, trio.current_time()):
                 raise UnreachableError("it misbehaved, and is shut out for a minute")
-            channel = await self.dialer.dial(key, self.addresses_of(key))
-            link = Connection(self, channel, self.gate.source(channel.line.socket.remote_host), True, None)
-            self._register(link)
-            self.nursery.start_soon(self._drive, link)
+            session = await self.dialer.dial(key, self.addresses_of(key))
+            connection = Connection(self, session, self.gate.source(session.socket.inner.remote_host), True, None)
+            self._register(connection)
+            self.nursery.start_soon(self._drive, connection)
             try:
-                await self.greet(link)
+                await self.first_exchange(connection)
             except PeerloomError as error:
-                link.close(str(error))
+                connection.close(str(error))
                 raise
-            if link.muxer.is_over:
-                raise UnreachableError(channel.line.reason)
-            link.is_ready = True
-            self._announce(link)
+            if connection.muxer.is_closed:
+                raise UnreachableError(session.socket.reason)
+            connection.is_ready = True
+            self._announce(connection)
         except PeerloomError as error:
             attempt.failure = str(error)
             self.counters["dial_failed"] += 1
-            if self.best_link(key) is None:
-                self.standing.note_failure(key, trio.current_time())
+            if self.best_connection(key) is None:
+                self.scores.note_failure(key, trio.current_time())
         finally:
             del self._dials[key]
             attempt.done.set()
@@ -131,133 +130,132 @@ class ConnectionManager:
 
         await repeat(accept, _ACCEPT_RETRY_S, catch=OSError, on_error=lambda _: self.counters.update(["accept_failed"]))
 
-    async def _answer(self, socket: Socket) -> None:
-        line = BufferedSocket(socket, self.bandwidth)
-        source = self.gate.source(socket.remote_host)
-        claim = link = None
+    async def _answer(self, raw: Socket) -> None:
+        socket = BufferedSocket(raw, self.bandwidth)
+        source = self.gate.source(raw.remote_host)
+        handshake = trio.CancelScope()  # The socket's own scope is entered only once, by `_drive`.
+        reservation = connection = None
+
+        def evict() -> None:
+            self.counters["connection_evicted"] += 1
+            socket.close("the connection made way for another")
+
         try:
-            if (claim := self._let_in(source, line)) is None:
-                return
-            # The line's own scope is entered once, by `_drive`, so eviction cancels this one until then.
-            with trio.CancelScope() as handshake, trio.fail_after(UPGRADE_S):
-                evict, claim.evict = claim.evict, handshake.cancel
-                first = await line.peek()
+            with handshake, trio.fail_after(UPGRADE_S):
+                if (reservation := self._admit(source, handshake.cancel)) is None:
+                    return
+                first = await socket.peek()
                 if first == _TLS_HANDSHAKE or bytes([first]).isupper():
-                    source = await self._accept_websocket(line, first == _TLS_HANDSHAKE, lambda: link)
-                if source != claim.source:  # A trusted proxy has named the caller, whose own limits now apply.
-                    self.gate.connections.release(claim)
-                    if (claim := self._let_in(source, line)) is None:
+                    source = await self._accept_websocket(socket, first == _TLS_HANDSHAKE, lambda: connection)
+                if source != reservation.source:  # A trusted proxy has named the caller, whose own limits now apply.
+                    self.gate.connections.release(reservation)
+                    if (reservation := self._admit(source, handshake.cancel)) is None:
                         return
-                    claim.evict = handshake.cancel
-                channel = await upgrade(line, self._handshaker, None)
-                claim.evict = evict
-                if self.standing.is_banned(channel.remote_key, trio.current_time()):
+                session = await upgrade(socket, self._handshaker, None)
+                reservation.evict = evict
+                if self.scores.is_banned(session.remote_key, trio.current_time()):
                     self.counters["connection_banned"] += 1
                 elif not handshake.cancel_called:
-                    link = Connection(self, channel, source, False, claim)
-            if link is not None:
-                self._register(link)
-                await self._drive(link)
+                    connection = Connection(self, session, source, False, reservation)
+            if connection is not None:
+                self._register(connection)
+                await self._drive(connection)
         except (PeerloomError, OSError, trio.TooSlowError):
             self.counters["handshake_failed"] += 1
         finally:
-            self.gate.connections.release(claim)
-            socket.close()
+            self.gate.connections.release(reservation)
+            raw.close()
 
     async def _accept_websocket(
-        self, line: BufferedSocket, uses_tls: bool, connection: Callable[[], Connection | None]
+        self, socket: BufferedSocket, uses_tls: bool, opened: Callable[[], Connection | None]
     ) -> str:
-        """Put a WebSocket under `line`, and return the caller's source."""
+        """Put a WebSocket under `socket`, and return the caller's source."""
         from peerloom.netflow.links.sockets.websocket import accept_websocket  # Devices never need this.
 
-        socket: Socket = Layer(line.socket, line.take_unread())
+        inner: Socket = Layer(socket.inner, socket.take_unread())
         if uses_tls:
             if self._certificate is None:
                 raise protocol_error("this peer has no TLS certificate")
-            socket = TlsSocket(socket, self._certificate.context())
-        websocket, forwarded = await accept_websocket(socket)
-        if forwarded and not self.gate.is_trusted_proxy(socket.remote_host):
+            inner = TlsSocket(inner, self._certificate.context())
+        websocket, forwarded = await accept_websocket(inner)
+        if forwarded and not self.gate.is_trusted_proxy(inner.remote_host):
             self.counters["forwarded_untrusted"] += 1
-        source = self.gate.source(socket.remote_host, forwarded)
-        rate = self.gate.chore_rate(source)
+        source = self.gate.source(inner.remote_host, forwarded)
+        rate = self.gate.small_frame_rate(source)
 
         def small_frame_delay_s() -> float:
-            is_member = (opened := connection()) is not None and opened.caller.member is not None
+            is_member = (connection := opened()) is not None and connection.caller.member is not None
             return 0.0 if is_member else rate.spend(1, trio.current_time())
 
-        line.socket, websocket.small_frame_delay_s = websocket, small_frame_delay_s
+        socket.inner, websocket.small_frame_delay_s = websocket, small_frame_delay_s
         return source
 
-    def _let_in(self, source: str, line: BufferedSocket) -> Reservation | None:
-        def evict() -> None:
-            self.counters["connection_evicted"] += 1
-            line.close("the connection made way for another")
-
+    def _admit(self, source: str, evict: Callable[[], None]) -> Reservation | None:
         now = trio.current_time()
         if not self.gate.may_connect(source, now):
             self.counters["connection_too_fast"] += 1
             return None
-        if (claim := self.gate.connections.claim(source, 1, now, evict)) is None:
+        if (reservation := self.gate.connections.reserve(source, 1, now, evict)) is None:
             self.counters["connection_limit"] += 1
-        return claim
+        return reservation
 
-    def _register(self, link: Connection) -> None:
-        links = self.links.setdefault(link.key, [])
-        for older in list(links):
-            if older.is_dialer == link.is_dialer:
+    def _register(self, connection: Connection) -> None:
+        connections = self.connections.setdefault(connection.key, [])
+        for older in list(connections):
+            if older.is_dialer == connection.is_dialer:
                 older.close("a newer connection replaced it")
             else:
                 older.muxer.probe()  # Both ends dialled at once, or the peer restarted and this one is dead.
-        links.append(link)
-        link.set_member(None)
-        self.classify(link)
+        connections.append(connection)
+        connection.set_member(None)
+        self.classify(connection)
 
-    async def _drive(self, link: Connection) -> None:
-        line = link.muxer.channel.line
+    async def _drive(self, connection: Connection) -> None:
+        socket = connection.muxer.session.socket
         try:
-            with line.scope:
-                await link.run()
+            with socket.scope:
+                await connection.run()
         except Exception:
             self.counters["handler_crashed"] += 1
             logger.exception("a connection failed")
         finally:
-            line.socket.close()
-            link.muxer.abandon()
-            was_best = self.best_link(link.key) is link
-            self.links[link.key].remove(link)
-            if not self.links[link.key]:
-                del self.links[link.key]
-            if was_best and self.is_running and (member := self._own_member(link)) is not None:
-                if self.best_link(link.key) is None and not link.was_unused:
-                    logger.info("lost %s: %s", member.name, line.reason)
-                    self.standing.note_failure(link.key, trio.current_time())
-                self._notify(link.key)
+            socket.inner.close()
+            connection.muxer.abandon()
+            was_best = self.best_connection(connection.key) is connection
+            self.connections[connection.key].remove(connection)
+            if not self.connections[connection.key]:
+                del self.connections[connection.key]
+            if was_best and self.is_running and (member := self._own_member(connection)) is not None:
+                if self.best_connection(connection.key) is None and not connection.was_unused:
+                    logger.info("lost %s: %s", member.name, socket.reason)
+                    self.scores.note_failure(connection.key, trio.current_time())
+                self._notify(connection.key)
 
-    def classify(self, link: Connection) -> None:
-        """Bring a link's rights into line with the charter."""
-        before, member = link.caller.member, self.trust_store.current.member(link.voucher or link.key)
+    def classify(self, connection: Connection) -> None:
+        """Give a connection the rights that the current charter grants its peer."""
+        before, member = connection.caller.member, self.trust_store.current.member(connection.voucher or connection.key)
         if before is not None and (member is None or member.role != before.role):
-            link.close("the peer is no longer admitted")  # Closing also ends the feeds that it follows.
-            link.set_member(None)
-            self._notify(link.key)
+            connection.close("the peer is no longer admitted")  # Closing also ends the feeds that it follows.
+            connection.set_member(None)
+            self._notify(connection.key)
         elif member is not None:
-            link.set_member(member)
-            self.gate.connections.release(link.claim)
-            if before is None and link.is_ready:
-                self._announce(link)
+            connection.set_member(member)
+            self.gate.connections.release(connection.reservation)
+            if before is None and connection.is_ready:
+                self._announce(connection)
 
     def classify_all(self) -> None:
-        for link in [link for links in self.links.values() for link in links]:
-            self.classify(link)
+        for connection in [connection for connections in self.connections.values() for connection in connections]:
+            self.classify(connection)
 
     @staticmethod
-    def _own_member(link: Connection) -> Member | None:
-        return link.caller.member if link.voucher is None else None
+    def _own_member(connection: Connection) -> Member | None:
+        return connection.caller.member if connection.voucher is None else None
 
-    def _announce(self, link: Connection) -> None:
-        if self._own_member(link) is not None:
-            self.standing.note_alive(link.key)
-            self._notify(link.key)
+    def _announce(self, connection: Connection) -> None:
+        if self._own_member(connection) is not None:
+            self.scores.note_alive(connection.key)
+            self._notify(connection.key)
 
     def _notify(self, key: bytes) -> None:
         for listener in self.on_change:
@@ -266,10 +264,10 @@ class ConnectionManager:
     def penalize(self, key: bytes, reason: str) -> None:
         self.counters[reason] += 1
         now = trio.current_time()
-        was_banned = self.standing.is_banned(key, now)
-        if self.standing.add_fault(key, now) and not was_banned:
+        was_banned = self.scores.is_banned(key, now)
+        if self.scores.add_fault(key, now) and not was_banned:
             self.counters["peer_dropped"] += 1
             if (member := self.trust_store.current.member(key)) is not None:
                 logger.warning("dropped %s, which keeps misbehaving (%s)", member.name, reason)
-            for link in self.links.get(key, ()):
-                link.close("it misbehaved")
+            for connection in self.connections.get(key, ()):
+                connection.close("it misbehaved")

@@ -1,1 +1,1 @@
-"""What members keep up among themselves: the charter, each other's addresses, connections and gossip."""
+"""What members maintain among themselves: the charter, each other's addresses, connections and gossip."""

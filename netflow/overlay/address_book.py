@@ -46,15 +46,15 @@ class AddressBook:
         return [] if member is None else list(dict.fromkeys([*signed, *member.addresses]))
 
     def envelopes(self, *, edges_only: bool) -> list[bytes]:
-        """A stranger is told of edges alone: micro nodes never talk to the trainer."""
+        """The signed records. Non-members get only those of edges, since they never dial the trainer."""
         members = self._trust_store.current.edges if edges_only else self._trust_store.current.charter.members
         return [self._records[member.key][1] for member in members if member.key in self._records]
 
     def digest(self, *, edges_only: bool) -> bytes:
         return hashlib.sha256(b"".join(self.envelopes(edges_only=edges_only))).digest()
 
-    def worth_telling(self, key: bytes, bound: Sequence[Address]) -> Sequence[Address]:
-        """An edge that the charter lists on the internet keeps its LAN addresses to itself: it is behind a router."""
+    def to_advertise(self, key: bytes, bound: Sequence[Address]) -> Sequence[Address]:
+        """Which of `bound` to publish. An edge with a public address in the charter leaves out its LAN addresses."""
         member = self._trust_store.current.member(key)
         with contextlib.suppress(UsageError):
             listed = [parse_address(address) for address in (member.addresses if member else ())]
@@ -71,7 +71,7 @@ class AddressBook:
         """Adopt the newer records, and say whether there were any. Raises if one is forged."""
         if not sum(map(self._take, envelopes)):
             return False
-        self._sign_own()  # One from before our disk was wiped may have outranked today's.
+        self._sign_own()  # A record of our own, from before our disk was wiped, may have a higher serial than ours.
         self._save()
         return True
 

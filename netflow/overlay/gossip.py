@@ -19,7 +19,7 @@ from peerloom.netflow.links.libp2p.gossipsub.pubsub import Pubsub
 from peerloom.netflow.links.libp2p.gossipsub.router import PROTOCOL
 from peerloom.netflow.links.libp2p.stream import YamuxStream
 from peerloom.netflow.links.manager import ConnectionManager
-from peerloom.netflow.links.sockets.buffered import pay
+from peerloom.netflow.links.sockets.buffered import throttle
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, EventT, Topic
 from peerloom.netflow.signing import SigningKey
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _MESSAGES_PER_S = 50  # What one author publishes. Others drop what goes beyond twice this.
 _BURST = 50
-_INBOX_MAX = 256  # For each topic. Beyond it, the oldest hint is dropped.
+_INBOX_MAX = 256  # For each topic. Beyond it, the oldest message is dropped.
 
 
 def _gossips(member: Member | None) -> bool:
@@ -48,7 +48,7 @@ class Gossip:
         self._manager = manager
         self._rng = seams.rng
         self._subscriptions: dict[str, _Subscription] = {}
-        self._pace = TokenBucket(_MESSAGES_PER_S, _BURST)
+        self._publish_rate = TokenBucket(_MESSAGES_PER_S, _BURST)
         self._authors: dict[bytes, TokenBucket] = {}
         self._senders: dict[bytes, tuple[Connection | None, trio.CancelScope]] = {}
         manager.protocols[PROTOCOL] = self._receive
@@ -62,7 +62,7 @@ class Gossip:
         data = encode(message)
         if len(data) > GOSSIP_BYTES_MAX:
             raise UsageError(f"a message on {topic.name} has {len(data)} bytes, and the limit is {GOSSIP_BYTES_MAX}")
-        await pay(self._pace, 1)
+        await throttle(self._publish_rate, 1)
         await self.pubsub.publish(topic.name, data)
         await trio.lowlevel.checkpoint()
 
@@ -70,16 +70,16 @@ class Gossip:
         if key not in self._senders:
             self._senders[key] = None, trio.CancelScope()
             self._manager.nursery.start_soon(self._send, key)
-        elif self._senders[key][0] is not self._manager.best_link(key):
+        elif self._senders[key][0] is not self._manager.best_connection(key):
             self._senders[key][1].cancel()
 
     async def _send(self, key: bytes) -> None:
         """Keep one stream open to a member, on its best connection."""
         backoff = Backoff(0.5, 30.0)
-        while (link := self._manager.best_link(key)) is not None and _gossips(link.caller.member):
+        while (connection := self._manager.best_connection(key)) is not None and _gossips(connection.caller.member):
             with trio.CancelScope() as scope:
-                self._senders[key] = link, scope
-                stream = link.muxer.open()
+                self._senders[key] = connection, scope
+                stream = connection.muxer.open()
                 try:
                     with contextlib.suppress(PeerloomError):
                         await self.pubsub.send_to(key, stream)
@@ -88,20 +88,20 @@ class Gossip:
                 await trio.sleep(backoff.delay_s(self._rng))
         del self._senders[key]
 
-    async def _receive(self, link: Connection, stream: YamuxStream) -> None:
-        if link.voucher is None and _gossips(link.caller.member):
-            await self.pubsub.receive_from(link.key, stream)
+    async def _receive(self, connection: Connection, stream: YamuxStream) -> None:
+        if connection.voucher is None and _gossips(connection.caller.member):
+            await self.pubsub.receive_from(connection.key, stream)
         else:
             self._manager.counters["gossip_forbidden"] += 1
             stream.end()
 
     def _admit(self, author: bytes, topic: str, data: bytes) -> bool:
-        """The neighbour is not blamed for what an author signed: its charter may be older or newer than ours."""
+        """Whether to deliver and forward a message. Its relayer is never penalized: its charter may differ."""
         if not _gossips(self._manager.trust_store.current.member(author)):
             self._manager.counters["gossip_unknown_author"] += 1
             return False
-        ration = self._authors.setdefault(author, TokenBucket(2 * _MESSAGES_PER_S, 4 * _BURST))
-        if not ration.take(1, trio.current_time()):
+        rate_limit = self._authors.setdefault(author, TokenBucket(2 * _MESSAGES_PER_S, 4 * _BURST))
+        if not rate_limit.take(1, trio.current_time()):
             self._manager.counters["gossip_too_fast"] += 1
             return False
         subscription = self._subscriptions[topic]

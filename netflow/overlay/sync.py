@@ -1,7 +1,7 @@
-"""`net.sync`: two peers end up with the newer of their charters, and the newest of their address records.
+"""`net.sync`: two peers exchange charters and address records, and each keeps the newer.
 
-A dialer runs it before anything else. Members run it with each other whenever either learns something, and every
-peer repeats it now and then. When both ends agree already, it costs about a hundred bytes each way.
+A dialer runs it before anything else. Members run it with each other after every change, and every
+peer repeats it periodically. When both ends agree already, it costs about a hundred bytes each way.
 """
 
 import logging
@@ -53,12 +53,12 @@ class CharterSync:
     def __init__(
         self,
         manager: ConnectionManager,
-        directory: AddressBook,
+        address_book: AddressBook,
         vouch: SigningKey | None,
         on_records: Callable[[], None],
     ) -> None:
         self._manager = manager
-        self._directory = directory
+        self._address_book = address_book
         self._on_records = on_records
         self._voucher = b""
         if vouch is not None:
@@ -66,21 +66,21 @@ class CharterSync:
                 _VOUCHER, manager.trust_store.current.network, encode(Voucher(vouch.public, manager.key))
             )
 
-    async def run_with(self, link: Connection) -> None:
+    async def run_with(self, connection: Connection) -> None:
         edges_only = not self._manager.is_member
-        theirs = await client.call(link, SYNC, self._state(None, edges_only))
-        self._adopt(link.key, theirs)
+        theirs = await client.call(connection, SYNC, self._state(None, edges_only))
+        self._adopt(connection.key, theirs)
         push = self._state(theirs, edges_only)
         if push.bundle is not None or (push.records and not edges_only):
-            self._adopt(link.key, await client.call(link, SYNC, push))
+            self._adopt(connection.key, await client.call(connection, SYNC, push))
 
-    async def read_charter(self, link: Connection) -> Trust:
+    async def read_charter(self, connection: Connection) -> Trust:
         """The other end's charter, even if it has the same number as ours."""
-        network = self._manager.trust_store.current.network
-        theirs = await client.call(link, SYNC, SyncState(network, digest=self._directory.digest(edges_only=True)))
+        network, digest = self._manager.trust_store.current.network, self._address_book.digest(edges_only=True)
+        theirs = await client.call(connection, SYNC, SyncState(network, digest=digest))
         if theirs.bundle is None:
             raise MalformedError("the peer did not show its charter")
-        self._adopt(link.key, theirs)  # Refuses one that is forged, or of another network.
+        self._adopt(connection.key, theirs)  # Refuses one that is forged, or of another network.
         return Trust.verified(theirs.bundle)
 
     async def answer(self, caller: Caller, theirs: SyncState) -> SyncState:
@@ -95,14 +95,14 @@ class CharterSync:
     def _state(self, theirs: SyncState | None, edges_only: bool, with_voucher: bool = True) -> SyncState:
         """Our state, and whatever a peer in state `theirs` lacks."""
         trust = self._manager.trust_store.current
-        digest = self._directory.digest(edges_only=edges_only)
+        digest = self._address_book.digest(edges_only=edges_only)
         lacks_records = theirs is not None and theirs.digest != digest
         return SyncState(
             trust.network,
             *trust.order,
             digest,
             trust.bundle if theirs is not None and theirs.order < trust.order else None,
-            tuple(self._directory.envelopes(edges_only=edges_only)) if lacks_records else (),
+            tuple(self._address_book.envelopes(edges_only=edges_only)) if lacks_records else (),
             self._voucher if with_voucher else b"",
         )
 
@@ -110,7 +110,7 @@ class CharterSync:
         try:
             if theirs.bundle is not None:
                 self._manager.trust_store.offer(theirs.bundle, must_save=False)
-            if self._is_member(key) and self._directory.offer(theirs.records):
+            if self._is_member(key) and self._address_book.offer(theirs.records):
                 self._on_records()
         except (MalformedError, UntrustedError):
             self._manager.penalize(key, "sync_forged")
@@ -120,7 +120,7 @@ class CharterSync:
             logger.exception("a listener failed on a new charter")
 
     def _is_member(self, key: bytes) -> bool:
-        return any(link.caller.member for link in self._manager.links.get(key, ()))
+        return any(connection.caller.member for connection in self._manager.connections.get(key, ()))
 
     def _accept_voucher(self, key: bytes, envelope: bytes) -> None:
         try:
@@ -131,7 +131,7 @@ class CharterSync:
         except (MalformedError, UntrustedError):
             self._manager.penalize(key, "voucher_forged")
             raise
-        for link in self._manager.links.get(key, ()):
-            if link.caller.member is None:
-                link.voucher = voucher.member
-                self._manager.classify(link)
+        for connection in self._manager.connections.get(key, ()):
+            if connection.caller.member is None:
+                connection.voucher = voucher.member
+                self._manager.classify(connection)

@@ -13,9 +13,9 @@ from peerloom.netflow.links.libp2p.stream import YamuxStream
 from peerloom.netflow.methods import AnswerT, EventT, Feed, Method, RequestT
 from peerloom.netflow.rpc.frames import PROTOCOL, REFUSAL_BYTES_MAX, FrameKind, Refusal, pack_head, read_head
 
-_SPARE_STREAMS_MAX = 8
-_SLACK_S = 5.0  # For the answer's way back, on top of the handler's time.
-_QUEUED_BYTES_PER_S = 16 * 2**10  # A request that we have written may still be in buffers on its way.
+_IDLE_STREAMS_MAX = 8
+_SLACK_S = 5.0  # For the answer to travel, on top of the handler's timeout.
+_QUEUED_BYTES_PER_S = 16 * 2**10  # The slowest rate assumed for a request that is still in network buffers.
 _END_BYTES_MAX = 1024
 
 
@@ -62,31 +62,31 @@ def _encoded(name: str, request: Message, size_max: int) -> bytes:
 
 
 @asynccontextmanager
-async def _exchange(link: Connection, window: int) -> AsyncIterator[_Exchange]:
-    with link.in_use():
-        async with link.slots:
-            while link.spare_streams and link.spare_streams[-1].is_finished:
-                link.spare_streams.pop().end()
-            is_new = not link.spare_streams
-            stream = link.muxer.open() if is_new else link.spare_streams.pop()
+async def _exchange(connection: Connection, window: int) -> AsyncIterator[_Exchange]:
+    with connection.in_use():
+        async with connection.slots:
+            while connection.idle_streams and connection.idle_streams[-1].is_finished:
+                connection.idle_streams.pop().end()
+            is_new = not connection.idle_streams
+            stream = connection.muxer.open() if is_new else connection.idle_streams.pop()
             try:
-                stream.is_muted = False
+                stream.expects_nothing = False
                 stream.window = max(stream.window, window)  # A large reply then needs no second round trip.
                 stream.grant(0)
                 yield _Exchange(stream, is_new)
             except BaseException:
                 stream.end()
                 raise
-            if stream.unread or len(link.spare_streams) >= _SPARE_STREAMS_MAX:
+            if stream.unread or len(connection.idle_streams) >= _IDLE_STREAMS_MAX:
                 stream.end()
             else:
-                stream.is_muted = True
-                link.spare_streams.append(stream)
+                stream.expects_nothing = True
+                connection.idle_streams.append(stream)
 
 
-async def call(link: Connection, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
+async def call(connection: Connection, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
     body = _encoded(method.name, request, method.request_bytes_max)
-    async with _exchange(link, method.answer_bytes_max) as exchange:
+    async with _exchange(connection, method.answer_bytes_max) as exchange:
         await exchange.send(method.name, body)
         within_s = method.timeout_s + _SLACK_S + len(body) / _QUEUED_BYTES_PER_S
         _, answer = await exchange.receive(within_s, {FrameKind.ANSWER: (method.answer, method.answer_bytes_max)})
@@ -95,7 +95,7 @@ async def call(link: Connection, method: Method[RequestT, AnswerT], request: Req
 
 
 async def follow(
-    link: Connection,
+    connection: Connection,
     feed: Feed[RequestT, EventT],
     request: RequestT,
     on_event: Callable[[EventT], Awaitable[None]],
@@ -107,7 +107,7 @@ async def follow(
         FrameKind.EVENT: (feed.event, feed.event_bytes_max),
         FrameKind.ANSWER: (Message, _END_BYTES_MAX),
     }
-    async with _exchange(link, feed.event_bytes_max) as exchange:
+    async with _exchange(connection, feed.event_bytes_max) as exchange:
         await exchange.send(feed.name, body)
         while True:
             kind, event = await exchange.receive(within_s, expected)

@@ -53,6 +53,6 @@ async def read_head(reader: ByteReader) -> FrameHeader:
         or name_size > NAME_BYTES_MAX
         or bool(name_size) != (kind == FrameKind.REQUEST)
     ):
-        raise MalformedError("a frame's head is not valid")
+        raise MalformedError("a frame's header is not valid")
     name = str(await reader.read_exactly(name_size), errors="replace") if name_size else ""
     return FrameHeader(FrameKind(kind), name, size)

@@ -53,31 +53,31 @@ class Server:
 
     @contextlib.contextmanager
     def holding(self, caller: Caller, size: int) -> Iterator[None]:
-        """Count memory against a stranger's share while the block runs. The block is cut short to make room."""
+        """Count `size` bytes against a non-member's memory limit. Raises "busy" if they are refused or evicted."""
         if caller.member is not None or size <= 0:
             yield
             return
         shares = self._manager.gate.held_bytes
         with trio.CancelScope() as scope:
-            claim = shares.claim(caller.source, size, trio.current_time(), scope.cancel)
-            if claim is not None:
-                if caller.source != LOOPBACK and (link := self._manager.best_link(caller.key)) is not None:
-                    link.requests.spend(size // REQUEST_BYTES, trio.current_time())  # Requests wait for this.
+            reservation = shares.reserve(caller.source, size, trio.current_time(), scope.cancel)
+            if reservation is not None:
+                if caller.source != LOOPBACK and (connection := self._manager.best_connection(caller.key)) is not None:
+                    connection.requests.spend(size // REQUEST_BYTES, trio.current_time())  # Delays its next request.
                 try:
                     yield
                 finally:
-                    shares.release(claim)
+                    shares.release(reservation)
                 return
         self._manager.counters["request_busy"] += 1
         raise RefusedError("busy", "too many transfers are under way", retry_after_s=1.0)
 
-    async def call_here(self, caller: Caller, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
+    async def call_locally(self, caller: Caller, method: Method[RequestT, AnswerT], request: RequestT) -> AnswerT:
         """A call from this peer to itself, with the errors that a remote caller would see."""
         _, handler = self._find(caller, method.name)
         await trio.lowlevel.checkpoint()
         return decode(await self._answer(caller, method, handler, request), method.answer)
 
-    async def follow_here(
+    async def follow_locally(
         self,
         caller: Caller,
         feed: Feed[RequestT, EventT],
@@ -94,7 +94,7 @@ class Server:
         async def produce() -> None:
             with scope, sender:
                 try:
-                    with self._contained(feed.name):
+                    with self._as_refusals(feed.name):
                         await handler(caller, request, lambda event: sender.send(_checked(event, feed.event_bytes_max)))
                 except RefusedError as error:
                     await sender.send(error)
@@ -119,42 +119,42 @@ class Server:
         return service, handler
 
     async def _answer(self, caller: Caller, method: Method[Any, Any], handler: Handler, request: Any) -> bytes:
-        with trio.move_on_after(method.timeout_s), self._contained(method.name):
+        with trio.move_on_after(method.timeout_s), self._as_refusals(method.name):
             return _checked(await handler(caller, request), method.answer_bytes_max)
         self._manager.counters["request_timeout"] += 1
         raise RefusedError("timeout", f"{method.name} took more than {method.timeout_s:g} s")
 
-    async def _serve(self, link: Connection, stream: YamuxStream) -> None:
+    async def _serve(self, connection: Connection, stream: YamuxStream) -> None:
         while await stream.wait_for_bytes():
             head = await read_head(stream)
             if head.kind != FrameKind.REQUEST:
                 raise MalformedError("an exchange did not begin with a request")
             try:
-                await self._exchange(link, stream, head)
+                await self._exchange(connection, stream, head)
             except RefusedError as error:
                 retry_after_s = min(max(0.0, float(error.retry_after_s)), RETRY_AFTER_S_MAX)
                 refusal = encode(Refusal(error.reason[:128], error.detail[:DETAIL_CHARACTERS_MAX], retry_after_s))
                 await _write(stream, FrameKind.REFUSAL, refusal)
                 return
 
-    async def _exchange(self, link: Connection, stream: YamuxStream, head: FrameHeader) -> None:
-        caller = link.caller
+    async def _exchange(self, connection: Connection, stream: YamuxStream, head: FrameHeader) -> None:
+        caller = connection.caller
         service, handler = self._find(caller, head.name)
         if head.size > service.request_bytes_max:
-            self._manager.penalize(link.key, "request_too_large")
+            self._manager.penalize(connection.key, "request_too_large")
             raise RefusedError("too_large", f"{service.name} takes at most {service.request_bytes_max} bytes")
-        if caller.member is not None:  # Its next request of this size then needs no second round trip.
+        if caller.member is not None:  # With a wider window, its next large request needs only one round trip.
             stream.window = max(stream.window, 2 * head.size)
         with self.holding(caller, head.size + _EXCHANGE_BYTES):
             try:
                 request = decode(await stream.read_exactly(head.size), service.request)
             except MalformedError as error:
-                self._manager.penalize(link.key, "request_malformed")
+                self._manager.penalize(connection.key, "request_malformed")
                 raise RefusedError("malformed", str(error)) from error
             if stream.unread:
                 raise MalformedError("a request came before the last was answered")
-            stream.is_muted = True
-            if caller.member is None and (wait_s := link.requests.spend(1, trio.current_time())):
+            stream.expects_nothing = True
+            if caller.member is None and (wait_s := connection.requests.spend(1, trio.current_time())):
                 await trio.sleep(wait_s)
             if isinstance(service, Method):
                 body = await self._answer(caller, service, handler, request)
@@ -162,7 +162,7 @@ class Server:
             await self._feed(caller, stream, service, handler, request)
             body = encode(Empty())
         await self._reply(caller, stream, FrameKind.ANSWER, body)
-        stream.is_muted = False
+        stream.expects_nothing = False
 
     async def _feed(
         self, caller: Caller, stream: YamuxStream, feed: Feed[Any, Any], handler: Handler, request: Any
@@ -178,7 +178,7 @@ class Server:
                     await trio.lowlevel.checkpoint()  # The stream has ended, so this cancels the handler.
                     raise
 
-        with trio.CancelScope() as stream.on_reset, self._contained(feed.name):
+        with trio.CancelScope() as stream.on_reset, self._as_refusals(feed.name):
             stream.wake()
             await handler(caller, request, send)
         stream.on_reset = None
@@ -188,7 +188,7 @@ class Server:
             await _write(stream, kind, body)
 
     @contextlib.contextmanager
-    def _contained(self, name: str) -> Iterator[None]:
+    def _as_refusals(self, name: str) -> Iterator[None]:
         """Turn whatever a handler raises into a refusal."""
         try:
             yield

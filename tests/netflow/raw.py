@@ -21,11 +21,11 @@ _rng = random.Random(1)
 
 
 class RawClient:
-    def __init__(self, channel, key):
-        self.channel = channel
+    def __init__(self, session, key):
+        self.session = session
         self.key = key
         self.inbound = []
-        self.muxer = Muxer(channel, True, self.inbound.append)
+        self.muxer = Muxer(session, True, self.inbound.append)
         self.reading = trio.CancelScope()  # Cancel it to fall silent, with the socket still open.
         self.ended = trio.Event()
 
@@ -35,19 +35,19 @@ class RawClient:
                 await self.muxer.run()
 
         try:
-            with self.channel.line.scope:
+            with self.session.socket.scope:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(read)
-                    await self.channel.run_sender()
+                    await self.session.run_sender()
         except* PeerloomError:
             pass
         finally:
-            self.channel.line.socket.close()
+            self.session.socket.inner.close()
             self.muxer.abandon()
             self.ended.set()
 
     async def close(self):
-        self.channel.line.close("closed by the test")
+        self.session.socket.close("closed by the test")
         await self.ended.wait()
 
     async def open(self, protocol):
@@ -69,9 +69,9 @@ async def connect(nursery, transport, target, key=None):
     socket = await transport.dial(parse_address(target.addresses()[0]))
     with contextlib.ExitStack() as stack:
         stack.callback(socket.close)
-        channel = await upgrade(BufferedSocket(socket, Bandwidth(Limits())), Handshaker(key, _rng), target.key)
+        session = await upgrade(BufferedSocket(socket, Bandwidth(Limits())), Handshaker(key, _rng), target.key)
         stack.pop_all()
-    client = RawClient(channel, key)
+    client = RawClient(session, key)
     nursery.start_soon(client.run)
     return client
 

@@ -1,4 +1,4 @@
-"""Wire, CIDs, envelopes, the disk and rationing."""
+"""Wire, CIDs, envelopes, the disk and rate limits."""
 
 import contextlib
 import random

@@ -19,7 +19,7 @@ from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.links.sockets.buffered import Buffered, BufferedSocket
 
 MESSAGE_BYTES_MAX = 2**16 - 1 - 16  # Noise's largest message, less its tag.
-SMALL_BYTES = 2**14  # Below this, a message or frame costs us more than it costs its sender.
+SMALL_BYTES = 2**14  # Smaller messages and frames are rate-limited, since each costs time however few its bytes.
 _TAG_BYTES = 16
 _QUEUE_BYTES = 2**18  # Senders wait above this.
 _QUEUE_BYTES_MAX = 2**20  # Only replies to a peer that sends and never reads can go this far.
@@ -39,11 +39,11 @@ SUITES = {  # By protocol, the preferred first.
 
 class NoiseSession(Buffered):
     def __init__(
-        self, line: BufferedSocket, remote_key: bytes, suite: CipherSuite, sending_key: bytes, receiving_key: bytes
+        self, socket: BufferedSocket, remote_key: bytes, suite: CipherSuite, sending_key: bytes, receiving_key: bytes
     ) -> None:
-        self.line = line
+        self.socket = socket
         self.remote_key = remote_key
-        self.pace: Callable[[int], float] | None = None  # The wait that so many small frames earn a stranger.
+        self.delay_s: Callable[[int], float] | None = None  # For a non-member that sent this many small frames.
         self._encrypt = suite.cipher(sending_key).encrypt
         self._decrypt = suite.cipher(receiving_key).decrypt
         self._nonce = suite.nonce
@@ -51,7 +51,7 @@ class NoiseSession(Buffered):
         self._queue: list[bytes] = []
         self._queued_bytes = 0
         self._sender = trio.lowlevel.ParkingLot()
-        self.room = trio.lowlevel.ParkingLot()  # Woken when the queue empties.
+        self.drained = trio.lowlevel.ParkingLot()  # Woken when the queue empties.
 
     @property
     def is_full(self) -> bool:
@@ -60,7 +60,7 @@ class NoiseSession(Buffered):
     def send(self, frame: bytes) -> None:
         """Queue at most MESSAGE_BYTES_MAX."""
         if self._queued_bytes > _QUEUE_BYTES_MAX:
-            self.line.close("the peer does not read")
+            self.socket.close("the peer does not read")
             return
         self._queue.append(frame)
         self._queued_bytes += len(frame)
@@ -69,13 +69,13 @@ class NoiseSession(Buffered):
     async def write(self, data: bytes) -> None:
         """Send at once. For use before `run_sender` starts."""
         self.send(data)
-        await self.line.write(self._seal_queue())
+        await self.socket.write(self._seal_queue())
 
     async def run_sender(self) -> None:
         while True:
             if not self._queue:
                 await self._sender.park()
-            await self.line.write(self._seal_queue())
+            await self.socket.write(self._seal_queue())
 
     def _seal_queue(self) -> bytes:
         messages: list[list[bytes]] = []
@@ -93,21 +93,21 @@ class NoiseSession(Buffered):
             parts += [len(sealed).to_bytes(2), sealed]
         self._queue = []
         self._queued_bytes = 0
-        self.room.unpark_all()
+        self.drained.unpark_all()
         return b"".join(parts)
 
-    async def charge(self, chores: int) -> None:
-        if self.pace is not None and (wait_s := self.pace(chores)):
+    async def throttle(self, frames: int) -> None:
+        if self.delay_s is not None and (wait_s := self.delay_s(frames)):
             await trio.sleep(wait_s)
 
     async def _next_chunk(self) -> bytes:
-        size = int.from_bytes(await self.line.read_exactly(2))
+        size = int.from_bytes(await self.socket.read_exactly(2))
         if size <= _TAG_BYTES:
             raise MalformedError("a Noise message is empty")
         if size < SMALL_BYTES:
-            await self.charge(1)
+            await self.throttle(1)
         try:
-            plain = self._decrypt(self._nonce(self._received), await self.line.read_exactly(size), None)
+            plain = self._decrypt(self._nonce(self._received), await self.socket.read_exactly(size), None)
         except InvalidTag:
             raise MalformedError("a Noise message does not decrypt") from None
         self._received += 1

@@ -1,6 +1,6 @@
 """One yamux stream, read and written without polling.
 
-A reader grants the window for exactly what it has decided to read, so a peer can make us hold little else.
+A reader widens the flow-control window only for what it is about to read, which bounds what a peer can make us hold.
 Bytes that arrived stay readable after a reset or a lost connection; a read that cannot finish raises.
 """
 
@@ -20,13 +20,13 @@ SYN, ACK, FIN, RST = 1, 2, 4, 8  # and their flags.
 FIRST_WINDOW_BYTES = 2**18
 STALL_S = 30.0  # A transfer may pause for this long,
 BYTES_PER_S_MIN = 2048  # and must average this rate once as much time has passed.
-_PROBE_AFTER_S = 3.0  # Whoever waits this long for something due asks whether the peer is still there.
-_BLOCKED_UNREAD_MAX = 2**14  # Room for a refusal. A peer that sends more while it will not read is parking it.
+_PROBE_AFTER_S = 3.0  # After waiting this long for expected bytes, we ping the peer.
+_BLOCKED_UNREAD_MAX = 2**14  # Room for a refusal. A peer may send no more while it blocks our write.
 _DATA_BYTES_MAX = MESSAGE_BYTES_MAX - 12  # With its header, a frame fills one Noise message.
 
 
-class _Pace:
-    """The deadline of a transfer, which moves on as its bytes do."""
+class _TransferDeadline:
+    """The deadline of a transfer, which each byte that arrives or leaves extends."""
 
     def __init__(self) -> None:
         self._start = trio.current_time()
@@ -48,7 +48,7 @@ class YamuxStream:
         self.window = FIRST_WINDOW_BYTES  # What the peer may send ahead of our reading.
         self.send_window = self.receive_window = FIRST_WINDOW_BYTES  # What is left of each side's grants.
         self.is_broken = False  # It was reset or released, or its connection is over.
-        self.is_muted = False  # Nothing is due, so anything that arrives resets the stream.
+        self.expects_nothing = False  # While set, any data that arrives resets the stream.
         self.on_reset: trio.CancelScope | None = None
         self._wanted = 0
         self._is_blocked = self._peer_closed = False
@@ -60,10 +60,10 @@ class YamuxStream:
         return self._peer_closed or self.is_broken
 
     def takes(self, size: int) -> bool:
-        return not self.is_muted and not (self._is_blocked and len(self.unread) + size > _BLOCKED_UNREAD_MAX)
+        return not self.expects_nothing and not (self._is_blocked and len(self.unread) + size > _BLOCKED_UNREAD_MAX)
 
     def receive(self, data: bytes | memoryview, flags: int, granted: int) -> None:
-        """Take in one frame."""
+        """Apply one frame from the peer."""
         self.unread += data
         self.receive_window -= len(data)
         self.send_window += granted
@@ -98,7 +98,7 @@ class YamuxStream:
         if len(self.unread) < size:
             self.grant(size)
             self._wanted = size
-            pace = _Pace()
+            pace = _TransferDeadline()
             while len(self.unread) < size:
                 if self.is_finished:
                     raise self.failure()
@@ -114,15 +114,15 @@ class YamuxStream:
     async def write(self, data: bytes, *, until_finished: bool = False) -> None:
         """With `until_finished`, stop early if the peer ends its side, as it does after a refusal."""
         rest = memoryview(data)
-        pace = _Pace()
-        channel = self.muxer.channel
-        sent_before = channel.line.socket.sent_bytes
+        pace = _TransferDeadline()
+        session = self.muxer.session
+        sent_before = session.socket.inner.sent_bytes
         while rest and not (until_finished and self.is_finished):
             if self.is_broken:
                 raise self.failure()
-            if not self.send_window or channel.is_full:
-                # Our turn may be far off on a slow link. So whatever leaves the socket is progress, but for pings.
-                sent = (channel.line.socket.sent_bytes - sent_before) // SMALL_BYTES * SMALL_BYTES
+            if not self.send_window or session.is_full:
+                # Other streams may fill a slow uplink, so all bytes sent count as progress. Rounding omits pings.
+                sent = (session.socket.inner.sent_bytes - sent_before) // SMALL_BYTES * SMALL_BYTES
                 await self._wait_to_write(pace.deadline(sent))
                 continue
             size = min(len(rest), self.send_window, _DATA_BYTES_MAX)
@@ -133,10 +133,10 @@ class YamuxStream:
     async def _wait_to_write(self, deadline: float) -> None:
         if len(self.unread) > _BLOCKED_UNREAD_MAX:
             raise UnreachableError("the peer sends and does not read")
-        channel = self.muxer.channel
+        session = self.muxer.session
         self._wanted, self._is_blocked = 0, True
         try:
-            await self._wait(channel.room if channel.is_full else self._waiting, deadline)
+            await self._wait(session.drained if session.is_full else self._waiting, deadline)
         finally:
             self._is_blocked = False
 
@@ -154,7 +154,8 @@ class YamuxStream:
         self.muxer.probe()
 
     def failure(self) -> UnreachableError:
-        return UnreachableError(self.muxer.channel.line.reason if self.muxer.is_over else "the peer ended the stream")
+        muxer = self.muxer
+        return UnreachableError(muxer.session.socket.reason if muxer.is_closed else "the peer ended the stream")
 
     def end(self, *, cleanly: bool = False) -> None:
         """Release the stream. Unless `cleanly`, the peer sees a reset. Later calls do nothing."""

@@ -1,4 +1,4 @@
-"""From a socket to an encrypted channel that is ready for yamux. Noise and yamux are the only choices."""
+"""From a socket to a Noise session that is ready for yamux. Noise and yamux are the only choices."""
 
 import trio
 
@@ -11,7 +11,7 @@ from peerloom.netflow.links.sockets.buffered import BufferedSocket
 UPGRADE_S = 10.0
 
 
-async def upgrade(line: BufferedSocket, handshaker: Handshaker, expected_key: bytes | None) -> noise.NoiseSession:
+async def upgrade(socket: BufferedSocket, handshaker: Handshaker, expected_key: bytes | None) -> noise.NoiseSession:
     """`expected_key` is None for the listener."""
 
     async def agree(pipe: Pipe, *protocols: str) -> str:
@@ -21,8 +21,8 @@ async def upgrade(line: BufferedSocket, handshaker: Handshaker, expected_key: by
         return await confirm(pipe, *protocols)
 
     with trio.move_on_after(UPGRADE_S):
-        suite = noise.SUITES[await agree(line, *noise.SUITES)]
-        channel = await handshaker.secure(line, suite, expected_key)
-        await agree(channel, yamux.PROTOCOL)
-        return channel
+        suite = noise.SUITES[await agree(socket, *noise.SUITES)]
+        session = await handshaker.secure(socket, suite, expected_key)
+        await agree(session, yamux.PROTOCOL)
+        return session
     raise UnreachableError("the handshake took too long")

@@ -26,14 +26,14 @@ PROTOCOL = "/yamux/1.0.0"
 PROBE_S = 10.0  # A peer that sends nothing for this long after a ping is gone.
 _HEADER = struct.Struct("!BBHII")  # Version, type, flags, stream number and length.
 _FRAME_BYTES_MAX = 16 * 2**20  # The largest window of py-libp2p and go-libp2p.
-_STREAM_CHORES = 5  # A new stream costs about as much as five small frames.
+_STREAM_COST_FRAMES = 5  # A new stream costs about as much as five small frames.
 _DISCARD_BYTES = 2**16
 
 
 class Muxer:
-    def __init__(self, channel: NoiseSession, is_dialer: bool, on_stream: Callable[[YamuxStream], None]) -> None:
-        self.channel = channel
-        self.is_over = False
+    def __init__(self, session: NoiseSession, is_dialer: bool, on_stream: Callable[[YamuxStream], None]) -> None:
+        self.session = session
+        self.is_closed = False
         self.streams: dict[int, YamuxStream] = {}  # Each stays until its owner ends it.
         self._on_stream = on_stream
         self._next_number = 1 if is_dialer else 2
@@ -41,19 +41,19 @@ class Muxer:
     async def run(self) -> NoReturn:
         """Dispatch frames until the connection fails."""
         while True:
-            await self._dispatch(*_HEADER.unpack(await self.channel.read_exactly(_HEADER.size)))
+            await self._dispatch(*_HEADER.unpack(await self.session.read_exactly(_HEADER.size)))
 
     def abandon(self) -> None:
         """The connection is over: fail every stream."""
-        self.is_over = True
+        self.is_closed = True
         for stream in list(self.streams.values()):
             stream.is_broken = True
             stream.end()
-        self.channel.room.unpark_all()
+        self.session.drained.unpark_all()
 
     def open(self) -> YamuxStream:
-        if self.is_over:
-            raise UnreachableError(self.channel.line.reason)
+        if self.is_closed:
+            raise UnreachableError(self.session.socket.reason)
         number = self._next_number
         self._next_number += 2
         self.streams[number] = YamuxStream(self, number)
@@ -61,19 +61,19 @@ class Muxer:
         return self.streams[number]
 
     def send_frame(self, kind: int, flags: int, number: int, length: int, data: bytes | memoryview = b"") -> None:
-        self.channel.send(_HEADER.pack(0, kind, flags, number, length) + data)
+        self.session.send(_HEADER.pack(0, kind, flags, number, length) + data)
 
     def probe(self) -> None:
         """Ping, and close unless the peer sends something soon."""
-        if not self.channel.line.is_expecting and not self.is_over:
-            self.channel.line.expect_bytes(PROBE_S)
+        if not self.session.socket.is_expecting and not self.is_closed:
+            self.session.socket.expect_bytes(PROBE_S)
             self.send_frame(PING, SYN, 0, 0)
 
     async def _dispatch(self, version: int, kind: int, flags: int, number: int, length: int) -> None:
         size = length if kind == DATA else 0
         opens = kind <= WINDOW_UPDATE and bool(flags & SYN)
         if size < SMALL_BYTES or opens:
-            await self.channel.charge(_STREAM_CHORES if opens else 1)
+            await self.session.throttle(_STREAM_COST_FRAMES if opens else 1)
         if version != 0 or kind > GO_AWAY or size > _FRAME_BYTES_MAX:
             raise MalformedError("a yamux header is not valid")
         if kind == GO_AWAY:
@@ -90,11 +90,11 @@ class Muxer:
             stream = None
         if stream is None and not opens:
             for start in range(0, size, _DISCARD_BYTES):
-                await self.channel.read_exactly(min(_DISCARD_BYTES, size - start))
+                await self.session.read_exactly(min(_DISCARD_BYTES, size - start))
             return
         if size > (FIRST_WINDOW_BYTES if stream is None else stream.receive_window):
             raise MalformedError("the peer sent more than its window")
-        data = await self.channel.read_exactly(size) if size else b""
+        data = await self.session.read_exactly(size) if size else b""
         if stream is None:
             stream = self.streams[number] = YamuxStream(self, number)
         stream.receive(data, flags, granted=length - size)

@@ -1,4 +1,4 @@
-"""A socket with a read buffer, bandwidth caps and a deadline for silence."""
+"""A socket with a read buffer, bandwidth caps and an idle deadline."""
 
 import math
 from abc import ABC, abstractmethod
@@ -49,17 +49,17 @@ class Bandwidth:
         )
 
 
-async def pay(bucket: TokenBucket, amount: float) -> None:
-    """Spend from a bucket, and wait if that runs up a debt."""
+async def throttle(bucket: TokenBucket, amount: float) -> None:
+    """Spend tokens, and sleep until the bucket has refilled enough to cover them."""
     if wait_s := bucket.borrow(amount, trio.current_time()):
         await trio.sleep(wait_s)
 
 
 class BufferedSocket(Buffered):
-    def __init__(self, socket: Socket, bandwidth: Bandwidth) -> None:
-        self.socket = socket
-        self.scope = trio.CancelScope()  # Whoever drives the connection does so inside it.
-        self.reason = "the peer fell silent"  # Why it ended. Only the scope's deadline leaves this one.
+    def __init__(self, inner: Socket, bandwidth: Bandwidth) -> None:
+        self.inner = inner
+        self.scope = trio.CancelScope()  # The connection's tasks run inside it, so cancelling it closes them.
+        self.reason = "the peer fell silent"  # Why it ended. `close` replaces this, and a timeout does not.
         self.received_at = trio.current_time()
         self.is_expecting = False
         self._bandwidth = bandwidth
@@ -87,7 +87,7 @@ class BufferedSocket(Buffered):
     async def _next_chunk(self) -> bytes:
         cap = self._bandwidth.download
         try:
-            chunk = await self.socket.receive_some(_RECEIVE_BYTES if cap is None else _CAPPED_BYTES)
+            chunk = await self.inner.receive_some(_RECEIVE_BYTES if cap is None else _CAPPED_BYTES)
         except OSError as error:
             raise UnreachableError(f"the connection broke: {error.strerror}") from error
         if not chunk:
@@ -98,7 +98,7 @@ class BufferedSocket(Buffered):
             self.scope.deadline = math.inf
         self._bandwidth.received_bytes += len(chunk)
         if cap is not None:
-            await pay(cap, len(chunk))
+            await throttle(cap, len(chunk))
         return chunk
 
     async def write(self, data: bytes) -> None:
@@ -108,8 +108,8 @@ class BufferedSocket(Buffered):
             for start in range(0, len(data), step):
                 piece = memoryview(data)[start : start + step]
                 if cap is not None:
-                    await pay(cap, len(piece))
+                    await throttle(cap, len(piece))
                 self._bandwidth.sent_bytes += len(piece)
-                await self.socket.send_all(piece)
+                await self.inner.send_all(piece)
         except OSError as error:
             raise UnreachableError(f"the connection broke: {error.strerror}") from error

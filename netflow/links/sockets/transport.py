@@ -1,4 +1,4 @@
-"""Where bytes come from: the interface that `Seams.transport` fills, and TCP. Failures are OSError."""
+"""The interface of `Seams.transport`, and its implementation on TCP. Failures are OSError."""
 
 import contextlib
 import errno
@@ -83,7 +83,7 @@ class _TcpSocket:
             self._raw.close()
 
 
-def _taken_over(connected: trio.socket.SocketType) -> socket.socket:
+def _detach(connected: trio.socket.SocketType) -> socket.socket:
     return socket.socket(connected.family, connected.type, fileno=connected.detach())
 
 
@@ -97,7 +97,7 @@ class _TcpListener:
 
     async def accept(self) -> Socket:
         raw, remote = await self._raw.accept()
-        return _TcpSocket(_taken_over(raw), remote[0])
+        return _TcpSocket(_detach(raw), remote[0])
 
 
 def _interface_hosts(family: int) -> list[str]:
@@ -148,4 +148,4 @@ class Tcp:
         except OSError:
             stream.socket.close()
             raise OSError(errno.ECONNRESET, "the connection was reset") from None
-        return _TcpSocket(_taken_over(stream.socket), remote_host)
+        return _TcpSocket(_detach(stream.socket), remote_host)

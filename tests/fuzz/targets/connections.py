@@ -51,7 +51,7 @@ def live_edge(folder, prepare):
                 send, seeds = prepare(net, stack)
                 results.put(seeds)
                 for data in iter(inputs.get, None):
-                    edge._manager.standing = PeerScores()  # A ban would keep the later inputs from the parser.
+                    edge._manager.scores = PeerScores()  # A ban would keep the later inputs from the parser.
                     await send(data)
                     results.put([edge.counters.pop(name) for name in list(edge.counters) if "crashed" in name])
                 await trio.sleep(1)

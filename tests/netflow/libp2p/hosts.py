@@ -61,10 +61,10 @@ class Ours(Host):
 
     async def dial(self, key, addresses):
         self.learn(key, addresses)
-        await self.peer._manager.link_to(key)
+        await self.peer._manager.connect(key)
 
     async def hang_up(self, key):
-        self.peer._manager.best_link(key).close("closed by the test")
+        self.peer._manager.best_connection(key).close("closed by the test")
 
     def handle(self, protocol, handler):
         async def serve(_, stream):
@@ -73,7 +73,7 @@ class Ours(Host):
         self.peer._manager.protocols[protocol] = serve
 
     async def open_stream(self, key, protocol):
-        await self.peer._manager.best_link(key).muxer.open().write(offer(protocol))
+        await self.peer._manager.best_connection(key).muxer.open().write(offer(protocol))
 
     def has_mesh(self):
         return self.peer.status()["mesh"][NEWS.name] > 0

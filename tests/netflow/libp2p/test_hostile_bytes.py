@@ -38,7 +38,7 @@ async def feed(net, layer, data):
     client = await raw.connect(net.nursery, machine, edge, net.keys.member if layer == "gossip" else None)
     with contextlib.suppress(PeerloomError):
         if layer == "yamux":
-            client.channel.send(data or b"\0")
+            client.session.send(data or b"\0")
         else:
             await client.muxer.open().write({"stream": b"", "rpc": offer(RPC), "gossip": offer(GOSSIP)}[layer] + data)
     await trio.sleep(1)

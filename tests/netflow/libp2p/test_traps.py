@@ -144,10 +144,10 @@ async def test_plaintext_is_refused(tmp_path, kind):
     async with open_rig(tmp_path, kind) as rig:
         host = await rig.start()
         with contextlib.closing(await Tcp().dial(parse_address(host.addresses()[0]))) as connection:
-            line = BufferedSocket(connection, Bandwidth(Limits()))
-            await line.write(offer("/plaintext/2.0.0"))
+            socket = BufferedSocket(connection, Bandwidth(Limits()))
+            await socket.write(offer("/plaintext/2.0.0"))
             with pytest.raises(UnreachableError, match="does not speak"):
-                await confirm(line, "/plaintext/2.0.0")
+                await confirm(socket, "/plaintext/2.0.0")
 
 
 async def test_a_failed_dial_does_not_block_the_next(tmp_path, kind):

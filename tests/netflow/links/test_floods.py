@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from peerloom.netflow.base.errors import PeerloomError, RefusedError
-from peerloom.netflow.base.limits import STRANGER_STREAMS_MAX, Limits
+from peerloom.netflow.base.limits import NON_MEMBER_STREAMS_MAX, Limits
 from peerloom.netflow.links.sockets.address import parse_address
 from peerloom.netflow.rpc.frames import PROTOCOL
 from tests.netflow import raw
@@ -107,7 +107,7 @@ async def test_uploads_that_never_finish_hold_only_their_share_of_memory(net, au
 async def test_a_flood_of_streams_ends_the_connection_and_the_identity_is_shut_out(net, autojump_clock):
     edge, flooder = net.edges[0], net.internet.machine("flooder")
     client = await raw.connect(net.nursery, flooder, edge)
-    for _ in range(STRANGER_STREAMS_MAX + 10):
+    for _ in range(NON_MEMBER_STREAMS_MAX + 10):
         client.muxer.open()
     await until(client.ended.is_set, 5)
     await until((await raw.connect(net.nursery, flooder, edge, client.key)).ended.is_set, 1)

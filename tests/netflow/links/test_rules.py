@@ -1,4 +1,4 @@
-"""Addresses, shares and standing, without a network."""
+"""Addresses, limits and peer scores, without a network."""
 
 import contextlib
 from collections import Counter
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.limits import Limits
-from peerloom.netflow.links.gate import LOOPBACK, TURN_S, ConnectionGate, FairShareLimit
+from peerloom.netflow.links.gate import EVICTABLE_AFTER_S, LOOPBACK, ConnectionGate, FairShareLimit
 from peerloom.netflow.links.scores import PeerScores
 from peerloom.netflow.links.sockets.address import parse_address
 
@@ -59,8 +59,8 @@ def test_shares_keep_to_their_limits_and_turn_away_no_light_source(steps):
     shares, held, now = FairShareLimit(20, 8), {}, 0.0
     for number, (source, amount, pause, releases) in enumerate(steps):
         now += pause
-        if claim := shares.claim(source, amount, now, lambda number=number: held.pop(number)):
-            held[number] = claim
+        if reservation := shares.reserve(source, amount, now, lambda number=number: held.pop(number)):
+            held[number] = reservation
         if releases and held:
             shares.release(held.pop(min(held)))
         by_source = Counter()
@@ -68,12 +68,12 @@ def test_shares_keep_to_their_limits_and_turn_away_no_light_source(steps):
             by_source[each.source] += each.amount
         assert shares.total == by_source.total() <= 20
         assert max(by_source.values(), default=0) <= 8
-    assert shares.claim("newcomer", 1, now, lambda: None)
-    assert shares.claim("a", 8, now + TURN_S + 1, lambda: None)
+    assert shares.reserve("newcomer", 1, now, lambda: None)
+    assert shares.reserve("a", 8, now + EVICTABLE_AFTER_S + 1, lambda: None)
 
 
 def test_faults_fade():
-    standing = PeerScores()
-    assert not any(standing.add_fault(b"seldom", 300.0 * number) for number in range(100))
-    assert [standing.add_fault(b"often", number) for number in range(10)] == [False] * 9 + [True]
-    assert not standing.is_banned(b"often", 70)
+    scores = PeerScores()
+    assert not any(scores.add_fault(b"seldom", 300.0 * number) for number in range(100))
+    assert [scores.add_fault(b"often", number) for number in range(10)] == [False] * 9 + [True]
+    assert not scores.is_banned(b"often", 70)

@@ -54,8 +54,8 @@ async def test_errors_name_the_address_and_the_cause(tmp_path):
 async def test_closed_connections_leave_nothing_behind(tmp_path):
     def usage():
         gc.collect()
-        links = sum(type(thing) is Connection and thing._manager is edge._manager for thing in gc.get_objects())
-        return trio.lowlevel.current_statistics().tasks_living, psutil.Process().num_fds(), links
+        connections = sum(type(thing) is Connection and thing._manager is edge._manager for thing in gc.get_objects())
+        return trio.lowlevel.current_statistics().tasks_living, psutil.Process().num_fds(), connections
 
     async with open_network(tmp_path, edges=1, trainer=False) as net:
         edge = net.edges[0]

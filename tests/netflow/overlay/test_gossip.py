@@ -91,10 +91,10 @@ async def test_a_burst_is_paced_and_arrives_whole(net, autojump_clock):
     assert [data for _, data in heard] == [number.to_bytes(2) for number in range(400)]
 
 
-async def test_strangers_and_visitors_neither_speak_nor_listen(net, autojump_clock):
+async def test_non_members_and_visitors_neither_speak_nor_listen(net, autojump_clock):
     edge = net.edges[0]
     heard = listen(edge)
-    client = await raw.connect(net.nursery, net.internet.machine("stranger"), edge)
+    client = await raw.connect(net.nursery, net.internet.machine("non-member"), edge)
     stream = await client.open(PROTOCOL)
     await until(lambda: stream.is_broken, 1)
     visitor = await net.visitor()
@@ -104,13 +104,13 @@ async def test_strangers_and_visitors_neither_speak_nor_listen(net, autojump_clo
     assert (heard, client.inbound, edge.counters) == ([], [], {"gossip_forbidden": 1})
 
 
-async def test_a_member_cannot_forge_flood_or_relay_for_a_stranger(net, autojump_clock):
-    edge, member, stranger = net.edges[0], net.keys.member, SigningKey(bytes(32))
+async def test_a_member_cannot_forge_flood_or_relay_for_a_non_member(net, autojump_clock):
+    edge, member, non_member = net.edges[0], net.keys.member, SigningKey(bytes(32))
     await net.stop(net.trainer)
     heard, onward = listen(edge), listen(net.edges[1])
     stream = await (await raw.connect(net.nursery, net.internet.machine("rogue"), edge, member)).open(PROTOCOL)
     note = encode(Note(b"x"))
-    await stream.write(signed(stranger, stranger.public, note) + signed(member, member.public, b"\xc1"))
+    await stream.write(signed(non_member, non_member.public, note) + signed(member, member.public, b"\xc1"))
     for number in range(300):
         await stream.write(signed(member, member.public, note, 1 + number) * 2)
     await stream.write(signed(member, net.edges[2].key, note))

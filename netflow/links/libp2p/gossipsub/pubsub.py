@@ -26,13 +26,13 @@ from peerloom.netflow.links.libp2p.gossipsub.router import HEARTBEAT_S, PROTOCOL
 from peerloom.netflow.links.libp2p.identity import key_of
 from peerloom.netflow.links.libp2p.negotiation import confirm, offer, read_varint
 from peerloom.netflow.links.libp2p.stream import YamuxStream
-from peerloom.netflow.links.sockets.buffered import pay
+from peerloom.netflow.links.sockets.buffered import throttle
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, NAME_BYTES_MAX
 from peerloom.netflow.signing import SigningKey
 
 _RPC_BYTES_MAX = 2 * GOSSIP_BYTES_MAX
 _QUEUE_MAX = 128  # For each neighbour.
-_SEEN_MAX = 2**15  # Message ids. A replay older than these is delivered again, which a hint must bear.
+_SEEN_MAX = 2**15  # Message ids. A replay older than these is delivered again, so handlers must be idempotent.
 _TOPICS_MAX = 64
 _ENTRIES_PER_S = 500  # Messages, offers and requests that one neighbour may send. Past it, we read more slowly.
 
@@ -77,7 +77,7 @@ class Pubsub:
         self._admit = admit
         self._number = seams.rng.getrandbits(62)  # Not the time, which repeats after a quick restart.
         self._readers: dict[ID, YamuxStream] = {}
-        self._stirred = Signal()
+        self._changed = Signal()
         self._router = Router(seams.rng)
         self._router.attach(cast(Any, self))
 
@@ -92,13 +92,13 @@ class Pubsub:
         for queue in self.peer_queues.values():
             queue.push(_subscriptions([topic]), priority=True)
         self._router.join_now(topic)
-        self._stirred.fire()
+        self._changed.fire()
 
     async def run(self) -> None:
         while True:
-            await self._stirred.wait()
+            await self._changed.wait()
             if await self._router.beat():
-                self._stirred.fire()
+                self._changed.fire()
             await trio.sleep(HEARTBEAT_S)
 
     async def publish(self, topic: str, data: bytes) -> None:
@@ -107,16 +107,16 @@ class Pubsub:
             from_id=self._id.to_bytes(), data=data, seqno=self._number.to_bytes(8), topicIDs=[topic]
         )
         message.signature = self._signer.sign(PUBSUB_SIGNING_PREFIX.encode() + message.SerializeToString())
-        await self._spread(self._id, message)
+        await self._forward(self._id, message)
 
-    async def _spread(self, forwarder: ID, message: rpc_pb2.Message) -> None:
+    async def _forward(self, forwarder: ID, message: rpc_pb2.Message) -> None:
         self.seen_messages.add(self.get_message_id(message))
         await self._router.publish(forwarder, message)
         self._router._pending_messages.clear()  # Copies for peers that may subscribe later. Those pull instead.
-        self._stirred.fire()
+        self._changed.fire()
 
     async def send_to(self, key: bytes, stream: YamuxStream) -> None:
-        """Be the neighbour of `key` until the stream fails. One call at a time for each key."""
+        """Send gossip to `key` until the stream fails. One call at a time for each key."""
         neighbour = peer_id(key)
         queue = self.peer_queues[neighbour] = _Queue(self._counters)
         try:
@@ -134,13 +134,13 @@ class Pubsub:
         finally:
             del self.peer_queues[neighbour]
             self._router.remove_peer(neighbour)
-            self._stirred.fire()
+            self._changed.fire()
 
     async def receive_from(self, key: bytes, stream: YamuxStream) -> None:
         """Raises MalformedError or UntrustedError for something that no honest neighbour passes on."""
         neighbour = peer_id(key)
         self._readers[neighbour] = stream
-        ration = TokenBucket(_ENTRIES_PER_S, 4 * _ENTRIES_PER_S)
+        rate_limit = TokenBucket(_ENTRIES_PER_S, 4 * _ENTRIES_PER_S)
         try:
             while await stream.wait_for_bytes():
                 try:
@@ -152,7 +152,7 @@ class Pubsub:
                 control = rpc.control
                 wanted = sum(len(request.messageIDs) for request in control.iwant)
                 entries = len(rpc.publish) + len(control.ihave) + len(control.graft) + len(control.prune) + wanted
-                await pay(ration, 1 + entries)
+                await throttle(rate_limit, 1 + entries)
                 await self._handle(neighbour, rpc)
                 if stream.unread:
                     await trio.lowlevel.checkpoint()  # Let the queues drain during a burst.
@@ -183,7 +183,7 @@ class Pubsub:
             control.ClearField("idontwant")  # Not part of this protocol version.
             await self._router.handle_rpc(rpc, neighbour)
         if topics:
-            self._stirred.fire()
+            self._changed.fire()
 
     def _unsubscribe(self, neighbour: ID, topic: str) -> None:
         self._router.mesh.get(topic, set()).discard(neighbour)
@@ -211,4 +211,4 @@ class Pubsub:
         if not signature_validator(clean):
             raise UntrustedError("a gossip message has a bad signature")
         if self._admit(author, clean.topicIDs[0], clean.data):
-            await self._spread(neighbour, clean)
+            await self._forward(neighbour, clean)

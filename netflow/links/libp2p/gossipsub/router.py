@@ -28,7 +28,7 @@ class _Cache(MessageCache):
 
 class Router(GossipSub):
     def __init__(self, rng: random.Random) -> None:
-        # The stock protections drop honest bursts without a word. `pubsub` rations and scores members itself.
+        # The stock protections silently drop honest bursts. `pubsub` has its own rate limits and penalties.
         super().__init__(
             [PROTOCOL],
             _MESH,
@@ -56,7 +56,7 @@ class Router(GossipSub):
                 self.send_rpc(peer, graft, priority=True)
 
     async def beat(self) -> bool:
-        """Mend the mesh and offer recent messages. False when no further beat is needed until something happens."""
+        """One heartbeat: repair the mesh, and send IHAVE. False if no other is needed until something changes."""
         assert self.pubsub is not None
         grafts, prunes = self.mesh_heartbeat()
         await self._emit_control_msgs(grafts, prunes, self._offers())
