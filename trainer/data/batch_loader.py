@@ -22,9 +22,9 @@ from peerloom.trainer.data.loader import Loader
 from peerloom.trainer.data.reading import ExampleReader
 from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
 
-INTAKE_BYTES = 2**21  # Read at once, unless the buffers would lack room for it.
+READ_BYTES = 2**21  # Read at once, unless the buffers would lack room for it.
 BATCHES_AT_ONCE = 16  # Drawing them takes little longer than drawing one.
-AHEAD_SHARE = 0.02  # Of the buffers' rows, at most, and never more than INTAKE_BYTES.
+AHEAD_SHARE = 0.02  # Of the buffers' rows, at most, and never more than READ_BYTES.
 SHORT_LISTED = 32
 STAND_IN_ROWS = 1024  # Of training, on which a model is evaluated until an episode is held out.
 
@@ -50,14 +50,14 @@ class BatchLoader(Loader):
             folder, examples.dtype, keys, spec.buffers.capacity, memory_bytes=memory, seed=seed
         )
         self.pace = Pace(spec.buffers.capacity, spec.buffers.wait_s)
-        self.replay = ShuffleBuffer(examples.dtype, memory, self._reader.read_training, seed)
+        self.shuffle_buffer = ShuffleBuffer(examples.dtype, memory, self._reader.read_training, seed)
         self._removed_seq = max((seq for seq, _ in catalog.removed()), default=0)
         self._pinned = self._reader.pinned()
         self.held_out = held_out_of(examples, catalog) if spec.benchmark and rank == 0 else HeldOut(examples)
         self._judges = rank == 0 and not self._pinned
-        self._intake = ShardCursor(self._reader, lambda cid: self._judges or self._is_ours(cid), self._enlist)
+        self._cursor = ShardCursor(self._reader, lambda cid: self._judges or self._is_ours(cid), self._enlist)
         room = max(keys * spec.buffers.capacity // 20, 4 * spec.training.batch_size)
-        self._intake_rows = max(1, min(INTAKE_BYTES // examples.dtype.itemsize, room))
+        self._read_rows = max(1, min(READ_BYTES // examples.dtype.itemsize, room))
         self._ahead: list[TrainingBatch] = []  # Drawn, and not yet trained on.
         self._last_rows = np.zeros(2, examples.dtype)
 
@@ -76,16 +76,16 @@ class BatchLoader(Loader):
     @property
     def evaluation_rows(self) -> Array:
         """The held-out rows or, until an episode is held out, some of those that the model trains on."""
-        held, others = self.held_out.rows, self.replay.rows if len(self.replay.rows) else self._last_rows
+        held, others = self.held_out.rows, self.shuffle_buffer.rows if len(self.shuffle_buffer.rows) else self._last_rows
         return held if len(held) else others[:: len(others) // STAND_IN_ROWS + 1]
 
     def follow(self) -> bool:
-        self._intake.look_for_more()  # First, or a shard that leaves and comes back could be dropped once read.
+        self._cursor.look_for_more()  # First, or a shard that leaves and comes back could be dropped once read.
         removed = self._catalog.removed(self._removed_seq)
         if removed:
             self._removed_seq = removed[-1][0]
             sources = np.array([source_of(cid) for _, cid in removed])
-            for holder in (self._intake, self.buffers, self.replay, self.held_out):
+            for holder in (self._cursor, self.buffers, self.shuffle_buffer, self.held_out):
                 holder.erase(sources)
             ahead = self._rows_ahead()
             self._plan(ahead.compress(~np.isin(ahead[SOURCE], sources)))
@@ -94,9 +94,9 @@ class BatchLoader(Loader):
 
     def holders(self) -> dict[str, Array]:
         return {
-            "intake": self._intake.sources(),
+            "cursor": self._cursor.sources(),
             "buffers": self.buffers.sources(),
-            "replay": self.replay.rows[SOURCE],
+            "shuffle_buffer": self.shuffle_buffer.rows[SOURCE],
             "held_out": self.held_out.rows[SOURCE],
             "ahead": self._rows_ahead()[SOURCE],
             "last_batch": self._last_rows[SOURCE],
@@ -120,21 +120,21 @@ class BatchLoader(Loader):
         self.is_repeating = False
         if self._ahead:
             return self._ahead.pop()
-        if self._intake and (len(buffers) < size or self.pace.wants_more(buffers.levels, buffers.arrived)):
-            self._take_in()
-        self.busy = bool(self._intake)
+        if self._cursor and (len(buffers) < size or self.pace.wants_more(buffers.levels, buffers.arrived)):
+            self._read_on()
+        self.busy = bool(self._cursor)
         phase = self.pace.advance(buffers.levels, self._clock())
         if phase is Phase.FULL or (phase is Phase.SHORT and len(buffers) >= size):
-            ahead = min(AHEAD_SHARE * len(buffers), INTAKE_BYTES / buffers.dtype.itemsize)
+            ahead = min(AHEAD_SHARE * len(buffers), READ_BYTES / buffers.dtype.itemsize)
             size *= max(1, min(int(ahead / size), BATCHES_AT_ONCE))
             self._plan(buffers.draw(min(size, len(buffers) // 2) if phase is Phase.FULL else size)[0])
             return self._ahead.pop()
         if phase is Phase.FILLING or self.busy or not may_repeat:
             return None
         self.is_repeating = True
-        again = self.replay.draw(size)
-        self.busy = self.replay.loading
-        is_alone = not (self.busy or self._pinned or len(self.replay.rows)) and self._ranks == 1
+        again = self.shuffle_buffer.draw(size)
+        self.busy = self.shuffle_buffer.loading
+        is_alone = not (self.busy or self._pinned or len(self.shuffle_buffer.rows)) and self._ranks == 1
         if is_alone and len(self.held_out):
             again = self.held_out.rows[np.arange(size) * 7919 % len(self.held_out.rows)]  # They are all there is.
         return None if again is None else TrainingBatch(again)
@@ -155,17 +155,17 @@ class BatchLoader(Loader):
             "held": len(buffers),
             "drawn": buffers.drawn,
             "thinned": buffers.thinned,
-            "unread_shards": len(self._intake),
+            "unread_shards": len(self._cursor),
         }
         return {"held_out_samples": len(self.held_out), "buffers": report}
 
     def snapshot(self) -> dict[str, Array]:
-        intake = self._intake
-        place = np.array([intake.seq, intake.taken, self._removed_seq, self.samples], np.int64)
+        cursor = self._cursor
+        place = np.array([cursor.seq, cursor.taken, self._removed_seq, self.samples], np.int64)
         held_out = self.held_out.rows[:0] if self._pinned else self.held_out.rows
         return self.buffers.snapshot() | {
             "place": place,
-            "cid": np.frombuffer(intake.cid, np.uint8),
+            "cid": np.frombuffer(cursor.cid, np.uint8),
             "phase": np.array(str(self.pace.phase)),
             "held_out": held_out.view(np.uint8),
             "ahead": self._rows_ahead().view(np.uint8),
@@ -189,11 +189,11 @@ class BatchLoader(Loader):
         self.pace.phase = Phase(str(snapshot["phase"]))
         self.pace.note(0 * self.buffers.levels, self._clock())  # So that a wait ends even if nothing more arrives.
         self.held_out.add(snapshot["held_out"].view(self._examples.dtype))
-        self._intake.seq, self._intake.cid = seq, cid
+        self._cursor.seq, self._cursor.cid = seq, cid
         if is_there and taken >= 0:
-            self._intake.begin(*read.pop())
-            for _, rows in self._intake.take(taken):
-                self.replay.add(rows.compress(~self._examples.is_held_out(rows) & self._is_ours(cid)))
+            self._cursor.begin(*read.pop())
+            for _, rows in self._cursor.take(taken):
+                self.shuffle_buffer.add(rows.compress(~self._examples.is_held_out(rows) & self._is_ours(cid)))
         for shard in read:
             self._enlist(*shard, False)
 
@@ -213,12 +213,12 @@ class BatchLoader(Loader):
 
     def _enlist(self, seq: int, cid: bytes, is_read: bool) -> None:
         if self._is_ours(cid):
-            self.replay.enlist(seq, source_of(cid), read=not is_read)
+            self.shuffle_buffer.enlist(seq, source_of(cid), read=not is_read)
 
-    def _take_in(self) -> None:
+    def _read_on(self) -> None:
         """Each rank trains on its share of the shards. The first also takes held-out rows from all of them."""
         parts, judged = [], []
-        for cid, rows in self._intake.take(self._intake_rows):
+        for cid, rows in self._cursor.take(self._read_rows):
             held = self._examples.is_held_out(rows)
             judged += [rows.compress(held)] if self._judges else []
             parts += [rows.compress(~held)] if self._is_ours(cid) else []
@@ -226,5 +226,5 @@ class BatchLoader(Loader):
         self.held_out.add(joined(judged, self._examples.dtype))
         self.pace.note(np.bincount(rows[KEY], minlength=len(self.buffers.levels)), self._clock())
         self.buffers.add(rows, rows[KEY], rows[SOURCE])
-        self.replay.add(rows)
+        self.shuffle_buffer.add(rows)
         self.samples += len(rows)

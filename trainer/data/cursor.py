@@ -70,7 +70,7 @@ class ShardCursor:
         try:
             self._rows = next(self._rest, None)
         except UnreachableError as error:
-            log.warning("a shard cannot be read now, and is left to the next pass: %s", error)
+            log.warning("a shard cannot be read now, and is left to the next epoch: %s", error)
             self._rows, readable = None, False
         if self._rows is None:
             self.taken = -1

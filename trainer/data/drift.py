@@ -16,10 +16,10 @@ _VALUES_PER_SHARD = 2**17
 
 def shift(earlier: Array, recent: Array) -> float:
     """How far the means moved, in standard deviations of all the samples, as a root mean square over the columns."""
-    spread = np.sqrt((earlier.var(axis=0) + recent.var(axis=0)) / 2)
+    std = np.sqrt((earlier.var(axis=0) + recent.var(axis=0)) / 2)
     moved = recent.mean(axis=0) - earlier.mean(axis=0)
-    varied = (spread > 0) | (moved != 0)
-    ratios = moved[varied] / np.maximum(spread[varied], np.abs(moved[varied]) / 10)  # A constant that changed is 10.
+    varied = (std > 0) | (moved != 0)
+    ratios = moved[varied] / np.maximum(std[varied], np.abs(moved[varied]) / 10)  # A constant that changed is 10.
     return float(np.sqrt(np.mean(ratios**2))) if varied.any() else 0.0
 
 

@@ -83,7 +83,7 @@ class Examples:
         names = [STARTED, *(PREVIOUS + field.name for field in self.inputs)] if self.spec.window > 1 else []
         return {name: NEXT + name for name in names}
 
-    def feed(self, rows: Array) -> dict[str, Array]:
+    def model_inputs(self, rows: Array) -> dict[str, Array]:
         """The inputs of the exported model, with the state that it would have carried up to each row."""
         if self.spec.window == 1:
             return {field.name: np.ascontiguousarray(rows[field.name]) for field in self.inputs}
@@ -94,7 +94,7 @@ class Examples:
 
     def samples(self, rows: Array) -> dict[str, Array]:
         """Enough inputs for measuring a diff's fidelity and each input's range."""
-        return self.feed(rows[: min(SAMPLES_MAX, max(64, SAMPLE_BYTES_MAX // rows.itemsize))])
+        return self.model_inputs(rows[: min(SAMPLES_MAX, max(64, SAMPLE_BYTES_MAX // rows.itemsize))])
 
     def key_name(self, key: int) -> str:
         names = []

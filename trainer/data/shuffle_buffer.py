@@ -1,6 +1,6 @@
-"""Passes over a dataset, in bounded memory and at the keys' natural frequencies.
+"""Epochs over a dataset, in bounded memory and at the keys' natural frequencies.
 
-While the dataset fits, a pass is one shuffle of it. Otherwise shards stream through the pool in a random order,
+While the dataset fits, an epoch is one shuffle of it. Otherwise shards stream through the pool in a random order,
 and one row is drawn for each that enters.
 """
 
@@ -90,7 +90,7 @@ class ShuffleBuffer:
                 self._stream, self._erased = iter(self._read(self._unread.pop())), self._erased[:0]
             rows = next(self._stream, None)
         except UnreachableError as error:
-            log.warning("a pass leaves out a shard that cannot be read now: %s", error)
+            log.warning("an epoch leaves out a shard that cannot be read now: %s", error)
             rows = None
             self._credit += ROWS_MIN * self._overflowed  # With the archive offline, what the pool holds must do.
         self._streamed = int(rows is not None)

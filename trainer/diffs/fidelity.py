@@ -1,6 +1,6 @@
 """The gate: how far the outputs of what nodes will hold may lie from those of the trainer's own weights.
 
-Class outputs are judged by mean KL divergence, other floats by RMS error as a share of their spread, and integers by
+Class outputs are judged by mean KL divergence, other floats by RMS error as a share of their standard deviation, and integers by
 the share of samples that differ. An integer that is just the likeliest class of a class output is covered by that.
 """
 
@@ -53,7 +53,7 @@ class FidelityCheck:
         self._first_inputs = inputs
         self._expected = _play(self._session, inputs)
         self.kinds = _kinds(self._expected)
-        self.spreads = {name: _spread(self._expected[name]) for name, kind in self.kinds.items() if kind == "values"}
+        self.deviations = {name: _deviations(self._expected[name]) for name, kind in self.kinds.items() if kind == "values"}
 
     def on(self, inputs: Arrays) -> "FidelityCheck":
         """The same measures on other inputs. The target runs on them only when a verdict is wanted."""
@@ -105,7 +105,7 @@ class FidelityCheck:
                 losses = (expected * np.log(ratios) - expected + found).sum(-1)
             elif kind == "values":
                 same = (found == expected) | np.isnan(expected)
-                losses = np.where(same, 0, ((found - expected) / self.spreads[name]) ** 2)
+                losses = np.where(same, 0, ((found - expected) / self.deviations[name]) ** 2)
             else:
                 losses = (found != expected).astype(np.float64)
         losses = np.nan_to_num(losses, nan=1e30, posinf=1e30).clip(0, 1e30)
@@ -166,9 +166,9 @@ def _kinds(outputs: Arrays) -> dict[str, Kind]:
     return kinds
 
 
-def _spread(values: Array) -> Array:
+def _deviations(values: Array) -> Array:
     """The standard deviation of each of an output's values, so that a small one is not lost beside a large one."""
     masked = np.ma.masked_invalid(values.astype(np.float64))
-    spread = masked.std(axis=0).filled(0) if values.ndim > 1 else np.asarray(np.ma.filled(masked.std(), 0))
+    std = masked.std(axis=0).filled(0) if values.ndim > 1 else np.asarray(np.ma.filled(masked.std(), 0))
     # One that hardly varies, such as an idle unit of carried state, must not set the precision of all the others.
-    return np.maximum(spread, max(0.1 * float(np.sqrt(np.mean(spread**2))), _TINY))  # type: ignore[no-any-return]
+    return np.maximum(std, max(0.1 * float(np.sqrt(np.mean(std**2))), _TINY))  # type: ignore[no-any-return]

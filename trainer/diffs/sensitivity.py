@@ -84,7 +84,7 @@ def _gather(graph: TorchGraph, judge: FidelityCheck, batched: bool, each: Map) -
     uses = [(name, use) for name, found in graph.uses.items() for use in found]
     others = {name: leaf for name, leaf in graph.leaves.items() if name not in graph.uses}
 
-    def look(seed: int, chunk: Arrays) -> list[tuple[str, _Evidence]]:
+    def probe(seed: int, chunk: Arrays) -> list[tuple[str, _Evidence]]:
         rng, rows_max = np.random.default_rng(seed), _ROWS_MAX * len(next(iter(chunk.values()))) // count + 1
         with torch.enable_grad():
             values = graph.run(chunk)
@@ -102,7 +102,7 @@ def _gather(graph: TorchGraph, judge: FidelityCheck, batched: bool, each: Map) -
 
     evidence: dict[str, _Evidence] = {}
     parts = chunks(samples, -(-count // _CHUNKS) if batched else 1)
-    for name, seen in itertools.chain.from_iterable(each(look, range(len(parts)), parts)):
+    for name, seen in itertools.chain.from_iterable(each(probe, range(len(parts)), parts)):
         total = evidence.setdefault(name, _Evidence())
         total.squares += seen.squares
         total.inputs += seen.inputs
@@ -120,7 +120,7 @@ def _random_projection(values: Mapping[str, Tensor], judge: FidelityCheck, rng: 
         if kind == "flags":
             output = torch.stack([output, 1 - output], -1)
         if kind == "values":
-            terms = output.nan_to_num(0, 0, 0) / torch.tensor(judge.spreads[name] * judge.gate.rms_max).float()
+            terms = output.nan_to_num(0, 0, 0) / torch.tensor(judge.deviations[name] * judge.gate.rms_max).float()
             places = output[0].numel()
         else:
             terms = (2 * output.clamp(min=1e-12) / judge.gate.kl_max).sqrt()

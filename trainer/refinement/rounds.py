@@ -96,12 +96,12 @@ async def _ask(peer: Peer, worker: Member, job: Job, base: Version, on_steps: Ca
     for offset in range(0, len(data), protocol.PART_BYTES):
         await peer.call(worker.key, protocol.SEND, JobPart(name, offset, data[offset : offset + protocol.PART_BYTES]))
 
-    async def hear(news: JobEvent) -> None:
+    async def hear(event: JobEvent) -> None:
         silence.deadline = trio.current_time() + SILENCE_S
-        signed.extend(news.data)
+        signed.extend(event.data)
         if len(signed) > 2 * len(job.snapshot) + 2 * base.size_bytes + 2**20:
             raise MalformedError("the answer is far larger than the model")
-        on_steps(min(news.steps, job.steps) or job.steps)
+        on_steps(min(event.steps, job.steps) or job.steps)
 
     with trio.move_on_after(SILENCE_S) as silence:
         await peer.read_feed(worker.key, protocol.RUN, JobStart(name), hear)

@@ -42,9 +42,9 @@ def refine(job: Job, task: ExampleTask) -> Iterator[int | bytes]:
     if missing := [name for name in released if name not in shared]:
         raise UsageError(f"the live version has no weight {missing[0]!r}, so it is not this model's network in float")
     state.start_from(shared, TrainingBatch(rows[:: len(rows) // 1024 + 1]))
-    replay = ShuffleBuffer(examples.dtype, rows.nbytes, lambda _: (), job.seed)
-    replay.add(rows)
-    yield from fit(state, replay, job.steps, examples.spec.training.batch_size, job.steps // STEPS_A_REPORT + 1)
+    shuffle_buffer = ShuffleBuffer(examples.dtype, rows.nbytes, lambda _: (), job.seed)
+    shuffle_buffer.add(rows)
+    yield from fit(state, shuffle_buffer, job.steps, examples.spec.training.batch_size, job.steps // STEPS_A_REPORT + 1)
     trained = {TENSOR_PREFIX + name: value.numpy(force=True) for name, value in state.average.state_dict().items()}
     tensors = {name: trained.get(name, tensor) for name, tensor in base.tensors.items()}
     yield make_diff(base, with_probes(dataclasses.replace(base, tensors=tensors))[0], None).payload

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Terms:
-    """A person's terms for a release. The trainer has none."""
+    """The options of a release that a person makes. The trainer's own candidates are submitted without any."""
 
     everyone: bool = False  # Skip the stages.
     at: float | None = None  # Activate for everyone at this time.
@@ -73,7 +73,10 @@ def check_future(at: float, now: float) -> None:
 def admit(
     signer: ReleaseSigner, seams: Seams, model: str, candidate: Candidate, judge: Judge | None, terms: Terms | None
 ) -> Decision:
-    """The gate and the diff take seconds, so they run outside the lock and the state is looked at again after."""
+    """Put a candidate through the offline gate and, if it passes, log and sign its release.
+
+    The gate and the diff take seconds, so they run outside the lock, and the state is checked again afterwards.
+    """
     if not MODEL_NAME.fullmatch(model):
         raise UsageError(f"{model!r} cannot name a model: use 1 to 64 letters, digits, '_' or '-'")
     if terms and terms.at is not None:
@@ -131,7 +134,7 @@ def admit(
 def _settled(
     signer: ReleaseSigner, model: str, state: ModelReleaseState, record: VersionRecord | None, terms: Terms | None
 ) -> Decision | None:
-    """The answer, where the state alone gives one."""
+    """The decision, if the model's release state settles it without scoring the candidate."""
     plan = state.plan
     if record is not None:
         on_trial = plan.trial and plan.trial.version == record.hash and not (terms and (terms.everyone or terms.at))
@@ -149,7 +152,7 @@ def _settled(
 
 
 def _withdrawn_twin(signer: ReleaseSigner, model: str, candidate: Candidate) -> str | None:
-    """More steps on the same data teach the same habits, so such a candidate is not tried on players again."""
+    """A rolled-back version with this candidate's data and settings, if any. More steps would not mend it."""
     for version in signer.history.withdrawn(model)[-16:] if candidate.dataset_version else ():
         record = signer.history.record(model, version)
         if (record.dataset_version, record.settings) == (candidate.dataset_version, _plain(candidate.settings)):

@@ -82,7 +82,7 @@ class Backup:
                     raise
 
     async def _fetch(self, peer: Peer, step: Step) -> bool:
-        """Returns False if the edges were told to drop it."""
+        """Download one payload. Returns False if the edges were ordered to delete it."""
         artifact, weights = step.artifact, self._signer.weights
         if artifact is None:
             return True

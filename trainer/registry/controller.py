@@ -22,7 +22,7 @@ class Controller:
         self._watches: dict[str, Watch] = {}
         self.comparisons: dict[str, Comparison | None] = {}  # Of each running stage.
 
-    def look(self, entry: LogEntry) -> Tally:
+    def tally(self, entry: LogEntry) -> Tally:
         watch = self._watches.setdefault(entry.model, Watch(entry.model))
         goal = self._goal(entry.model, entry.state)
         tally = watch.tally(self._studio.catalog, self._signer.spec(entry.model), entry.state.plan, goal)
@@ -33,7 +33,7 @@ class Controller:
         """`in_touch_s` is how long the edges have been answering."""
         model, trial, seams = entry.model, entry.state.plan.trial, self._studio.seams
         assert trial is not None
-        tally = self.look(entry)
+        tally = self.tally(entry)
         limit_s = tally.time_limit_s(trial.percent)
         time_up = seams.now() - entry.state.stage_started >= limit_s and in_touch_s >= min(limit_s, CATCH_UP_S)
         verdict, comparison = tally.verdict(trial.percent, time_up=time_up, online=online)

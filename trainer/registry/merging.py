@@ -53,7 +53,8 @@ def _merge_model(signer: ReleaseSigner, model: str, entries: list[LogEntry]) -> 
 
 
 def settle(signer: ReleaseSigner, release: Release, may_replace: bool) -> None:
-    """Sign above a release that no log explains: its own plan if that is safe, or with `may_replace` this home's."""
+    """Supersede a release that the edges hold and no log has: with its own plan if that is safe, or else, with
+    `may_replace`, with this home's."""
     model, history = release.model, signer.history
     with signer.editing(model) as state:
         if history.last(model) is None or release not in [each.statement for each in signer.find_unlogged()]:

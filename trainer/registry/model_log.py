@@ -110,7 +110,7 @@ class ModelLog:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """All or nothing, with every other writer shut out."""
+        """A transaction that locks out every other writer."""
         with self._turn:
             self._run("BEGIN IMMEDIATE")
             try:
@@ -193,7 +193,7 @@ class ModelLog:
         self._run("INSERT INTO heads VALUES (?1, ?2, NULL) ON CONFLICT DO UPDATE SET envelope = ?2", model, envelope)
 
     def drop_head(self, model: str) -> None:
-        """The model's state will be signed again."""
+        """Forget the model's newest signed release, so that its state is signed again."""
         self._run("DELETE FROM heads WHERE model = ?", model)
 
     def set_pushed(self, model: str, envelope: bytes) -> None:
@@ -227,7 +227,7 @@ class ModelLog:
         return [decode(artifact, Artifact) for (artifact,) in rows]
 
     def is_dropped(self, step: Step) -> bool:
-        """Then no release may list it: the edges never take the same artifact again."""
+        """Whether the edges were ordered to delete this payload. They never take it again, so no release may list it."""
         return step.artifact is not None and bool(self._run("SELECT 1 FROM dropped WHERE salt = ?", step.artifact.salt))
 
     def set_dropped(self, artifact: Artifact) -> None:

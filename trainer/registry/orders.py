@@ -43,7 +43,7 @@ def promote(signer: ReleaseSigner, seams: Seams, model: str, version: str | None
 
 
 def roll_back(signer: ReleaseSigner, model: str, to: str | None) -> LogEntry:
-    """The trainer's next candidate would be much like the withdrawn one, so its candidates are held back."""
+    """Withdraw a version, and hold back the trainer's candidates, since the next would be much like it."""
     signer.known(model)
     to = to if to == FALLBACK else _hash(signer, model, to)
     with signer.editing(model) as state:

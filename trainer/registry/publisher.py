@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError, UsageError
+from peerloom.netflow.base.tasks import hedge
 from peerloom.netflow.methods import Empty
 from peerloom.netflow.peer import Peer
 from peerloom.node.releases.format import Release, Step
@@ -54,11 +55,7 @@ class ReleasePublisher:
 
     async def beat(self, peer: Peer) -> None:
         heartbeat, signed_at = await self._heartbeat(None)
-
-        async def tell(edge: bytes) -> None:
-            await self._call(peer, edge, None, [], heartbeat, signed_at)
-
-        await _to_edges(peer, tell)
+        await _to_edges(peer, lambda edge: self._call(peer, edge, None, [], heartbeat, signed_at))
 
     async def upload(self, peer: Peer, model: str, step: Step) -> None:
         history, artifact = self._signer.history, step.artifact
@@ -111,7 +108,7 @@ class ReleasePublisher:
 
     async def _correct(self, peer: Peer, edge: bytes, envelopes: list[bytes]) -> None:
         for envelope in envelopes:
-            await self._tell(peer, edge, envelope, [], None, 0.0)
+            await self._send_release(peer, edge, envelope, [], None, 0.0)
         await self._call(peer, edge, None, [], *await self._heartbeat(None))
 
     async def _push_release(self, peer: Peer, envelope: bytes, before: Release | None) -> None:
@@ -121,14 +118,14 @@ class ReleasePublisher:
             await self.upload(peer, release.model, step)
         heartbeat, signed_at = await self._heartbeat(release)
         small = [step for step in added if step.artifact is None]
-        await _to_edges(peer, lambda edge: self._tell(peer, edge, envelope, small, heartbeat, signed_at))
+        await _to_edges(peer, lambda edge: self._send_release(peer, edge, envelope, small, heartbeat, signed_at))
 
     async def _heartbeat(self, sending: Release | None) -> tuple[bytes, float]:
         heartbeat, envelope = await self._offload(self._signer.heartbeat, sending)
         self._sent = Held(heartbeat=heartbeat.order)
         return envelope, trio.current_time()
 
-    async def _tell(
+    async def _send_release(
         self, peer: Peer, edge: bytes, envelope: bytes, steps: list[Step], heartbeat: bytes | None, signed_at: float
     ) -> None:
         """Send a release, and then whichever small payloads the edge says that it lacks."""
@@ -155,14 +152,14 @@ class ReleasePublisher:
         signed_at: float,
     ) -> Taken:
         age_s = trio.current_time() - signed_at if heartbeat else 0.0
-        news = ReleaseUpdate(peer.trust_store.current.order, release, tuple(payloads), heartbeat, age_s)
+        update = ReleaseUpdate(peer.trust_store.current.order, release, tuple(payloads), heartbeat, age_s)
         try:
-            return await peer.call(edge, PUSH, news)
+            return await peer.call(edge, PUSH, update)
         except RefusedError as error:
             if error.reason != "untrusted":
                 raise
         await peer.refresh_trust()  # The edges may not have heard of a new release key.
-        return await peer.call(edge, PUSH, news)
+        return await peer.call(edge, PUSH, update)
 
 
 def _within_budget(steps: list[Step]) -> list[Step]:
@@ -172,32 +169,21 @@ def _within_budget(steps: list[Step]) -> list[Step]:
     return steps
 
 
-async def _to_edges(peer: Peer, tell: Callable[[bytes], Awaitable[None]]) -> None:
-    """Tell edges in turn until enough have listened. Raises only if none has."""
-    told: list[bytes] = []
-    errors: list[PeerloomError] = []
+async def _to_edges(peer: Peer, send: Callable[[bytes], Awaitable[object]]) -> None:
+    """Send to edges in turn until enough have answered. Raises only if none has."""
+    reached: list[bytes] = []
 
-    async def attempt(edge: bytes, ended: trio.Event) -> None:
-        try:
-            await tell(edge)
-            told.append(edge)
-        except PeerloomError as error:
-            errors.append(error)
-        ended.set()
+    async def attempt(edge: bytes) -> None:
+        await send(edge)
+        reached.append(edge)
 
-    async with trio.open_nursery() as nursery:
-        patience_s = _HEDGE_S
-        for edge in peer.edges():
-            if len(told) < EDGES_TOLD and not (told and peer.down_for_s(edge)):
-                nursery.start_soon(attempt, edge, ended := trio.Event())
-                with trio.move_on_after(_HEDGE_S if told else patience_s):
-                    await ended.wait()
-                if not ended.is_set():
-                    patience_s = min(2 * patience_s, 30)  # It may be this machine's own uplink that is slow.
-        while nursery.child_tasks and not told:
-            await trio.sleep(0.05)
-        nursery.cancel_scope.cancel()
+    def head_start_s(late: int) -> float:
+        """It grows until an edge answers, since it may be this machine's own uplink that is slow."""
+        return _HEDGE_S if reached else min(_HEDGE_S * 2.0**late, 30)
+
+    edges = (edge for edge in peer.edges() if not (reached and peer.down_for_s(edge)))
+    _, errors = await hedge(attempt, edges, head_start_s, wanted=EDGES_TOLD)
     if ours := [error for error in errors if isinstance(error, UsageError)]:
         raise ours[0]
-    if not told:
+    if not reached:
         raise errors[-1] if errors else UnreachableError("the network has no edge; invite one with `network invite`")

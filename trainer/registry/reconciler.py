@@ -70,11 +70,11 @@ class Reconciler:
         trust, newest = self._studio.trust_store.current, 0
         for edge, answer in answers.items():
             try:
-                for news in answer.news:
-                    if news.release:
-                        self._signer.note_release(opened(news.release, Release, trust), news.release)
-                    if news.heartbeat:
-                        theirs = opened(news.heartbeat, Heartbeat, trust)
+                for update in answer.news:
+                    if update.release:
+                        self._signer.note_release(opened(update.release, Release, trust), update.release)
+                    if update.heartbeat:
+                        theirs = opened(update.heartbeat, Heartbeat, trust)
                         if theirs.epoch == trust.release_epoch and theirs.number < NUMBER_MAX:
                             newest = max(newest, theirs.number)
             except (MalformedError, UntrustedError):

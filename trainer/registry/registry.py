@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import trio
 
 from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.base.tasks import repeat
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import Version
 from peerloom.node.releases.protocol import HEARTBEAT_EVERY_S
@@ -74,7 +75,7 @@ class Registry:
         return dataclasses.replace(decision, state=describe_state(self._last[name]) | {"left_behind": left_behind})
 
     def accepts(self, name: str) -> bool:
-        """Whether nothing was in the way of the trainer's candidates a moment ago."""
+        """Whether, at the last check, no rollout or hold kept the trainer's candidates waiting."""
         if not self._reconciler.informed or name in self._signer.unlogged:
             return False
         return name not in self._last or not obstacle(name, self._last[name].state, self._signer.spec(name).rollout)
@@ -106,7 +107,7 @@ class Registry:
         return describe(await self._change(peer, orders.schedule, self._studio.seams, name, version, at))
 
     def models(self) -> list[str]:
-        """Those that have a log."""
+        """The names of the models that have a log."""
         return self._signer.history.models()
 
     def unsent(self) -> list[str]:
@@ -166,7 +167,7 @@ class Registry:
             await self._studio.vault.sync(peer)
             await self._offload(self._studio.catalog.refresh)
             for entry in trials:
-                await self._offload(self._controller.look, entry)
+                await self._offload(self._controller.tally, entry)
 
     async def run(self, peer: Peer) -> None:
         """Send heartbeats and whatever is unsent, count adoption, steer rollouts, and keep the backup."""
@@ -263,12 +264,14 @@ class Registry:
         await self._publisher.beat(peer)
 
     async def _repeat(self, job: Callable[[Peer], Awaitable[None]], peer: Peer, every_s: float) -> None:
-        while True:
-            try:
-                await job(peer)
-                self._problems.pop(job.__name__, None)
-            except (PeerloomError, OSError, sqlite3.OperationalError) as error:
-                if str(error) not in self._problems.values():
-                    log.warning("the registry will try again: %s", error)
-                self._problems[job.__name__] = str(error)
-            await trio.sleep(_RETRY_S if job.__name__ in self._problems else every_s)
+        async def step() -> None:
+            await job(peer)
+            self._problems.pop(job.__name__, None)
+            await trio.sleep(every_s)
+
+        def note(error: Exception) -> None:
+            if str(error) not in self._problems.values():
+                log.warning("the registry will try again: %s", error)
+            self._problems[job.__name__] = str(error)
+
+        await repeat(step, _RETRY_S, catch=(PeerloomError, OSError, sqlite3.OperationalError), on_error=note)

@@ -38,7 +38,7 @@ def _outranked(release: Release) -> str:
 
 
 def release_in(envelope: bytes) -> Release:
-    """For the registry's own releases, which need no verifying."""
+    """Decode one of the registry's own releases, without verifying its signature."""
     return decode(unverified_payload(envelope), Release)
 
 
@@ -170,7 +170,7 @@ class ReleaseSigner:
             self._seen = {**self._seen, envelope: release}
 
     def forget_retired_releases(self) -> None:
-        """After a rotation, which is how a person disowns what a stolen key has signed."""
+        """Forget the releases seen under a rotated key. That is how a studio disowns what a stolen key has signed."""
         epoch = self._studio.trust_store.current.release_epoch
         self._seen = {envelope: release for envelope, release in self._seen.items() if release.epoch == epoch}
 
@@ -243,7 +243,7 @@ class ReleaseSigner:
         return beat, self._signed(beat)
 
     def give_up_artifacts(self) -> list[Artifact]:
-        """Those that the edges are to drop. They are marked under the lock, so no later release can list them."""
+        """The payloads that the edges are to delete. They are marked under the lock, so no later release lists them."""
         artifacts = []
         with self.history.locked():
             for model, head in self.history.heads().items():
@@ -272,7 +272,7 @@ class ReleaseSigner:
         return new if new and new.hash == version else self.history.record(model, version)
 
     def _signed(self, statement: Statement) -> bytes:
-        """Checked as nodes will check it, so that nothing is logged that they would refuse."""
+        """Sign a release and check it as nodes will, so that nothing is logged that they would refuse."""
         trust, key = self._studio.trust_store.current, self._studio.keys.release
         if key.public != trust.root.release_key:
             raise UsageError("this home lacks the network's current release key; restore it from the key backup")

@@ -64,7 +64,7 @@ class Weights:
         return version
 
     def keep_rebuilt(self, live: Iterable[str]) -> None:
-        """This only saves time later, so it is done after a release has left."""
+        """Cache these versions' rebuilt weights. It only saves time later, so it is done after a release is sent."""
         keep = set(live)
         for name, version in list(self._unsaved.items()):
             if name in keep:

@@ -20,7 +20,7 @@ def answer_all(answer: Callable[[Array], Mapping[str, Array]], rows: Array) -> d
 def answers_of(version: Version, session: Session, examples: Examples, rows: Array) -> dict[str, Array]:
     """The version's outputs for each row, without its carried state."""
     if set(version.signature.state) == set(examples.state_names):
-        return answer_all(lambda part: _visible(version, session.run_batch(examples.feed(part))), rows)
+        return answer_all(lambda part: _visible(version, session.run_batch(examples.model_inputs(part))), rows)
     return _play_through(examples, version, session, rows)
 
 
@@ -35,7 +35,7 @@ def _play_through(examples: Examples, version: Version, session: Session, rows: 
     outputs: dict[str, Array] = {}
     for step in range(lengths.max()):
         places = starts[: (lengths > step).sum()] + step
-        feed = examples.feed(rows.take(places))
+        feed = examples.model_inputs(rows.take(places))
         given = {port.name: feed[port.name] for port in version.signature.required}
         answers = session.run_batch(given | {name: value[: len(places)] for name, value in state.items()})
         state = {name: answers[source] for name, source in version.signature.state.items()}

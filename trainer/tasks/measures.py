@@ -17,7 +17,7 @@ Array = NDArray[Any]
 
 WINSOR = 0.15  # This share at each end is left out of the statistics, so false samples cannot set the scale.
 LARGEST = 1e15  # Its square fits a float32.
-CLIP_SPREADS = 10.0  # `clipped_explained` brings numbers this near to their centre, so that no false one decides.
+CLIP_DEVIATIONS = 10.0  # `clipped_explained` brings numbers this near to their centre, so that no false one decides.
 PROBABILITY_MIN = 1e-6
 WEIGHT_MAX = 20.0
 WEIGHTED = "weighted_"  # Before the name of a measure that is weighted by return.
@@ -25,22 +25,22 @@ FEW_RETURNS = 128  # With this many independent returns, their differences in an
 
 
 def plain_moments(values: Array) -> tuple[Array, Array]:
-    """The mean and spread of each column. The spread of a constant one is 0."""
+    """The mean and standard deviation of each column. A constant one has exactly 0."""
     values = values.clip(-LARGEST, LARGEST)
-    spread = np.where(np.ptp(values, axis=0) > 0, values.std(0, dtype=np.float64), 0)
-    return values.mean(0, dtype=np.float64), spread
+    scale = np.where(np.ptp(values, axis=0) > 0, values.std(0, dtype=np.float64), 0)
+    return values.mean(0, dtype=np.float64), scale
 
 
 def robust_moments(values: Array) -> tuple[Array, Array]:
     """As `plain_moments`, but a few wild rows change little."""
     ordered, cut = np.sort(values, axis=0), int(WINSOR * len(values))
     central = ordered.clip(ordered[cut], ordered[-1 - cut])
-    mean, spread = plain_moments(central)
-    # A column that is mostly one value has no central spread. A typical small departure from it sets the scale.
+    mean, scale = plain_moments(central)
+    # A column that is mostly one value has no central variation. A typical small departure from it sets the scale.
     gaps = np.sort(np.abs(ordered.clip(-LARGEST, LARGEST) - mean), axis=0)
     departures = (ordered != central).sum(0)
     small = gaps[len(gaps) - np.maximum(departures * 3 // 4, 1), np.arange(gaps.shape[1])]
-    return mean, np.where(spread > 0, 1.3 * spread, np.where(departures, small / 2, 0))  # 1.3 undoes the clip.
+    return mean, np.where(scale > 0, 1.3 * scale, np.where(departures, small / 2, 0))  # 1.3 undoes the clip.
 
 
 def probabilities_name(spec: ModelSpec, target: str) -> str:
@@ -61,8 +61,8 @@ def weighted_by_return(spec: ModelSpec, measures: Mapping[str, Array], rows: Arr
     _, index, counts = np.unique(rows[EPISODE], return_inverse=True, return_counts=True)
     usual, independent = (np.bincount(index, returns) / counts)[index], len(rows) * (1 - spec.discount)
     shrunk = usual + (returns - usual) * independent / (independent + FEW_RETURNS)
-    mean, spread = robust_moments(returns[:, None])
-    weights = return_weights((shrunk - mean) / (spread[0] or 1), spec.temperature)
+    mean, scale = robust_moments(returns[:, None])
+    weights = return_weights((shrunk - mean) / (scale[0] or 1), spec.temperature)
     return {WEIGHTED + name: values * weights / weights.mean() for name, values in measures.items()}
 
 
@@ -110,16 +110,16 @@ def _explained(truth: Array, answer: Array | None, *, clip: bool) -> Array:
     flat = truth.reshape(len(truth), -1).astype(np.float64).clip(-LARGEST, LARGEST)
     low, high = np.array([[-LARGEST], [LARGEST]])
     if clip:
-        centre, spread = robust_moments(flat)
-        reach = np.where(spread > 0, CLIP_SPREADS * spread, LARGEST)
+        centre, scale = robust_moments(flat)
+        reach = np.where(scale > 0, CLIP_DEVIATIONS * scale, LARGEST)
         low, high = centre - reach, centre + reach
     flat = flat.clip(low, high)
-    mean, spread = plain_moments(flat)
+    mean, scale = plain_moments(flat)
     given = mean if answer is None else np.nan_to_num(answer.reshape(flat.shape).astype(np.float64), nan=LARGEST)
-    errors, varies = np.square(given.clip(low, high) - flat), spread > 0
+    errors, varies = np.square(given.clip(low, high) - flat), scale > 0
     if not varies.any():
         return -errors.mean(1)  # type: ignore[no-any-return]
-    return 1 - (errors[:, varies] / spread[varies] ** 2).mean(1)  # type: ignore[no-any-return]
+    return 1 - (errors[:, varies] / scale[varies] ** 2).mean(1)  # type: ignore[no-any-return]
 
 
 def _class_measures(truth: Array, classes: int, answer: Array | None, probabilities: Array | None) -> dict[str, Array]:

@@ -20,12 +20,12 @@ ONE_HOT_MAX = 64
 EMBEDDING_WIDTH = 16
 IMAGE_SIDE_MIN = 8  # A smaller grid learns as well through an MLP, at half the cost.
 CHANNELS_LAST_MAX = 4
-LINEAR_SPREADS = 4.0  # Beyond about this many spreads, inputs grow only with the logarithm.
+LINEAR_DEVIATIONS = 4.0  # Beyond about this many standard deviations, inputs grow only with the logarithm.
 MEMORY = 50  # The statistics are a mean over about this many batches.
 
 
 class Normalizer(nn.Module):
-    """Streaming mean and spread of each column. `observe` updates them."""
+    """Streaming mean and standard deviation of each column. The latter is `spread` in checkpoints and versions."""
 
     mean: Tensor
     spread: Tensor
@@ -55,7 +55,7 @@ class Normalizer(nn.Module):
 
 
 def soften(values: Tensor) -> Tensor:
-    return LINEAR_SPREADS * torch.asinh(values.clamp(-1e9, 1e9) / LINEAR_SPREADS)
+    return LINEAR_DEVIATIONS * torch.asinh(values.clamp(-1e9, 1e9) / LINEAR_DEVIATIONS)
 
 
 def _image_axes(field: Field) -> tuple[int, int] | None:

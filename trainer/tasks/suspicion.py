@@ -19,10 +19,10 @@ EPISODES = 2**18
 EVIDENCE_MAX = 256  # Samples. Older evidence fades, because the model has changed since.
 
 
-def is_suspect(means: Array, counts: Array, usual: float, spread: float) -> Array:
-    """By each episode's mean gain over `counts` samples, where all samples' gains are `usual` ± `spread`."""
-    far = (usual - means) * np.sqrt(counts) > STANDARD_ERRORS * spread
-    return far & (means < GAIN_SHARE * usual) & (usual > 0.1 * spread)
+def is_suspect(means: Array, counts: Array, usual: float, std: float) -> Array:
+    """By each episode's mean gain over `counts` samples, where all samples' gains are `usual` ± `std`."""
+    far = (usual - means) * np.sqrt(counts) > STANDARD_ERRORS * std
+    return far & (means < GAIN_SHARE * usual) & (usual > 0.1 * std)
 
 
 def suspect_episodes(gains: Array, index: Array) -> Array:
@@ -46,7 +46,7 @@ class Suspicion:
         self._sums, self._counts, self._lengths = np.zeros((3, EPISODES), np.float32)
         self._suspect = np.zeros(EPISODES, np.uint64)  # The episode in each slot, if it is suspect.
         self._recent: list[tuple[Array, Array, Array]] = []
-        self._usual = self._spread = self.share = 0.0
+        self._usual = self._std = self.share = 0.0
 
     def weights(self, rows: Array, gains: Array) -> Array | None:
         """None when no sample of the batch is suspect."""
@@ -68,11 +68,11 @@ class Suspicion:
         np.add.at(self._sums, slots, gains.astype(np.float32))
         np.add.at(self._counts, slots, np.float32(1))
         np.maximum.at(self._lengths, slots, (offsets + 1).clip(max=EVIDENCE_MAX).astype(np.float32))
-        # A sample that comes round again in a later pass is not more evidence.
+        # A sample that comes round again in a later epoch is not more evidence.
         means, counts = self._sums[slots] / self._counts[slots], np.minimum(self._counts[slots], self._lengths[slots])
         self._sums[slots], self._counts[slots] = means * counts, counts
         self._usual += RATE * (float(gains.mean()) - self._usual)
-        self._spread += RATE * (float(gains.std()) - self._spread)
-        suspect = is_suspect(means, counts, self._usual, self._spread)
+        self._std += RATE * (float(gains.std()) - self._std)
+        suspect = is_suspect(means, counts, self._usual, self._std)
         self._suspect[slots] = episodes * suspect
         self.share += RATE * (float(suspect.mean()) - self.share)

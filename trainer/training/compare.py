@@ -46,10 +46,10 @@ def compare_versions(
     runs: list[list[Score]] = [[], []]
     for side, reader in enumerate(readers):
         for seed in range(seeds):
-            state, replay = TrainState(task, seed), _replay(examples, reader, pinned, seed)
+            state, shuffle_buffer = TrainState(task, seed), _shuffle_buffer(examples, reader, pinned, seed)
             scores = []
             try:
-                for done in fit(state, replay, steps, spec.training.batch_size, EVALUATIONS):
+                for done in fit(state, shuffle_buffer, steps, spec.training.batch_size, EVALUATIONS):
                     scores.append(task.evaluate(state.average, rows))
                     on_progress((side * seeds + seed + done / steps) / (2 * seeds))
             except UsageError as error:
@@ -83,12 +83,12 @@ def compare_versions(
     }
 
 
-def _replay(examples: Examples, reader: ExampleReader, pinned: Collection[bytes], seed: int) -> ShuffleBuffer:
-    replay = ShuffleBuffer(examples.dtype, examples.spec.buffers.memory_mb * 2**20, reader.read_training, seed)
+def _shuffle_buffer(examples: Examples, reader: ExampleReader, pinned: Collection[bytes], seed: int) -> ShuffleBuffer:
+    shuffle_buffer = ShuffleBuffer(examples.dtype, examples.spec.buffers.memory_mb * 2**20, reader.read_training, seed)
     for seq, cid in reader.listing():
         if cid not in pinned:
-            replay.enlist(seq, source_of(cid), read=True)
-    return replay
+            shuffle_buffer.enlist(seq, source_of(cid), read=True)
+    return shuffle_buffer
 
 
 def _over_seeds(intervals: Sequence[Interval | None]) -> Interval:

@@ -23,7 +23,7 @@ from peerloom.trainer.training.checkpoint import CHECKPOINT_FILE
 RUN_FORMAT = 1
 DAY_S = 86400.0
 RUN_SHARE = 2 / 3  # Of the period. The rest is for training and for the stages of a rollout.
-TRAINING_SHARE = 1 / 10  # Of the period. After it, a run that new data never lets rest counts as finished.
+TRAINING_SHARE = 1 / 10  # Of the period. After it, a run that new data keeps from going idle counts as finished.
 _SAVE_EVERY_S = 3600.0
 _UNKNOWN_AGE_S = 1e15
 

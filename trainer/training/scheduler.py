@@ -18,6 +18,7 @@ import trio
 from peerloom.datavault.schema import Stream, schema_of
 from peerloom.datavault.store.index import StorageError
 from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.base.tasks import repeat
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Bundle
 from peerloom.netflow.peer import Peer
@@ -69,20 +70,20 @@ class TrainingScheduler:
         self.is_over = False  # The main rank has stopped.
 
     async def run(self, peer: Peer, registry: Registry) -> None:
-        while True:
-            try:
-                busy = await self._studio.seams.offload(self._refresh_and_turn, registry)
-                for name, candidate in list(self.candidates.items()):
-                    if registry.accepts(name) and self._too_early.get(name) is not candidate:
-                        await self._submit(peer, registry, name, candidate)
-            except (StorageError, OSError, sqlite3.OperationalError) as error:  # Such as a full disk.
-                if self._is_out_of_step:
-                    raise
-                log.warning("training waits for the disk: %s", error)
-                busy = False
-                await trio.sleep(_DISK_RETRY_S)
+        async def step() -> None:
+            busy = await self._studio.seams.offload(self._refresh_and_turn, registry)
+            for name, candidate in list(self.candidates.items()):
+                if registry.accepts(name) and self._too_early.get(name) is not candidate:
+                    await self._submit(peer, registry, name, candidate)
             if not busy:
                 await trio.sleep(_IDLE_S)
+
+        def on_disk_error(error: Exception) -> None:
+            if self._is_out_of_step:
+                raise error
+            log.warning("training waits for the disk: %s", error)
+
+        await repeat(step, _DISK_RETRY_S, catch=(StorageError, OSError, sqlite3.OperationalError), on_error=on_disk_error)
 
     def status(self) -> dict[str, Any]:
         waiting = self._unreleased_erasures

@@ -50,7 +50,7 @@ def test_a_rating_that_comes_in_a_later_shard_finds_its_level(room):
     assert not agrees(level[None])[0]
 
 
-def test_taste_depends_on_context_and_leaves_with_an_erased_player(room):
+def test_the_reward_model_depends_on_context_and_leaves_with_an_erased_player(room):
     tokens = room.add(rated(100, rich=True, skill=1.0))
     room.add(rated(100, rich=False, skill=0.0))
     room.add(rated(300, rich=False, skill=1.0), bot=True)

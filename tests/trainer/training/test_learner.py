@@ -108,7 +108,7 @@ def test_full_buffers_give_balanced_batches_of_fresh_samples_only(offline_studio
 
 @pytest.mark.parametrize("buffers", ["", "bins = { move = [0.5] }", 'by = ["move", "step"]\nbins = { step = [1e9] }'])
 def test_balancing_leaves_the_probabilities_as_they_are_in_play(offline_studio, buffers):
-    """Moves are pure chance, and there are no passes, so only the correction can find their frequencies."""
+    """Moves are pure chance, and there are no further epochs, so only the correction can find their frequencies."""
     shares = [0.8, 0.15, 0.05]
     room = offline_studio(project(inputs='["step"]', buffers=f"capacity = 1000\nwait_s = 0\n{buffers}"))
     played = games(100, 1000, move=lambda seen, rng: rng.choice(3, len(seen), p=shares))
@@ -132,15 +132,15 @@ def test_a_class_that_no_one_plays_is_named_and_gets_no_probability(offline_stud
     assert answers(learner, seen=merged(games(9, seed=1))["seen"])["probabilities"][:, 2].max() < 0.02
 
 
-def test_new_data_wakes_it_and_a_dataset_larger_than_memory_is_passed_over(offline_studio):
+def test_new_data_wakes_it_and_a_dataset_larger_than_memory_gets_further_epochs(offline_studio):
     room = offline_studio(project(inputs='["seen", "step"]', buffers="wait_s = 0\nmemory_mb = 1\ncapacity = 10"))
     room.add(games(10))
     learner = train(room, room.learner())
     room.add(games(300, steps=100, seed=1), shard_rows=1000)
     seen = batches_of(learner)
     room.finish(learner)
-    again = np.concatenate([rows["step"] for replayed, rows in seen if replayed])
-    assert len(learner.loader.replay.rows) < 24_000 < learner.status()["samples"]
+    again = np.concatenate([rows["step"] for repeated, rows in seen if repeated])
+    assert len(learner.loader.shuffle_buffer.rows) < 24_000 < learner.status()["samples"]
     assert again.max() > 10**6 + 26_000
     assert not set(again) & set(learner.loader.held_out.rows["step"])
     assert learner.status()["scores"]["accuracy"] > 0.9
@@ -151,7 +151,7 @@ def test_after_a_crash_no_checkpointed_sample_is_reused_and_none_is_lost(
     offline_studio, shard_rows, ahead_share, monkeypatch
 ):
     monkeypatch.setattr(batch_loader, "AHEAD_SHARE", ahead_share)
-    monkeypatch.setattr(batch_loader, "INTAKE_BYTES", 20000 if ahead_share else 5000)
+    monkeypatch.setattr(batch_loader, "READ_BYTES", 20000 if ahead_share else 5000)
     room = offline_studio(project(inputs='["seen", "step"]', buffers="wait_s = 0\ncapacity = 100000"))
     room.add(games(150, steps=40), shard_rows=shard_rows)
     learner = room.learner()
@@ -171,10 +171,10 @@ def test_after_a_crash_no_checkpointed_sample_is_reused_and_none_is_lost(
     assert state["adam0.exp_avg"].any()
     after = batches_of(again)
     room.finish(again)
-    fresh = [rows for replayed, rows in before[:saved] + after if not replayed]
+    fresh = [rows for repeated, rows in before[:saved] + after if not repeated]
     accounted = np.concatenate([*fresh, again.loader.buffers.draw(10**6)[0], again.loader.held_out.rows])
     assert sorted(accounted["step"]) == list(range(6000))
-    assert len(again.loader.replay.rows) + len(again.loader.held_out) == 6000
+    assert len(again.loader.shuffle_buffer.rows) + len(again.loader.held_out) == 6000
 
 
 def test_an_erased_player_leaves_the_batches_that_were_drawn_ahead(offline_studio, monkeypatch):
@@ -217,7 +217,7 @@ def test_an_erased_player_leaves_the_buffers_the_caches_and_the_disk(offline_stu
     assert found_on_disk() == 0
     loader = learner.loader
     assert sorted(np.concatenate([loader.buffers.draw(10**6)[0], loader.held_out.rows])["step"]) == list(range(200))
-    assert loader.replay.rows["step"].max(initial=0) < 200
+    assert loader.shuffle_buffer.rows["step"].max(initial=0) < 200
 
 
 def test_the_model_recovers_when_bad_data_is_rolled_back(offline_studio):
@@ -233,10 +233,10 @@ def test_the_model_recovers_when_bad_data_is_rolled_back(offline_studio):
 
 def test_a_stream_of_shards_through_a_small_pool_never_looks_finished():
     dtype = np.dtype([("_source", "<i8")])
-    replay = ShuffleBuffer(dtype, 0, lambda seq: [np.full(50, seq).view(dtype)], seed=0)
+    shuffle_buffer = ShuffleBuffer(dtype, 0, lambda seq: [np.full(50, seq).view(dtype)], seed=0)
     for seq in range(3):
-        replay.enlist(seq, seq, read=True)
-    drawn = [replay.draw(40) for _ in range(60) if replay.loading]
+        shuffle_buffer.enlist(seq, seq, read=True)
+    drawn = [shuffle_buffer.draw(40) for _ in range(60) if shuffle_buffer.loading]
     assert len(drawn) == 60
     assert set(np.concatenate([rows for rows in drawn if rows is not None])["_source"]) == {0, 1, 2}
 

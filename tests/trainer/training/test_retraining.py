@@ -45,7 +45,7 @@ def test_an_erasure_is_due_within_30_days_over_restarts_and_once(trainer):
 
 def test_every_holder_of_samples_lets_go_of_an_erased_shard(trainer):
     cids = [cid for _, cid, _ in trainer.room.catalog.listing("play")]
-    assert {"bot/buffers", "bot/replay", "bot/checkpoint"} <= trainer.scheduler.held_shards(cids[-1:]).keys()
+    assert {"bot/buffers", "bot/shuffle_buffer", "bot/checkpoint"} <= trainer.scheduler.held_shards(cids[-1:]).keys()
     erase(trainer)
     trainer.turn()
     assert not trainer.scheduler.held_shards(cids[-1:])
@@ -60,7 +60,7 @@ def test_a_generator_lets_go_of_erased_examples_and_ratings(tmp_path):
         cids = [cid for _, cid, _ in room.catalog.listing("levels")]
         while trainer.turn()["state"] != "training":
             pass
-        holders = {f"levels/{name}" for name in ("examples", "played", "feedback", "replay")}
+        holders = {f"levels/{name}" for name in ("examples", "played", "feedback", "shuffle_buffer")}
         assert trainer.scheduler.held_shards(cids).keys() == holders
         room.studio.vault.add_tokens(tokens)
         assert trainer.turn()["retrains_in_days"] > 0

@@ -171,7 +171,7 @@ def test_a_reward_model_ships_without_its_critic_and_can_be_refined(offline_stud
     room = offline_studio(project('reward = "won"', task="reward"))
     room.add(games(100))
     learner = room.learner()
-    version, rows = room.finish(learner).version, learner.loader.replay.rows
+    version, rows = room.finish(learner).version, learner.loader.shuffle_buffer.rows
     assert not [name for name in version.tensors if "critic" in name]
     packed = lz4.block.compress(rows.view(np.uint8), store_size=False)
     job = Job("bot", learner.spec, str(rows.dtype), encode_snapshot(version), packed, len(rows), 8, 0)

@@ -23,7 +23,7 @@ from peerloom.trainer.tasks.levels.reward_model import RewardModel
 
 log = logging.getLogger(__name__)
 
-PLAYED_MAX = 20_000  # The newest are kept, so taste follows the players of today.
+PLAYED_MAX = 20_000  # The newest are kept, so the reward model follows the players of today.
 _JUDGED_AT_ONCE = 32
 
 
@@ -168,7 +168,7 @@ class LevelDataset:
 
 
 def _combined(values: Array, weights: list[float]) -> Array:
-    """Each level's feedback as one number. Each field is taken in its own spreads, and a missing one as its mean."""
+    """Each level's feedback as one number. Each field is taken in its own standard deviations, and a missing one as its mean."""
     given = np.ma.masked_invalid(values)
-    spreads = ((given - given.mean(axis=0)) / given.std(axis=0)).filled(0).clip(-3, 3)
-    return np.asarray(spreads @ np.array(weights) / (np.linalg.norm(weights) or 1))
+    standardized = ((given - given.mean(axis=0)) / given.std(axis=0)).filled(0).clip(-3, 3)
+    return np.asarray(standardized @ np.array(weights) / (np.linalg.norm(weights) or 1))

@@ -45,7 +45,7 @@ class Referee:
                 ("context", np.float32, (1 + len(legend.traits),)),
                 ("judged", bool),
                 ("playable", bool),
-                ("feedback", np.float32),  # The player's, in spreads from the mean. NaN if there is none.
+                ("feedback", np.float32),  # The player's, in standard deviations from the mean. NaN if there is none.
                 ("source", np.int64),  # The shard's seq, for erasure.
             ]
         )

@@ -143,7 +143,7 @@ class LevelNetwork(nn.Module):
         cells, whole, counts = self.features(grid, context)
         phrases = functional.embedding(prompt, self.phrases)
         wish = (phrases * (prompt > 0)[..., None]).sum(1)
-        # Which piece comes next rests on the counts and the wish alone. With more to look at, it sometimes miscounts.
+        # Which piece comes next rests on the counts and the prompt alone. With more to look at, it sometimes miscounts.
         upcoming = self.upcoming(torch.cat([counts, wish, context], 1))
         whole = whole + wish
         whole = whole + self.plan(whole)

@@ -9,8 +9,8 @@ import numpy as np
 from peerloom.node.models.generators.sampling import Array
 
 RIDGE = 10.0  # In ratings.
-TEMPERATURE = 0.75  # A level that is liked by this many spreads more is imitated e times as often.
-LIKING_MAX = 1.5  # In spreads. It bounds how far taste can narrow the generator.
+TEMPERATURE = 0.75  # A level whose liking is this many standard deviations higher is imitated e times as often.
+LIKING_MAX = 1.5  # In standard deviations. It bounds how far feedback can narrow the generator.
 
 
 class RewardModel:
@@ -24,7 +24,7 @@ class RewardModel:
         self._weights = weights[: -played["context"].shape[1]]
 
     def liking(self, rows: Array) -> Array:
-        """Expected feedback, in spreads from the mean. A level's own counts for half, where it has some."""
+        """Expected feedback, in standard deviations from the mean. A level's own counts for half, where it has some."""
         expected = self._features(rows) @ self._weights
         own = np.where(np.isnan(rows["feedback"]), expected, rows["feedback"])
         return np.asarray(np.clip((expected + own) / 2, -LIKING_MAX, LIKING_MAX))
