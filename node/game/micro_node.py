@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULTS = DeviceOptions()
-_NOT_POLICIES = ("prediction", "anomaly", "levels")  # Tasks whose models choose no action.
 _BLOCKED_BECAUSE = {
     "read_only": "it is read-only",
     "home_in_use": "another instance of the game is using it",
@@ -67,7 +66,7 @@ class MicroNode:
         self._closing = threading.Lock()
         self._closed = self._locked = self._claimed = False
         self._named: set[str] = set()
-        not_policies = {name for name, spec in models_of(self._shipped).items() if spec.task in _NOT_POLICIES}
+        not_policies = {name for name, spec in models_of(self._shipped).items() if not spec.task_entry.is_policy}
         self._game_lock = contextlib.ExitStack()
         try:
             read_only = is_read_only(self._home)

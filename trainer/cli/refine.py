@@ -43,7 +43,7 @@ def refine(name: str, workers: tuple[str, ...], dataset: str | None, steps: int,
       peerloom model refine partner --steps 2000 --home studio
     """
     from peerloom.trainer.publishing import with_registry
-    from peerloom.trainer.refinement.rounds import RoundSettings, run_round
+    from peerloom.trainer.training.refinement.rounds import RoundSettings, run_round
 
     with click.progressbar(length=1000, label="Refining", file=sys.stderr) as bar:
 

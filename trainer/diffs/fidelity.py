@@ -1,7 +1,8 @@
 """The gate: how far the outputs of what nodes will hold may lie from those of the trainer's own weights.
 
-Class outputs are judged by mean KL divergence, other floats by RMS error as a share of their standard deviation, and integers by
-the share of samples that differ. An integer that is just the likeliest class of a class output is covered by that.
+Class outputs are judged by mean KL divergence, other floats by RMS error as a share of their standard deviation, and
+integers by the share of samples that differ. An integer that is just the likeliest class of a class output is covered
+by that.
 """
 
 import copy
@@ -53,7 +54,9 @@ class FidelityCheck:
         self._first_inputs = inputs
         self._expected = _play(self._session, inputs)
         self.kinds = _kinds(self._expected)
-        self.deviations = {name: _deviations(self._expected[name]) for name, kind in self.kinds.items() if kind == "values"}
+        self.deviations = {
+            name: _deviations(self._expected[name]) for name, kind in self.kinds.items() if kind == "values"
+        }
 
     def on(self, inputs: Arrays) -> "FidelityCheck":
         """The same measures on other inputs. The target runs on them only when a verdict is wanted."""

@@ -227,7 +227,7 @@ class ModelLog:
         return [decode(artifact, Artifact) for (artifact,) in rows]
 
     def is_dropped(self, step: Step) -> bool:
-        """Whether the edges were ordered to delete this payload. They never take it again, so no release may list it."""
+        """Whether the edges were ordered to delete this payload. They never take it again, so no release lists it."""
         return step.artifact is not None and bool(self._run("SELECT 1 FROM dropped WHERE salt = ?", step.artifact.salt))
 
     def set_dropped(self, artifact: Artifact) -> None:

@@ -47,7 +47,9 @@ class Packager:
         from peerloom.trainer.export import Exporter  # A slow import, which a restart need not wait for.
 
         examples, state = self._examples, self._examples.state_names
-        example = {name: torch.from_numpy(value) for name, value in examples.model_inputs(np.zeros(2, examples.dtype)).items()}
+        example = {
+            name: torch.from_numpy(value) for name, value in examples.model_inputs(np.zeros(2, examples.dtype)).items()
+        }
         outputs = [*self._objective.outputs, *state.values()]
         return Exporter(Deployed(self._objective, examples), example, outputs, state=state)
 

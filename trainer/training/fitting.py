@@ -9,7 +9,9 @@ from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
 from peerloom.trainer.training.state import TrainState
 
 
-def fit(state: TrainState[Any], shuffle_buffer: ShuffleBuffer, steps: int, batch_size: int, evaluations: int) -> Iterator[int]:
+def fit(
+    state: TrainState[Any], shuffle_buffer: ShuffleBuffer, steps: int, batch_size: int, evaluations: int
+) -> Iterator[int]:
     """Yields the steps so far, `evaluations` times at even intervals, when `state.average` is ready to be evaluated."""
     for step in range(1, steps + 1):
         while (rows := shuffle_buffer.draw(batch_size)) is None:

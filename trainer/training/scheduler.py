@@ -83,7 +83,9 @@ class TrainingScheduler:
                 raise error
             log.warning("training waits for the disk: %s", error)
 
-        await repeat(step, _DISK_RETRY_S, catch=(StorageError, OSError, sqlite3.OperationalError), on_error=on_disk_error)
+        await repeat(
+            step, _DISK_RETRY_S, catch=(StorageError, OSError, sqlite3.OperationalError), on_error=on_disk_error
+        )
 
     def status(self) -> dict[str, Any]:
         waiting = self._unreleased_erasures

@@ -12,9 +12,9 @@ from peerloom.netflow.invite import accept_invite
 from peerloom.netflow.signing import SigningKey
 from peerloom.node.models import encode_snapshot
 from peerloom.trainer.data.examples import EPISODE, SOURCE
-from peerloom.trainer.refinement import protocol, rounds
-from peerloom.trainer.refinement.rounds import RoundSettings, cut, opened_answer, run_round
-from peerloom.trainer.refinement.worker import Worker
+from peerloom.trainer.training.refinement import protocol, rounds
+from peerloom.trainer.training.refinement.rounds import RoundSettings, cut, opened_answer, run_round
+from peerloom.trainer.training.refinement.worker import Worker
 from tests.support.releasing import linear, open_world
 from tests.support.toy import games, project
 from tests.support.training import OfflineStudio, accuracy, merged

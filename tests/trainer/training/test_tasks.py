@@ -6,8 +6,8 @@ import torch
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session, apply_update, encode_snapshot
 from peerloom.trainer.export import to_version
-from peerloom.trainer.refinement.protocol import Job
-from peerloom.trainer.refinement.training import refine
+from peerloom.trainer.training.refinement.protocol import Job
+from peerloom.trainer.training.refinement.training import refine
 from tests.support.toy import answers, games, project, train
 from tests.support.training import merged
 

@@ -168,7 +168,7 @@ class LevelDataset:
 
 
 def _combined(values: Array, weights: list[float]) -> Array:
-    """Each level's feedback as one number. Each field is taken in its own standard deviations, and a missing one as its mean."""
+    """Each level's feedback as one number. Each field is standardized, and a missing one counts as its mean."""
     given = np.ma.masked_invalid(values)
     standardized = ((given - given.mean(axis=0)) / given.std(axis=0)).filled(0).clip(-3, 3)
     return np.asarray(standardized @ np.array(weights) / (np.linalg.norm(weights) or 1))

@@ -17,9 +17,9 @@ from peerloom.node.cli.common import require_trainer_extra
 from peerloom.node.daemon.settings import Settings
 from peerloom.node.edge.role import listening_peer
 from peerloom.node.releases.model_spec import models_of
-from peerloom.trainer.refinement import protocol
-from peerloom.trainer.refinement.protocol import Answer, Job, JobEvent, JobPart, JobStart
 from peerloom.trainer.tasks.example_task import load_example_task
+from peerloom.trainer.training.refinement import protocol
+from peerloom.trainer.training.refinement.protocol import Answer, Job, JobEvent, JobPart, JobStart
 from peerloom.trainer.training.scheduler import leave_cores_free
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class Worker:
         self._running = {"model": job.model, "samples": job.count, "steps": 0, "of": job.steps}
 
         def work() -> Iterator[int | bytes]:
-            from peerloom.trainer.refinement.training import refine  # Loads torch, which takes seconds.
+            from peerloom.trainer.training.refinement.training import refine  # Loads torch, which takes seconds.
 
             stream = schema_of(trust).stream(job.spec.stream)
             yield from refine(job, load_example_task(job.model, job.spec, stream, self._folder))

@@ -13,10 +13,10 @@ from peerloom.node.models.checks import with_probes
 from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
 from peerloom.trainer.diffs import make_diff
-from peerloom.trainer.refinement.protocol import SEGMENT_BYTES_MAX, Job
 from peerloom.trainer.tasks.deployed import TENSOR_PREFIX
 from peerloom.trainer.tasks.example_task import ExampleTask
 from peerloom.trainer.training.fitting import fit
+from peerloom.trainer.training.refinement.protocol import SEGMENT_BYTES_MAX, Job
 from peerloom.trainer.training.state import TrainState
 
 STEPS_A_REPORT = 16
