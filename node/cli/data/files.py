@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from peerloom.node.cli.common import home_option, json_option, printable, report
-from peerloom.node.cli.data.shared import offline_option, open_studio, progress_bar, try_edges, version_option
+from peerloom.node.cli.common import printable, report
+from peerloom.node.cli.data.shared import data_options, open_studio, progress_bar, try_edges, version_option
 
 if TYPE_CHECKING:
     from peerloom.datavault.batch import Batch
@@ -54,9 +54,7 @@ def _import_text(result: "ImportReport", uploaded: bool) -> str:
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a CSV file.")
 @click.option("--quarantine-unfit", is_flag=True, help="Count and leave out rows that are not finite or out of range.")
 @click.option("--include-erased", is_flag=True, help="Also take players who were erased, and have agreed again.")
-@offline_option
-@home_option
-@json_option
+@data_options
 def import_(
     file: Path,
     stream: str,
@@ -117,9 +115,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 @version_option
 @click.option("--format", type=click.Choice(_FORMATS, case_sensitive=False), help=_FORMAT_HELP)
 @click.option("--action", "actions", multiple=True, metavar="FIELD", help="A field of Minari's action space.")
-@offline_option
-@home_option
-@json_option
+@data_options
 def export(
     stream: str,
     output: Path,

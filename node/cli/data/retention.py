@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.cli.common import Number, home_option, json_option, report
-from peerloom.node.cli.data.shared import offline_option, open_studio, try_edges
+from peerloom.node.cli.common import Number, report
+from peerloom.node.cli.data.shared import data_options, open_studio, try_edges
 
 if TYPE_CHECKING:
     from peerloom.datavault.mirror.retention import Moved
@@ -41,9 +41,7 @@ def _move(home: Path, offline: bool, as_json: bool, verb: str, work: "Callable[[
 @older_than_option
 @keep_gb_option
 @click.option("--replace", is_flag=True, help="The archive that was there is gone for good: start a new one.")
-@offline_option
-@home_option
-@json_option
+@data_options
 def archive(
     url: str | None,
     older_than: float | None,
@@ -81,9 +79,7 @@ def archive(
 
 @click.command()
 @click.option("--version", metavar="NAME", help="Only the shards of this dataset version.")
-@offline_option
-@home_option
-@json_option
+@data_options
 def restore(version: str | None, offline: bool, home: Path, as_json: bool) -> None:
     """Bring archived shards back to the studio and the edges. The archive keeps its copies.
 
@@ -110,9 +106,7 @@ def restore(version: str | None, offline: bool, home: Path, as_json: bool) -> No
 @click.option("--retired-elsewhere", is_flag=True, help="Shards that another copy of this home has retired.")
 @older_than_option
 @keep_gb_option
-@offline_option
-@home_option
-@json_option
+@data_options
 def retire(
     cids: tuple[str, ...],
     quarantined: bool,

@@ -10,14 +10,20 @@ from typing import TYPE_CHECKING
 import click
 
 from peerloom.netflow.base.errors import RefusedError, UnreachableError
+from peerloom.node.cli.common import home_option, json_option
 
 if TYPE_CHECKING:
     from peerloom.node.studio import Studio
 
-offline_option = click.option("--offline", is_flag=True, help="Use what the studio holds, and call no edge.")
 version_option = click.option(
     "--version", metavar="NAME", help="A dataset version. The default is the current dataset."
 )
+
+
+def data_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--offline`, `--home` and `--json`."""
+    offline = click.option("--offline", is_flag=True, help="Use what the studio holds, and call no edge.")
+    return offline(home_option(json_option(command)))
 
 
 @contextlib.contextmanager

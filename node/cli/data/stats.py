@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from peerloom.netflow.base.cid import cid_text
-from peerloom.node.cli.common import home_option, json_option, printable, report
-from peerloom.node.cli.data.shared import offline_option, open_studio, try_edges, version_option
+from peerloom.node.cli.common import printable, report
+from peerloom.node.cli.data.shared import data_options, open_studio, try_edges, version_option
 
 _LISTED_MAX = 20
 
@@ -43,9 +43,7 @@ def _stream_lines(summary: dict[str, Any]) -> list[str]:
 @click.command()
 @click.argument("stream", required=False)
 @version_option
-@offline_option
-@home_option
-@json_option
+@data_options
 def stats(stream: str | None, version: str | None, offline: bool, home: Path, as_json: bool) -> None:
     """Summarize a stream's samples, and count what was dropped or quarantined. With no stream, summarize each.
 

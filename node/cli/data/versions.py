@@ -8,8 +8,8 @@ import click
 
 from peerloom.netflow.base.cid import cid_text, parse_cid
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.cli.common import home_option, json_option, printable, report
-from peerloom.node.cli.data.shared import offline_option, open_studio, try_edges
+from peerloom.node.cli.common import printable, report
+from peerloom.node.cli.data.shared import data_options, open_studio, try_edges
 
 if TYPE_CHECKING:
     from peerloom.datavault.datasets import Catalog, DatasetVersion
@@ -34,9 +34,7 @@ def _change(home: Path, offline: bool, as_json: bool, change: "Callable[[Catalog
 @click.command()
 @click.argument("name", required=False, default="")
 @message_option
-@offline_option
-@home_option
-@json_option
+@data_options
 def commit(name: str, message: str, offline: bool, home: Path, as_json: bool) -> None:
     """Make the current dataset a version, which never changes. Without a name, it is v1, v2 and so on.
 
@@ -52,9 +50,7 @@ def commit(name: str, message: str, offline: bool, home: Path, as_json: bool) ->
 @click.command()
 @click.argument("version")
 @message_option
-@offline_option
-@home_option
-@json_option
+@data_options
 def rollback(version: str, message: str, offline: bool, home: Path, as_json: bool) -> None:
     """Return the dataset to an older version. This is a new version, so it can be undone too.
 
@@ -68,9 +64,7 @@ def rollback(version: str, message: str, offline: bool, home: Path, as_json: boo
 @click.command()
 @click.argument("what", nargs=-1, required=True, metavar="VERSION|CID...")
 @message_option
-@offline_option
-@home_option
-@json_option
+@data_options
 def exclude(what: tuple[str, ...], message: str, offline: bool, home: Path, as_json: bool) -> None:
     """Leave out the shards that a version added, or shards by their CIDs, and keep all that came later.
 
@@ -108,9 +102,7 @@ def _log_lines(entry: dict[str, Any]) -> list[str]:
 
 @click.command()
 @click.option("--limit", "-n", type=click.IntRange(1, 2**31), help="Show only this many of the newest entries.")
-@offline_option
-@home_option
-@json_option
+@data_options
 def log(limit: int | None, offline: bool, home: Path, as_json: bool) -> None:
     """List versions, erasures and retirements, newest first, with the model versions that each concerns.
 
@@ -135,9 +127,7 @@ def _side(members: "Sequence[VersionShard]") -> dict[str, Any]:
 @click.command()
 @click.argument("old", required=False)
 @click.argument("new", required=False)
-@offline_option
-@home_option
-@json_option
+@data_options
 def diff(old: str | None, new: str | None, offline: bool, home: Path, as_json: bool) -> None:
     """Say what one version adds to another, and what it lacks. The defaults are the newest and the current dataset.
 
