@@ -69,7 +69,17 @@ def address(_):
         assert parse_address(str(parsed)) == parsed
         return parsed.is_private, parsed.is_wildcard, listening_for(str(parsed))
 
-    yield Target(parse, [b"/ip6/::1/tcp/1", b"a.example:80", b"[::1]:1", b"/dns4/a.example/tcp/1"], UsageError)
+    yield Target(
+        parse,
+        [
+            b"/ip6/::1/tcp/1",
+            b"a.example:80",
+            b"[::1]:1",
+            b"/dns4/a.example/tcp/1/tls/ws/http-path/a%2Fb",
+            b"wss://a.example/b",
+        ],
+        UsageError,
+    )
 
 
 @target
