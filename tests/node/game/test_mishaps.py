@@ -6,29 +6,19 @@ import sys
 import textwrap
 from types import SimpleNamespace
 
-import pytest
-
 from peerloom.netflow.home import Home
 from peerloom.node import MicroNode
 from peerloom.node.game import micro_node as micro
 from tests.node.rig import Rig, steps
+from tests.support.mounts import with_mounts
 from tests.support.processes import PEERLOOM, started, wait_for
-
-
-@pytest.fixture(scope="module")
-def mounting():
-    """Makes a command that runs another after some `mount` commands."""
-    trial = ["unshare", "--map-root-user", "--mount", "mount", "-t", "tmpfs", "none", "/mnt"]
-    if sys.platform != "linux" or subprocess.run(trial, capture_output=True).returncode:
-        pytest.skip("mount namespaces are not available")
-    return lambda mounts, *command: [*trial[:3], "sh", "-c", f'{mounts} && exec "$@"', "sh", *map(str, command)]
 
 
 def python(code, *arguments):
     return [sys.executable, "-c", textwrap.dedent(code), *arguments]
 
 
-def test_a_disk_that_does_not_honour_claimed_space_costs_samples_and_not_the_game(mounting, tmp_path):
+def test_a_disk_that_does_not_honour_claimed_space_costs_samples_and_not_the_game(tmp_path):
     code = """
         import contextlib, pathlib, subprocess, sys
         from tests.node.rig import Rig, steps
@@ -48,7 +38,7 @@ def test_a_disk_that_does_not_honour_claimed_space_costs_samples_and_not_the_gam
         assert rig.summary() == [(list(range(kept)), "truncated"), ([1000], None)]
         assert not rig.counts["spool_damaged"]
     """
-    subprocess.run(mounting(f"mount -t tmpfs -o size=16m none {tmp_path}", *python(code, tmp_path)), check=True)
+    subprocess.run(with_mounts(f"mount -t tmpfs -o size=16m none {tmp_path}", *python(code, tmp_path)), check=True)
 
 
 def test_recording_never_gives_the_interpreter_to_another_thread(tmp_path):
@@ -67,7 +57,7 @@ def test_recording_never_gives_the_interpreter_to_another_thread(tmp_path):
     subprocess.run(python(code, tmp_path), check=True)
 
 
-def test_a_read_only_home_has_its_models_gets_new_ones_and_counts_its_drops(mounting, live, tmp_path):
+def test_a_read_only_home_has_its_models_gets_new_ones_and_counts_its_drops(live, tmp_path):
     home, first = tmp_path / "home", live.publish("echo", [6, 7])
     with MicroNode(live.network_file, home) as node:
         wait_for(lambda: node.model("echo").version == first)
@@ -85,7 +75,7 @@ def test_a_read_only_home_has_its_models_gets_new_ones_and_counts_its_drops(moun
             echo.wait(120, newer_than=first)
             print(echo.version)
     """
-    command = mounting(f"mount --bind -o ro {home} {home}", *python(code, live.network_file, home))
+    command = with_mounts(f"mount --bind -o ro {home} {home}", *python(code, live.network_file, home))
     with started(command, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}) as game:
         assert game.stdout.readline().strip() == first
         second = live.publish("echo", [8, 9])
@@ -117,10 +107,10 @@ def test_a_second_instance_follows_the_models_of_the_first_and_then_takes_over(l
     assert live.stored(serials) == list(serials[3:5])
 
 
-def test_a_machine_with_no_name_server_runs_the_daemon_and_forgets(mounting, live, tmp_path):
+def test_a_machine_with_no_name_server_runs_the_daemon_and_forgets(live, tmp_path):
     (empty := tmp_path / "resolv.conf").touch()
     mounts, home = f"mount --bind {empty} /etc/resolv.conf", tmp_path / "home"
-    with started(mounting(mounts, *PEERLOOM, "run", "--network", live.network_file, "--home", home)) as daemon:
+    with started(with_mounts(mounts, *PEERLOOM, "run", "--network", live.network_file, "--home", home)) as daemon:
         wait_for(lambda: daemon.poll() is not None or Home(home).read_status())
         assert daemon.poll() is None
     code = """
@@ -130,7 +120,7 @@ def test_a_machine_with_no_name_server_runs_the_daemon_and_forgets(mounting, liv
             node.episode("steps").record(serial=int.from_bytes(b"MARK", "little"), pair=[0, 0])
             assert node.forget(120)
     """
-    subprocess.run(mounting(mounts, *python(code, live.network_file, home)), check=True)
+    subprocess.run(with_mounts(mounts, *python(code, live.network_file, home)), check=True)
     assert not any(b"MARK" in path.read_bytes() for path in home.glob("spool/*.spool"))
 
 
