@@ -115,7 +115,8 @@ def test_a_model_is_a_plain_file_that_fits_the_build_and_outlasts_damage_offline
     runner = game("c")
     runner.play([OPEN])
     runner.versions["one"] = runner.network.publish(runner.model_name("bot"), [3, 4])
-    assert scale(path := runner.do_model("bot", "one")) == [[3, 4]]
+    path = runner.do_model("bot", "one")
+    assert scale(path) == [[3, 4]]
     runner.do_publish("bot", "two", takes="other")
     wait_for(lambda: "it takes other:float32[2], which the game does not give" in runner.status()["problem"])
     runner.play([CLOSE, {"do": "offline"}])
