@@ -6,9 +6,9 @@ published meanwhile, and every frame from the first version to a second after th
 when its work ends after the next was due.
 
 Recording is also timed alone, with no pause, beside MCAP's Python writer on the same rows: 16 floats, and frames of
-Ms. Pac-Man. Each figure is the median of five runs' means. MCAP gets ready bytes, and the best of no compression, LZ4 and
-zstd. It checks nothing, and a crash loses the chunk that it holds in memory. We check each value, and hand each sample to
-the system before the call returns. A run fails if a sample is dropped, or is not acknowledged.
+Ms. Pac-Man. Each figure is the median of five runs' means. MCAP gets ready bytes, and the best of no compression, LZ4
+and zstd. It checks nothing, and a crash loses the chunk that it holds in memory. We check each value, and hand each
+sample to the system before the call returns. A run fails if a sample is dropped, or is not acknowledged.
 """
 
 import importlib.util
@@ -26,10 +26,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.harness import ROOT, Row, SkippedError, peer_python, run_script
+from benchmarks.harness import ROOT, Row, SkippedError, run_script
 from benchmarks.support.publishing import publish_file
 from peerloom.netflow.home import Home
 from peerloom.node.studio.local_network import LocalNetwork
+from tests.support.environments import peer_python
 
 PEERLOOM = Path(sys.executable).with_name("peerloom")
 MCAP = "MCAP 1.7"

@@ -131,7 +131,8 @@ PEERLOOM_API peerloom_result peerloom_forget(peerloom_node *node, const char *pl
 
 #define PEERLOOM_CODE_BYTES 80
 
-/* A code to show the player, with which the studio can erase their play after this home is gone. */
+/* A code to show the player, with which the studio can erase their play after this home is gone.
+ * After PENDING, call it again. */
 PEERLOOM_API peerloom_result peerloom_erasure_code(peerloom_node *node, const char *player,
                                                    char code[PEERLOOM_CODE_BYTES], uint32_t timeout_ms);
 

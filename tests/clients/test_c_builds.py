@@ -110,6 +110,13 @@ def test_structs_compile_whatever_the_names_and_never_replace_another_file(tmp_p
     assert "was not written by" in run_cli("codegen", project, "--output", header, ok=False).stderr
 
 
+@needs("cppcheck")
+@pytest.mark.parametrize("system", ["__linux__", "__APPLE__", "_WIN32"])
+def test_the_linter_finds_nothing(system):
+    options = ["--quiet", "--std=c99", "--enable=warning,portability,performance", "--error-exitcode=1", f"-D{system}"]
+    subprocess.run(["cppcheck", *options, C / "peerloom.c"], check=True)
+
+
 def test_it_builds_for_windows():
     flags = ("-shared", "-static", "-DPEERLOOM_EXPORT")
     library = compile_c("peerloom.dll", [C / "peerloom.c"], flags, "x86_64-w64-mingw32-gcc")

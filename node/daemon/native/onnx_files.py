@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from peerloom.netflow.base.disk import Disk
+from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.node.daemon.native.pipe import ModelRequest
 from peerloom.node.models import Assignment, Port, Signature, VersionStore, read_assignments, to_onnx
@@ -83,7 +83,7 @@ class OnnxFiles:
                 problem = problem or f"this build does not follow version {version_hash[:12]} of {name!r}: {why}"
                 continue
             path, data = self.path(version_hash), to_onnx(version)
-            if not path.exists() or path.read_bytes() != data:
+            if not path.exists() or patiently(path.read_bytes) != data:
                 Disk().write(path, data, durable=False)
             return OfferedFile(request.request, assignment, version_hash, problem)
         return OfferedFile(request.request, assignment, "", problem)
