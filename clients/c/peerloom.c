@@ -44,6 +44,12 @@
 #include <unistd.h>
 #endif
 
+#if defined(__SSE2__) || defined(_M_X64)
+#include <emmintrin.h>
+#elif defined(__ARM_NEON)
+#include <arm_neon.h>
+#endif
+
 #ifdef __APPLE__
 #include <crt_externs.h>
 #define environ (*_NSGetEnviron())
@@ -346,13 +352,36 @@ static uint64_t xxh_short(const uint8_t *p, size_t size, uint64_t seed) {
     return h ^ h >> 32;
 }
 
-static inline void xxh_stripe(uint64_t sums[8], const uint8_t *data, const uint8_t *secret) {
-    for (int i = 0; i < 8; i += 2) {
-        uint64_t a = load64(data + 8 * i), b = load64(data + 8 * i + 8);
-        uint64_t keyed_a = a ^ load64(secret + 8 * i), keyed_b = b ^ load64(secret + 8 * i + 8);
-        sums[i] += b + (keyed_a & 0xffffffff) * (keyed_a >> 32);
-        sums[i + 1] += a + (keyed_b & 0xffffffff) * (keyed_b >> 32);
+/* Adds 16 bytes to two of the eight sums. Much of a large sample's time goes here. */
+static inline void xxh_pair(uint64_t sums[2], const uint8_t *data, const uint8_t *secret) {
+#if defined(__SSE2__) || defined(_M_X64)
+    __m128i words = _mm_loadu_si128((const __m128i *)data);
+    __m128i keyed = _mm_xor_si128(words, _mm_loadu_si128((const __m128i *)secret));
+    __m128i term = _mm_add_epi64(_mm_shuffle_epi32(words, 0x4e), _mm_mul_epu32(keyed, _mm_srli_epi64(keyed, 32)));
+    _mm_storeu_si128((__m128i *)sums, _mm_add_epi64(_mm_loadu_si128((const __m128i *)sums), term));
+#elif defined(__ARM_NEON)
+    uint64x2_t words = vreinterpretq_u64_u8(vld1q_u8(data));
+    uint64x2_t keyed = veorq_u64(words, vreinterpretq_u64_u8(vld1q_u8(secret)));
+    uint64x2_t term = vmlal_u32(vextq_u64(words, words, 1), vmovn_u64(keyed), vshrn_n_u64(keyed, 32));
+    vst1q_u64(sums, vaddq_u64(vld1q_u64(sums), term));
+#else
+    uint64_t a = load64(data), b = load64(data + 8), keyed_a = a ^ load64(secret), keyed_b = b ^ load64(secret + 8);
+    sums[0] += b + (keyed_a & 0xffffffff) * (keyed_a >> 32);
+    sums[1] += a + (keyed_b & 0xffffffff) * (keyed_b >> 32);
+#endif
+}
+
+/* Written out, so that the sums stay in registers. */
+static inline void xxh_stripes(uint64_t sums[8], const uint8_t *data, const uint8_t *secret, size_t count) {
+    uint64_t s[8];
+    memcpy(s, sums, sizeof s);
+    for (; count; count--, data += 64, secret += 8) {
+        xxh_pair(s, data, secret);
+        xxh_pair(s + 2, data + 16, secret + 16);
+        xxh_pair(s + 4, data + 32, secret + 32);
+        xxh_pair(s + 6, data + 48, secret + 48);
     }
+    memcpy(sums, s, sizeof s);
 }
 
 static uint64_t xxh_long(const uint8_t *p, size_t size, uint64_t seed) {
@@ -364,12 +393,13 @@ static uint64_t xxh_long(const uint8_t *p, size_t size, uint64_t seed) {
         uint64_t word = load64(xxh_secret + 8 * i) + (i % 2 ? 0 - seed : seed);
         memcpy(secret + 8 * i, &word, 8);
     }
-    for (size_t stripe = 0; stripe < (size - 1) / 64; stripe++) {
-        xxh_stripe(sums, p + 64 * stripe, secret + 8 * (stripe % 16));
-        if (stripe % 16 < 15) continue;
+    size_t blocks = (size - 1) / 1024;
+    for (size_t block = 0; block < blocks; block++) {
+        xxh_stripes(sums, p + 1024 * block, secret, 16);
         for (int i = 0; i < 8; i++) sums[i] = (sums[i] ^ sums[i] >> 47 ^ load64(secret + 128 + 8 * i)) * 0x9E3779B1;
     }
-    xxh_stripe(sums, p + size - 64, secret + 121);
+    xxh_stripes(sums, p + 1024 * blocks, secret, (size - 1) % 1024 / 64);
+    xxh_stripes(sums, p + size - 64, secret + 121, 1);
     uint64_t h = size * XXH_P1;
     for (int i = 0; i < 8; i += 2)
         h += xxh_fold(sums[i] ^ load64(secret + 11 + 8 * i), sums[i + 1] ^ load64(secret + 19 + 8 * i));
