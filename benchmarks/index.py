@@ -67,7 +67,11 @@ async def _reconcile(net: Network, edge_vaults: list[EdgeVault]) -> None:
     for edge_vault, other, edge in zip(edge_vaults, edge_vaults[::-1], net.edges, strict=True):
         head = edge_vault.store.journal.publish()
         await other.journal_reader.read(edge.key)
-        assert await edge_vault.repair.round(head) == 0
+        await edge_vault.repair.round(head)
+    for edge_vault in edge_vaults:  # Reading the other's journal has made the new shards due again.
+        head = edge_vault.store.journal.head().seq
+        await edge_vault.repair.round(head)
+        assert not edge_vault.store.replicas.due(0, head)
 
 
 async def _measure(folder: Path) -> dict[tuple[str, int], list[float]]:

@@ -28,7 +28,7 @@ from tests.support.projects import STREAMS, write_project
 from tests.support.vaults import Shard, datas, make_shards, open_vaults
 
 USUAL = 1000
-UNRATIONED = 10_000  # MB/s, so that one address can play every player.
+UNLIMITED = 10_000  # MB/s, so that one address can play every player.
 
 
 class Times(dict[str, float]):
@@ -47,7 +47,7 @@ def _shards(count: int) -> list[Shard]:
 
 async def _through_python(folder: Path, shards: list[Shard], times: Times) -> None:
     count = len(shards)
-    async with open_vaults(folder, 5, upload_mb_per_s=UNRATIONED, repair_grace_s=3600) as vaults:
+    async with open_vaults(folder, 5, upload_mb_per_s=UNLIMITED, repair_grace_s=3600) as vaults:
         net, studio, micro = vaults.net, vaults.studio(), await vaults.net.micro()
 
         async def settled(left: int) -> None:
@@ -109,7 +109,7 @@ async def _upload(network_file: Path, shards: list[Shard]) -> None:
 
 
 def _through_commands(folder: Path, shards: list[Shard], times: Times) -> None:
-    count, project = len(shards), write_project(folder, f"{STREAMS}[vault]\nupload_mb_per_s = {UNRATIONED}\n")
+    count, project = len(shards), write_project(folder, f"{STREAMS}[vault]\nupload_mb_per_s = {UNLIMITED}\n")
     with LocalNetwork(project, folder / "net", 4, trainer=False) as network:
         studio, edge = network.studio.path, network.edges[0].path
 

@@ -42,6 +42,9 @@ class ShardListing:
     def number_events_above(self, seq: int) -> None:
         self._index.change("INSERT INTO sqlite_sequence VALUES ('events', ?)", seq)
 
+    def has(self, cid: bytes) -> bool:
+        return bool(self._index.value("SELECT 1 FROM listed WHERE cid = ?", cid))
+
     def among(self, cids: Sequence[bytes]) -> dict[bytes, tuple[bytes, int]]:
         """The tag and size of those that are listed."""
         rows = self._index.rows_among("SELECT cid, tag, size FROM listed WHERE cid IN (%s)", cids)

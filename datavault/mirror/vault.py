@@ -90,11 +90,9 @@ class StudioVault:
         """A sealed shard. Raises RefusedError("missing") if it is not listed, UnreachableError if it is unreadable."""
         if blob := self.mirror.blobs.get(cid):
             return blob.data
-        if self.mirror.listing.among([cid]) and (
-            blob := self._archive.read(cid, ahead=True) or self.mirror.blobs.get(cid)
-        ):
+        if self.mirror.listing.has(cid) and (blob := self._archive.read(cid, ahead=True) or self.mirror.blobs.get(cid)):
             return blob.data
-        if self.mirror.listing.among([cid]):
+        if self.mirror.listing.has(cid):
             raise unreadable(cid)
         raise RefusedError("missing", f"the vault lists no shard {cid_text(cid)}")
 

@@ -61,10 +61,9 @@ class BlobStore:
         self.rebuilds = 0
         self.missing = MissingBlobs(index)
         self._index = index
-        self._packs = PackWriter(index, seams)
+        self._packs = index.participant = PackWriter(index, seams, on_commit=self.refresh_totals)
         self._on_added = on_added
         self._on_removed = on_removed
-        index.participant = self
 
     def find(self, cid: bytes) -> Stored | None:
         return next(iter(self._select("cid = ?", cid)), None)
@@ -199,16 +198,6 @@ class BlobStore:
         )
         counts, sizes = {kind: count for kind, count, _ in kinds}, {kind: size for kind, _, size in kinds}
         self.totals = Totals(counts, sizes, pack_bytes, damaged)
-
-    def prepare(self) -> None:
-        self._packs.sync()
-
-    def abort(self) -> None:
-        self._packs.undo()
-
-    def committed(self) -> None:
-        self._packs.overwrite_shreds()
-        self.refresh_totals()
 
     def _select(self, where: str, *values: object) -> list[Stored]:
         return list(map(Stored._make, self._index.rows(_SELECT + where, *values)))

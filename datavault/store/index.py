@@ -47,7 +47,7 @@ class StoreIndex:
         """
         self.folder = folder
         self.disk = disk
-        self.participant: Participant  # The BlobStore that is made on this index.
+        self.participant: Participant  # Set by the BlobStore that is made on this index.
         self._migrations = migrations
         self._recover = recover
         self._path = folder / "index.db"
@@ -90,10 +90,11 @@ class StoreIndex:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """A transaction, durable when the outermost one ends."""
-        with self.reading():
-            if self._sql.in_transaction:
+        with self._lock:
+            if self._depth and self._sql.in_transaction:
                 yield
                 return
+        with self.reading():
             self._sql.execute("BEGIN IMMEDIATE")
             try:
                 yield
@@ -140,6 +141,8 @@ class StoreIndex:
 
     def change_among(self, statement: str, among: Sequence[object], *values: object) -> int:
         """As `change`, with a list as in `rows_among`."""
+        if not among:
+            return 0
         with self.writing():
             return sum(self._sql.execute(part[0], part[1:]).rowcount for part in _in_parts(statement, among, values))
 

@@ -5,7 +5,7 @@ in `shreds`, and overwritten after the commit, so a crash in between leaves that
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import BinaryIO
 
@@ -16,10 +16,11 @@ from peerloom.netflow.base.seams import Seams
 
 
 class PackWriter:
-    def __init__(self, index: StoreIndex, seams: Seams) -> None:
+    def __init__(self, index: StoreIndex, seams: Seams, on_commit: Callable[[], None]) -> None:
         self.folder = index.folder / "packs"
         self._index = index
         self._seams = seams
+        self._on_commit = on_commit
         self._file: BinaryIO | None = None
         self._pack = (0, "", 0)  # The id, name and size of the pack that is open in _file.
         self._appended: dict[str, int] = {}  # Where this transaction began to write in each pack.
@@ -80,12 +81,12 @@ class PackWriter:
             else:
                 self.shred([(path.name, 0, None)])
 
-    def sync(self) -> None:
+    def prepare(self) -> None:
         """Make this transaction's blobs durable, just before it commits."""
         self._close_pack()
         self._appended.clear()
 
-    def undo(self) -> None:
+    def abort(self) -> None:
         """Cut off what this transaction appended."""
         appended, self._appended = self._appended, {}
         file, self._file = self._file, None
@@ -99,19 +100,19 @@ class PackWriter:
                 else:
                     (self.folder / name).unlink()
 
-    def overwrite_shreds(self) -> None:
-        """After a commit. This is a transaction too, whose own commit must not start another."""
-        if self._shredding or not self._index.value("SELECT 1 FROM shreds"):
-            return
-        self._shredding = True
-        try:
-            with self._index.writing():
-                shreds = self._index.rows("SELECT * FROM shreds ORDER BY pack, offset")
-                for name, rows in groupby(shreds, lambda row: row[0]):
-                    self._overwrite(name, [row[1:] for row in rows])
-                self._index.change("DELETE FROM shreds")
-        finally:
-            self._shredding = False
+    def committed(self) -> None:
+        """Overwrite what was removed. That is a transaction too, whose own commit must not start another."""
+        if not self._shredding and self._index.value("SELECT 1 FROM shreds"):
+            self._shredding = True
+            try:
+                with self._index.writing():
+                    shreds = self._index.rows("SELECT * FROM shreds ORDER BY pack, offset")
+                    for name, rows in groupby(shreds, lambda row: row[0]):
+                        self._overwrite(name, [row[1:] for row in rows])
+                    self._index.change("DELETE FROM shreds")
+            finally:
+                self._shredding = False
+        self._on_commit()
 
     def _overwrite(self, name: str, spans: list[tuple[int, int]]) -> None:
         if (path := self.folder / name).exists():

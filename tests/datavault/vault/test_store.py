@@ -167,13 +167,13 @@ KILLED_IN_MID_WRITE = """
 import os, pathlib, sys
 from peerloom.datavault.store import packs
 from peerloom.datavault.mirror import StudioVault
-from peerloom.datavault.store.blobs import BlobStore
+from peerloom.datavault.store.pack_writer import PackWriter
 from tests.support.vaults import datas, lone_studio, make_shards
 packs.PACK_BYTES = 5000
 folder = pathlib.Path(sys.argv[1])
 vault = StudioVault(folder / "vault", *lone_studio(folder))
 vault.add_shards(datas(make_shards(3)))
-BlobStore.prepare = lambda self: (self._packs.sync(), os._exit(9))
+PackWriter.prepare = lambda self: (self._close_pack(), os._exit(9))
 vault.add_shards(datas(make_shards(20, seed=1)))
 """
 
