@@ -1,6 +1,5 @@
 """Typed topics over GossipSub, among edges and trainers. Nobody else may read, write or be an author."""
 
-import contextlib
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -12,6 +11,7 @@ import trio
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, UsageError
 from peerloom.netflow.base.rate_limits import Backoff, TokenBucket
 from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.tasks import repeat
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Member
 from peerloom.netflow.links.connection import Connection
@@ -76,16 +76,24 @@ class Gossip:
     async def _send(self, key: bytes) -> None:
         """Keep one stream open to a member, on its best connection."""
         backoff = Backoff(0.5, 30.0)
-        while (connection := self._manager.best_connection(key)) is not None and _gossips(connection.caller.member):
+
+        def best() -> Connection | None:
+            connection = self._manager.best_connection(key)
+            return connection if connection is not None and _gossips(connection.caller.member) else None
+
+        async def send() -> bool:
+            assert connection is not None
+            stream = connection.muxer.open()
+            try:
+                await self.pubsub.send_to(key, stream)
+            finally:
+                stream.end()
+            return False
+
+        while (connection := best()) is not None:
             with trio.CancelScope() as scope:
                 self._senders[key] = connection, scope
-                stream = connection.muxer.open()
-                try:
-                    with contextlib.suppress(PeerloomError):
-                        await self.pubsub.send_to(key, stream)
-                finally:
-                    stream.end()
-                await trio.sleep(backoff.delay_s(self._rng))
+                await repeat(send, backoff, self._rng, until=lambda: best() is not connection)
         del self._senders[key]
 
     async def _receive(self, connection: Connection, stream: YamuxStream) -> None:
