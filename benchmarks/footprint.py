@@ -1,8 +1,11 @@
 """What Peerloom costs when it does nothing, measured on real processes around one edge.
 
 - Opening: a new interpreter times `from peerloom.node import MicroNode` and the constructor. Median of seven.
-- The sidecar: CPU time over 20 s and resident memory, while its game has consented, holds a model and records
-  nothing. Beside it, the resident memory of an idle Flower SuperNode with its child processes.
+- The sidecar, as `peerloom build-sidecar` makes it: its folder under `tar` and `xz -9`; the time from starting it
+  to its first answer, which it gives with its outbox open (median of seven); and CPU time over 20 s and resident
+  memory, after it has received and checked a model. Beside it, the resident memory of an idle Flower SuperNode with
+  its child processes.
+- The install: the disk space of all that `pip install .` adds to a new venv, with its bytecode.
 - The crowd: 2,000 peers in this process each connect to the edge and follow its release feed, as a sidecar does.
   The figure is the edge's whole resident memory.
 - `peerloom status`: the whole command, on that edge with the crowd connected. Median of seven.
@@ -10,9 +13,12 @@
 
 import os
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
+import tempfile
 import time
 from pathlib import Path
 
@@ -23,7 +29,12 @@ from benchmarks.harness import Row, run_script
 from benchmarks.support.flower_peer import FLOWER, flower_python
 from benchmarks.support.one_edge import OneEdge, one_edge
 from peerloom.node import MicroNode
+from peerloom.node.cli.shipping.freezing import build
 from peerloom.node.releases.protocol import FOLLOW, Following
+from peerloom.node.spool.options import DeviceOptions
+from peerloom.node.spool.pipe import GameMessage, line
+from tests.support.environments import ROOT
+from tests.support.live import Live
 from tests.support.networks import until
 from tests.support.processes import wait_for
 
@@ -47,17 +58,50 @@ def opening_ms(edge: OneEdge) -> float:
     return 1000 * statistics.median(float(subprocess.check_output(command)) for command in commands)
 
 
-def idle_sidecar(edge: OneEdge) -> tuple[float, float]:
+def xz_mb(folder: Path) -> float:
+    with tempfile.TemporaryFile() as file:
+        with tarfile.open(fileobj=file, mode="w:xz", preset=9) as archive:
+            archive.add(folder, folder.name)
+        return file.tell() / 1e6
+
+
+def start_ms(sidecar: Path, edge: OneEdge) -> float:
+    with tempfile.TemporaryDirectory() as home:
+        shutil.copy(edge.network_file, home)
+        began = time.perf_counter()
+        with subprocess.Popen([sidecar, "sidecar", home], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            process.stdin.write(line(GameMessage(DeviceOptions(), os.getpid())))
+            process.stdin.flush()
+            assert process.stdout.readline()
+            return 1000 * (time.perf_counter() - began)
+
+
+def idle_sidecar(sidecar: Path) -> tuple[float, float]:
     """Its share of a core in percent, and its MB."""
-    wait_for(lambda: edge.peer_status()["strangers"] == 0)
-    with MicroNode(edge.network_file, home=edge.network_file.with_name("idle"), consent=True) as node:
-        node.model("bot")
-        wait_for(lambda: edge.peer_status()["strangers"] == 1)
-        [sidecar] = [child for child in psutil.Process().children() if str(node.home) in child.cmdline()]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Live(Path(folder)) as network,
+        MicroNode(network.network_file, Path(folder, "game"), consent=True, sidecar=sidecar) as node,
+    ):
+        version = network.publish("bot", [2, 3])
+        wait_for(lambda: node.model("bot").version == version)
+        process = psutil.Process(node.status()["sidecar"]["pid"])
         time.sleep(2)
-        sidecar.cpu_percent()
+        process.cpu_percent()
         time.sleep(IDLE_S)
-        return sidecar.cpu_percent(), sidecar.memory_info().rss / 1e6
+        return process.cpu_percent(), process.memory_info().rss / 1e6
+
+
+def install_mib() -> float:
+    def disk_bytes(folder: str) -> int:
+        return sum(512 * path.lstat().st_blocks for path in Path(folder).rglob("*"))
+
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        empty = disk_bytes(folder)
+        pip = [Path(folder, "bin", "pip"), "install", "-q", "-c", ROOT / "requirements.lock", ROOT]
+        subprocess.run(pip, check=True, stdout=sys.stderr)
+        return (disk_bytes(folder) - empty) / 2**20
 
 
 def status_ms(home: Path) -> float:
@@ -91,12 +135,20 @@ async def crowded(edge: OneEdge) -> tuple[float, float]:
 
 def run() -> list[Row]:
     flower_mb = run_script(flower_python(), "flower_idle.py") / 1e6
-    with one_edge() as edge:
+    with one_edge() as edge, tempfile.TemporaryDirectory() as dist:
+        sidecar = Path(build(Path(dist))["folder"], "peerloom-micro")
+        packed_mb = xz_mb(sidecar.parent)
         open_ms = opening_ms(edge)
-        percent, sidecar_mb = idle_sidecar(edge)
+        sidecar_ms = statistics.median(start_ms(sidecar, edge) for _ in range(RUNS))
+        percent, sidecar_mb = idle_sidecar(sidecar)
+        wait_for(lambda: edge.peer_status()["strangers"] == 0)
         edge_mb, answer_ms = trio.run(crowded, edge)
     return [
         Row("footprint, import and open a node", "ms", open_ms, LIMIT, 300, 1),
+        Row("footprint, pip install", "MiB", install_mib(), LIMIT, 250, 1),
+        Row("footprint, sidecar as xz", "MB", packed_mb, LIMIT, 25, 1),
+        Row("footprint, start the sidecar", "ms", sidecar_ms, LIMIT, 500, 1),
+        Row("footprint, sidecar memory after a model", "MB", sidecar_mb, LIMIT, 75, 1),
         Row("footprint, idle sidecar CPU", "% of a core", max(percent, 0.05), LIMIT, 1, 1),  # One clock tick in 20 s.
         Row("footprint, idle sidecar memory", "MB", sidecar_mb, f"{FLOWER} SuperNode", flower_mb, 2),
         Row(f"footprint, edge with {CROWD:,} idle micro nodes", "MB", edge_mb, LIMIT, 1000, 1),

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.processes import cli_json
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -26,3 +28,11 @@ def hanabi():
 @pytest.fixture(scope="session")
 def overcooked():
     return shared_data("overcooked")
+
+
+@pytest.fixture(scope="session")
+def frozen(tmp_path_factory):
+    """The program `peerloom-micro`: the one that PEERLOOM_MICRO names, or else a new build."""
+    if "PEERLOOM_MICRO" in os.environ:
+        return Path(os.environ["PEERLOOM_MICRO"])
+    return Path(cli_json("build-sidecar", "--output", tmp_path_factory.mktemp("dist"))["folder"], "peerloom-micro")

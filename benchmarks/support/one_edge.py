@@ -32,6 +32,6 @@ class OneEdge:
 
 @contextlib.contextmanager
 def one_edge() -> Iterator[OneEdge]:
-    project = ROOT / "simnet" / "dungeon" / "peerloom.toml"
+    project = ROOT / "simnet" / "demo" / "dungeon" / "peerloom.toml"
     with tempfile.TemporaryDirectory() as folder, LocalNetwork(project, Path(folder), 1, trainer=False) as network:
         yield OneEdge(network)

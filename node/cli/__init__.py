@@ -15,6 +15,7 @@ _COMMANDS = {
 }
 _COMMANDS |= {name: f"peerloom.node.cli.operate:{name}" for name in ("dashboard", "doctor", "drain", "service")}
 _COMMANDS |= {"codegen": "peerloom.node.cli.native:codegen", "native-sidecar": "peerloom.node.cli.native:sidecar"}
+_COMMANDS |= {"build-sidecar": "peerloom.node.cli.shipping.command:build_sidecar"}
 
 
 def _message(error: BaseException) -> str | None:

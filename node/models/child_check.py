@@ -18,7 +18,7 @@ from peerloom.node.models.checks import check_version
 from peerloom.node.models.store import pack_version, unpack_version
 from peerloom.node.models.version import BadModelError, Version
 
-FROZEN_ARGUMENT = "check-model"  # With which the frozen sidecar starts itself as the child.
+_FROZEN_ARGUMENT = "check-model"  # With which the frozen sidecar starts itself as the child.
 _TIMEOUT_S = 600.0  # A guess at the largest model on a slow machine.
 _PASSED, _REFUSED = "passed", "refused: "
 
@@ -26,10 +26,11 @@ _PASSED, _REFUSED = "passed", "refused: "
 def check_in_child(version: Version) -> None:
     """As `check_version`. A child that ends with no verdict raises a plain PeerloomError, since it may work later."""
     frozen = getattr(sys, "frozen", False)
-    command = [sys.executable, FROZEN_ARGUMENT] if frozen else python_command(f"{__name__}:main")
+    command = [sys.executable, _FROZEN_ARGUMENT] if frozen else python_command(f"{__name__}:main")
     parts = pack_version(version)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    child = subprocess.Popen(command, **pipes, **detached())
+    child = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **detached()
+    )
     assert child.stdin
     assert child.stdout
     timer = threading.Timer(_TIMEOUT_S, child.kill)

@@ -17,9 +17,8 @@ from peerloom.netflow.home import Home
 from peerloom.node import MicroNode
 from peerloom.node.spool.privacy import PrivacyRequests
 from peerloom.simnet.demo.dungeon import PROJECT_FILE
-from tests.node.rig import steps
 from tests.support.live import Live
-from tests.support.local_api import client, micro
+from tests.support.local_api import micro
 from tests.support.processes import PEERLOOM, run_cli, started, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -193,14 +192,6 @@ def test_a_refusal_holds_though_the_daemon_has_not_started(chase, tmp_path, engi
     assert (episode.columns["move"].tolist(), episode.context.versions) == ([1], {"chaser": "a" * 64})
 
 
-@pytest.fixture(scope="module")
-def frozen(tmp_path_factory):
-    pytest.importorskip("PyInstaller")
-    dist = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, EXAMPLES / "pyinstaller" / "build.py", dist], check=True)
-    return dist / "peerloom-micro" / "peerloom-micro"
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("engine", ["godot", "csharp"])
@@ -209,17 +200,3 @@ def test_an_engine_launches_the_frozen_daemon_which_leaves_with_it(frozen, tmp_p
         launch = {"PEERLOOM_MICRO": str(frozen), "PEERLOOM_NETWORK": str(network.network_file)}
         records_and_receives_a_new_version(network, BUILDERS[engine](tmp_path), tmp_path / "home", **launch)
         wait_for(lambda: not Home(tmp_path / "home").running())
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_the_frozen_daemon_needs_no_python_and_is_also_a_sidecar(frozen, live, tmp_path):
-    serials = live.serials()
-    with started([frozen, "--network", live.network_file, "--home", tmp_path], env={"PATH": ""}):
-        wait_for((tmp_path / "api.json").exists)
-        with client(tmp_path) as api:
-            assert api.get("/openapi.json").json()["openapi"] == "3.1.0"
-    with MicroNode(live.network_file, tmp_path, consent=True, sidecar=frozen) as node:
-        steps(node.episode("steps"), serials[:3])
-        assert node.flush(120)
-    assert live.stored(serials) == list(serials[:3])

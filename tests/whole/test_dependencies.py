@@ -40,7 +40,7 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
         assert names, f"pyproject.toml does not declare {owners[library]}, which gives {library}"
         assert {declared[name] for name in names} == {EXTRAS.get(library)}, f"EXTRAS is wrong about {library}"
         used |= names
-    assert set(declared) - used <= LOADED_BY_OTHERS | {"certifi", "h11", "wsproto"}
+    assert set(declared) - used <= LOADED_BY_OTHERS
 
 
 def test_the_lock_file_has_an_allowed_version_of_each_requirement():

@@ -1,0 +1,1 @@
+"""`peerloom build-sidecar`, and the program that it builds."""
