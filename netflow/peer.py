@@ -19,6 +19,7 @@ from peerloom.netflow.base.errors import (
     UsageError,
     first_cause,
 )
+from peerloom.netflow.base.extras import require
 from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.tasks import hedge
@@ -83,7 +84,8 @@ class Peer:
         self._maintenance: OverlayMaintenance = OverlayMaintenance(manager, self._sync, seams)
         self._gossip = None
         if key is not None:
-            from peerloom.netflow.overlay.gossip import Gossip  # It loads py-libp2p, which a device does without.
+            require("libp2p")  # Only members gossip, and a device does without this library.
+            from peerloom.netflow.overlay.gossip import Gossip
 
             self._gossip = Gossip(key, manager, seams)
         manager.addresses_of = lambda key: [*self.extra_addresses.get(key, ()), *self._address_book.addresses(key)]

@@ -1,6 +1,6 @@
 """What differs between Windows and other systems: files that are in use, and the ids and ends of processes.
 
-tests/whole/test_windows.py also runs these under Wine, with a plain install.
+tests/whole/test_windows.py also runs these under Wine, with no extra but `edge`.
 """
 
 import mmap

@@ -1,4 +1,4 @@
-"""CPython for Windows under Wine, with a venv that holds Peerloom's plain install. It is made once, in the checkout.
+"""CPython for Windows under Wine, with a venv that holds Peerloom and its `edge` extra. It is made once.
 
 It needs Debian 12, micromamba and mingw-w64, and installs nothing on the system. Wine is Debian's amd64 build, and
 runs through qemu on every processor. To run any Windows program: `python -m tests.support.wine PROGRAM [ARGUMENTS]`.
@@ -92,7 +92,7 @@ def _unpack_wine():
     for name in ("wine64", "wineserver64"):
         program = (_WINE / name).replace(_WINE / f"{name}.real")
         qemu = f'"{_SYSTEM}/usr/bin/qemu-x86_64-static" -L "{_SYSTEM}"'
-        (_WINE / name).write_text(f'#!/bin/sh\nWINELOADERNOEXEC=1 exec {qemu} "{program}" "$@"\n')
+        (_WINE / name).write_text(f'#!/bin/sh\nWINELOADERNOEXEC=1 exec {qemu} -0 "$0" "{program}" "$@"\n')
         (_WINE / name).chmod(0o755)
     shutil.copy(_WINE / "wineserver64", _WINE / "wineserver")
     libraries = _SYSTEM / "usr" / "lib" / "x86_64-linux-gnu" / "wine" / "x86_64-windows"
@@ -127,7 +127,8 @@ def _install_libraries():
 
     from packaging.requirements import Requirement
 
-    wanted = [*tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"], *_FOR_TESTS]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = [*project["dependencies"], *project["optional-dependencies"]["edge"], *_FOR_TESTS]
     names, windows = set(), {"sys_platform": "win32", "os_name": "nt", "platform_system": "Windows", "extra": ""}
     while wanted:
         needed = Requirement(wanted.pop())

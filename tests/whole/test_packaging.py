@@ -1,7 +1,6 @@
-"""Peerloom as people install it: outside the checkout, and on edges and players' machines with no extra."""
+"""Peerloom as people install it: outside the checkout, and with no more than an edge or a game needs."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -48,14 +47,14 @@ def wheel(tmp_path_factory):
     return next((source / "dist").glob("*.whl"))
 
 
-def play_without_extras(python, folder, **options):
-    """Run an edge and a game with this interpreter, and return where the game found Peerloom."""
-    command = [python, "-m", "peerloom.node.cli", "up", PROJECT_FILE, "--home", "dev", "--edges", 1]
-    refused = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=folder, **options)
-    assert "`trainer` extra" in refused.stderr
-    with started([*command, "--no-trainer"], cwd=folder, **options):
+def run_and_play(edge_python, game_python, folder):
+    """Run an edge that has the `edge` extra and a game that has none. Returns where the game found Peerloom."""
+    up = ["-m", "peerloom.node.cli", "up", str(PROJECT_FILE), "--home", "dev", "--edges", "1"]
+    for command, extra in (([*edge_python, *up], "trainer"), ([*game_python, *up, "--no-trainer"], "edge")):
+        assert f"`{extra}` extra" in subprocess.run(command, capture_output=True, text=True, cwd=folder).stderr
+    with started([*edge_python, *up, "--no-trainer"], cwd=folder):
         wait_for(Home(folder / "dev" / "edge-1").read_status)
-        return Path(run(python, "-c", GAME, cwd=folder, **options).strip())
+        return Path(run(*game_python, "-c", GAME, cwd=folder).strip())
 
 
 def test_the_wheel_holds_the_tree_and_runs_without_extras(wheel, tmp_path):
@@ -64,10 +63,14 @@ def test_the_wheel_holds_the_tree_and_runs_without_extras(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == tree
         archive.extractall(tmp_path / "site")
-    hide = f"import sys\nsys.modules.update(dict.fromkeys({list(EXTRAS)}))\n"
+    hide = "import os, sys\nsys.modules.update(dict.fromkeys(os.environ['HIDDEN'].split()))\n"
     (tmp_path / "site" / "sitecustomize.py").write_text(hide)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    assert play_without_extras(sys.executable, tmp_path, env=environment).is_relative_to(tmp_path / "site")
+
+    def python(*extras):
+        hidden = " ".join(library for library, extra in EXTRAS.items() if extra not in extras)
+        return ["env", f"PYTHONPATH={tmp_path / 'site'}", f"HIDDEN={hidden}", sys.executable]
+
+    assert run_and_play(python("edge"), python(), tmp_path).is_relative_to(tmp_path / "site")
 
 
 @pytest.mark.slow
@@ -75,10 +78,11 @@ def test_the_wheel_holds_the_tree_and_runs_without_extras(wheel, tmp_path):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_environment(source, wheel, tmp_path):
     url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
-    python = tmp_path / "venv" / "bin" / "python"
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    run(python, "-m", "pip", "install", f"peerloom @ {url}")
-    assert play_without_extras(python, tmp_path).is_relative_to(tmp_path / "venv")
+    python, game_python = (tmp_path / name / "bin" / "python" for name in ("venv", "game-venv"))
+    for each, name in ((python, "peerloom[edge]"), (game_python, "peerloom")):
+        run(sys.executable, "-m", "venv", each.parents[1])
+        run(each, "-m", "pip", "install", f"{name} @ {url}")
+    assert run_and_play([python], [game_python], tmp_path).is_relative_to(tmp_path / "game-venv")
     run(python, "-m", "pip", "install", f"peerloom[trainer] @ {url}")
     result = json.loads(run(python.with_name("peerloom"), "demo", "--json", cwd=tmp_path))
     assert result["score_last"] > 0.8

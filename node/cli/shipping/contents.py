@@ -7,8 +7,8 @@ from importlib.metadata import Distribution, distribution, packages_distribution
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-# Of Peerloom's requirements and theirs, those that only edges, studios and other programs' commands call.
-_UNUSED_LIBRARIES = {"libp2p", "dnspython", "multiaddr", "protobuf", "lz4", "orjson", "pip", "tabulate"}
+# Of Peerloom's requirements and theirs, those that only members and other programs' commands call.
+_UNUSED_LIBRARIES = {"protobuf", "lz4", "orjson", "pip", "tabulate"}
 _UNUSED_MODULES = (
     *(f"peerloom.{name}" for name in ("node.studio", "node.imports", "node.gym", "netflow.overlay.gossip")),
     *(f"numpy.{name}" for name in ("f2py", "fft", "polynomial", "testing", "_core._multiarray_tests")),
