@@ -95,12 +95,12 @@ def _unpack_wine():
         (_WINE / name).write_text(f'#!/bin/sh\nWINELOADERNOEXEC=1 exec {qemu} -0 "$0" "{program}" "$@"\n')
         (_WINE / name).chmod(0o755)
     shutil.copy(_WINE / "wineserver64", _WINE / "wineserver")
-    libraries = _SYSTEM / "usr" / "lib" / "x86_64-linux-gnu" / "wine" / "x86_64-windows"
-    shutil.copy(_SYSTEM / "usr" / "x86_64-w64-mingw32" / "lib" / "zlib1.dll", libraries)
 
 
 def _make_prefix():
     shutil.rmtree(_PREFIX, ignore_errors=True)
+    (libraries := _PREFIX / "drive_c" / "windows" / "system32").mkdir(parents=True)
+    shutil.copy(_SYSTEM / "usr" / "x86_64-w64-mingw32" / "lib" / "zlib1.dll", libraries)
     for arguments in (
         ["winecfg", "-v", "win10"],
         ["reg", "add", r"HKLM\SYSTEM\CurrentControlSet\Services\Tcpip\Parameters\Interfaces", "/f"],  # For dnspython.
@@ -108,8 +108,7 @@ def _make_prefix():
         _run(*command(*arguments), env=environment())
     # Libraries that are written in Rust take their randomness from here, and Wine 8 lacks it.
     (exports := FOLDER / "exports.def").write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
-    library = _PREFIX / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
-    _run("x86_64-w64-mingw32-gcc", "-shared", "-o", library, exports)
+    _run("x86_64-w64-mingw32-gcc", "-shared", "-o", libraries / "bcryptprimitives.dll", exports)
 
 
 def _install_python():
