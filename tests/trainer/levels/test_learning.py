@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import encode
 from peerloom.node.models import Session
 from peerloom.node.models.checks import with_probes
 from peerloom.node.models.generators.generator import Generator, Sampler
@@ -75,6 +76,30 @@ def test_a_restart_adopts_new_settings_and_survives_a_damaged_checkpoint(room):
     assert "needs a new model" in restart()
     (room.studio.home / "training" / "levels" / "checkpoint.npz").write_bytes(b"PK")
     assert restart().startswith("new, because")
+
+
+def test_a_checkpoint_of_version_0_2_0_resumes(room):
+    """It has the live and averaged parameters under the network's own names, and its steps in the plan."""
+    learner = room.learner()
+    learner.close()
+    weights = {name: each.numpy(force=True) for name, each in learner.state.live.network.named_parameters()}
+    old = {
+        f"{copy}.{name}": each + shift
+        for copy, shift in (("live", 1), ("average", 2))
+        for name, each in weights.items()
+    }
+    plan = {"steps": 300, "due": 400, "offered_at": 250, "examples": 9, "played": 0, "phrases": ["rich"]}
+    path = room.studio.home / "training" / "levels" / "checkpoint.npz"
+    with np.load(path) as new:
+        header = new["_header"]
+    np.savez(path, **old, plan=np.frombuffer(encode(plan), np.uint8), _header=header)
+
+    resumed = room.learner()
+    resumed.close()
+    assert (resumed.status()["start"], resumed.status()["steps_due"]) == ("resumed at step 300", 400)
+    for copy, source in (("live", "live"), ("average", "average"), ("best", "average")):
+        for name, each in getattr(resumed.state, copy).network.named_parameters():
+            assert (each.numpy(force=True) == old[f"{source}.{name}"]).all()
 
 
 def test_a_checkpoint_owes_no_more_steps_where_the_same_examples_have_other_numbers(room, tmp_path):

@@ -60,7 +60,7 @@ def test_a_generator_lets_go_of_erased_examples_and_ratings(tmp_path):
         cids = [cid for _, cid, _ in room.catalog.listing("levels")]
         while trainer.turn()["state"] != "training":
             pass
-        holders = {f"levels/{name}" for name in ("examples", "played", "feedback", "shuffle_buffer")}
+        holders = {f"levels/{name}" for name in ("examples", "played", "feedback", "replay")}
         assert trainer.scheduler.held_shards(cids).keys() == holders
         room.studio.vault.add_tokens(tokens)
         assert trainer.turn()["retrains_in_days"] > 0
