@@ -1,0 +1,52 @@
+// What the worker and the page tell each other about models.
+import type { NumberDtype } from "../arrays.js";
+
+/** An input or an output. `shape` is that of one sample, where -1 stands for any length. */
+export interface Port {
+  name: string;
+  dtype: NumberDtype;
+  shape: number[];
+}
+
+export interface Signature {
+  inputs: Port[];
+  outputs: Port[];
+  /** An input, and the output of the last call that feeds it. */
+  state: Record<string, string>;
+  /** False where the graph takes one sample at a time. */
+  batched: boolean;
+}
+
+export type Range = [low: number, high: number];
+
+/** A version whose weights match the hash that the studio signed. */
+export interface VerifiedVersion {
+  hash: string;
+  onnx: Uint8Array;
+  signature: Signature;
+  /** Known answers, in the order of the outputs. */
+  probes: (Uint8Array | null)[];
+  /** The least and greatest value in training, in the order of the inputs. */
+  ranges: (Range | null)[];
+  hasNarrowWeights: boolean;
+}
+
+export interface Assignment {
+  version: string;
+  release: number;
+  /** The player's pseudonym in a trial. */
+  unit?: Uint8Array;
+  /** For a page whose inputs or outputs `version` does not fit, best first. */
+  earlier: string[];
+}
+
+/** The page's side of one model, which the worker calls. */
+export interface ModelHost {
+  /** Rejects if the version fails its checks in this browser. */
+  load(version: VerifiedVersion): Promise<void>;
+  /** Swaps to loaded versions, and unloads all that are not in `keep`. `problem` says why a better one is not here. */
+  assign(assignment: Assignment | undefined, keep: string[], problem: string | undefined): void;
+}
+
+export const fits = (wanted: readonly number[], shape: readonly number[]) =>
+  wanted.length === shape.length && wanted.every((length, axis) => length < 0 || length === shape[axis]);
