@@ -1,10 +1,14 @@
 """What a shard holds once it is opened: one zstd frame with the table of contents, then each column.
 
+A browser writes one gzip member in place of the frame, since that is the compressor that it has.
+
 Anyone can seal a shard, so every size is checked against its limit before memory is spent on it.
 """
 
+import contextlib
 import functools
 import threading
+import zlib
 from typing import Annotated
 
 import numpy as np
@@ -24,6 +28,7 @@ CONTENTS_BYTES_MAX = 8 * 2**20
 SEGMENTS_MAX = 2**14
 ROWS_MAX = 2**20
 _WINDOW_BYTES_MAX = 2**23
+_GZIP_MARK = b"\x1f\x8b"
 
 _Segments = Meta(max_length=SEGMENTS_MAX)
 _Values = Annotated[dict[Label, bytes], Meta(max_length=FIELDS_MAX)]
@@ -115,7 +120,33 @@ def _compress(parts: list[memoryview], compressor: zstandard.ZstdCompressor) -> 
     return b"".join([*output, writer.flush()])
 
 
-def _read(reader: zstandard.ZstdDecompressionReader, size: int) -> Array:
+class _GzipReader:
+    """Reads exactly one member. `gzip.GzipFile` would spend seconds on a shard of nothing but empty ones."""
+
+    def __init__(self, body: bytes | memoryview) -> None:
+        self._inflater, self._rest = zlib.decompressobj(16 + zlib.MAX_WBITS), body
+
+    def read(self, size: int) -> bytes:
+        data = self._inflater.decompress(self._rest, size)
+        self._rest = self._inflater.unconsumed_tail
+        if len(data) < size and (not self._inflater.eof or self._inflater.unused_data):
+            raise MalformedError("the shard's body is not one whole gzip member")
+        return data
+
+    def readinto(self, buffer: memoryview) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+_Reader = zstandard.ZstdDecompressionReader | _GzipReader
+
+
+def _open(body: bytes | memoryview) -> contextlib.AbstractContextManager[_Reader]:
+    return contextlib.nullcontext(_GzipReader(body)) if body[:2] == _GZIP_MARK else _coders.reader.stream_reader(body)
+
+
+def _read(reader: _Reader, size: int) -> Array:
     data = np.empty(size, np.uint8)
     if size and reader.readinto(data.data) != size:
         raise MalformedError("the shard's body is cut short")
@@ -145,7 +176,7 @@ def _segments(contents: _Contents, stream: Stream) -> list[Segment]:
 def decode_body(body: bytes | memoryview) -> Batch:
     """Raises MalformedError for anything but a valid body."""
     try:
-        with _coders.reader.stream_reader(body) as reader:
+        with _open(body) as reader:
             length = int.from_bytes(_read(reader, 4).tobytes(), "little")
             if length > CONTENTS_BYTES_MAX:
                 raise MalformedError(f"the shard's table of contents is over {CONTENTS_BYTES_MAX:,} bytes")
@@ -160,6 +191,6 @@ def decode_body(body: bytes | memoryview) -> Batch:
                 columns[field.name] = transforms.revert(transform, field, rows, data)
             if reader.read(1):
                 raise MalformedError("the shard's body is longer than its columns")
-    except zstandard.ZstdError as error:
+    except (zstandard.ZstdError, zlib.error) as error:
         raise MalformedError(f"the shard's body does not decompress: {error}") from None
     return Batch(stream, contents.schema_version, columns, segments)

@@ -7,12 +7,17 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 
-@contextlib.contextmanager
-def browser_page(**options):
-    """A page on which any script error, and any request to another host, fails the test."""
+def find_chromium():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if chromium is None:
         pytest.skip("Chromium is not installed")
+    return chromium
+
+
+@contextlib.contextmanager
+def browser_page(**options):
+    """A page on which any script error, and any request to another host, fails the test."""
+    chromium = find_chromium()
     expect.set_options(timeout=90_000)
     faults = []
     with sync_playwright() as playwright:

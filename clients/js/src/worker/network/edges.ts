@@ -17,6 +17,7 @@ import { advanced, type Bundle, type Trust, unverified, verified } from "./trust
 const SYNC: Method = { name: "net.sync", replyBytesMax: 2 ** 22, timeoutS: 10 };
 const SECOND_EDGE_S = 1; // How long a refresh waits for its second answer.
 const DIAL_MS = 10_000;
+const SECURE = /\/tls\/ws(\/|$)|^\/(ip4\/127\.|ip6\/::1\/|dns[46]?\/localhost\/)/;
 
 interface State {
   root_number?: number;
@@ -59,7 +60,7 @@ export class Edges {
   /** The edges that a browser can dial, best first. */
   ranked(): string[] {
     const keys = [...this.trust.edges.keys()].filter((edge) => this.#addresses(edge).length);
-    check(keys.length, "no edge has a WebSocket address; see docs/browser.md");
+    check(keys.length, "no edge has an address that this page may dial: on HTTPS it needs one with /tls/ws");
     for (const edge of keys) if (!this.#ranks.has(edge)) this.#ranks.set(edge, -Math.random());
     return keys.sort((one, other) => this.#ranks.get(one)! - this.#ranks.get(other)!);
   }
@@ -142,7 +143,10 @@ export class Edges {
 
   #addresses(edge: string): string[] {
     const all = [...(this.#records.get(edge)?.addresses ?? []), ...(this.trust.edges.get(edge)?.addresses ?? [])];
-    return [...new Set(all)].filter((address) => /\/wss?$/.test(address));
+    // An edge answers WebSockets on its TCP port too. A page on HTTPS may use only TLS, or its own machine.
+    const sockets = all.map((address) => address.replace(/\/tcp\/\d+$/, "$&/ws"));
+    const isAllowed = (address: string) => !origin.startsWith("https:") || SECURE.test(address);
+    return [...new Set(sockets)].filter(isAllowed);
   }
 
   /** libp2p reuses an open connection, and refuses a new one unless the other end holds the edge's key. */
