@@ -59,6 +59,10 @@ def built():
 
 
 class _Handler(http.server.SimpleHTTPRequestHandler):
+    def end_headers(self):
+        self.send_header("Access-Control-Allow-Origin", "*")  # For a sandboxed frame.
+        super().end_headers()
+
     def log_message(self, *_):
         pass
 
@@ -84,7 +88,7 @@ class Site:
         (self.folder / "vendor").symlink_to(built())
         (self.folder / "blank.html").write_text(_PAGE)
         shutil.copy(network_file, self.folder / "network.json")
-        self.warnings, self._faults, self._context = [], [], None
+        self._faults, self._context = [], None
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -106,7 +110,6 @@ class Site:
             self._context.set_default_timeout(120_000)
         page = self._context.new_page()
         page.on("pageerror", lambda error: self._faults.append(error))
-        page.on("console", lambda message: message.type == "warning" and self.warnings.append(message.text))
         page.goto(self.url + path)
         return page
 
