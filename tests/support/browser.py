@@ -24,6 +24,9 @@ def browser_page(**options):
         page = playwright.chromium.launch(executable_path=chromium).new_page(**options)
         page.set_default_timeout(90_000)
         page.on("pageerror", faults.append)
-        page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "file:")) or faults.append(sent.url))
+        page.on(
+            "request",
+            lambda sent: sent.url.startswith(("http://127.0.0.1:", "blob:", "file:")) or faults.append(sent.url),
+        )
         yield page
     assert faults == []

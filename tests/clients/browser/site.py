@@ -45,13 +45,17 @@ def _once(name, files, action):
         stamp.write_text(digest)
 
 
+def building():
+    """A lock on the package's folder, since tests run side by side."""
+    return filelock.FileLock(PACKAGE / ".build.lock")
+
+
 @functools.cache
 def built():
     """A folder with the package and ONNX Runtime in it, installed and built if need be."""
     if not (shutil.which("node") and shutil.which("npm")):
         pytest.skip("Node.js and npm are not installed")
-    (PACKAGE / "dist").mkdir(exist_ok=True)
-    with filelock.FileLock(PACKAGE / "dist" / ".lock"):
+    with building():
         _once("installed", [PACKAGE / "package-lock.json"], lambda: npm("ci", "--no-audit", "--no-fund"))
         sources = [PACKAGE / "build.js", *PACKAGE.glob("src/**/*.ts")]
         _once("built", sources, lambda: npm("run", "build", "--", _VENDOR))

@@ -109,6 +109,8 @@ def test_each_transform_that_it_picks_reverts(page):
         steps = rng.integers(0, [2, 256, 3, 2][style], (300, *shape)) * (rng.random((300, *shape)) < 0.3 + style % 3)
         values = (steps.cumsum(axis=0) * 37 if style > 1 else steps) + rng.integers(0, 200, shape) * (style % 2)
         cases.append((field, (values / 7 if dtype == "float32" else values).astype(dtype)))
+    flips = (rng.random((300, 500)) < 0.1).astype(np.uint8) * 85
+    cases.append((Field("x", "uint8", (500,)), np.bitwise_xor.accumulate(flips) ^ rng.integers(0, 256, 500, np.uint8)))
     script = """return Promise.all(argument.map(async ([field, size, rows]) => {
         const {transform, data} = await inner.columnOf(field, inner.bytes(rows), size, 0, size);
         return [transform, btoa(Array.from(data, byte => String.fromCharCode(byte)).join(""))];

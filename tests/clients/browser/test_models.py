@@ -10,8 +10,8 @@ from playwright.sync_api import Error
 
 from peerloom.node.models import Session
 from peerloom.node.releases import protocol
-from peerloom.node.releases.cohorts import choices
 from peerloom.node.releases.protocol import Payload
+from peerloom.node.sidecar.releases.cohorts import choices
 from peerloom.trainer.registry.admission import Terms
 from peerloom.trainer.registry.signer import release_in
 from tests.clients.browser.site import run, status, until

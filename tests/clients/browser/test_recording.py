@@ -100,7 +100,8 @@ def test_values_as_javascript_has_them(site, world):
         """const episode = node.episode("kinds"), grid = Float64Array.of(5, 6, 7, 8);
         episode.record({big: -(2n ** 63n), grid, who: "ada", at: new Date(1700000039e3), note: undefined});
         grid.fill(0);
-        episode.record({grid: [Int8Array.of(1, 1), [true, 2n]], who: Uint8Array.of(97, 100, 97), at: "2024-03-31 18:30"});
+        const ada = new TextEncoder().encode("ada");
+        episode.record({grid: [Int8Array.of(1, 1), [true, 2n]], who: ada, at: "2024-03-31 18:30"});
         episode.outcome({rival: "ada"});
         const refusals = [
             {big: 2 ** 53}, {grid: [1, 2, 3, 4]}, {grid: [[1, 2], [3]]}, {grid: [[1, 2], [3, [4]]]}, {note: null},
