@@ -230,3 +230,14 @@ def test_a_page_that_cannot_open_a_node_is_told_why(site):
     page = site.open(site.tab("/strict.html"), consent=True, worker="/worker.js")
     assert record(page, 1)
     assert run(page, FLUSH)
+
+
+def test_storage_that_filled_up_offline_is_still_sent(site, world):
+    page = site.tab()
+    quota = page.context.new_cdp_session(page)
+    quota.send("Storage.overrideQuotaForOrigin", {"origin": site.url, "quotaSize": 3 * 2**20})
+    with world.stopped():
+        site.open(page, consent=True)
+        assert any(run(page, NOISE, 1) != [1, True] for _ in range(100))
+    assert run(page, "return node.flush({timeoutS: 20})"), status(page)
+    assert frames(world) == [(list(range(status(page)["capture"]["samples"])), "truncated")]
