@@ -36,8 +36,10 @@ export function check(condition: unknown, problem: string, kind = PeerloomError)
 }
 
 export function messageOf(error: unknown): string {
-  return String((error as Error | undefined)?.message ?? error);
+  return String((error as Error | undefined)?.message || error);
 }
+
+export const isStorageFull = (error: unknown) => (error as Error | undefined)?.name === "QuotaExceededError";
 
 /** Refuses anything but an object with known keys, so that `forget("ada")` cannot erase everyone. */
 export function checkOptions(call: string, options: unknown, known: readonly string[]): void {

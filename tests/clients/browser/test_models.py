@@ -16,7 +16,7 @@ from peerloom.trainer.registry.admission import Terms
 from peerloom.trainer.registry.signer import release_in
 from tests.clients.browser.site import run, status, until
 from tests.node.models.examples import counter, mlp, nudged, scaled_sum, with_weights
-from tests.node.releases.test_attacks import STRANGER, news, release_of
+from tests.node.releases.test_attacks import STRANGER, release_of, update_of
 from tests.support.processes import wait_for
 from tests.support.releasing import linear
 
@@ -58,7 +58,11 @@ def test_it_follows_snapshots_diffs_and_rollbacks_and_starts_offline_with_its_la
     assert actions == expected["action"].tolist()
     assert np.allclose(probabilities, expected["probabilities"], atol=1e-4)
     until(page, "!(await node.status()).releases.stale")
-    wait_for(lambda: any(edge.part.status()["releases"]["adoption"]["bot"] == {second: 1} for edge in world.edges))
+
+    async def adoption():
+        return [edge.part.status()["releases"]["adoption"]["bot"] for edge in world.edges]
+
+    wait_for(lambda: {second: 1} in world.do(adoption))
 
     world.do(world.order, "rollback", "bot")
     comes_to_run(page, first)
@@ -122,8 +126,8 @@ def test_it_refuses_forged_replayed_corrupt_and_broken_releases(site, world):
     wrong_answers = dataclasses.replace(linear(3), probes=linear(4).probes)
     for update, sign in (
         (release_of(world, linear(9), STRANGER, number=3), "counters.release_untrusted"),
-        (news(world, old), "counters.release_replayed"),
-        (news(world, release_of(world, linear(9), number=3).release), "counters.release_payload_corrupt"),
+        (update_of(world, old), "counters.release_replayed"),
+        (update_of(world, release_of(world, linear(9), number=3).release), "counters.release_payload_corrupt"),
         (release_of(world, not_finite, number=4), "models.bot.reason?.includes('not finite')"),
         (release_of(world, wrong_answers, number=5), "models.bot.reason?.includes('known answers')"),
     ):

@@ -153,17 +153,20 @@ def test_a_full_spool_cuts_the_episode_and_a_backlog_is_split_into_shards(site, 
     assert status(page)["counters"]["shards_acknowledged"] == 3
 
 
-def test_full_storage_drops_samples_counts_them_and_leaves_no_gap(site, world):
+def test_storage_that_fills_up_offline_drops_samples_leaves_no_gap_and_is_still_sent(site, world):
     page = site.tab()
     quota = page.context.new_cdp_session(page)
-    quota.send("Storage.overrideQuotaForOrigin", {"origin": site.url, "quotaSize": 2**21})
-    site.open(page, consent=True)
-    assert run(page, NOISE, 2) == [2, True]
-    assert run(page, NOISE, 60) == [60, False]
+    quota.send("Storage.overrideQuotaForOrigin", {"origin": site.url, "quotaSize": 2 * 2**20})
+    with world.stopped():
+        site.open(page, consent=True)
+        assert not run(page, "return node.flush({timeoutS: 0})")
+        kept = next(count for count in range(40) if run(page, NOISE, 1) != [1, True])
+        assert run(page, NOISE, 1)[0] == 0
+    assert run(page, "return node.flush({timeoutS: 30})"), status(page)["device"]
     assert run(page, NOISE, 1) == [1, True]
     assert run(page, FLUSH)
-    assert status(page)["capture"] == {"consent": True, "samples": 3, "openEpisodes": 1, "dropped": {"disk_full": 60}}
-    assert frames(world) == [([0, 1], "truncated"), ([62], None)]
+    assert status(page)["capture"]["dropped"] == {"disk_full": 2}
+    assert frames(world) == [(list(range(kept)), "truncated"), ([kept + 2], None)]
 
 
 def test_a_restored_profile_erases_what_was_sent_since_and_learns_of_erasures(site, world, tmp_path):
@@ -230,14 +233,3 @@ def test_a_page_that_cannot_open_a_node_is_told_why(site):
     page = site.open(site.tab("/strict.html"), consent=True, worker="/worker.js")
     assert record(page, 1)
     assert run(page, FLUSH)
-
-
-def test_storage_that_filled_up_offline_is_still_sent(site, world):
-    page = site.tab()
-    quota = page.context.new_cdp_session(page)
-    quota.send("Storage.overrideQuotaForOrigin", {"origin": site.url, "quotaSize": 3 * 2**20})
-    with world.stopped():
-        site.open(page, consent=True)
-        assert any(run(page, NOISE, 1) != [1, True] for _ in range(100))
-    assert run(page, "return node.flush({timeoutS: 20})"), status(page)
-    assert frames(world) == [(list(range(status(page)["capture"]["samples"])), "truncated")]

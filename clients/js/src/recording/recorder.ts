@@ -122,6 +122,7 @@ export class Recorder {
     if (this.#closed) return "closed";
     if (!this.#consent) return "no_consent";
     if (!this.spool) return "no_storage";
+    if (this.spool.isStorageFull) return "disk_full";
     return this.spool.heldBytes >= this.spoolBytesMax ? "spool_full" : undefined;
   }
 

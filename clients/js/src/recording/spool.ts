@@ -1,4 +1,5 @@
 import { type Database, type ErasureRequest, type Piece, spoolBytesOf } from "../database.js";
+import { isStorageFull } from "../errors.js";
 
 type Entry = Piece | ErasureRequest;
 
@@ -18,6 +19,7 @@ export class SpoolWriter {
   #next = Promise.withResolvers<boolean>();
   #last = Promise.resolve(true);
   #writes = 0;
+  #resumeAtBytes = Infinity;
 
   /** `onBacklog` is called each time that another `backlogBytes` have been stored. */
   constructor(
@@ -29,6 +31,12 @@ export class SpoolWriter {
 
   get heldBytes(): number {
     return this.otherBytes + this.writtenBytes + this.#waitingBytes;
+  }
+
+  /** Once storage has run out, the spool must shrink by half, or new samples would take the room that sealing needs. */
+  get isStorageFull(): boolean {
+    if (this.heldBytes <= this.#resumeAtBytes) this.#resumeAtBytes = Infinity;
+    return this.heldBytes > this.#resumeAtBytes;
   }
 
   append(entry: Entry): void {
@@ -57,8 +65,8 @@ export class SpoolWriter {
       .catch((error) => {
         this.writtenBytes -= bytes;
         const later = this.#take(); // Stored after a loss, they would leave a gap in their episodes.
-        const reason = error?.name === "QuotaExceededError" ? "disk_full" : "no_storage";
-        this.onLost([...entries, ...later.entries], reason);
+        if (isStorageFull(error)) this.#resumeAtBytes = this.heldBytes / 2;
+        this.onLost([...entries, ...later.entries], isStorageFull(error) ? "disk_full" : "no_storage");
         for (const each of [done, later.done]) each.resolve(false);
       })
       .finally(() => --this.#writes || this.writeNow());

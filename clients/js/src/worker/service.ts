@@ -5,7 +5,7 @@ import type { Notice } from "../consent.js";
 import { type Database, openDatabase } from "../database.js";
 import { check, messageOf } from "../errors.js";
 import type { ModelHost } from "../models/signature.js";
-import type { Schema } from "../schema.js";
+import { rowLayout, type Schema } from "../schema.js";
 import { Cache, getOrMake } from "./cache.js";
 import { Edges } from "./network/edges.js";
 import { readNetworkFile, type Trust } from "./network/trust.js";
@@ -16,6 +16,7 @@ import { Device } from "./uploads/device.js";
 import { Outbox } from "./uploads/outbox.js";
 
 const SCHEMA_FORMAT = 1;
+const RESERVE_BYTES = 2 ** 18; // Room to seal in when storage is full, besides that for the largest sample.
 
 export interface Opened {
   /** Names the database and the broadcast channel. */
@@ -64,7 +65,8 @@ export class Service {
     this.#edges = await Edges.open(shipped, this.#cache);
     this.#ledger = await Ledger.open(this.#edges, this.#cache);
     this.#follower = new Follower(this.#edges, this.#ledger);
-    this.#device = outbox && new Device(outbox, this.#edges, home, tab);
+    const rowBytes = Object.values(opened.schema.streams).map((stream) => rowLayout(stream.fields).rowBytes);
+    this.#device = outbox && new Device(outbox, this.#edges, home, tab, RESERVE_BYTES + 2 * Math.max(0, ...rowBytes));
     this.#opened = opened;
     return opened;
   }

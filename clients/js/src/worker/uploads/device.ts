@@ -3,7 +3,7 @@
 // Each tab has a worker, and they take turns under one lock. A round deals with every tab's samples, those of closed
 // tabs too. Requests to be forgotten come first, and need neither consent nor a network to take effect here.
 import { EVERYONE, tabLock } from "../../database.js";
-import { messageOf, PeerloomError } from "../../errors.js";
+import { isStorageFull, messageOf, PeerloomError } from "../../errors.js";
 import { Backoff, Signal, within } from "../../waiting.js";
 import type { Edges } from "../network/edges.js";
 import { RefusedError } from "../network/rpc.js";
@@ -12,6 +12,8 @@ import type { Outbox } from "./outbox.js";
 import { ERASURE_GAP, searchTags } from "./tags.js";
 import { deliver, SHARD, TOKEN } from "./vault.js";
 
+const GATHER_BYTES = 16 * 2 ** 20;
+const GATHER_BYTES_MIN = 2 ** 15;
 const PAUSE_S = 0.2; // After a failure, however often the game asks for a flush.
 
 async function liveTabs(): Promise<string[]> {
@@ -22,6 +24,7 @@ async function liveTabs(): Promise<string[]> {
 export class Device {
   ticket: Uint8Array = new Uint8Array();
   #problem?: string;
+  #gatherBytes = GATHER_BYTES;
   #round = new AbortController();
   readonly #woken = new Signal();
   readonly #changed = new Signal();
@@ -39,6 +42,7 @@ export class Device {
     private readonly edges: Edges,
     private readonly lock: string,
     private readonly tab: string,
+    private readonly reserveBytes: number,
   ) {}
 
   async run(sealAfterS: number, onRound: (otherBytes: number) => void): Promise<never> {
@@ -53,6 +57,10 @@ export class Device {
         this.#problem = undefined;
         backoff.reset();
       } catch (error) {
+        if (isStorageFull(error)) {
+          this.#gatherBytes = Math.max(GATHER_BYTES_MIN, this.#gatherBytes / 64);
+          await this.outbox.releaseReserve().catch(() => {});
+        }
         if (!signal.aborted) {
           [this.#problem, this.#failed, delayS] = [messageOf(error), asked, backoff.delayS()];
           pauseS = Math.max(PAUSE_S, error instanceof RefusedError ? Math.min(60, error.retryAfterS) : 0);
@@ -113,6 +121,8 @@ export class Device {
     const newest = await this.outbox.newestKey();
     const live = new Set([...before, ...(await liveTabs())]);
     await this.outbox.eraseHere();
+    const needsReserve = this.#gatherBytes === GATHER_BYTES && (await this.outbox.hasConsent());
+    if (needsReserve) await this.outbox.keepReserve(this.reserveBytes);
     let unfinished: unknown;
     try {
       await this.#eraseOnNetwork(signal);
@@ -121,7 +131,7 @@ export class Device {
     } catch (error) {
       unfinished = error; // Uploads go on during an erasure.
     }
-    if (await this.#sealAndSend(newest, live, signal)) this.#sent = asked;
+    if (await this.#sealAndSend(newest, live, signal)) [this.#sent, this.#gatherBytes] = [asked, GATHER_BYTES];
     else this.#withheld = asked;
     if (unfinished) throw unfinished;
   }
@@ -161,7 +171,7 @@ export class Device {
         await shards.remove();
         edges.count("shards_acknowledged", shards.blobs.length);
       } else {
-        const gathering = await Gathering.of(outbox.db, newest, live);
+        const gathering = await Gathering.of(outbox.db, newest, live, this.#gatherBytes);
         if (await this.#checkTags(gathering.players, live, signal)) await outbox.seal(gathering, edges.trust, live);
       }
     }

@@ -3,7 +3,6 @@ import { type Database, type OpenEpisode, type Piece, spoolBytesOf } from "../..
 import { rowLayout, type Schema } from "../../schema.js";
 import type { Batch, Part } from "./shard.js";
 
-const GATHER_BYTES = 16 * 2 ** 20;
 const PIECES_MAX = 8192; // Pages cannot write while they are read.
 
 /**
@@ -23,13 +22,16 @@ export class Gathering {
   readonly #schemas = new Map<string, Schema>();
   #opened = new Map<string, OpenEpisode>();
 
-  /** Takes pieces up to the key `newest`. Then the open episodes of tabs that are not `live` end as abandoned. */
-  static async of(db: Database, newest: number, live: ReadonlySet<string>): Promise<Gathering> {
+  /**
+   * Takes about `bytesMax` of pieces, up to the key `newest`. After the last, open episodes of tabs that are not
+   * `live` end as abandoned.
+   */
+  static async of(db: Database, newest: number, live: ReadonlySet<string>, bytesMax: number): Promise<Gathering> {
     const gathering = new Gathering();
     gathering.#opened = new Map((await db.getAll("episodes")).map((episode) => [episode.slot, episode]));
     const pieces: Piece[] = [];
     for await (const { key, value } of db.transaction("spool").store.iterate(IDBKeyRange.upperBound(newest))) {
-      gathering.isExhausted = gathering.spoolBytes < GATHER_BYTES && pieces.length < PIECES_MAX;
+      gathering.isExhausted = gathering.spoolBytes < bytesMax && pieces.length < PIECES_MAX;
       if (!gathering.isExhausted || "forget" in value) break;
       pieces.push(value);
       gathering.lastKey = key;

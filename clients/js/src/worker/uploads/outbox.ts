@@ -74,6 +74,17 @@ export class Outbox {
     return (await this.hasRequests()) || (await this.searches()).length > 0 || (await this.db.count("tokens")) > 0;
   }
 
+  /** Sets room aside, unless that is done or storage is full. Without it, a full spool could never be sealed. */
+  async keepReserve(bytes: number): Promise<void> {
+    if (await this.db.getKey("meta", "reserve")) return;
+    const noise = Array.from({ length: Math.ceil(bytes / 2 ** 16) }, () => randomBytes(2 ** 16)); // Browsers compress.
+    await this.db.put("meta", noise, "reserve").catch(() => {});
+  }
+
+  async releaseReserve(): Promise<void> {
+    await this.db.delete("meta", "reserve");
+  }
+
   /** Moves what was gathered from the spool to the outbox. */
   async seal(gathering: Gathering, trust: Trust, live: ReadonlySet<string>): Promise<void> {
     const stored = (await this.db.get("meta", "pseudonyms")) as { key: Uint8Array; madeAt: number } | undefined;
