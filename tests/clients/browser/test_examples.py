@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.clients.browser.site import Site, building, built, run, serving, until
@@ -34,6 +35,7 @@ RIVAL_RETURNS = """const {court, step} = await import("/main.js");
     return returned;"""
 
 
+@pytest.mark.slow
 def test_the_game_is_closed_with_play_unsent_delivers_it_once_and_gets_a_rival_that_has_learned(tmp_path):
     def open_game():
         page = site.tab("/index.html")

@@ -141,6 +141,7 @@ def test_it_refuses_forged_replayed_corrupt_and_broken_releases(site, world):
     comes_to_run(page, world.release(linear(5)))  # Its number is lower, and its key's epoch higher.
 
 
+@pytest.mark.slow
 def test_a_trial_is_reported_with_the_samples_and_a_schedule_is_kept(site, world):
     stable = world.release(linear(0), "judged")
     trial = world.release(linear(1), "judged")
@@ -167,6 +168,7 @@ def test_a_trial_is_reported_with_the_samples_and_a_schedule_is_kept(site, world
     assert time.time() > at - 0.5
 
 
+@pytest.mark.slow
 def test_a_page_with_no_storage_plays_on_and_gets_models(site, world):
     (site.folder / "framed.html").write_text('<iframe sandbox="allow-scripts" src="blank.html"></iframe>')
     frame = with_bot(site, site.tab("/framed.html").frames[1], consent=True)

@@ -141,6 +141,7 @@ def frames(world):
     return sorted((each.columns["pixels"][:, 0, 0].tolist(), each.end) for each in world.episodes("frames"))
 
 
+@pytest.mark.slow
 def test_a_full_spool_cuts_the_episode_and_a_backlog_is_split_into_shards(site, world):
     page = site.open(consent=True, spoolBytes=5 * 2**20)
     kept, _ = run(page, NOISE, 90)
@@ -169,6 +170,7 @@ def test_storage_that_fills_up_offline_drops_samples_leaves_no_gap_and_is_still_
     assert frames(world) == [(list(range(kept)), "truncated"), ([kept + 2], None)]
 
 
+@pytest.mark.slow
 def test_a_restored_profile_erases_what_was_sent_since_and_learns_of_erasures(site, world, tmp_path):
     def back_up():
         site.quit()
@@ -197,6 +199,7 @@ def test_a_restored_profile_erases_what_was_sent_since_and_learns_of_erasures(si
     assert status(page)["counters"]["erased_by_another_copy"] == 1
 
 
+@pytest.mark.slow
 def test_an_old_network_file_learns_the_new_data_key_and_that_it_needs_a_ticket(site, world):
     async def change():
         (world.folder / "peerloom.toml").write_text(PROJECT + "[vault]\nrequire_tickets = true")
@@ -216,6 +219,7 @@ def test_an_old_network_file_learns_the_new_data_key_and_that_it_needs_a_ticket(
     assert stored(world) == [([1], "terminated")]
 
 
+@pytest.mark.slow
 def test_a_page_that_cannot_open_a_node_is_told_why(site):
     network = json.loads((site.folder / "network.json").read_text())
     network["bundle"]["charter"] = network["bundle"]["roots"][0]
