@@ -43,7 +43,7 @@ def sidecar() -> None:
 
     \b
     Example:
-      options.sidecar = "peerloom";  /* The library runs: peerloom native-sidecar */
+      peerloom native-sidecar   # What the library runs when its option `sidecar` is "peerloom".
     """
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     from peerloom.node.daemon.native.sidecar import main

@@ -1,7 +1,10 @@
 """The C library beyond the conformance suite: hostile games and machines, and models as files."""
 
 import itertools
+import json
 import os
+import random
+import signal
 import subprocess
 from pathlib import Path
 
@@ -9,13 +12,14 @@ import numpy as np
 import psutil
 import pytest
 
+from peerloom.netflow.home import Home
 from peerloom.node import MicroNode
 from peerloom.node.models.session import onnx_runtime
 from tests.clients.c_build import ADDRESS, THREAD, C, program
 from tests.clients.drivers.c import Driver
 from tests.clients.runner import CASES
 from tests.support.mounts import with_mounts
-from tests.support.processes import run_cli, wait_for
+from tests.support.processes import run_cli, started, wait_for
 
 OPEN, FLUSH, CLOSE = {"do": "open", "consent": True}, {"do": "flush"}, {"do": "close"}
 BEGIN = {"do": "begin", "episode": "a", "stream": "moves"}
@@ -164,3 +168,45 @@ def test_a_full_spool_cuts_the_episode_and_keeps_to_its_size(game, tmp_path):
     episodes = runner.exported("moves")
     assert {episode[-1]["turn"]: episode[-1]["_end"] for episode in episodes} == {1: "truncated", 2: "terminated"}
     assert sum(map(len, episodes)) == stored + 1
+
+
+def test_a_write_that_fails_costs_samples_and_damages_nothing(game, tmp_path):
+    """As on a file system that copies on write, where the zeros that a segment starts as claim no space."""
+    (disk := tmp_path / "disk").mkdir()
+    runner = game(mounted(f"mount -t tmpfs -o size=16m none {disk}"), disk / "a")
+    runner.play([OPEN, BEGIN, record(1), FLUSH])
+    inside = Path(f"/proc/{runner.driver.process.pid}/root{disk}")
+    [segment] = inside.glob("a/spool/*.spool")
+    subprocess.run(["fallocate", "--punch-hole", "--offset=4096", "--length=1MiB", segment], check=True)
+    subprocess.run(f"cat /dev/zero >{inside}/filler", shell=True, capture_output=True)
+    runner.ask(do="batch", episode="a", values={"turn": [2] * 1000, "action": [0] * 1000}, expect="dropped")
+    assert dropped(runner) == {"disk_full": 1000}
+    (inside / "filler").unlink()
+    wait_for(lambda: runner.driver.do(record(3))[0] == "ok")
+    runner.play([FLUSH])
+    assert turns(runner) == [[1], [3]]
+    assert "spool_damaged" not in Home(inside / "a").read_status()["counters"]
+
+
+@pytest.mark.slow
+def test_killing_game_and_sidecar_together_at_any_moment_loses_and_repeats_nothing(game, tmp_path):
+    runner, rng, returned = game("c"), random.Random(0), []
+    for first in range(0, 800_000, 100_000):
+        steps = [OPEN, {"do": "status"}, BEGIN]
+        for turn in range(first, first + 20_000):
+            steps += [record(turn), *[FLUSH] * (turn % 5000 == 2000)]
+        (script := tmp_path / "steps").write_text("".join(runner.driver.encode(step) + "\n" for step in steps))
+        command = [*runner.driver.command(), *runner.driver.arguments]
+        with (
+            script.open() as lines,
+            subprocess.Popen(command, stdin=lines, stdout=subprocess.PIPE, text=True) as process,
+        ):
+            answers = [process.stdout.readline() for _ in range(rng.randrange(10, 8000))]
+            process.kill()
+            os.kill(json.loads(answers[1].split("\t")[1])["sidecar_pid"], signal.SIGKILL)
+            answers += process.stdout
+        assert all(answer.startswith("ok") for answer in answers)
+        returned.append([step["values"]["turn"] for step in steps[: len(answers)] if step["do"] == "record"])
+    runner.play([OPEN, FLUSH])
+    for known, stored in zip(returned, turns(runner), strict=True):
+        assert stored in (known, [*known, known[-1] + 1])  # The last call may have been stored, and not have returned.
