@@ -19,7 +19,7 @@ from tests.clients.c_build import ADDRESS, THREAD, C, program
 from tests.clients.drivers.c import Driver
 from tests.clients.runner import CASES
 from tests.support.mounts import with_mounts
-from tests.support.processes import run_cli, started, wait_for
+from tests.support.processes import run_cli, wait_for
 
 OPEN, FLUSH, CLOSE = {"do": "open", "consent": True}, {"do": "flush"}, {"do": "close"}
 BEGIN = {"do": "begin", "episode": "a", "stream": "moves"}
