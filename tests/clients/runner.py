@@ -36,7 +36,7 @@ class Runner:
     def ask(self, expect="ok", names="", **step):
         result, text = self.driver.do(step)
         assert result in (expect, "no" if expect in ("withheld", "pending", "not_found") else None), (step, text)
-        assert names in text, step
+        assert names in text, (step, text)
         return text
 
     def status(self):
@@ -79,11 +79,12 @@ class Runner:
         if self.patient:
             wait_for(lambda: not differences(), what="an earlier run's erasure")
         self.patient = False
-        assert not differences()
+        wrong = differences()
+        assert not wrong, wrong
 
     def do_status(self, samples, dropped):
         status = self.status()
-        assert (status["samples"], {why: n for why, n in status["dropped"].items() if n}) == (samples, dropped)
+        assert (status["samples"], {why: n for why, n in status["dropped"].items() if n}) == (samples, dropped), status
 
     def do_kill(self):
         self.driver.kill()

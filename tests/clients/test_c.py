@@ -15,7 +15,7 @@ import pytest
 from peerloom.netflow.home import Home
 from peerloom.node import MicroNode
 from peerloom.node.models.session import onnx_runtime
-from tests.clients.c_build import ADDRESS, THREAD, C, program
+from tests.clients.c_build import ADDRESS, THREAD, C, compile_c, program
 from tests.clients.drivers.c import Driver
 from tests.clients.runner import CASES
 from tests.support.mounts import with_mounts
@@ -210,3 +210,20 @@ def test_killing_game_and_sidecar_together_at_any_moment_loses_and_repeats_nothi
     runner.play([OPEN, FLUSH])
     for known, stored in zip(returned, turns(runner), strict=True):
         assert stored in (known, [*known, known[-1] + 1])  # The last call may have been stored, and not have returned.
+
+
+@pytest.mark.slow
+def test_any_allocation_may_fail(game, tmp_path):
+    driver = game("c").driver
+    outcome, model = {"do": "outcome", "episode": "a", "values": {"won": True}}, {"do": "model", "name": "bot"}
+    steps = [OPEN, model | {"version": None}, BEGIN | {"player": "ada"}, record(1), outcome, {"do": "status"}]
+    steps += [{"do": "forget", "timeout_s": 0}, {"do": "end", "episode": "a"}, BEGIN | {"stream": "idle"}]
+    script = "".join(driver.encode(step) + "\n" for step in steps)
+    command = [compile_c("no_memory", [C / "test" / "no_memory.c"], (*ADDRESS, "-pthread", "-w")), *driver.arguments]
+    for number in itertools.count(1):
+        environment = os.environ | {"FAIL_AT": str(number), "ASAN_OPTIONS": "detect_leaks=0"}
+        done = subprocess.run(command, input=script, capture_output=True, text=True, env=environment)
+        assert (done.returncode, len(done.stdout.splitlines())) == (0, len(steps)), done.stderr
+        if "an allocation has failed" not in done.stderr:
+            break
+    assert number > 20
