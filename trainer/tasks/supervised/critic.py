@@ -28,7 +28,7 @@ WIDTH = 64  # A guess: narrow, so that it is slow to remember single samples' lu
 WARM_UP_STEPS = 256
 CLUSTERS = 64  # Samples of one episode share their luck, so the test's unit is a cluster of whole episodes.
 CLUSTERS_MIN = 8
-STANDARD_ERRORS = 5.0  # High, because the test is repeated at every step.
+CHI_SQUARED_MIN = 21.4  # Five standard errors with all clusters, and more with few. The test is repeated at every step.
 EVIDENCE_STEPS = 32  # Older evidence fades, because the critic has changed since.
 
 
@@ -88,11 +88,12 @@ class Critic(nn.Module):
         return torch.zeros_like(returns), losses
 
     def _weigh_evidence(self, clusters: Tensor, products: Tensor) -> None:
-        """A t-test of whether the products' mean is above zero."""
+        """A likelihood-ratio test of whether the products' mean is above zero."""
         self.evidence.mul_(1 - 1 / EVIDENCE_STEPS).index_add_(0, clusters, products.nan_to_num(0, 0, 0))
         sums = self.evidence[self.evidence != 0]
-        if len(sums) >= CLUSTERS_MIN and sums.mean() * math.sqrt(len(sums)) > STANDARD_ERRORS * sums.std():
-            self.steps_valid += 1
+        if len(sums) >= CLUSTERS_MIN and sums.mean() > 0:
+            chi_squared = len(sums) * (sums.square().mean() / sums.var(correction=0)).log()
+            self.steps_valid += chi_squared > CHI_SQUARED_MIN
 
 
 def _terms(field: Field, moves: Tensor) -> Tensor:
