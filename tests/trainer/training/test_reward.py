@@ -11,6 +11,12 @@ from tests.support.toy import answers, games, project, train
 from tests.support.training import OfflineStudio, columns_of, dungeon_games, merged
 
 
+@pytest.fixture
+def default_patience(impatient, monkeypatch):
+    """Undoes `impatient`, which stops training long before a real game is learned."""
+    monkeypatch.undo()
+
+
 def trained(folder, imitation, reward, add):
     """A learner of the project `imitation`, or of the same with `task = "reward"` and the field `reward`."""
     text = imitation.replace('task = "imitation"', f'task = "reward"\nreward = "{reward}"') if reward else imitation
@@ -46,6 +52,7 @@ def test_returns_that_no_move_changes_give_the_model_of_imitation(tmp_path, targ
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("default_patience")
 def test_reward_cooks_at_least_as_well_as_imitation_after_eight_games_of_overcooked(tmp_path, overcooked):
     def add(studio):
         import_file(studio.studio, overcooked / "train.jsonl.gz", "play")
@@ -56,6 +63,7 @@ def test_reward_cooks_at_least_as_well_as_imitation_after_eight_games_of_overcoo
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("default_patience")
 def test_reward_wins_more_than_imitation_in_a_dungeon_that_most_play_badly(tmp_path):
     played = dungeon_games(4000, (0.0, 0.0, 0.3, 1.0))
 
