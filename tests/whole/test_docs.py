@@ -23,6 +23,14 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= listed
 
 
+def test_the_design_names_files_that_exist():
+    paths = re.findall(
+        r"`((?:netflow|datavault|node|trainer|simnet|tests)/[\w/.]*)`", (ROOT / "docs/design.md").read_text()
+    )
+    assert len(paths) > 50
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_no_ranged_option_takes_nan():
     ranges = [param.type for each in contexts() for param in each.command.params]
     ranges = [kind for kind in ranges if isinstance(kind, click.FloatRange)]
