@@ -83,8 +83,8 @@ def idle_sidecar(sidecar: Path) -> tuple[float, float]:
         Live(Path(folder)) as network,
         MicroNode(network.network_file, Path(folder, "game"), consent=True, sidecar=sidecar) as node,
     ):
-        version = network.publish("bot", [2, 3])
-        wait_for(lambda: node.model("bot").version == version)
+        version = network.publish("echo", [2, 3])
+        wait_for(lambda: node.model("echo").version == version)
         process = psutil.Process(node.status()["sidecar"]["pid"])
         time.sleep(2)
         process.cpu_percent()

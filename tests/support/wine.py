@@ -68,7 +68,17 @@ def environment():
 
 
 def command(*arguments):
-    return [str(_WINE / "wine64"), *map(str, arguments)]
+    """Each Path is given as Windows writes it. Under qemu, Wine cannot find the working folder, so none is relative."""
+    return [str(_WINE / "wine64"), *(windows_path(each) if isinstance(each, Path) else str(each) for each in arguments)]
+
+
+def run(*arguments):
+    """Run a Windows program, which must succeed, and return its output. Python needs pipes for all three streams."""
+    done = subprocess.run(
+        command(*arguments), env=environment(), input="", capture_output=True, text=True, errors="replace"
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def _run(*arguments, **options):
@@ -101,11 +111,8 @@ def _make_prefix():
     shutil.rmtree(_PREFIX, ignore_errors=True)
     (libraries := _PREFIX / "drive_c" / "windows" / "system32").mkdir(parents=True)
     shutil.copy(_SYSTEM / "usr" / "x86_64-w64-mingw32" / "lib" / "zlib1.dll", libraries)
-    for arguments in (
-        ["winecfg", "-v", "win10"],
-        ["reg", "add", r"HKLM\SYSTEM\CurrentControlSet\Services\Tcpip\Parameters\Interfaces", "/f"],  # For dnspython.
-    ):
-        _run(*command(*arguments), env=environment())
+    run("winecfg", "-v", "win10")
+    run("reg", "add", r"HKLM\SYSTEM\CurrentControlSet\Services\Tcpip\Parameters\Interfaces", "/f")  # For dnspython.
     # Libraries that are written in Rust take their randomness from here, and Wine 8 lacks it.
     (exports := FOLDER / "exports.def").write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
     _run("x86_64-w64-mingw32-gcc", "-shared", "-o", libraries / "bcryptprimitives.dll", exports)
@@ -114,9 +121,8 @@ def _make_prefix():
 def _install_python():
     create = ["micromamba", "create", "-qy", "-r", FOLDER / "conda", "-p", _BASE, "--platform=win-64", "--no-pyc"]
     _run(*create, "-c", "conda-forge", "python=3.11", env=os.environ | {"CONDA_OVERRIDE_WIN": "10"})
-    _run(
-        *command(_BASE / "python.exe", "-m", "venv", "--without-pip", windows_path(FOLDER / "venv")), env=environment()
-    )
+    shutil.rmtree(_BASE / "lib", True)  # It holds pip, laid out as for Linux, and Windows would take it for `Lib`.
+    run(_BASE / "python.exe", "-m", "venv", "--without-pip", FOLDER / "venv")
     (_SITE / "sitecustomize.py").write_text(_SITE_CUSTOMIZE)
 
 
@@ -169,4 +175,4 @@ def running():
 
 if __name__ == "__main__":
     with running():
-        sys.exit(subprocess.run(command(*sys.argv[1:]), env=environment(), check=False).returncode)
+        print(run(Path(sys.argv[1]), *sys.argv[2:]))

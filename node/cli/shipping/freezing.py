@@ -19,7 +19,7 @@ from peerloom.node.game.supervisor import FROZEN_NAME
 
 _SOURCES = ("netflow", "datavault", "node")
 _STATIC = "peerloom/node/http/dashboard/static"
-_HIDDEN = ("_cffi_backend", "anyio._backends._trio")  # Loaded by compiled code, or by name.
+_LAZY = ("attr", "anyio")  # These load more of themselves by name while they run.
 _SPEC = """
 from peerloom.node.cli.shipping.freezing import assemble
 assemble(SPECPATH, DISTPATH, Analysis, PYZ, EXE, COLLECT)
@@ -53,7 +53,8 @@ def build(output: Path) -> dict[str, Any]:
             work / "steps",
         )
         built = work / FROZEN_NAME
-        _run("the sidecar was built, and does not start", built / FROZEN_NAME, "--help")
+        for arguments in (["sidecar", str(work / "home")], ["native-sidecar"], ["--help"]):  # With no input, each ends.
+            _run("the sidecar was built, and does not start", built / FROZEN_NAME, *arguments)
         if target.exists():
             shutil.rmtree(target)
         built.rename(target)
@@ -65,7 +66,7 @@ def build(output: Path) -> dict[str, Any]:
 def _run(failure: str, *command: str | Path) -> None:
     # Modules that are stored as they are load faster, and pack better in a game's installer.
     environment = os.environ | {"PYINSTALLER_ZLIB_COMPRESSION_LEVEL": "0"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, env=environment, input="", capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise UsageError(f"{failure}:\n" + "\n".join(done.stderr.splitlines()[-12:]))
 
@@ -79,12 +80,19 @@ def oldest_glibc(files: Iterable[Path]) -> str:
 
 def assemble(work: str, dist: str, analyse: Any, archive: Any, executable: Any, collect: Any) -> None:
     """The body of the spec file, which runs inside PyInstaller and is given its classes."""
+    from PyInstaller.utils.hooks import collect_submodules
+
     source = Path(work, "source")
+    hidden = {
+        "_cffi_backend",
+        *contents.loaded_modules(),
+        *(name for lazy in _LAZY for name in collect_submodules(lazy)),
+    }
     found = analyse(
         [source / "peerloom" / "node" / "cli" / "shipping" / "entry.py"],
         pathex=[str(source)],
         datas=[(str(source / _STATIC), _STATIC)],
-        hiddenimports=list(_HIDDEN),
+        hiddenimports=sorted(hidden),
         excludes=contents.excluded_modules(),
     )
     files = [entry for entry in (*found.binaries, *found.datas) if not contents.is_unused(Path(entry[0]).name)]
