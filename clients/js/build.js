@@ -10,19 +10,20 @@ const common = { bundle: true, minify: true, target: "es2022", metafile: true, l
 /** The licence of each package that the bundles hold. */
 async function notices(inputs) {
   const folders = new Set(inputs.flatMap((path) => path.match(/.*node_modules\/(@[^/]+\/)?[^/]+/)?.[0] ?? []));
-  const sections = new Set();
+  const names = new Map(); // By licence text, which many packages share.
   for (const folder of folders) {
     const { name, version, license } = JSON.parse(await readFile(join(folder, "package.json")));
     const files = (await readdir(folder)).filter((file) => /^(licen[cs]e|notice)/i.test(file));
     const texts = await Promise.all(files.map((file) => readFile(join(folder, file), "utf8")));
-    sections.add([`== ${name} ${version} (${license})`, ...texts].join("\n\n"));
+    const text = texts.join("\n");
+    names.set(text, (names.get(text) ?? new Set()).add(`== ${name} ${version} (${license})\n`));
   }
-  return [...sections].sort().join("\n\n");
+  return [...names].map(([text, each]) => `${[...each].join("")}\n${text}`).join("\n\n");
 }
 
-const worker = await build({ ...common, entryPoints: ["src/worker/main.ts"], outfile: "dist/worker.js" });
+const worker = await build({ ...common, entryPoints: ["src/worker/main.ts"], write: false });
 // The page carries the worker as text, so that the package is one file to any bundler or CDN.
-const define = { WORKER_SOURCE: JSON.stringify(await readFile("dist/worker.js", "utf8")) };
+const define = { WORKER_SOURCE: JSON.stringify(worker.outputFiles[0].text) };
 const page = await build({
   ...common,
   entryPoints: ["src/index.ts"],

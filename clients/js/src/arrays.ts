@@ -18,7 +18,7 @@ const ARRAYS = {
   float64: Float64Array,
 };
 
-export type NumberDtype = keyof typeof ARRAYS;
+export type NumberDtype = "bool" | `${"int" | "uint"}${8 | 16 | 32 | 64}` | `float${16 | 32 | 64}`;
 
 export interface TypedArray extends ArrayBufferView, Iterable<number | bigint> {
   readonly length: number;

@@ -4,8 +4,9 @@ import { Consent, type Notice } from "./consent.js";
 import { type Context, type Database, EVERYONE, openDatabase, tabLock } from "./database.js";
 import { check, checkOptions, messageOf, UsageError } from "./errors.js";
 import { ModelLoader } from "./models/loader.js";
-import { Model, type ModelOptions, type ModelStatus } from "./models/model.js";
+import { Model, type ModelOptions } from "./models/model.js";
 import type { Runtime } from "./models/session.js";
+import type { ModelStatus } from "./models/signature.js";
 import { codeOf, playerId, secretOf } from "./players.js";
 import { Episode } from "./recording/episode.js";
 import { Recorder, StreamCodecs } from "./recording/recorder.js";
@@ -14,6 +15,9 @@ import { within } from "./waiting.js";
 import type { Opened, Service, ServiceStatus } from "./worker/service.js";
 
 declare const WORKER_SOURCE: string;
+
+/** The worker's script, for a site that serves it as a file: see the option `worker`. */
+export const workerSource: string = WORKER_SOURCE;
 
 const BUILD_LENGTH_MAX = 128;
 const BACKLOG_BYTES = 8 * 2 ** 20; // So much is sealed without waiting for `sealAfterS`.
@@ -34,7 +38,7 @@ export interface NodeOptions {
   sealAfterS?: number;
   /** Room for samples that are not sealed yet. */
   spoolBytes?: number;
-  /** The URL of `peerloom/worker.js`, for a page whose content security policy forbids `blob:` workers. */
+  /** The URL of a file that holds `workerSource`, for a page whose content security policy forbids `blob:` workers. */
   worker?: string | URL;
 }
 
@@ -286,10 +290,10 @@ async function readNetwork(network: string | URL | object): Promise<unknown> {
 }
 
 function startWorker(url?: string | URL): { worker: Worker; failure: Promise<never> } {
-  const source = url ?? URL.createObjectURL(new Blob([WORKER_SOURCE], { type: "text/javascript" }));
+  const source = url ?? URL.createObjectURL(new Blob([workerSource], { type: "text/javascript" }));
   const worker = new Worker(source, { name: "peerloom" });
   if (!url) URL.revokeObjectURL(source as string);
-  const hint = "allow `worker-src blob:` in the content security policy, or pass the URL of worker.js as `worker`";
+  const hint = "allow `worker-src blob:` in the content security policy, or see the option `worker`";
   const failure = new Promise<never>((_, reject) => {
     worker.onerror = (event) => reject(new Error(`the worker did not start: ${event.message ?? hint}`));
   });

@@ -5,6 +5,9 @@ import { product } from "./bytes.js";
 export const IDENTIFIER_DIGITS = 16;
 const TEXT_BYTES_DEFAULT = 256;
 
+/** Values by field. One with a shape is nested arrays, or a flat typed array. `undefined` counts as left out. */
+export type Values = Readonly<Record<string, unknown>>;
+
 export interface Field {
   name: string;
   dtype: NumberDtype | "text" | "identifier" | "timestamp";

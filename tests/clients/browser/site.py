@@ -7,6 +7,7 @@ import http.server
 import os
 import shutil
 import signal
+import ssl
 import subprocess
 import threading
 
@@ -72,12 +73,16 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(folder):
-    """The folder's URL."""
+def serving(folder, certificate=None):
+    """The folder's URL. `certificate` is the paths of a chain and its key, for HTTPS."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Handler, directory=folder)) as server:
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
 
@@ -85,8 +90,8 @@ def serving(folder):
 class Site:
     """One player's browser, and a site with the package and a network file. Any script error fails the test."""
 
-    def __init__(self, folder, network_file, *flags):
-        self._chromium, self._flags = find_chromium(), list(flags)
+    def __init__(self, folder, network_file, certificate=None):
+        self._chromium, self._certificate = find_chromium(), certificate
         self.folder, self.profile = folder / "site", folder / "profile"
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "vendor").symlink_to(built())
@@ -96,7 +101,7 @@ class Site:
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
-            self.url = stack.enter_context(serving(self.folder))
+            self.url = stack.enter_context(serving(self.folder, self._certificate))
             self._playwright = stack.enter_context(sync_playwright())
             stack.callback(self.quit)
             self._stack = stack.pop_all()
@@ -110,7 +115,8 @@ class Site:
         """A new tab. The browser starts if it is not running."""
         if self._context is None:
             launch = self._playwright.chromium.launch_persistent_context
-            self._context = launch(self.profile, executable_path=self._chromium, args=self._flags)
+            flags = ["--ignore-certificate-errors"] if self._certificate else []  # It is self-signed.
+            self._context = launch(self.profile, executable_path=self._chromium, args=flags)
             self._context.set_default_timeout(120_000)
         page = self._context.new_page()
         page.on("pageerror", lambda error: self._faults.append(error))

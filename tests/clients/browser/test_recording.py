@@ -15,7 +15,7 @@ from peerloom.datavault.exchange.tickets import issue_ticket
 from peerloom.netflow.base.cid import cid_of
 from peerloom.netflow.signing import SigningKey
 from tests.clients.browser.conftest import PROJECT
-from tests.clients.browser.site import PACKAGE, run, status, until
+from tests.clients.browser.site import run, status, until
 
 FLUSH = "return node.flush({timeoutS: 120})"
 FORGET = "return node.forget({timeoutS: 120})"
@@ -233,7 +233,7 @@ def test_a_page_that_cannot_open_a_node_is_told_why(site):
     )
     with pytest.raises(Error, match="worker-src blob:"):
         site.open(site.tab("/strict.html"))
-    shutil.copy(PACKAGE / "dist" / "worker.js", site.folder)
+    (site.folder / "worker.js").write_text(run(page, "return peerloom.workerSource"))
     page = site.open(site.tab("/strict.html"), consent=True, worker="/worker.js")
     assert record(page, 1)
     assert run(page, FLUSH)

@@ -2,7 +2,14 @@ import { isFloat } from "../arrays.js";
 import { Signal } from "../waiting.js";
 import { checkKnownAnswers } from "./probes.js";
 import { type Runtime, Session } from "./session.js";
-import { type Assignment, fits, type ModelHost, type Port, type VerifiedVersion } from "./signature.js";
+import {
+  type Assignment,
+  fits,
+  type ModelHost,
+  type ModelStatus,
+  type Port,
+  type VerifiedVersion,
+} from "./signature.js";
 
 export const NOT_ARRIVED = "no version has arrived yet";
 
@@ -113,7 +120,7 @@ export class ModelLoader implements ModelHost {
     }
   }
 
-  get status() {
+  get status(): ModelStatus {
     return {
       version: this.answering?.hash ?? null,
       assigned: this.assignment?.version ?? null,

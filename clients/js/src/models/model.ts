@@ -2,11 +2,11 @@
 // when the inputs have drifted, and when inference fails or gives NaN. With no fallback, drift is only reported, and
 // the other cases reject.
 import { BadModelError, check, messageOf, NoModelError, UsageError } from "../errors.js";
-import type { Values } from "../recording/rows.js";
+import type { Values } from "../schema.js";
 import { within } from "../waiting.js";
 import { inTurn, type ModelLoader } from "./loader.js";
 import { type Answer, answerOf, type Session, type Tensors } from "./session.js";
-import { fits } from "./signature.js";
+import { fits, type ModelStatus } from "./signature.js";
 
 const STRIKES = 3; // Play has drifted when this many samples in a row are far. One spike is honest play.
 
@@ -20,8 +20,6 @@ export interface ModelOptions {
   outputs?: readonly string[] | Record<string, number[]>;
 }
 
-export type ModelStatus = ModelLoader["status"];
-
 /** A model as a game sees it. Each handle carries its own state, so take one for each character. */
 export class Model {
   readonly #loader: ModelLoader;
@@ -30,6 +28,7 @@ export class Model {
   #carried: { state: Tensors } = { state: new Map() };
   #strikes = 0;
 
+  /** @internal */
   constructor(loader: ModelLoader, fallback?: Fallback) {
     this.#loader = loader;
     this.#fallback = fallback;

@@ -2,7 +2,7 @@ import type * as Ort from "onnxruntime-web";
 import { arrayKind, cast, flatten, isFloat, type TypedArray } from "../arrays.js";
 import { product } from "../bytes.js";
 import { BadModelError, check, messageOf, UsageError } from "../errors.js";
-import type { Values } from "../recording/rows.js";
+import type { Values } from "../schema.js";
 import { fits, type Port, type Range, type Signature, type VerifiedVersion } from "./signature.js";
 
 /** The `onnxruntime-web` module, or one of its smaller builds such as `onnxruntime-web/wasm`. */

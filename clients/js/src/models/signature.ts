@@ -40,6 +40,17 @@ export interface Assignment {
   earlier: string[];
 }
 
+export interface ModelStatus {
+  /** The version that answers, or null for the fallback. */
+  version: string | null;
+  assigned: string | null;
+  release: number | null;
+  held: boolean;
+  fallbackCalls: number;
+  /** Why the newest release is not answering, or is in doubt. */
+  reason: string | null;
+}
+
 /** The page's side of one model, which the worker calls. */
 export interface ModelHost {
   /** Rejects if the version fails its checks in this browser. */

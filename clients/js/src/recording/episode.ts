@@ -1,12 +1,13 @@
 import { check, checkOptions, FieldError, UsageError } from "../errors.js";
+import type { Values } from "../schema.js";
 import type { EpisodeState, Recorder } from "./recorder.js";
-import type { Values } from "./rows.js";
 
 /** One run of play. Each call checks all its values before it writes any, so an error leaves the episode intact. */
 export class Episode {
   readonly #recorder: Recorder;
   readonly #state: EpisodeState;
 
+  /** @internal */
   constructor(recorder: Recorder, state: EpisodeState) {
     this.#recorder = recorder;
     this.#state = state;

@@ -1,11 +1,8 @@
 import type { PackedValues } from "../database.js";
 import { check, FieldError, UsageError } from "../errors.js";
-import { type Field, rowLayout } from "../schema.js";
+import { type Field, rowLayout, type Values } from "../schema.js";
 import { isMisspelling } from "./spelling.js";
 import { packDefault, packValue } from "./values.js";
-
-/** Values by field. One with a shape is nested arrays, or a flat typed array. `undefined` counts as left out. */
-export type Values = Readonly<Record<string, unknown>>;
 
 const WARNINGS_MAX = 100;
 

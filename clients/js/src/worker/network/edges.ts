@@ -5,7 +5,7 @@ import { publicKeyFromRaw } from "@libp2p/crypto/keys";
 import type { Connection, Libp2p } from "@libp2p/interface";
 import { peerIdFromPublicKey } from "@libp2p/peer-id";
 import { webSockets } from "@libp2p/websockets";
-import { multiaddr } from "@multiformats/multiaddr";
+import { type Multiaddr, multiaddr } from "@multiformats/multiaddr";
 import { createLibp2p } from "libp2p";
 import { fromHex, hex } from "../../bytes.js";
 import { check, messageOf, PeerloomError } from "../../errors.js";
@@ -60,7 +60,7 @@ export class Edges {
   /** The edges that a browser can dial, best first. */
   ranked(): string[] {
     const keys = [...this.trust.edges.keys()].filter((edge) => this.#addresses(edge).length);
-    check(keys.length, "no edge has an address that this page may dial: on HTTPS it needs one with /tls/ws");
+    check(keys.length, "no edge has an address that this page may dial: on HTTPS it needs one with wss://");
     for (const edge of keys) if (!this.#ranks.has(edge)) this.#ranks.set(edge, -Math.random());
     return keys.sort((one, other) => this.#ranks.get(one)! - this.#ranks.get(other)!);
   }
@@ -152,14 +152,16 @@ export class Edges {
   /** libp2p reuses an open connection, and refuses a new one unless the other end holds the edge's key. */
   async #connect(edge: string, signal?: AbortSignal): Promise<Connection> {
     this.#libp2p ??= createLibp2p({
-      transports: [webSockets()],
+      // Its own filter refuses an address that has a path.
+      transports: [(parts) => Object.assign(webSockets()(parts), { dialFilter: (all: Multiaddr[]) => all })],
       connectionEncrypters: [noise()],
       streamMuxers: [yamux()],
       connectionGater: { denyDialMultiaddr: () => false }, // By default it refuses loopback, and the charter decides.
       connectionMonitor: { pingInterval: 25_000, pingTimeout: { minTimeout: 60_000 } }, // A ping waits behind uploads.
     });
     const peer = peerIdFromPublicKey(publicKeyFromRaw(fromHex(edge)));
-    const addresses = this.#addresses(edge).map((address) => multiaddr(`${address}/p2p/${peer}`));
+    const withSlash = (address: string) => address.replace("/http-path/", "$&%2F"); // libp2p adds none to the URL.
+    const addresses = this.#addresses(edge).map((address) => multiaddr(`${withSlash(address)}/p2p/${peer}`));
     const signals = [AbortSignal.timeout(DIAL_MS), ...(signal ? [signal] : [])];
     try {
       return await (await this.#libp2p).dial(addresses, { signal: AbortSignal.any(signals) });
