@@ -5,7 +5,7 @@ const NAME_LENGTH_MAX = 200;
 export function isMisspelling(typed: string, name: string): boolean {
   const words = [typed.slice(0, NAME_LENGTH_MAX), name];
   const stems = words.map((word) => word.replace(/(\d+|(?<=[_.])[a-z]|(?<=[a-z])[A-Z])$/, "#"));
-  const [one, other] = words.map((word) => word.replace(/[^\p{L}\p{N}]/gu, "").toLowerCase());
+  const [one, other] = words.map((word) => word.replace(/[^\p{L}\p{N}]/gu, "").toUpperCase());
   if (one === other) return true;
   if (stems[0] === stems[1] || Math.abs(one.length - other.length) > 2 || other.length < 3) return false;
   const isShuffle = [...one].sort().join("") === [...other].sort().join("");
