@@ -13,16 +13,11 @@ from typing import Any
 
 import trio
 
-from peerloom.netflow.base.errors import (
-    MalformedError,
-    UnreachableError,
-    UsageError,
-    first_cause,
-)
+from peerloom.netflow.base.errors import MalformedError, UnreachableError, UsageError
 from peerloom.netflow.base.extras import require
 from peerloom.netflow.base.limits import Limits
 from peerloom.netflow.base.seams import Seams
-from peerloom.netflow.base.tasks import hedge
+from peerloom.netflow.base.tasks import background, hedge
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.links.gate import LOOPBACK
 from peerloom.netflow.links.libp2p import identify_ping
@@ -123,14 +118,9 @@ class Peer:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Peer"]:
         """Run for the length of a block. An error is raised as itself, and not in an ExceptionGroup."""
-        try:
-            async with trio.open_nursery() as nursery:
-                await nursery.start(self.run)
-                yield self
-                nursery.cancel_scope.cancel()
-        except ExceptionGroup as group:
-            error = first_cause(group)
-            raise error from error.__cause__
+        async with background() as nursery:
+            await nursery.start(self.run)
+            yield self
 
     async def _bind(self, address: Address) -> Listener:
         try:

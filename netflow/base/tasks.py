@@ -1,17 +1,30 @@
-"""Helpers for concurrent work: waking a task, retrying, hedged requests, and running a batch."""
+"""Helpers for concurrent work: background tasks, waking a task, retrying, hedged requests, and running a batch."""
 
+import contextlib
 import math
 import random
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 import trio
 
-from peerloom.netflow.base.errors import PeerloomError
+from peerloom.netflow.base.errors import PeerloomError, first_cause
 from peerloom.netflow.base.rate_limits import Backoff
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+@contextlib.asynccontextmanager
+async def background() -> AsyncIterator[trio.Nursery]:
+    """A nursery whose tasks are cancelled when the block ends. An error is raised as itself, and not in a group."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            nursery.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        error = first_cause(group)
+        raise error from error.__cause__
 
 
 class Signal:

@@ -82,18 +82,15 @@ def _archive_folders(home: Home) -> list[Path]:
 
 
 async def _drain_stopped_edge(home: Path, settings: Settings) -> int:
-    import trio
-
     from peerloom.netflow.base.seams import Seams
+    from peerloom.netflow.base.tasks import background
     from peerloom.node.edge.role import Edge
 
     with contextlib.closing(Edge(home, Seams(), settings)) as edge:
-        async with trio.open_nursery() as nursery:
+        async with background() as nursery:
             await nursery.start(edge.run)
             await edge.peer.refresh_trust()
-            shards = await edge.edge_vault.drain()
-            nursery.cancel_scope.cancel()
-    return shards
+            return await edge.edge_vault.drain()
 
 
 @click.command()

@@ -23,7 +23,7 @@ from peerloom.datavault.shard import read_header
 from peerloom.netflow.base.disk import is_damage
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.base.rate_limits import Backoff
-from peerloom.netflow.base.tasks import Signal, repeat
+from peerloom.netflow.base.tasks import Signal, background, repeat
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import check_version
 from peerloom.node.sidecar.outbox import Outbox
@@ -140,16 +140,15 @@ class Device:
     async def last_try(self) -> None:
         """Send what can be sent now. Unlike `flush`, it gives up at the first failure."""
         failures = self._failures
-        async with trio.open_nursery() as nursery:
 
-            async def give_up() -> None:
-                await self._until(lambda: self._failures > failures)
-                nursery.cancel_scope.cancel()
+        async def give_up() -> None:
+            await self._until(lambda: self._failures > failures)
+            nursery.cancel_scope.cancel()
 
+        async with background() as nursery:
             nursery.start_soon(give_up)
             await self.forgotten()
             await self.flush()
-            nursery.cancel_scope.cancel()
 
     async def erase_here(self) -> None:
         """The part of each waiting erasure that needs no network."""

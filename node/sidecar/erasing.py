@@ -7,6 +7,7 @@ import trio
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.seams import Seams
+from peerloom.netflow.base.tasks import background
 from peerloom.netflow.home import Home
 from peerloom.netflow.peer import Peer
 from peerloom.netflow.trust_store import TrustStore
@@ -34,10 +35,9 @@ async def _carry_out(home: Home, seams: Seams, timeout_s: float) -> bool:
     with contextlib.closing(Device(home.path, peer)) as device:
         with contextlib.suppress(sqlite3.DatabaseError):  # `run` rebuilds a damaged outbox, and tries again.
             await device.erase_here()
-        async with trio.open_nursery() as nursery:
+        async with background() as nursery:
             await nursery.start(peer.run)
             nursery.start_soon(device.run, False)
             with trio.move_on_after(timeout_s):
                 await device.forgotten()
-            nursery.cancel_scope.cancel()
         return not device.erasing and not PrivacyRequests(home.path, seams.disk).erasures()

@@ -1,6 +1,8 @@
 """The API's operations, as one table from which both the router and the OpenAPI document are made."""
 
 import contextlib
+import functools
+import math
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -16,7 +18,8 @@ from starlette.routing import Route
 
 from peerloom.datavault.schema import FieldError
 from peerloom.netflow.base import wire
-from peerloom.netflow.base.errors import MalformedError, UsageError, first_cause
+from peerloom.netflow.base.errors import MalformedError, UsageError
+from peerloom.netflow.base.tasks import background
 from peerloom.node.http.api import messages
 from peerloom.node.http.api.body_limits import TooLargeError, check_value_count
 from peerloom.node.http.api.game_host import GameHost
@@ -47,21 +50,18 @@ class Call:
 
 
 @contextlib.asynccontextmanager
-async def _while_connected(call: Call) -> AsyncIterator[None]:
-    """Leave the block if the client goes, so that a long wait does not keep its connection's slot."""
+async def _while_connected(call: Call, timeout_s: float = math.inf) -> AsyncIterator[None]:
+    """Leave the block at the timeout, or if the client goes, so that a long wait does not keep a connection's slot."""
 
     async def watch() -> None:
         while (await call.request.receive())["type"] != "http.disconnect":
             pass
         nursery.cancel_scope.cancel()
 
-    try:
-        async with trio.open_nursery() as nursery:
+    with trio.move_on_after(timeout_s):
+        async with background() as nursery:
             nursery.start_soon(watch)
             yield
-            nursery.cancel_scope.cancel()
-    except BaseExceptionGroup as group:
-        raise first_cause(group) from None
 
 
 async def status(call: Call) -> dict[str, Any]:
@@ -105,11 +105,9 @@ async def record(call: Call) -> messages.Recorded:
 
 async def flush(call: Call) -> messages.Finished:
     """Wait until all that was recorded is acknowledged."""
-    done = False
-    async with _while_connected(call):
-        with trio.move_on_after(call.body.timeout):
-            done = await call.host.capture.flush(call.host.device.flush)
-    return messages.Finished(done)
+    async with _while_connected(call, call.body.timeout):
+        return messages.Finished(await call.host.capture.flush(call.host.device.flush))
+    return messages.Finished(False)
 
 
 async def forget(call: Call) -> messages.Forgotten:
@@ -119,20 +117,16 @@ async def forget(call: Call) -> messages.Forgotten:
         raise UsageError("give `player` or `everyone`, not both")
     if not player and not call.body.everyone and await host.peer.seams.offload(has_named_players, host.home):
         raise UsageError('players here have names: give the `player` to erase, or "everyone": true')
-    request, device = host.capture.ask_erasure(player), host.device
-    done = False
-    async with _while_connected(call):
-        with trio.move_on_after(call.body.timeout):
-            await device.forgotten()
-            done = True
-    if not done:
-        return messages.Forgotten(False)
-    if lost := secrets_lost(call.host.home):
-        raise MalformedError(lost)
-    found = request not in device.unmatched
-    if player and not found:
-        raise UnknownPlayerError("no player of that name has played here; letter case counts")
-    return messages.Forgotten(True, found)
+    request = host.capture.ask_erasure(player)
+    async with _while_connected(call, call.body.timeout):
+        await host.device.forgotten()
+        if lost := secrets_lost(host.home):
+            raise MalformedError(lost)
+        found = request not in host.device.unmatched
+        if player and not found:
+            raise UnknownPlayerError("no player of that name has played here; letter case counts")
+        return messages.Forgotten(True, found)
+    return messages.Forgotten(False)
 
 
 async def erasure_code(call: Call) -> messages.ErasureCode:
@@ -148,10 +142,9 @@ async def model(call: Call) -> messages.ModelState:
         timeout_s = msgspec.convert(query.get("timeout", 0), messages.Timeout, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"timeout: {error}") from None
-    state = messages.ModelState(None, [], [], {})
     async with _while_connected(call):
-        state = await call.models.state(call.request.path_params["name"], query.get("newer_than"), timeout_s)
-    return state
+        return await call.models.state(call.request.path_params["name"], query.get("newer_than"), timeout_s)
+    return messages.ModelState(None, [], [], {})
 
 
 async def set_running(call: Call) -> messages.Running:
@@ -238,7 +231,7 @@ def _failure(error: Exception) -> Response:
 
 def application(open_host: Callable[[], GameHost], daemon_status: Callable[[], dict[str, Any]]) -> Starlette:
     """`open_host` returns the same host each time, and is not called before a request needs it."""
-    models: list[Models] = []
+    open_models = functools.cache(Models)
     large_turn = trio.Lock()
 
     def endpoint(operation: Operation) -> Callable[[Request], Awaitable[Response]]:
@@ -258,11 +251,10 @@ def application(open_host: Callable[[], GameHost], daemon_status: Callable[[], d
 
         async def carry_out(request: Request, data: bytes) -> object:
             host, body = open_host(), None
-            models[:] = models or [Models(host)]
             if operation.request is not None:
                 content_type = request.headers.get("content-type", "").lower()
                 body = await _run(host, data, _parse, data, content_type, operation.request)
-            return await operation.handler(Call(request, body, host, models[0], daemon_status))
+            return await operation.handler(Call(request, body, host, open_models(host), daemon_status))
 
         return respond
 

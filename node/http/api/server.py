@@ -17,7 +17,8 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 
-from peerloom.netflow.base.errors import UsageError, first_cause
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.tasks import background
 from peerloom.node.http.api.guard import Guard
 
 log = logging.getLogger(__name__)
@@ -82,13 +83,12 @@ class LocalServer:
 
         self._connections += 1
         try:
-            async with trio.open_nursery() as nursery:
+            async with background() as nursery:
                 nursery.start_soon(close_when_cancelled)
                 context = WorkerContext(None)
                 watched = _WatchedStream(stream, context.terminated.set)  # Which ends the wait for a next request.
                 await TCPServer(self._app, self._config, context, ConnectionState({}), cast(Any, watched))
-                nursery.cancel_scope.cancel()
-        except* Exception as errors:
-            log.info("an HTTP connection failed: %s", type(first_cause(errors)).__name__)
+        except Exception as error:
+            log.info("an HTTP connection failed: %s", type(error).__name__)
         finally:
             self._connections -= 1

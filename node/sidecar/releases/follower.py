@@ -11,7 +11,7 @@ import trio
 
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.base.rate_limits import Backoff
-from peerloom.netflow.base.tasks import Signal, repeat
+from peerloom.netflow.base.tasks import Signal, background, repeat
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import check_version
 from peerloom.node.releases.protocol import FOLLOW, HEARTBEAT_EVERY_S, REPORT, Following, ReleaseUpdate, Report
@@ -94,11 +94,10 @@ class Follower:
             if not await self._take(edge, update, silence):
                 nursery.cancel_scope.cancel()
 
-        async with trio.open_nursery() as nursery:
+        async with background() as nursery:
             nursery.start_soon(self._report, edge, request)
             with silence, contextlib.suppress(PeerloomError):
                 await peer.follow(edge, FOLLOW, request, on_update)
-            nursery.cancel_scope.cancel()
         answered, self._edge = self._edge is not None, None
         if answered and silence.cancelled_caught:
             peer.counters["release_withheld" if self._trusted.behind() else "release_edge_silent"] += 1
