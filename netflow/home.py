@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,19 @@ def remove_partial_files(folder: Path) -> None:
     with contextlib.suppress(OSError):
         for path in sorted(folder.glob(".*.part")):
             path.unlink(missing_ok=True)
+
+
+def try_lock(path: Path, wait_s: float) -> contextlib.AbstractContextManager[object] | None:
+    """Take a file's lock now, for a `with` block to release. None if another holds it.
+
+    The system releases the lock when the process dies, and a forked child does not inherit it.
+    """
+    import filelock  # Too slow an import for the commands that take no lock.
+
+    try:
+        return filelock.FileLock(path, thread_local=False).acquire(timeout=wait_s)
+    except filelock.Timeout:
+        return None
 
 
 class Home:
@@ -52,21 +64,12 @@ class Home:
             raise UsageError(f"{self.path} holds a whole network; name one home in it, such as {self.path / 'studio'}")
         return "micro"
 
-    @contextlib.contextmanager
-    def lock(self, wait_s: float = _LOCK_WAIT_S) -> Iterator[None]:
-        """Be the home's only daemon. The system releases the lock when the process dies."""
-        import filelock  # Too slow an import for the game's process.
-
-        lock = filelock.FileLock(self._lock_file, thread_local=False)
-        try:
-            lock.acquire(timeout=wait_s)
-        except filelock.Timeout:
+    def lock(self, wait_s: float = _LOCK_WAIT_S) -> contextlib.AbstractContextManager[object]:
+        """Be the home's only daemon, until the `with` block ends."""
+        if (lock := try_lock(self._lock_file, wait_s)) is None:
             pid = self.read_status().get("pid", "unknown")
-            raise UsageError(f"{self.path} is in use by another Peerloom daemon (process {pid})") from None
-        try:
-            yield
-        finally:
-            lock.release()
+            raise UsageError(f"{self.path} is in use by another Peerloom daemon (process {pid})")
+        return lock
 
     def running(self) -> bool:
         if not self._lock_file.exists():  # Taking the lock would make the file, and its folder.

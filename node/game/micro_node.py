@@ -18,8 +18,7 @@ from peerloom.datavault.settings import suggest
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.trust_store import read_network_file
 from peerloom.node.game import Capture, DeviceOptions, Episode
-from peerloom.node.game.home import copy_network_file, game_home
-from peerloom.node.game.lock import HomeInUseError, game_lock
+from peerloom.node.game.home import HomeInUseError, copy_network_file, game_home, game_lock
 from peerloom.node.game.stand_in import is_read_only, stand_in_for
 from peerloom.node.game.supervisor import Supervisor, sidecar_command
 from peerloom.node.models import Model, ModelLoader

@@ -20,11 +20,11 @@ def forget_in(home: Home, player: str | None, timeout_s: float) -> bool:
     """True once the network has accepted the erasure."""
 
     def take_over(remaining_s: float) -> bool | None:
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(home.lock(wait_s=0))
-            except UsageError:
-                return None
+        try:
+            lock = home.lock(wait_s=0)
+        except UsageError:
+            return None
+        with lock:
             return trio.run(_carry_out, home, Seams(), remaining_s)
 
     return request_erasure(home.path, player, timeout_s, take_over)

@@ -11,7 +11,7 @@ from peerloom.netflow.base.tasks import Signal
 from peerloom.netflow.home import Home
 from peerloom.netflow.peer import Peer
 from peerloom.node.game import Capture, DeviceOptions
-from peerloom.node.game.lock import game_lock
+from peerloom.node.game.home import game_lock
 from peerloom.node.http.api.recording import NamedEpisodes
 from peerloom.node.http.api.retries import RetryLog
 from peerloom.node.models import ModelLoader
