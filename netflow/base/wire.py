@@ -4,6 +4,7 @@ A message is a map with named keys. Readers ignore keys that they do not know, s
 """
 
 import functools
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import msgspec
@@ -39,6 +40,14 @@ def decode(data: bytes | bytearray | memoryview, kind: type[T]) -> T:
         return cast(T, _decoder(cast(Any, kind)).decode(data))
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, OverflowError) as error:
         raise MalformedError(f"not a valid {getattr(kind, '__name__', kind)}: {error}") from error
+
+
+def read_stored(path: Path, kind: type[T]) -> T | None:
+    """The message in a small state file that its owner can do without. None if the file is missing or damaged."""
+    try:
+        return decode(path.read_bytes(), kind)
+    except (FileNotFoundError, MalformedError):
+        return None
 
 
 def check_format(what: str, found: int, known: int) -> None:

@@ -5,8 +5,7 @@ home, and one that takes over, draws a new id and puts it in the charter. Two ru
 other's heartbeats. The first to notice signs a claim, and the other gives the id up.
 """
 
-from peerloom.netflow.base.errors import MalformedError
-from peerloom.netflow.base.wire import Message, decode, encode
+from peerloom.netflow.base.wire import Message, decode, encode, read_stored
 from peerloom.node.studio.authority import TRAINER_SECTION, Authority
 
 _ID_BYTES = 16
@@ -77,10 +76,7 @@ class Leadership:
         return decode(section, TrainerClaim) if section else TrainerClaim()
 
     def _identity(self) -> _Identity:
-        try:
-            return decode(self._path.read_bytes(), _Identity)
-        except (FileNotFoundError, MalformedError):
-            return _Identity()
+        return read_stored(self._path, _Identity) or _Identity()
 
     def _fresh_id(self) -> bytes:
         return self._authority.seams.rng.randbytes(_ID_BYTES)

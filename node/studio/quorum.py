@@ -14,7 +14,7 @@ import trio
 
 from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import PeerloomError
-from peerloom.netflow.base.wire import decode, encode
+from peerloom.netflow.base.wire import encode, read_stored
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -72,7 +72,4 @@ class ReadQuorum:
         return answers
 
     def _unstarted(self) -> set[bytes]:
-        try:
-            return set(decode(self._path.read_bytes(), list[bytes]))
-        except (OSError, PeerloomError):
-            return set()
+        return set(read_stored(self._path, list[bytes]) or ())

@@ -19,7 +19,7 @@ from peerloom.netflow.peer import Peer
 from peerloom.node.releases.format import Heartbeat, Release, opened
 from peerloom.node.releases.protocol import PULL, Held
 from peerloom.node.studio import Studio
-from peerloom.node.studio.regaining import saved_releases
+from peerloom.node.studio.rotation import saved_releases
 from peerloom.trainer.registry import merging
 from peerloom.trainer.registry.backup import Backup
 from peerloom.trainer.registry.signer import NUMBER_MAX, ReleaseSigner, release_in
