@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from peerloom.netflow.base.errors import PeerloomError, UsageError
+
 if TYPE_CHECKING:
     from peerloom.datavault.schema import FieldError
-    from peerloom.netflow.base.errors import PeerloomError, UsageError
     from peerloom.node.game import Episode
     from peerloom.node.game.micro_node import MicroNode
     from peerloom.node.models.model import Model
@@ -19,8 +20,6 @@ _MODULES = {
     "FieldError": "peerloom.datavault.schema",
     "MicroNode": "peerloom.node.game.micro_node",
     "Model": "peerloom.node.models.model",
-    "PeerloomError": "peerloom.netflow.base.errors",
-    "UsageError": "peerloom.netflow.base.errors",
 }
 
 

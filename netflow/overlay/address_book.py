@@ -91,14 +91,11 @@ class AddressBook:
         if self._own is None:
             return False
         key, addresses = self._own
-        known = (
-            self._records[key.public][0]
-            if key.public in self._records
-            else self._trust_store.current.member(key.public)
-        )
+        record, _ = self._records.get(key.public, (None, b""))
+        known = record or self._trust_store.current.member(key.public)
         if known is not None and known.addresses == addresses:
             return False
-        serial = max(int(self._seams.now()), known.serial + 1 if isinstance(known, AddressRecord) else 0)
+        serial = max(int(self._seams.now()), record.serial + 1 if record else 0)
         record = AddressRecord(key.public, serial, addresses)
         self._records[key.public] = record, key.sign(_PURPOSE, self._trust_store.current.network, encode(record))
         return True

@@ -1,8 +1,8 @@
 """What commands share. It loads little, so that `--help` and `status` answer at once."""
 
-import importlib
 import json
 import math
+import pkgutil
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -58,10 +58,7 @@ class LazyGroup(click.Group):
         if cmd_name in self.commands:
             return self.commands[cmd_name]
         place = self._lazy.get(cmd_name) or self._added().get(cmd_name)
-        if place is None:
-            return None
-        module, attribute = place.split(":")
-        return cast(click.Command, getattr(importlib.import_module(module), attribute))
+        return None if place is None else cast(click.Command, pkgutil.resolve_name(place))
 
 
 def printable(text: object) -> str:

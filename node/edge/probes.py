@@ -9,7 +9,6 @@ from msgspec import Meta
 from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError
 from peerloom.netflow.base.tasks import gather
 from peerloom.netflow.base.wire import Count, Label, Message
-from peerloom.netflow.charter import Member
 from peerloom.netflow.methods import AnswerT, Caller, Empty, Method
 from peerloom.netflow.peer import Peer
 
@@ -41,13 +40,16 @@ SUMMARY = Method("edge/summary/1", Empty, EdgeSummary, access="member")
 DIAL_BACK = Method("edge/dial-back/1", Empty, Empty, access="member")  # Refused as "undialable" if that fails.
 
 
+async def _ask(peer: Peer, edge: bytes, method: Method[Empty, AnswerT], wait_s: float) -> AnswerT:
+    with trio.move_on_after(wait_s):
+        return await peer.call(edge, method, Empty())
+    raise UnreachableError(f"no answer within {wait_s:g} s")
+
+
 async def dial_afresh(peer: Peer, edge: bytes) -> None:
     """Reach an edge as a new player would, rather than over a connection that the edge made itself."""
     async with Peer(peer.trust_store, peer.seams).running() as stranger:
-        with trio.move_on_after(_DIAL_BACK_S):
-            await stranger.call(edge, CLOCK, Empty())
-            return
-    raise UnreachableError(f"no answer within {_DIAL_BACK_S:g} s")
+        await _ask(stranger, edge, CLOCK, _DIAL_BACK_S)
 
 
 def serve_probes(peer: Peer, summary: Callable[[], EdgeSummary]) -> None:
@@ -76,10 +78,5 @@ def serve_probes(peer: Peer, summary: Callable[[], EdgeSummary]) -> None:
 async def ask_each(peer: Peer, method: Method[Empty, AnswerT], wait_s: float) -> dict[str, AnswerT | PeerloomError]:
     """Every edge's answer, or why there is none, by name."""
     edges = peer.trust_store.current.edges
-
-    async def ask(edge: Member) -> AnswerT:
-        with trio.move_on_after(wait_s):
-            return await peer.call(edge.key, method, Empty())
-        raise UnreachableError(f"no answer within {wait_s:g} s")
-
-    return dict(zip((edge.name for edge in edges), await gather(ask, edges, len(edges)), strict=True))
+    answers = await gather(lambda edge: _ask(peer, edge.key, method, wait_s), edges, len(edges))
+    return dict(zip((edge.name for edge in edges), answers, strict=True))

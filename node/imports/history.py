@@ -51,10 +51,8 @@ class FileHistory:
     def __init__(self, studio: Studio, path: Path, format: str, stream: str, player: str | None, roles: Roles) -> None:
         self._studio, self._path, self._format, self._stream = studio, path, format, stream
         self._options = repr((stream, player, roles.episode, roles.end, roles.player)).encode()
-        self._reading, self._name = (
-            derive(studio, b"reading", self._options),
-            derive(studio, b"name", os.fsencode(path.name)),
-        )
+        self._reading = derive(studio, b"reading", self._options)
+        self._name = derive(studio, b"name", os.fsencode(path.name))
         self._file = file_digest(path)
         recorded = [decode(payload, ImportedPart) for payload in studio.vault.records(_LOG)]
         for part in recorded:

@@ -77,14 +77,12 @@ class FilePacker:
             )
 
     def _columns(self, block: RowBlock, layout: ColumnLayout) -> bytes | None:
-        given = [(name, pack) for name, pack in self._codec.packers if name in layout.fields]
+        columns = {}
         try:
-            return self._codec.join(
-                {
-                    name: _column(self._codec.fields[name], pack, block.columns[layout.fields[name]])
-                    for name, pack in given
-                }
-            )
+            for name, pack in self._codec.packers:
+                if name in layout.fields:
+                    columns[name] = _column(self._codec.fields[name], pack, block.columns[layout.fields[name]])
+            return self._codec.join(columns)
         except FieldError:
             return None
 

@@ -176,12 +176,8 @@ class Model:
     def _fall_back(self, offer: PendingVersion, error: PeerloomError) -> Fallback:
         self._slot.note(offer, None, str(error))
         if self.fallback is None:
-            cause = (
-                error
-                if offer.choices
-                else self._slot.load_error or offer.misfit or f"{error}: give a fallback, or wait() for one"
-            )
-            raise type(error)(f"model {self.name!r} cannot answer: {cause}") from None
+            no_version = self._slot.load_error or offer.misfit or f"{error}: give a fallback, or wait() for one"
+            raise type(error)(f"model {self.name!r} cannot answer: {error if offer.choices else no_version}") from None
         self._slot.fallback_calls += 1
         return functools.partial(self._watched_fallback, offer, self.fallback) if offer.withheld else self.fallback
 

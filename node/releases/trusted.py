@@ -136,9 +136,8 @@ class TrustedReleases:
 
     def encoded(self, now: float) -> bytes:
         envelopes = tuple(each.envelope for each in self.releases.values())
-        return encode(
-            _Saved(envelopes, self.heartbeat.envelope if self.heartbeat else None, self.age_s(now), self._seams.now())
-        )
+        beat = self.heartbeat.envelope if self.heartbeat else None
+        return encode(_Saved(envelopes, beat, self.age_s(now), self._seams.now()))
 
     def _verified(
         self, envelope: bytes | None, kind: type[S], *known: SignedStatement[S] | None
@@ -158,9 +157,8 @@ class TrustedReleases:
             release = opened(envelope, Release, self._trust_store.current)
             self.releases[release.model] = SignedStatement(release, envelope)
         if saved.heartbeat is not None:
-            self.heartbeat = SignedStatement(
-                opened(saved.heartbeat, Heartbeat, self._trust_store.current), saved.heartbeat
-            )
+            beat = opened(saved.heartbeat, Heartbeat, self._trust_store.current)
+            self.heartbeat = SignedStatement(beat, saved.heartbeat)
             stopped_s = self._seams.now() - saved.saved_at
             self._age_s = saved.age_s + (max(0.0, stopped_s) if math.isfinite(stopped_s) else 0.0)
 

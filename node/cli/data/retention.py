@@ -136,9 +136,8 @@ def retire(
         retention = studio.vault.retention
         old = retention.choose(older_than, keep_gb)
         junk = [cid for cid, _, _ in studio.catalog.quarantined()] if quarantined else []
-        chosen = retention.retire(
-            [*given, *junk, *(studio.vault.mirror.listing.retired_elsewhere() * retired_elsewhere)]
-        )
+        elsewhere = studio.vault.mirror.listing.retired_elsewhere() if retired_elsewhere else []
+        chosen = retention.retire([*given, *junk, *elsewhere])
         aged, held_back = retention.retire_unkept(old)
         if held_back.shards:
             click.echo(f"Keeping {held_back.shards:,} old shards that a dataset version names.", err=True)

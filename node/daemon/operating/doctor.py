@@ -37,10 +37,10 @@ class Finding(NamedTuple):
 
 
 async def examine(home: Home, settings: Settings, seams: Seams) -> list[Finding]:
-    running, is_edge = home.running(), home.role == "edge"
+    running, is_edge, status = home.running(), home.role == "edge", home.read_status()
     trust_store = TrustStore(home.network_file, seams.disk)
-    findings = [*check_keys(home), check_disk(seams.disk.free_bytes(home.path), settings, home.read_status())]
-    if running and (status := home.read_status()):
+    findings = [*check_keys(home), check_disk(seams.disk.free_bytes(home.path), settings, status)]
+    if running and status:
         findings += [Finding("daemon", "failed" if serious else "warning", text) for text, serious in problems(status)]
     if is_edge and settings.tls_certificate:
         findings.append(check_certificate(home, settings))
@@ -62,12 +62,11 @@ async def examine(home: Home, settings: Settings, seams: Seams) -> list[Finding]
         if key and not me:
             findings.append(Finding("admission", "failed", "this edge was revoked", "Ask the studio for a new invite."))
         elif me and running:
-            findings.append(Finding("port", "ok", ", ".join(home.read_status().get("peer", {}).get("listening", ()))))
+            reported = home.read_status().get("peer", {})  # Read again: the daemon may have been starting.
+            findings.append(Finding("port", "ok", ", ".join(reported.get("listening", ()))))
             findings.append(await check_reachable(peer, me.key, by_others=bool(answers)))
-            announced = home.read_status().get("peer", {}).get("addresses", ())
-            findings += [
-                await check_websocket(peer, me.key, at) for at in announced if parse_address(at).scheme != "tcp"
-            ]
+            websockets = [at for at in reported.get("addresses", ()) if parse_address(at).scheme != "tcp"]
+            findings += [await check_websocket(peer, me.key, at) for at in websockets]
         elif me:
             findings += map(check_port, edge_addresses(me.addresses, settings)[0])
             advice = f"Start it with `peerloom run --home {home.path}`, then check again."

@@ -97,16 +97,16 @@ async def serve_dashboard(
 
             for point in entry_points(group="peerloom.dashboard") if role == "trainer" else ():
                 routes += point.load()(node, nursery)
-            guard = Guard(Starlette(routes=routes), token, True, lambda path: not path.startswith("/api/"))
+            guard = Guard(
+                Starlette(routes=routes), token, own_pages=True, is_open=lambda at: not at.startswith("/api/")
+            )
             url = serve(guard, port)
             log.info("the dashboard is at %s; `peerloom dashboard` prints its link", url)
             if metrics_address:
                 address = parse_address(metrics_address)
-                serve(
-                    Guard(Starlette(routes=monitoring), token, True, lambda _: True, None, 1024),
-                    address.port,
-                    address.host,
-                )
+                app = Starlette(routes=monitoring)
+                public = Guard(app, token, own_pages=True, is_open=lambda _: True, hosts=None, body_bytes_max=1024)
+                serve(public, address.port, address.host)
             stack.callback(home.dashboard_file.unlink, missing_ok=True)
             with contextlib.suppress(OSError):  # An edge with a full disk still serves.
                 write_access(home, node.peer.seams.disk, url, token)
