@@ -41,7 +41,7 @@ class Connection:
         self.key = session.remote_key
         self.is_dialer = is_dialer
         self.is_ready = not is_dialer  # The dialer first exchanges charters.
-        self.was_unused = False
+        self.was_unused = False  # Whether we closed it for being idle, which is no failure of the peer.
         self.voucher: bytes | None = None  # The key of the member that this peer acts for.
         self.caller = Caller(None, source, self.key)
         self.reservation = reservation  # Counts a non-member against the connection limits.

@@ -76,7 +76,7 @@ async def _serve(home: Home, role: str, settings: Settings, with_parent: bool, w
 def run_daemon(
     path: Path, role: str, settings: Settings, *, with_parent: bool = False, with_process: int | None = None
 ) -> None:
-    """Run until SIGINT or SIGTERM. `with_parent` also stops when standard input ends, `with_process` when it does."""
+    """Run until SIGINT or SIGTERM, or until standard input (`with_parent`) or the process `with_process` ends."""
     if role == "trainer" and os.environ.get("RANK", "0") != "0":  # Under torchrun, the first rank is the daemon.
         entry_points(group="peerloom.roles")["rank"].load()(path)
         return

@@ -32,7 +32,7 @@ RoleFactory = Callable[[Path, Seams, Settings], Node]
 
 
 class WithApi:
-    """An edge starts to capture and follow releases at the first request, so one that serves no game pays nothing."""
+    """A micro node or an edge, with the games' HTTP API. An edge opens its GameHost only once a game has called."""
 
     def __init__(self, home: Path, settings: Settings, peer: Peer, edge: Edge | None = None) -> None:
         self.peer, self.edge = peer, edge

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, RefusedError, UntrustedError
 from peerloom.netflow.base.rate_limits import Backoff
-from peerloom.netflow.base.tasks import Signal, repeat
+from peerloom.netflow.base.tasks import Signal, gather, repeat
 from peerloom.netflow.base.wire import encode
 from peerloom.netflow.methods import GOSSIP_BYTES_MAX, Caller, Empty
 from peerloom.netflow.peer import Peer
@@ -206,18 +206,16 @@ class ReleaseRelay:
 
     async def _reconcile(self) -> None:
         edges, self._to_ask = list(self._to_ask), {}
-        async with trio.open_nursery() as nursery:
-            for edge in edges if self._trusted.behind() or not self._missing() else ():
-                nursery.start_soon(self._pull, edge)
+        if self._trusted.behind() or not self._missing():  # If only payloads are lacking, they are fetched at once.
+            await gather(self._pull, edges, len(edges))
         for cid in self._missing():
             with contextlib.suppress(PeerloomError):
                 payload = await self._receiver.fetch_small(cid, [*edges, *self._live_edges()][:_SOURCES_MAX])
                 await self._take(None, ReleaseUpdate((0, 0), payloads=(payload,)))
 
     async def _pull(self, edge: bytes) -> None:
-        with contextlib.suppress(PeerloomError):
-            for update in (await self._peer.call(edge, protocol.PULL, self._trusted.asking())).news:
-                await self._take(edge, update)
+        for update in (await self._peer.call(edge, protocol.PULL, self._trusted.asking())).news:
+            await self._take(edge, update)
 
     async def _keep_stored(self) -> None:
         while True:

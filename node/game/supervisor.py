@@ -91,6 +91,7 @@ class Supervisor:
             self._state.notify_all()
 
     def nudge(self) -> None:
+        """Have `maintain` run now. Unlike `wake`, it does not ask the sidecar to seal."""
         self._nudges.put(None)
 
     def wake(self) -> None:

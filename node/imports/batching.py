@@ -36,24 +36,24 @@ class _Run:
 class _Episode:
     id: bytes
     player: str | None
-    held: list[int]  # The offsets at which what the dataset already has starts and stops, in turn.
+    held: list[int]  # The ranges of offsets that the dataset already has, as start, stop, start, stop and so on.
     repeats: RepeatFilter | None
     unended: End | None  # How it ends if the file does not say.
     offset: int = 0
     context: Context = dataclasses.field(default_factory=Context)
     outcome: dict[str, bytes] = dataclasses.field(default_factory=dict)
     run: _Run | None = None
-    is_new: bool = False
+    has_rows: bool = False  # Whether this import has kept any.
 
 
-def _edges(ranges: list[tuple[int, int]]) -> list[int]:
-    edges: list[int] = []
+def _boundaries(ranges: list[tuple[int, int]]) -> list[int]:
+    bounds: list[int] = []
     for start, stop in sorted(ranges):
-        if edges and start <= edges[-1]:
-            edges[-1] = max(edges[-1], stop)
+        if bounds and start <= bounds[-1]:
+            bounds[-1] = max(bounds[-1], stop)
         else:
-            edges += [start, stop]
-    return edges
+            bounds += [start, stop]
+    return bounds
 
 
 class RowBatcher:
@@ -117,7 +117,7 @@ class RowBatcher:
             episode.offset = offset_of(row, episode.offset)
             episode.outcome |= self._checked(self._outcomes, table_of(row, "_outcome"))
             final = self._checked(self._codec, table_of(row, "_final"))
-        if player is not None and self._is_erased(player):  # The episode still takes its number, as it did before.
+        if player is not None and self._is_erased(player):  # It is still numbered, so later episodes keep their ids.
             self.counts["erased"] += len(numbers)
         elif episode.repeats or episode.held:
             size = self._codec.size
@@ -157,7 +157,7 @@ class RowBatcher:
         id = exported_episode(label) if exported else self._episode_id(self._started)
         self._started += 1
         repeats = RepeatFilter(self._stream) if self._stream.drop_repeats and not exported else None
-        episode = _Episode(id, player, _edges(self._held(id)), repeats, None if exported else "truncated")
+        episode = _Episode(id, player, _boundaries(self._held(id)), repeats, None if exported else "truncated")
         self._open[player, label] = episode
         return episode
 
@@ -172,12 +172,12 @@ class RowBatcher:
             run = episode.run = _Run(Segment(episode.id, episode.offset, 0, episode.context))
             self._runs.setdefault(episode.player, []).append((episode, run))
             self._grow(episode.player, _RUN_BYTES)
-            self.counts["episodes"] += not episode.is_new
-            episode.is_new = True
+            self.counts["episodes"] += not episode.has_rows
+            episode.has_rows = True
         return run
 
     def _end(self, episode: _Episode, end: End, final: dict[str, bytes]) -> None:
-        if episode.is_new:
+        if episode.has_rows:
             run = self._run(episode)
             run.segment = msgspec.structs.replace(run.segment, end=end, final=final, outcome=episode.outcome)
             self._grow(episode.player, sum(map(len, final.values())))

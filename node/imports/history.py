@@ -21,7 +21,7 @@ from peerloom.node.studio import Studio
 
 PART_FORMAT = 1
 _LOG = "import parts"
-# An import that left no record is known by its first episodes, as some may have been erased since.
+# Imports of 0.2.0 left no record, and are found by their episodes' ids. Several are tried, as some may be erased.
 _EPISODES_TRIED, _EPISODES_TRIED_MAX = 4, 1024  # At each line, and for the whole file.
 
 
@@ -36,7 +36,7 @@ class ImportedPart(Message):
     last: Count  # and ends with this one.
     rows: Count  # In the whole file.
     salt: Bytes16
-    tag: Bytes32  # That of one of its shards. The record is stored first, so only this shows that they were.
+    tag: Bytes32  # Of one shard. The record is stored before the shards, so it counts only if this tag is known.
 
 
 @dataclass(frozen=True)

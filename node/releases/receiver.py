@@ -25,7 +25,7 @@ class ReleaseReceiver:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
         self._peer = peer
-        self._refreshes = TokenBucket(rate=0.2, burst=3)  # A peer that claims a newer charter costs little.
+        self._refreshes = TokenBucket(rate=0.2, burst=3)  # Any peer can claim to have a newer charter.
         self._saving = trio.Lock()
         self.is_saved = True  # Whether the last `save` worked.
         self.trusted = TrustedReleases(path, peer.trust_store, peer.seams)

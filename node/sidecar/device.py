@@ -79,10 +79,11 @@ class Device:
         self._turn = trio.Lock()
         self._to_seal, self._to_send, self._to_erase, self._changed = Signal(), Signal(), Signal(), Signal()
         self._checked: set[bytes] = set()  # The players whose tags every edge was asked about in this run.
-        self._searched = b""  # The last player of an unfinished pass over the erasures' searches.
+        self._searched = b""  # The player after whom `_search` goes on. Empty between passes.
         self._recording, self._begun = True, False
         self._uploads = trio.CancelScope()
-        self._asked = self._erased = self._sealed = self._withheld = 0  # Wake-ups, and the last that each step met.
+        # `_asked` counts calls of `wake`. The others name the last call for which that step is done.
+        self._asked = self._erased = self._sealed = self._withheld = 0
         self._was_online = False
         self._failures = 0
         peer.on_connect.append(self._connected)

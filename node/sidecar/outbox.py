@@ -52,7 +52,7 @@ def _format_2(db: sqlite_utils.Database) -> None:
     add_checksums(db)
     # Erasures that have yet to ask the network for the shards of other copies of this home.
     db.execute("CREATE TABLE searches (player BLOB, request TEXT, PRIMARY KEY (player, request))")
-    # Which copy of the home this is, and where in the spool it was copied, until it next seals.
+    # Identifies this copy of the home, and where the spool that came with it ends. The offset is -1 once it has sealed.
     db.execute("CREATE TABLE copy (identity TEXT, segment TEXT, offset INTEGER)")
     db.execute("UPDATE progress SET format = 2")  # Peerloom 0.2 looks here, and then leaves the outbox alone.
 

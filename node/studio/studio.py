@@ -49,7 +49,7 @@ class Studio(Authority):
 
     def visit(self) -> contextlib.AbstractAsyncContextManager["Peer"]:
         """A short-lived peer that the edges treat as the studio."""
-        from peerloom.netflow.peer import Peer  # libp2p takes longer to load than most offline commands to run.
+        from peerloom.netflow.peer import Peer  # Offline commands start faster without it.
 
         return Peer(self.trust_store, self.seams, vouch=self.keys.member).running()
 

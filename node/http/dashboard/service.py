@@ -97,10 +97,8 @@ async def serve_dashboard(
 
             for point in entry_points(group="peerloom.dashboard") if role == "trainer" else ():
                 routes += point.load()(node, nursery)
-            guard = Guard(
-                Starlette(routes=routes), token, own_pages=True, is_open=lambda at: not at.startswith("/api/")
-            )
-            url = serve(guard, port)
+            app = Starlette(routes=routes)
+            url = serve(Guard(app, token, own_pages=True, is_open=lambda path: not path.startswith("/api/")), port)
             log.info("the dashboard is at %s; `peerloom dashboard` prints its link", url)
             if metrics_address:
                 address = parse_address(metrics_address)
