@@ -85,7 +85,8 @@ class Authority:
     @property
     def project_file(self) -> Path | None:
         """Where the project file last was. The studio's own modules are imported from beside it."""
-        return Path(self._project_link.read_text(encoding="utf-8")) if self._project_link.exists() else None
+        link = self._project_link
+        return Path(link.read_text(encoding="utf-8", errors="surrogateescape")) if link.exists() else None
 
     def member(self, name: str) -> Member | None:
         return next((member for member in self.trust_store.current.charter.members if member.name == name), None)
@@ -135,7 +136,9 @@ class Authority:
                     )
                 self._sign(wanted)
             self.seams.disk.write(self._adopted_file, _project_digest(wanted))
-            self.seams.disk.write(self._project_link, str(Path(project_file).resolve()).encode())
+            self.seams.disk.write(
+                self._project_link, str(Path(project_file).resolve()).encode(errors="surrogateescape")
+            )
         return wanted != charter
 
     def name_trainer(self, claim: bytes) -> None:

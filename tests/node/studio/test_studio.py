@@ -1,5 +1,7 @@
 import contextlib
+import os
 import shutil
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -34,6 +36,15 @@ def test_keys_are_private_and_a_second_create_keeps_them(studio, tmp_path):
     with pytest.raises(UsageError, match="already belongs"):
         create_network(write_project(tmp_path), studio.home)
     assert {path: path.read_bytes() for path in Home(studio.home).keys.iterdir()} == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_the_project_may_lie_in_a_folder_whose_name_is_not_utf_8(tmp_path):
+    folder = tmp_path / os.fsdecode("café".encode("latin-1"))
+    folder.mkdir()
+    project = write_project(folder)
+    with create_network(project, tmp_path / "studio") as studio:
+        assert studio.project_file == project.resolve()
 
 
 def test_an_invite_makes_an_edge_home(studio, tmp_path):
