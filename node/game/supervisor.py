@@ -117,6 +117,7 @@ class Supervisor:
 
     def stop(self, within_s: float) -> None:
         """Let the sidecar send for `within_s` at most. It loses nothing by being killed."""
+        within_s = min(within_s, threading.TIMEOUT_MAX)
         if within_s > 0 and self._launched:
             self._wanted.leave_within_s = within_s
             self._leaving.set()

@@ -7,6 +7,7 @@ the other cases raise.
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from math import isfinite
 from typing import Any
@@ -151,6 +152,7 @@ class Model:
 
     def wait(self, timeout: float | None = None, newer_than: str | None = None) -> bool:
         """Block until a version other than `newer_than` is in use. False if `timeout` seconds pass first."""
+        timeout = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         with self._slot.changed:
             return self._slot.changed.wait_for(lambda: self.version not in (None, newer_than), timeout)
 

@@ -1,6 +1,7 @@
 """MicroNode with its sidecar, in real processes."""
 
 import asyncio
+import math
 import os
 import signal
 import subprocess
@@ -58,6 +59,16 @@ def test_large_and_small_episodes_arrive_exactly(live, tmp_path):
     assert any(len(episode) == 0 and episode.outcome == {"won": True} for episode in live.episodes("steps"))
     with pytest.raises(UsageError, match="closed"):
         node.episode("steps")
+
+
+def test_close_may_wait_without_a_limit(live, tmp_path):
+    serials = live.serials()[:3]
+    node = MicroNode(live.network_file, tmp_path, consent=True)
+    with node.episode("steps") as episode:
+        steps(episode, serials)
+    node.close(timeout=math.inf)
+    assert node.status()["sidecar"]["pid"] is None
+    assert live.stored(serials) == list(serials)
 
 
 def test_killing_the_game_loses_nothing_and_takes_the_sidecar_along(live, tmp_path):

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 import threading
@@ -25,6 +26,16 @@ def test_a_restarted_game_has_its_last_model_at_once(loader):
     model = loader.model("bot")
     assert (model.version, model(x=3)) == (ONE.hash, {"y": 3})
     assert loader.model("bot") is model
+
+
+def test_wait_takes_an_infinite_timeout(loader, tmp_path):
+    model = loader.model("bot")
+    assign(tmp_path, TWO, release=2)
+    with model._slot.changed:  # The swap needs this lock, so it comes only once `wait` is waiting.
+        refresh = threading.Thread(target=loader.refresh)
+        refresh.start()
+        assert model.wait(math.inf, newer_than=ONE.hash)
+    refresh.join()
 
 
 def test_wait_ends_when_a_newer_version_is_in_use(loader, tmp_path):
