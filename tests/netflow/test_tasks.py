@@ -8,7 +8,7 @@ import trio
 
 from peerloom.netflow.base.errors import UnreachableError
 from peerloom.netflow.base.rate_limits import Backoff
-from peerloom.netflow.base.tasks import Signal, gather, gather_all, hedge, repeat
+from peerloom.netflow.base.tasks import Signal, background, gather, gather_all, hedge, repeat
 
 
 class NoJitter(random.Random):
@@ -92,3 +92,20 @@ async def test_a_batch_keeps_its_order_and_its_width(autojump_clock):
     assert trio.current_time() == 5
     with pytest.raises(UnreachableError):
         await gather_all(work, [3, 1])
+
+
+async def test_background_tasks_end_with_the_block_and_their_error_is_raised_as_itself():
+    async with background() as nursery:
+        nursery.start_soon(trio.sleep_forever)
+    assert not nursery.child_tasks
+
+    async def fail():
+        raise KeyError("gone")
+
+    async def wait_beside_it():
+        async with background() as nursery:
+            nursery.start_soon(fail)
+            await trio.sleep_forever()
+
+    with pytest.raises(KeyError, match="gone"):
+        await wait_beside_it()
