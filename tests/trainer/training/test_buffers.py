@@ -197,6 +197,18 @@ def test_training_waits_only_if_waiting_would_fill_the_buffers(rates, expected):
     assert now >= 19 if expected is Phase.FULL else now <= 3
 
 
+def test_pacing_takes_no_more_memory_the_longer_that_the_buffers_stay_full():
+    pace, levels = Pace(100, wait_s=60), np.full(1000, 100)
+    tracemalloc.start()
+    for now in range(1000):
+        pace.note(levels, now)
+        pace.advance(levels, now)
+    held_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert pace.phase is Phase.FULL
+    assert held_bytes < 50 * levels.nbytes
+
+
 def test_waiting_ends_when_an_import_does_and_begins_again_when_players_come():
     pace = Pace(1000, wait_s=120)
     pace.note(np.array([900]), 0)

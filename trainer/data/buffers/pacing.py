@@ -25,9 +25,9 @@ class Phase(StrEnum):
 
 
 class Pace:
-    def __init__(self, capacity: int, wait_s: float, phase: Phase = Phase.FILLING) -> None:
+    def __init__(self, capacity: int, wait_s: float) -> None:
         self._capacity, self._wait_s = capacity, wait_s
-        self.phase = phase
+        self.phase = Phase.FILLING
         self._arrivals: deque[tuple[float, Array]] = deque()
         self._watched_since: float | None = None
         self._waiting_since: float | None = None
@@ -38,6 +38,7 @@ class Pace:
             self._arrivals[-1][1][:] += counts
         else:
             self._arrivals.append((now, counts.astype(np.float64)))
+        self._forget_old_arrivals(now)
 
     def advance(self, levels: Array, now: float) -> Phase:
         lowest = levels.min()
@@ -67,8 +68,11 @@ class Pace:
         elif self.phase is Phase.SHORT and needed_s < self._wait_s / 2 and waited_s > WINDOW_S:
             self.phase, self._waiting_since = Phase.FILLING, now
 
-    def _time_to_fill_s(self, levels: Array, now: float, watched_s: float) -> float:
+    def _forget_old_arrivals(self, now: float) -> None:
         while self._arrivals and self._arrivals[0][0] < now - WINDOW_S:
             self._arrivals.popleft()
+
+    def _time_to_fill_s(self, levels: Array, now: float, watched_s: float) -> float:
+        self._forget_old_arrivals(now)
         arrived = sum((counts for _, counts in self._arrivals), np.full(len(levels), 1e-9))
         return float(((self._capacity - levels) / arrived).max() * np.clip(watched_s, 1e-3, WINDOW_S))
