@@ -8,7 +8,7 @@ import trio
 
 from peerloom.datavault.edge.check import EdgeCheckReport, check_edge
 from peerloom.datavault.edge.clones import CloneDetector
-from peerloom.datavault.edge.drain import Drain
+from peerloom.datavault.edge.drain import drain_edge
 from peerloom.datavault.edge.reads import ReadHandlers
 from peerloom.datavault.edge.repair import Repair
 from peerloom.datavault.edge.states import EdgeStates
@@ -46,7 +46,6 @@ class EdgeVault:
         self.journal_reader = JournalReader(peer, self.store, EVERYWHERE)
         self.journal_reader.on_page = self._on_page
         self.repair = Repair(peer, self.store, self._edge_states, self._replication, self.journal_reader)
-        self._drain = Drain(peer, self.store, self._edge_states, self._replication, self.repair)
         UploadHandlers(peer, self._replication, self._edge_states)
         ReadHandlers(peer, self.store, self._clones, self._changed.fire)
 
@@ -93,7 +92,7 @@ class EdgeVault:
 
         Call it while `run` runs. If some shard cannot be placed, it raises and the edge stays in service.
         """
-        return await self._drain.run()
+        return await drain_edge(self._peer, self.store, self._edge_states, self._replication, self.repair)
 
     def _on_page(self, edge: bytes, page: JournalPage) -> None:
         self._edge_states.update(edge, full=page.full, leaving=page.leaving)

@@ -12,7 +12,7 @@ from peerloom.datavault.edge.states import EdgeStates
 from peerloom.datavault.edge.uploads.quorum_write import QuorumWrite
 from peerloom.datavault.edge.uploads.rate_limit import UploadRateLimiter
 from peerloom.datavault.edge.uploads.replication import Delivery, ReplicationQueue
-from peerloom.datavault.edge.uploads.tags import TagLookup
+from peerloom.datavault.edge.uploads.tags import answer_tag_query, count_unknown_tags
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.blob import Blob, BlobKind
 from peerloom.datavault.exchange.methods import COPY, PUT, Copy, Put, Receipts
@@ -35,7 +35,7 @@ class UploadHandlers:
         self._replication = replication
         self._edge_states = edge_states
         self._limiter = UploadRateLimiter()
-        self._tags = TagLookup(peer, replication.store)
+        self._store = replication.store
         peer.serve(TAGS, self._look_up)
         peer.serve(PUT, self._put)
         peer.serve(COPY, self._copy)
@@ -52,20 +52,19 @@ class UploadHandlers:
         return await self._replicate(self._admit(caller, [(put.kind, data) for data in put.blobs]))
 
     async def _charge(self, caller: Caller, put: Put) -> None:
+        now = trio.current_time()
         if put.kind != BlobKind.TOKEN:
-            self._limiter.charge(
-                caller, put, self._peer.trust_store.current, self._peer.seams.now(), trio.current_time()
-            )
+            self._limiter.charge(caller, put, self._peer.trust_store.current, self._peer.seams.now(), now)
             return
-        self._limiter.charge_tags(caller, "token", len(put.blobs), trio.current_time())
+        self._limiter.charge_tags(caller, "token", len(put.blobs), now)
         # A token that matches a shard was paid for with that shard's upload.
-        if unmatched := await self._tags.count_unknown([erasure_tag(token) for token in put.blobs]):
+        if unmatched := await count_unknown_tags(self._peer, self._store, list(map(erasure_tag, put.blobs))):
             self._limiter.charge_claims(caller, unmatched, trio.current_time())
 
     async def _look_up(self, caller: Caller, query: TagQuery) -> TagStates:
         if caller.member is None:
             self._limiter.charge_tags(caller, "query", len(query.tags), trio.current_time())
-        return await self._tags.answer(query)
+        return await answer_tag_query(self._peer, self._store, query)
 
     async def _copy(self, caller: Caller, copy: Copy) -> Receipts:
         if caller.member is None or caller.member.role != "edge":
