@@ -1,4 +1,4 @@
-"""Cutting a sequence into messages."""
+"""Cutting a sequence into runs of bounded length and size. By default, each run fits one message."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -12,10 +12,10 @@ def batches(
     items: Iterable[T],
     size_of: Callable[[T], int] = lambda _: 0,
     *,
-    count: int = BATCH_BLOBS_MAX,
+    count: int | None = BATCH_BLOBS_MAX,
     size: int = BATCH_BYTES,
 ) -> Iterator[list[T]]:
-    """Runs of at most `count` items and `size` bytes. An item larger than that is a run of its own."""
+    """Runs of at most `count` items, whose sizes add up to at most `size`. A larger item is a run of its own."""
     batch: list[T] = []
     total = 0
     for item in items:

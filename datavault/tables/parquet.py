@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from peerloom.datavault.batch import Batch, concatenate
+from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.schema import Field, Stream, readable
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, small_parts
@@ -48,20 +49,7 @@ def _table(batch: Batch, schema_versions: list[int], keys: EpisodeKeys) -> Any:
     return pa.table(columns)
 
 
-def _groups(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
-    group: list[Batch] = []
-    rows = 0
-    for batch in batches:
-        group.append(batch)
-        rows += batch.rows
-        if rows >= _GROUP_ROWS or rows * batch.stream.row_bytes >= _GROUP_BYTES:
-            yield group
-            group, rows = [], 0
-    if group:
-        yield group
-
-
-def write_parquet(file: IO[bytes], stream: Stream, batches: Iterable[Batch]) -> None:
+def write_parquet(file: IO[bytes], stream: Stream, samples: Iterable[Batch]) -> None:
     keys = EpisodeKeys(stream)
     empty = Batch(stream, 0, {field.name: np.empty((0, *field.shape), field.storage) for field in stream.fields}, [])
     # Statistics stay in memory until the end, and those of a final frame would be two copies of it.
@@ -69,8 +57,9 @@ def write_parquet(file: IO[bytes], stream: Stream, batches: Iterable[Batch]) -> 
     # A dictionary of floats takes four times as long to write, and mostly makes the file larger.
     repeating = [each.name + ".list.element" * len(each.shape) for each in stream.fields if each.storage.kind != "f"]
     options = {"write_statistics": indexed, "use_dictionary": [*repeating, "_episode", *CONTEXT_KEYS, *ENDING_KEYS]}
+    group_rows = min(_GROUP_ROWS, _GROUP_BYTES // stream.row_bytes)
     with pq.ParquetWriter(file, _table(empty, [], keys).schema, compression="zstd", **options) as writer:
-        for group in _groups(small_parts(batches)):
+        for group in batches(small_parts(samples), lambda part: part.rows, count=None, size=group_rows):
             schema_versions = [batch.schema_version for batch in group for _ in batch.segments]
             writer.write_table(_table(concatenate(group), schema_versions, keys))
 

@@ -7,13 +7,14 @@ At an episode's start, the first step stands in for those before it. A quarantin
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from peerloom.datavault.batch import End, Segment
 from peerloom.datavault.datasets import Catalog
+from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.schema import RowCodec, default_of
 from peerloom.trainer.data.examples import RETURN, Array, Examples, joined, source_of
 
@@ -66,8 +67,9 @@ class ExampleReader:
         dtype = self._examples.dtype
         if self._needs_ending or self._spec.window > 1:
             try:
-                episodes = self._parts(seq).items()
-                yield from _chunks((rows for id, own in episodes for rows in self._episode(seq, id, own)), dtype)
+                arrays = (rows for id, own in self._parts(seq).items() for rows in self._episode(seq, id, own))
+                for run in batches(arrays, lambda rows: rows.nbytes, count=None, size=CHUNK_BYTES):
+                    yield joined(run, dtype)
             finally:
                 self._open.clear()
                 self._recorded.clear()
@@ -214,16 +216,3 @@ class ExampleReader:
                 rows[name] = column[steps]
             cut = {name: value[start:stop] for name, value in values.items()}
             yield examples.fill(rows, part.source, [Segment(segment.episode, segment.offset + start, len(rows))], cut)
-
-
-def _chunks(parts: Iterable[Array], dtype: np.dtype[Any]) -> Iterator[Array]:
-    held: list[Array] = []
-    size = 0
-    for part in parts:
-        held.append(part)
-        size += part.nbytes
-        if size >= CHUNK_BYTES:
-            yield joined(held, dtype)
-            held, size = [], 0
-    if held:
-        yield joined(held, dtype)

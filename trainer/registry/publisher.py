@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError, UsageError
-from peerloom.netflow.base.tasks import hedge
+from peerloom.datavault.exchange.batches import batches
+from peerloom.netflow.base.errors import RefusedError, UnreachableError, UsageError
+from peerloom.netflow.base.tasks import gather, hedge
 from peerloom.netflow.methods import Empty
 from peerloom.netflow.peer import Peer
 from peerloom.node.releases.format import Release, Step
@@ -76,17 +77,14 @@ class ReleasePublisher:
         answers: dict[bytes, Census] = {}
 
         async def ask(edge: bytes) -> None:
-            with contextlib.suppress(PeerloomError):
-                answers[edge] = await peer.call(edge, CENSUS, Empty())
+            answers[edge] = await peer.call(edge, CENSUS, Empty())
 
         heads = await self._offload(self._signer.history.heads)
         envelopes = {model: head.pushed for model, head in heads.items() if head.pushed}
         orders = {model: release_in(envelope).order for model, envelope in envelopes.items()}
         expected, self._expected = self._expected, Held(orders, self._sent.heartbeat)
         with trio.move_on_after(5):
-            async with trio.open_nursery() as nursery:
-                for edge in peer.edges():
-                    nursery.start_soon(ask, edge)
+            await gather(ask, peer.edges(), width=len(peer.edges()))  # An edge that fails is not counted.
         adoption: dict[str, Counter[str]] = defaultdict(Counter)
         for census in answers.values():
             for model, counts in census.adoption.items():
@@ -132,7 +130,7 @@ class ReleasePublisher:
         small = [step for step in release_in(envelope).steps if step.artifact is None]
         unsent = [step for step in small if self._signer.weights.has_payload(step)]  # Another copy may have made it.
         while True:
-            steps = _within_budget(steps)
+            steps = next(batches(steps, lambda step: step.size, size=PUSH_PAYLOAD_BYTES_MAX), [])
             payloads = await self._offload(lambda: [self._signer.weights.payload(step) for step in steps])  # noqa: B023
             taken = await self._call(peer, edge, envelope, payloads, heartbeat, signed_at)
             if taken.release is not None:
@@ -160,13 +158,6 @@ class ReleasePublisher:
                 raise
         await peer.refresh_trust()  # The edges may not have heard of a new release key.
         return await peer.call(edge, PUSH, update)
-
-
-def _within_budget(steps: list[Step]) -> list[Step]:
-    steps = list(steps)
-    while sum(step.size for step in steps) > PUSH_PAYLOAD_BYTES_MAX:
-        steps.pop()
-    return steps
 
 
 async def _to_edges(peer: Peer, send: Callable[[bytes], Awaitable[object]]) -> None:
