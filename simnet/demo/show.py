@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import trio
-
 from peerloom.netflow.base.errors import PeerloomError
+from peerloom.node.cli.common import with_studio
 from peerloom.node.studio import Studio
 from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.simnet.demo.dungeon import MODEL, PROJECT_FILE
+from peerloom.trainer.publishing import deliver
 from peerloom.trainer.registry import Registry
 
 CLIENTS = 4
@@ -83,12 +83,6 @@ class _Client:
             self.report = json.loads(line)
 
 
-async def _deliver(studio: Studio, registry: Registry) -> None:
-    """The trainer may have been stopped between signing a release and sending it."""
-    async with studio.visit() as peer:
-        await registry.deliver(peer)
-
-
 def run_demo(folder: Path, seconds: float, watch: Callable[[Scene], None]) -> Scene:
     """Play for at most `seconds`, then stop the trainer and let every client reach its last version."""
     started, scene = time.monotonic(), Scene()
@@ -131,7 +125,7 @@ def run_demo(folder: Path, seconds: float, watch: Callable[[Scene], None]) -> Sc
         for client in clients:
             client.end_play()
         network.stop(network.studio)
-        trio.run(_deliver, studio, registry)
+        with_studio(network.studio.path, deliver)  # The trainer may have signed a release, and not yet sent it.
         if not scene.scores:
             raise DemoError(f"no model arrived within {seconds:.0f} s; see {network.log_file(network.studio)}")
         follow("play is over, and the last version spreads", settled, scene.seconds + _SETTLING_S)

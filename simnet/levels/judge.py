@@ -2,9 +2,7 @@
 
 from bisect import bisect_right
 
-import numpy as np
-
-from peerloom.simnet.demo.dungeon.game import CELLS, STRIDE, UNREACHABLE, Dungeon, Tile, distance
+from peerloom.simnet.demo.dungeon.game import CELLS, UNREACHABLE, Dungeon, distance
 
 # Each property's phrases, and the values at which the second and later ones begin.
 PROPERTIES = {
@@ -25,8 +23,6 @@ class DrawnDungeon(Dungeon):
         self.hero, self.key, self.door = (CELLS[self._drawing.index(symbol)] for symbol in "@KD")
         self.enemies = [cell for cell, symbol in zip(CELLS, self._drawing, strict=True) if symbol == "E"]
         self.floor = {cell for cell, symbol in zip(CELLS, self._drawing, strict=True) if symbol != "#"}
-        self._terrain = np.full(STRIDE * STRIDE, Tile.WALL, np.uint8)
-        self._terrain[list(self.floor)] = Tile.FLOOR
         return True
 
 

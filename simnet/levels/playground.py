@@ -32,7 +32,7 @@ PLAYER = "playground"
 _STATIC = Path(__file__).with_name("static")
 
 
-class _Wish(Message):
+class _LevelRequest(Message):
     model: Label
     prompt: str = ""
     seed: int | None = None
@@ -78,9 +78,9 @@ class _Playground:
     def specs(self) -> dict[str, ModelSpec]:
         return {name: spec for name, spec in models_of(self._studio.trust_store.current).items() if spec.generator}
 
-    def generate(self, wish: _Wish) -> dict[str, Any]:
-        spec, sampler = self._spec(wish.model), self._sampler(wish.model)
-        level, legend = sampler.level(wish.prompt, wish.seed, wish.keep, wish.inputs), sampler.legend
+    def generate(self, request: _LevelRequest) -> dict[str, Any]:
+        spec, sampler = self._spec(request.model), self._sampler(request.model)
+        level, legend = sampler.level(request.prompt, request.seed, request.keep, request.inputs), sampler.legend
         is_dungeon = (legend.shape, legend.tiles) == ((SIDE, SIDE), tuple(TILES))
         playable, description = judge(list(level.rows)) if is_dungeon else (None, [])
         rating = self._rating_field(spec)
@@ -142,7 +142,7 @@ def routes(trainer: Trainer, nursery: trio.Nursery) -> list[Route]:
         file_route("/playground", _STATIC / "playground.html", "page:Playground" if playground.specs() else None),
         *(file_route(f"/playground.{kind}", _STATIC / f"playground.{kind}") for kind in ("js", "css")),
         api_route("/playground/generators", generators),
-        posted("generate", _Wish, playground.generate),
+        posted("generate", _LevelRequest, playground.generate),
         posted("play", _Game, replay),
         posted("rate", _Rating, playground.rate),
     ]

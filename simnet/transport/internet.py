@@ -12,6 +12,7 @@ import math
 import random
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import trio
 
@@ -80,31 +81,24 @@ class Internet:
         return source.latency_s + target.latency_s + (self.rng.uniform(0, jitter_s) if jitter_s else 0.0)
 
 
+@dataclass(eq=False, repr=False)
 class Machine:
     """Its latency, jitter and bandwidth may be changed at any time, and its host between runs of its peer."""
 
-    def __init__(
-        self,
-        internet: Internet,
-        name: str,
-        host: str,
-        latency_s: float,
-        jitter_s: float,
-        bytes_per_s: float,
-        behind_nat: bool,
-    ) -> None:
-        self.internet = internet
-        self.name = name
-        self.host = host
-        self.latency_s = latency_s
-        self.jitter_s = jitter_s
-        self.bytes_per_s = bytes_per_s  # Each way.
-        self.behind_nat = behind_nat  # Then it can dial, and cannot be dialled.
-        self.segment_bytes: int | None = None  # The most that one read returns.
-        self.is_up = True
-        self.sent_bytes = self.received_bytes = 0
-        self.uplink_free_at = self.downlink_free_at = 0.0
-        self.sockets: dict[MemorySocket, None] = {}
+    internet: Internet
+    name: str
+    host: str
+    latency_s: float
+    jitter_s: float
+    bytes_per_s: float  # Each way.
+    behind_nat: bool  # Then it can dial, and cannot be dialled.
+    segment_bytes: int | None = None  # The most that one read returns.
+    is_up: bool = True
+    sent_bytes: int = 0
+    received_bytes: int = 0
+    uplink_free_at: float = 0.0
+    downlink_free_at: float = 0.0
+    sockets: dict[MemorySocket, None] = field(default_factory=dict)
 
     def address(self, port: int = 4001) -> str:
         return str(Address.of(self.host, port))
@@ -144,9 +138,8 @@ class Machine:
         if not address.is_wildcard and self.internet.names.get(address.host, address.host) != self.host:
             raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
         taken = self.internet.listeners
-        port = address.port or next(
-            port for port in itertools.count(_FIRST_FREE_PORT) if (self.host, port) not in taken
-        )
+        free = (port for port in itertools.count(_FIRST_FREE_PORT) if (self.host, port) not in taken)
+        port = address.port or next(free)
         if (self.host, port) in taken:
             raise OSError(errno.EADDRINUSE, "Address already in use")
         taken[self.host, port] = MemoryListener(self, port)
@@ -159,9 +152,8 @@ class Machine:
             raise OSError(errno.ENOENT, "Name or service not known")
         while True:
             listener = internet.listeners.get((host, address.port))
-            target = (
-                listener.machine if listener else next((m for m in internet.machines.values() if m.host == host), None)
-            )
+            at_host = (machine for machine in internet.machines.values() if machine.host == host)
+            target = listener.machine if listener else next(at_host, None)
             if target is None or target.behind_nat or internet.is_cut(self, target) or internet.is_cut(target, self):
                 await trio.sleep(_SYN_RETRY_S)
                 continue

@@ -129,11 +129,8 @@ class MemorySocket:
 
     def close(self) -> None:
         if not self._is_closed:
-            if (
-                self._arriving
-                and self._arriving[0][1]
-                and not self.machine.internet.is_cut(self.machine, self.remote.machine)
-            ):
+            has_unread = self._arriving and self._arriving[0][1]
+            if has_unread and not self.machine.internet.is_cut(self.machine, self.remote.machine):
                 self.remote._unread_bytes = 0  # Its writer goes on, and is answered by a reset.
                 self.remote._writer.unpark_all()
             self._transmit(_END)

@@ -59,18 +59,19 @@ class Dungeon:
         self._rng = random.Random(seed)
         while not self._lay_out():
             pass
+        self._terrain = np.full(STRIDE * STRIDE, Tile.WALL, np.uint8)
+        self._terrain[list(self.floor)] = Tile.FLOOR
         self.has_key = self.won = self.caught = False
         self.turns = 0
         self.last_move = int(Move.WAIT)
 
     def _lay_out(self) -> bool:
+        """Place the hero, key, door, enemies and floor. False if the map is unfair, and must be drawn again."""
         self.hero, self.key, self.door, *others = self._rng.sample(CELLS, 3 + ENEMIES + WALLS)
         self.enemies = others[:ENEMIES]
         self.floor = set(CELLS).difference(others[ENEMIES:])
         if any(distance(self.hero, enemy) <= 2 for enemy in self.enemies):
             return False
-        self._terrain = np.full(STRIDE * STRIDE, Tile.WALL, np.uint8)
-        self._terrain[list(self.floor)] = Tile.FLOOR
         walk = self.walking_distances(self.key)
         return all(3 <= walk[cell] < UNREACHABLE for cell in (self.hero, self.door))
 
