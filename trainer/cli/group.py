@@ -21,27 +21,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def _with_registry(home: Path, work: "Callable[[Peer, Registry], Awaitable[T]]") -> T:
-    from peerloom.trainer.publishing import with_registry
-
-    return with_registry(home, lambda _, peer, registry: work(peer, registry))
-
-
 def _read(home: Path, read: "Callable[[Registry], T]", *, survey: bool = False) -> T:
     """Reading works with no edge in reach, from what this home knows."""
+    from peerloom.trainer.publishing import with_registry
 
-    async def work(peer: "Peer", registry: "Registry") -> T:
+    async def work(studio: object, peer: "Peer", registry: "Registry") -> T:
         with contextlib.suppress(UnreachableError, RefusedError):
             await registry.catch_up(peer)
             if survey:
                 await registry.survey(peer)
         return read(registry)
 
-    return _with_registry(home, work)
+    return with_registry(home, work)
 
 
 def _order(home: Path, as_json: bool, work: "Callable[[Peer, Registry], Awaitable[dict[str, Any]]]") -> None:
-    entry = _with_registry(home, work)
+    from peerloom.trainer.publishing import with_registry
+
+    entry = with_registry(home, lambda _, peer, registry: work(peer, registry))
     report(entry, as_json, "\n".join([entry_text(entry), *hold_text(home, entry["model"], entry)]))
 
 

@@ -76,11 +76,10 @@ class BatchLoader(Loader):
     @property
     def evaluation_rows(self) -> Array:
         """The held-out rows or, until an episode is held out, some of those that the model trains on."""
-        held, others = (
-            self.held_out.rows,
-            self.shuffle_buffer.rows if len(self.shuffle_buffer.rows) else self._last_rows,
-        )
-        return held if len(held) else others[:: len(others) // STAND_IN_ROWS + 1]
+        if len(self.held_out.rows):
+            return self.held_out.rows
+        others = self.shuffle_buffer.rows if len(self.shuffle_buffer.rows) else self._last_rows
+        return others[:: len(others) // STAND_IN_ROWS + 1]
 
     def follow(self) -> bool:
         self._cursor.look_for_more()  # First, or a shard that leaves and comes back could be dropped once read.

@@ -33,12 +33,10 @@ def exact_float(field: Field) -> str:
 
 def joined(parts: Sequence[Array], dtype: np.dtype[Any]) -> Array:
     """As np.concatenate, which copies structured rows field by field."""
+    if len(parts) == 1:
+        return parts[0]
     whole = np.dtype((np.void, dtype.itemsize))
-    return (
-        parts[0]
-        if len(parts) == 1
-        else np.concatenate([np.empty(0, whole), *(part.view(whole) for part in parts)]).view(dtype)
-    )
+    return np.concatenate([np.empty(0, whole), *(part.view(whole) for part in parts)]).view(dtype)
 
 
 def _group_hashes(field: Field, values: Array, episodes: Array) -> Array:

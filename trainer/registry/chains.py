@@ -35,15 +35,12 @@ def listed_steps(
 
     A newcomer downloads one snapshot, and diffs that together are no larger.
     """
-    available = {step.target: step for step in snapshots}
+    available = {step.target: step for step in snapshots if not is_dropped(step)}
     steps: dict[Step, None] = {}
     added: dict[Step, None] = {}
     for version in versions:
-        chain = list(
-            itertools.takewhile(
-                lambda step: not is_dropped(step), _chain(version, origin_of, snapshot_bytes_of(version))
-            )
-        )
+        ancestry = _chain(version, origin_of, snapshot_bytes_of(version))
+        chain = list(itertools.takewhile(lambda step: not is_dropped(step), ancestry))
         diffs = [step for step in chain if step.base is not None]
         reachable = [version, *(step.base for step in diffs)]
         start = next((available[each] for each in reachable if each in available), None)

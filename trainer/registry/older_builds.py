@@ -7,6 +7,7 @@ inputs, so a release hides from it the versions that would take away an output.
 from collections.abc import Iterable
 
 from peerloom.node.models import Signature
+from peerloom.node.models.version import Port
 from peerloom.node.releases.format import ReleasePlan
 from peerloom.trainer.registry.rollout.state import SignatureOf
 
@@ -32,11 +33,15 @@ def hidden_versions(
     return tuple(version for version in plan.versions if version in hidden or version in (suspects or ()))
 
 
+def _missing_inputs(new: Signature, old: Signature) -> list[Port]:
+    """The inputs that `new` needs and that a game which calls `old` does not give."""
+    given = {port.name: port.shape for port in old.required}
+    return [port for port in new.required if port.name not in given or not port.fits(given[port.name])]
+
+
 def _breaks(new: Signature, old: Signature) -> bool:
     """Whether a game that calls `old` has the inputs for `new`, and would then miss an output."""
-    given = {port.name: port.shape for port in old.required}
-    takes = all(port.name in given and port.fits(given[port.name]) for port in new.required)
-    return takes and new.lacks_outputs(old.game_outputs) is not None
+    return not _missing_inputs(new, old) and new.lacks_outputs(old.game_outputs) is not None
 
 
 def builds_left_behind(version: str, before: ReleasePlan, after: ReleasePlan, signature_of: SignatureOf) -> list[str]:
@@ -44,11 +49,9 @@ def builds_left_behind(version: str, before: ReleasePlan, after: ReleasePlan, si
     new, sentences = signature_of(version), []
     for former in dict.fromkeys(each for each in (before.stable, *before.earlier) if each and each != version):
         old = signature_of(former)
-        given = {port.name: port.shape for port in old.required}
-        missing = [port for port in new.required if port.name not in given or not port.fits(given[port.name])]
         if reason := new.lacks_outputs(old.game_outputs):
             builds = f"Builds that have had the outputs of version {former[:12]} will not follow, since {reason}."
-        elif missing:
+        elif missing := _missing_inputs(new, old):
             needs = f"the input {missing[0].name!r} with shape {list(missing[0].shape)}"
             builds = (
                 f"Builds that give only the inputs of version {former[:12]} will not follow, since it needs {needs}."

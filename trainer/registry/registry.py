@@ -217,17 +217,11 @@ class Registry:
 
     def _note(self, last: dict[str, LogEntry]) -> None:
         if last != self._last:
-            record = self._signer.history.record
-            self._last, self._reports = (
-                last,
-                {
-                    model: {
-                        **describe_state(entry),
-                        "versions": [describe_record(record(model, version)) for version in entry.state.plan.versions],
-                    }
-                    for model, entry in last.items()
-                },
-            )
+            record, reports = self._signer.history.record, {}
+            for model, entry in last.items():
+                versions = [describe_record(record(model, version)) for version in entry.state.plan.versions]
+                reports[model] = describe_state(entry) | {"versions": versions}
+            self._last, self._reports = last, reports
 
     async def _steer(self, peer: Peer) -> None:
         has_news = set(await self._offload(self.unsent)).difference(self._signer.unlogged)
@@ -246,9 +240,7 @@ class Registry:
         live = [version for entry in self._last.values() for version in entry.state.plan.versions]
         await self._offload(self._signer.weights.keep_rebuilt, live)
         if await self._backup.copy(peer):
-            await self._studio.vault.push(
-                peer
-            )  # At once: a release without its log entry leaves other copies guessing.
+            await self._studio.vault.push(peer)  # At once, or other copies of the home see a release with no log entry.
         if self._reconciler.informed and not self._signer.unlogged:  # A release that is unknown here may list them.
             await self._publisher.drop_old_payloads(peer)
 

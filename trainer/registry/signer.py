@@ -121,11 +121,7 @@ class ReleaseSigner:
                 state.plan.versions,
                 lambda version: record_of(version).origin,
                 lambda version: record_of(version).weight_bytes,
-                [
-                    step
-                    for step in state.snapshots
-                    if self.weights.has_payload(step) and not self.history.is_dropped(step)
-                ],
+                [step for step in state.snapshots if self.weights.has_payload(step)],
                 functools.partial(self.weights.add_snapshot, model),
                 self.history.is_dropped,
             )
@@ -259,14 +255,13 @@ class ReleaseSigner:
         return order is not None and order.at <= self._studio.seams.now()
 
     def _needs_signing(self, model: str) -> str:
+        """Why the model's state must be signed again, or "" if it need not be."""
         last = self.known(model)
         if last.number and model not in self.history.heads():
             return "the registry caught up with the network"
-        return (
-            "the release key changed"
-            if last.number and last.epoch < self._studio.trust_store.current.release_epoch
-            else ""
-        )
+        if last.number and last.epoch < self._studio.trust_store.current.release_epoch:
+            return "the release key changed"
+        return ""
 
     def _record(self, model: str, new: VersionRecord | None, version: str) -> VersionRecord:
         return new if new and new.hash == version else self.history.record(model, version)

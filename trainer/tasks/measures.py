@@ -4,16 +4,12 @@ No measure depends on a model's own statistics, so any two versions can be compa
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from peerloom.node.releases.model_spec import ModelSpec, class_count
-from peerloom.trainer.data.examples import EPISODE, RETURN, Examples
+from peerloom.trainer.data.examples import EPISODE, RETURN, Array, Examples
 from peerloom.trainer.tasks.suspicion import guess_loss
-
-Array = NDArray[Any]
 
 WINSOR = 0.15  # This share at each end is left out of the statistics, so false samples cannot set the scale.
 LARGEST = 1e15  # Its square fits a float32.
@@ -86,11 +82,9 @@ def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> di
     firsts = [
         f"{field.name}_{'log_likelihood' if class_count(field) else 'clipped_explained'}" for field in examples.targets
     ]
-    return (
-        {"combined": np.sum([measures[name] for name in firsts], 0)} | measures
-        if set(firsts) <= set(measures)
-        else measures
-    )
+    if set(firsts) <= set(measures):
+        return {"combined": np.sum([measures[name] for name in firsts], 0)} | measures
+    return measures
 
 
 def guess_score(examples: Examples, rows: Array) -> Array:

@@ -197,11 +197,8 @@ class Learner:
         task, state, progress = self.task, self.state, self.progress
         state.sync_statistics()
         task.calibrate(state.average)
-        score, changes, held_out = (
-            task.evaluate(state.average),
-            self.loader.held_out_changes,
-            self.loader.held_out_samples,
-        )
+        score = task.evaluate(state.average)
+        changes, held_out = self.loader.held_out_changes, self.loader.held_out_samples
         if score and progress.improved_at and (self._best is None or self._best[0] != changes or not held_out):
             self._best = changes, task.evaluate(state.best) or score
         gain = None
@@ -209,20 +206,16 @@ class Learner:
             gain = score.gain_over(self._best[1], state.live.stopping_measure(next(iter(score.totals))))
         if gain is None or gain.mean > GAIN_MIN:
             state.keep_average()
-            self._best, progress.improved_at, progress.unoffered = (
-                (changes, score) if score else None,
-                state.steps,
-                True,
-            )
+            self._best = (changes, score) if score else None
+            progress.improved_at, progress.unoffered = state.steps, True
         if self._best:
             progress.scores = self._best[1].means() if held_out else {}
         return score
 
     def _add_to_curves(self, score: Score) -> None:
         if self._losses:
-            self._curves.add(
-                self.progress, self.state.steps, float(np.nan_to_num(np.mean(self._losses))), score.means()
-            )
+            loss = float(np.nan_to_num(np.mean(self._losses)))
+            self._curves.add(self.progress, self.state.steps, loss, score.means())
             self._losses.clear()
 
     def _offer(self) -> Candidate | None:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from peerloom.datavault.schema.values import Array
 from peerloom.netflow.base.disk import Disk
-from peerloom.trainer.data.buffers.storage import Array, ResidentRows, RowStore, SpilledRows
+from peerloom.trainer.data.buffers.storage import ResidentRows, RowStore, SpilledRows
 
 _TAKEN = -1
 _FILLS_REMEMBERED = 10  # The keys' shares are measured over about this many fillings of all buffers.

@@ -9,7 +9,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from peerloom.trainer.data.buffers.storage import Array
+from peerloom.datavault.schema.values import Array
 
 LOW_WATER = 0.9
 TOP_UP = 0.95

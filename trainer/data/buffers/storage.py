@@ -9,17 +9,14 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import lz4.block
 import lz4.frame
 import numpy as np
-from numpy.typing import NDArray
 
+from peerloom.datavault.schema.values import Array
 from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import MalformedError
-
-Array = NDArray[Any]
 
 UNSAVED = 0
 SPARSE = 1 / 3  # A file with a smaller share of its rows still held is rewritten, which bounds the disk at 3×.
