@@ -13,9 +13,8 @@ from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.peer import Peer
 
 _CHALLENGE_BYTES = 32 * 2**20
-_FAILED_ROUNDS_MAX = (
-    2  # Rounds in a row with most copies missing. One alone may be rot, or an erasure still on its way here.
-)
+# Rounds in a row with most copies missing. One alone may be rot, or an erasure still on its way here.
+_FAILED_ROUNDS_MAX = 2
 _SAMPLE_SHARDS = 16
 _SAMPLE_BYTES = 8 * 2**20
 

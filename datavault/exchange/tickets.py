@@ -37,9 +37,8 @@ def verify_ticket(text: bytes, trust: Trust, now: float) -> UploadTicket:
     ticket = decode(unverified_payload(signed), UploadTicket)
     check_format("the ticket", ticket.format, TICKET_FORMAT)
     member = trust.member(ticket.issuer)
-    if not (member and member.role == "trainer") and ticket.issuer not in map(
-        bytes.fromhex, policy_of(trust).ticket_keys
-    ):
+    is_studio = member is not None and member.role == "trainer"
+    if not is_studio and ticket.issuer not in map(bytes.fromhex, policy_of(trust).ticket_keys):
         raise UntrustedError("the ticket's issuer is not one of this network's")
     verify(ticket.issuer, "ticket", trust.network, signed)
     if now > ticket.expires:

@@ -149,10 +149,9 @@ class Mirror:
     def add_record(self, log: str, payload: bytes) -> None:
         with self.index.writing():
             number = self._next_number(self.records.last_number(log))
-            bodies = seal_record(log, number, payload, self.trust_store.current, self.seams.hpke_sender)
-            self.originate(
-                [sign(BlobKind.RECORD, body, self.keys.release, self.trust_store.current) for body in bodies]
-            )
+            trust = self.trust_store.current
+            bodies = seal_record(log, number, payload, trust, self.seams.hpke_sender)
+            self.originate([sign(BlobKind.RECORD, body, self.keys.release, trust) for body in bodies])
 
     def order(self, action: Action, blobs: Iterable[tuple[bytes, bytes]]) -> None:
         """Sign an order for these CIDs and tags, and carry it out here."""
@@ -189,10 +188,8 @@ class Mirror:
     def sign_again(self) -> None:
         """After a rotation of the release key, vouch with the new key for the records and orders held."""
         trust = self.trust_store.current
-        if (
-            self.index.setting("signed_epoch") == trust.release_epoch
-            or self.keys.release.public != trust.root.release_key
-        ):
+        has_current_key = self.keys.release.public == trust.root.release_key
+        if self.index.setting("signed_epoch") == trust.release_epoch or not has_current_key:
             return
         with self.index.writing():
             for stored in self.blobs.of_kind(BlobKind.RECORD):

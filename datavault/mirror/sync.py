@@ -19,11 +19,7 @@ from peerloom.netflow.base.tasks import gather, gather_all
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
 
-METADATA = (
-    BlobKind.TOKEN,
-    BlobKind.RECORD,
-    BlobKind.ORDER,
-)  # In the order of sending: a manifest goes before its order.
+METADATA = (BlobKind.TOKEN, BlobKind.RECORD, BlobKind.ORDER)  # Sent in this order, so a manifest precedes its order.
 _UPLOADS_AT_ONCE = 4
 
 logger = logging.getLogger(__name__)

@@ -9,15 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import replace
 
-from peerloom.datavault.schema.fields import (
-    STREAMS_MAX,
-    Dtype,
-    Field,
-    FieldError,
-    Schema,
-    SchemaError,
-    Stream,
-)
+from peerloom.datavault.schema.fields import STREAMS_MAX, Dtype, Field, FieldError, Schema, SchemaError, Stream
 from peerloom.datavault.schema.values import default_of, unfit_rows
 from peerloom.datavault.settings import convert
 from peerloom.netflow.base.errors import UsageError

@@ -72,11 +72,10 @@ def content_digests(path: Path, format: str, stream: Stream, sizes: Collection[i
 def _blocks(path: Path, format: str, stream: Stream) -> Iterator[RowBlock]:
     if format not in ("csv", "jsonl"):
         for part in read_rows(path, format, stream, Dialect(), lambda share: None):
-            yield (
-                part
-                if isinstance(part, RowBlock)
-                else RowBlock(part[:1], {key: [each] for key, each in part[1].items()})
-            )
+            if isinstance(part, RowBlock):
+                yield part
+            else:
+                yield RowBlock(part[:1], {key: [each] for key, each in part[1].items()})
         return
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         try:
