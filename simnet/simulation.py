@@ -31,7 +31,7 @@ _STORY_S_MAX = 6 * 3600.0
 
 
 class SimNet(Network):
-    """What a story is given."""
+    """The network as it is passed to a story, the async function with which a test drives a run."""
 
     def fault(
         self, kind: FaultKind, on: str | Sequence[str] = "edges", amount: float | None = None

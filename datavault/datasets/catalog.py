@@ -213,7 +213,7 @@ class Catalog:
         with self._reading() as index:
             return [history.member(index, each) for each in history.difference(index, number - 1, number)[0]]
 
-    # Accounts
+    # Retention and status
 
     def named(self) -> set[bytes]:
         """The shards that retention must leave: those of kept versions and of benchmarks."""
@@ -234,7 +234,7 @@ class Catalog:
         return int(self._rows(f"SELECT count(*) FROM shards WHERE state IN ('absent', 'waiting') AND {held}")[0][0])
 
     def status(self, stream: str | None = None) -> dict[str, Any]:
-        """`stream` narrows the counts of dropped samples."""
+        """Totals for `peerloom status`. With `stream`, only that stream's dropped samples are counted."""
         with self._reading() as index:
             totals = index.rows("SELECT stream, shards, samples, episodes, bytes FROM totals")
             refused = index.rows("SELECT reason, count(*) FROM shards WHERE state = 'quarantined' GROUP BY reason")

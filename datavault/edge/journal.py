@@ -45,7 +45,7 @@ class EdgeJournal:
         self._index.change_among("DELETE FROM copies WHERE blob IN (%s)", [stored.id for stored in found])
 
     def note_erased(self, tags: Sequence[bytes]) -> None:
-        """The tokens are blobs now, and say all there is to say of these shards."""
+        """Drop the losses and claims with these tags. The stored tokens now stand for them in the journal."""
         self._index.change_among("DELETE FROM losses WHERE tag IN (%s)", tags)
         self._index.change_among("DELETE FROM claims WHERE tag IN (%s)", tags)
 

@@ -22,7 +22,7 @@ class PlacementView:
     copies: int
     in_service: tuple[bytes, ...]  # Admitted, not leaving, and not down for longer than the grace period.
     down: frozenset[bytes] = frozenset()  # Their copies still count, and they get no new ones.
-    full: frozenset[bytes] = frozenset()  # The same.
+    full: frozenset[bytes] = frozenset()  # As with `down`.
     suspected: frozenset[bytes] = frozenset()  # They failed spot checks. They get copies, which do not count.
     target: int = 0  # The copies that a shard should have: `copies`, or all the admitted edges if those are fewer.
 

@@ -32,7 +32,7 @@ class BundleTable:
         self._index = index
 
     def add(self, manifest: Manifest, erased_tags: Collection[bytes]) -> bool:
-        """False if the bundle was known."""
+        """Record where a bundle's shards are. Returns False if the bundle was known."""
         row = (manifest.url, manifest.name, manifest.archive)
         if not (bundle := self._index.value("INSERT OR IGNORE INTO bundles VALUES (NULL, ?, ?, ?) RETURNING id", *row)):
             return False
@@ -71,7 +71,7 @@ class BundleTable:
         return self._index.rows(query)
 
     def erased_in(self, bundle: int) -> list[tuple[bytes, int, int]]:
-        """CIDs, offsets and sizes."""
+        """The CID, offset and size of each erased shard that this bundle still holds."""
         return self._index.rows("SELECT cid, offset, size FROM archived WHERE erased AND bundle = ?", bundle)
 
     def forget(self, bundle: int, cids: Sequence[bytes]) -> None:
@@ -91,14 +91,14 @@ class BundleTable:
         return dict(self._index.rows("SELECT name, archive FROM bundles WHERE url = ?", url))
 
     def archive_ids(self, url: str) -> list[str]:
-        """Oldest first."""
+        """The ids of the archives in which bundles were written at this URL, oldest first."""
         return self._index.column("SELECT archive FROM bundles WHERE url = ? GROUP BY archive ORDER BY max(id)", url)
 
     def set_archive_id(self, url: str, archive: str) -> None:
         self._index.change("UPDATE bundles SET archive = ? WHERE url = ?", archive, url)
 
     def is_needed(self, url: str) -> bool:
-        """Whether it has a listed shard that is not on this disk."""
+        """Whether the archive at this URL has a listed shard that is not on this disk."""
         query = """SELECT 1 FROM archived CROSS JOIN listed USING (cid)
             WHERE bundle IN (SELECT id FROM bundles WHERE url = ?)
             AND NOT EXISTS (SELECT 1 FROM blobs WHERE blobs.cid = archived.cid)"""

@@ -86,7 +86,7 @@ class ShardListing:
         self._remove(list(self.among(cids)), "retired")
 
     def erase(self, tags: Sequence[bytes]) -> list[bytes]:
-        """Returns the CIDs. A model may have learned from a shard that was retired since, so that counts too."""
+        """Log these shards as erased, and return their CIDs. Retired ones count too: a model may have used them."""
         queries = (f"SELECT cid {_RETIRED} AND tag IN (%s)", "SELECT cid FROM listed WHERE tag IN (%s)")
         cids = [cid for query in queries for (cid,) in self._index.rows_among(query, tags)]
         self._remove(cids, "erased")

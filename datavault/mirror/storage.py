@@ -19,7 +19,7 @@ def normal_url(url: str) -> str:
 
 
 def shown_url(url: str) -> str:
-    """Without the password that it may hold."""
+    """The URL for a message: without the user name and password that it may hold."""
     scheme, separator, rest = url.partition("://")
     return scheme + separator + rest.rpartition("@")[2]
 

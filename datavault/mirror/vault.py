@@ -246,7 +246,7 @@ class StudioVault:
             await offload(self.retention.apply_policy)
 
     def _check_archive(self, report: StudioCheckReport) -> None:
-        """A shard that is damaged here may still have a copy there."""
+        """Mend damaged shards from their archived copies, read the whole archive back, and apply its erasures."""
         for _, blob in self._archive.read_many(self.mirror.blobs.missing.damaged()):
             if blob:
                 self.mirror.take([blob])

@@ -158,7 +158,7 @@ class RowCodec:
         return self.join({**columns, **cast})
 
     def join(self, columns: Mapping[str, Array]) -> bytes:
-        """The same, from columns that are in their fields' storage dtypes."""
+        """Several rows, from columns that are already in their fields' storage dtypes."""
         given = {name: columns[name] for name in self.fields if name in columns}
         defaults = {name: self._default(name, columns) for name in self.fields if name not in given}
         first = next(iter(given), "")

@@ -147,7 +147,7 @@ class BlobStore:
         self.missing.forget_erased(tags)
 
     def discard(self, cids: Sequence[bytes]) -> None:
-        """The same, for shards and chunks by CID."""
+        """Remove the shards and chunks with these CIDs, and stop looking for those that are missing."""
         self.missing.forget(cids)
         self.remove([stored for stored in self.find_each(cids) if stored and stored.kind in CONTENT])
 

@@ -20,24 +20,24 @@ from peerloom.simnet.world.edge import SimEdge
 from peerloom.simnet.world.host import Host
 from peerloom.simnet.world.network import Network
 
-Vice = Callable[[SimEdge], Awaitable[None]]
+Misbehaviour = Callable[[SimEdge], Awaitable[None]]
 
 
 @contextlib.asynccontextmanager
-async def lying(vice: Vice, net: Network, host: Host, amount: float | None) -> AsyncIterator[None]:
-    """The vice outlasts restarts. When it ends the edge restarts as an honest one."""
+async def lying(misbehave: Misbehaviour, net: Network, host: Host, amount: float | None) -> AsyncIterator[None]:
+    """The edge misbehaves, also after restarts. When the fault ends, it restarts as an honest one."""
     edge = only(SimEdge, host)
 
-    async def take_up() -> None:
-        await vice(edge)
+    async def begin() -> None:
+        await misbehave(edge)
 
-    edge.on_start.append(take_up)
-    edge.start_soon(take_up)
+    edge.on_start.append(begin)
+    edge.start_soon(begin)
     edge.machine.reset()  # Feeds that are open belong to the honest handler.
     try:
         yield
     finally:
-        edge.on_start.remove(take_up)
+        edge.on_start.remove(begin)
         if not net.site.nursery.cancel_scope.cancel_called:
             net.site.nursery.start_soon(edge.restart)
 
@@ -86,7 +86,7 @@ async def discard(edge: SimEdge) -> None:
     peer.serve(vault.OFFER, offer)
 
 
-def _serve_news(edge: SimEdge, news: Sequence[releases.ReleaseUpdate]) -> None:
+def _serve_updates(edge: SimEdge, news: Sequence[releases.ReleaseUpdate]) -> None:
     async def follow(
         caller: Caller, request: releases.Following, send: Callable[[releases.ReleaseUpdate], Awaitable[None]]
     ) -> None:
@@ -101,25 +101,27 @@ def _serve_news(edge: SimEdge, news: Sequence[releases.ReleaseUpdate]) -> None:
     edge.peer.serve(releases.PULL, pull)
 
 
-async def _present_news(edge: SimEdge) -> tuple[releases.ReleaseUpdate, ...]:
+async def _current_updates(edge: SimEdge) -> tuple[releases.ReleaseUpdate, ...]:
     return (await edge.peer.call(edge.peer.key, releases.PULL, releases.Held())).news
 
 
 async def replay(edge: SimEdge) -> None:
     """It offers today's releases for ever, whatever its followers hold, and hangs up now and then to do so anew."""
-    _serve_news(edge, await _present_news(edge))
+    _serve_updates(edge, await _current_updates(edge))
     while True:
         await trio.sleep(15)
         edge.machine.reset()
 
 
 async def withhold(edge: SimEdge) -> None:
-    _serve_news(edge, [releases.ReleaseUpdate(edge.peer.trust_store.current.order)])
+    _serve_updates(edge, [releases.ReleaseUpdate(edge.peer.trust_store.current.order)])
 
 
 async def forge(edge: SimEdge) -> None:
     """It offers higher-numbered releases under a key of its own."""
     key, trust = SigningKey.generate(edge.rng), edge.peer.trust_store.current
-    genuine = [decode(unverified_payload(news.release), Release) for news in await _present_news(edge) if news.release]
+    genuine = [
+        decode(unverified_payload(news.release), Release) for news in await _current_updates(edge) if news.release
+    ]
     forged = [sign(replace(release, number=release.number + 1000), key, trust.network) for release in genuine]
-    _serve_news(edge, [releases.ReleaseUpdate(trust.order, envelope) for envelope in forged])
+    _serve_updates(edge, [releases.ReleaseUpdate(trust.order, envelope) for envelope in forged])

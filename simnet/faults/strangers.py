@@ -24,13 +24,13 @@ from peerloom.simnet.world.edge import SimEdge
 from peerloom.simnet.world.host import Host
 from peerloom.simnet.world.network import Network
 
-Mischief = Callable[[Peer, Machine, SimEdge, random.Random], Awaitable[None]]
+Attack = Callable[[Peer, Machine, SimEdge, random.Random], Awaitable[None]]
 
 _JUNK_BYTES = 2**15
 
 
 @contextlib.asynccontextmanager
-async def pestering(mischief: Mischief, net: Network, host: Host, amount: float | None) -> AsyncIterator[None]:
+async def pestering(attack: Attack, net: Network, host: Host, amount: float | None) -> AsyncIterator[None]:
     """`amount` is how many connections the stranger uses. When dropped, it comes back under a new identity."""
     edge = only(SimEdge, host)
     machine = net.machine(f"stranger-{len(net.internet.machines)}", net.scenario.game_mbit, behind_nat=True)
@@ -42,7 +42,7 @@ async def pestering(mischief: Mischief, net: Network, host: Host, amount: float 
             seams.disk = SimDisk()
             with contextlib.suppress(PeerloomError, OSError):
                 async with Peer(trust_store, seams).running() as peer:
-                    await mischief(peer, machine, edge, rng)
+                    await attack(peer, machine, edge, rng)
             await trio.sleep(0.2)
 
     async with trio.open_nursery() as nursery:

@@ -17,5 +17,5 @@ class Invariant:
         return ()
 
     def eventually(self) -> Iterable[str]:
-        """Asked after the faults, with every node up and all play flushed, until it is content or time is up."""
+        """Asked after the faults, with every node up and all play flushed, until it yields nothing or time is up."""
         return ()

@@ -29,7 +29,7 @@ def opened_on_edges(net: Network) -> dict[bytes, Batch]:
 
 
 def opened_in(net: Network, folder: Path) -> dict[bytes, Batch]:
-    """The same for the packs under a folder, such as the studio's mirror or its archive."""
+    """As `opened_on_edges`, for the packs under a folder, such as the studio's mirror or its archive."""
     blobs = (found.blob for path in sorted(folder.rglob("*.pack")) for found in packs.scan(path))
     return _opened(net, {blob.cid: blob.data for blob in blobs if blob.kind == BlobKind.SHARD})
 

@@ -35,7 +35,7 @@ class SimGame(Host):
         self.on_assigned: Callable[[SimGame, str, Assignment | None], None] = lambda game, model, before: None
         self._shipped = shipped
         self._build = build_of(self.name)
-        self._original = True  # As against a clone.
+        self._original = True  # False for a clone.
         self._erasures_asked = self._erasures_accepted = 0
         self._inherited_erasure = False  # A request came with a backup, and will also erase what was recorded since.
         self._copied = False  # Another copy of the save has run, so this one may learn of an erasure from the network.

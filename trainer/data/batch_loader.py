@@ -138,7 +138,7 @@ class BatchLoader(Loader):
         self.busy = self.shuffle_buffer.loading
         is_alone = not (self.busy or self._pinned or len(self.shuffle_buffer.rows)) and self._ranks == 1
         if is_alone and len(self.held_out):
-            again = self.held_out.rows[np.arange(size) * 7919 % len(self.held_out.rows)]  # They are all there is.
+            again = self.held_out.rows[np.arange(size) * 7919 % len(self.held_out.rows)]  # There is nothing else.
         return None if again is None else TrainingBatch(again)
 
     def status(self) -> dict[str, Any]:
@@ -206,7 +206,7 @@ class BatchLoader(Loader):
             self._ahead = whole.split(max(1, round(len(rows) / self._examples.spec.training.batch_size)))
 
     def _rows_ahead(self) -> Array:
-        """By key, as the buffers give them."""
+        """The rows that were drawn and not yet trained on, sorted by key as the buffers give them."""
         rows = joined([np.ascontiguousarray(batch.rows) for batch in self._ahead], self._examples.dtype)
         return rows.take(np.argsort(rows[KEY], kind="stable"))
 

@@ -42,7 +42,7 @@ class HeldOut:
 
     @property
     def rows(self) -> Array:
-        """In the order of play."""
+        """The rows that are kept, sorted by episode and offset."""
         if len(self._parts) != 1:
             rows = joined(self._parts, self._examples.dtype)
             if len(rows) > self._rows_max:

@@ -80,7 +80,7 @@ class ExampleReader:
             yield rows if all(wanted) else rows.compress(np.repeat(wanted, [each.rows for each in batch.segments]))
 
     def read_training(self, seq: int) -> Iterator[Array]:
-        """The same, less those that are held out."""
+        """As `read`, without the examples that are held out."""
         return (rows.compress(~self._examples.is_held_out(rows)) for rows in self.read(seq))
 
     def pinned(self) -> set[bytes]:

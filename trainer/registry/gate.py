@@ -60,7 +60,7 @@ class OfflineGate:
 
 
 def _diffs(candidate: Candidate, base: Version | None, spec: DiffSpec, hint: float) -> Iterator["Diff"]:
-    """Ever more exact ones. The last is lossless."""
+    """Diffs to the candidate, each more exact than the one before. The last is lossless."""
     from peerloom.trainer.diffs import Fidelity, make_diff  # Loads onnx, which the other orders do without.
 
     for times in () if spec.lossless else _TIGHTENINGS:

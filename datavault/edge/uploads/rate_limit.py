@@ -30,7 +30,7 @@ class UploadRateLimiter:
         self._budgets: OrderedDict[tuple[object, ...], TokenBucket] = OrderedDict()
 
     def charge(self, caller: Caller, put: Put, trust: Trust, wall_time: float, now: float) -> None:
-        """For shards. Raises RefusedError with the reason "ticket" or "busy". An erasure never needs a ticket."""
+        """Charge an upload of shards to its ticket or address. Raises RefusedError, with "ticket" or "busy"."""
         policy = policy_of(trust)
         payer: str | bytes = caller.source
         try:
@@ -46,7 +46,7 @@ class UploadRateLimiter:
         self._spend((put.kind, payer), caller, cost, rate, rate * _BURST_S, now)
 
     def charge_tags(self, caller: Caller, purpose: str, count: int, now: float) -> None:
-        """Queries and tokens have a budget each, so that a long erasure does not hold up sealing."""
+        """Queries and tokens need no ticket. Each has its own budget, so a long erasure does not hold up sealing."""
         self._spend((purpose, caller.source), caller, count, _TAGS_PER_S, _TAGS_BURST, now)
 
     def charge_claims(self, caller: Caller, count: int, now: float) -> None:

@@ -8,7 +8,7 @@ from peerloom.trainer.registry.rollout.comparison import Goal, Tally
 
 
 class Watch:
-    """An episode counts for the version that it was assigned, even if the fallback answered: that is its doing too."""
+    """Tallies one model's episodes. Each counts for its assigned version, even where that version fell back."""
 
     def __init__(self, model: str) -> None:
         self._model = model

@@ -43,8 +43,8 @@ class LevelDataset:
         self._is_stale = False
         self.examples = self.played = self._offered  # The playable examples; the judged levels with feedback.
         self.reward_model = RewardModel(self.played)
-        self.fresh: list[Array] = []  # Played levels, once each, for whoever takes them out.
-        self.erased: list[int] = []  # The same for shards.
+        self.fresh: list[Array] = []  # Newly played levels. The loader moves them to its replay buffer.
+        self.erased: list[int] = []  # The seqs of newly erased shards, which the loader drops from that buffer.
         self.cids: dict[int, bytes] = {}  # Of each shard that has been read, by its seq.
 
     @property

@@ -32,7 +32,7 @@ def settings_of(spec: ModelSpec) -> GeneratorSpec:
 
 
 class Referee:
-    """A judge that raises has called that level unplayable, so that no player's odd level stops training."""
+    """Calls the game's judge. If the judge raises, the level counts as unplayable, and training goes on."""
 
     def __init__(self, judge: Judge, legend: Legend) -> None:
         self._judge, self.legend = judge, legend

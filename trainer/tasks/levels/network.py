@@ -142,10 +142,10 @@ class LevelNetwork(nn.Module):
     def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> Heads:
         cells, whole, counts = self.features(grid, context)
         phrases = functional.embedding(prompt, self.phrases)
-        wish = (phrases * (prompt > 0)[..., None]).sum(1)
+        asked = (phrases * (prompt > 0)[..., None]).sum(1)
         # Which piece comes next rests on the counts and the prompt alone. With more to look at, it sometimes miscounts.
-        upcoming = self.upcoming(torch.cat([counts, wish, context], 1))
-        whole = whole + wish
+        upcoming = self.upcoming(torch.cat([counts, asked, context], 1))
+        whole = whole + asked
         whole = whole + self.plan(whole)
         for number, block in enumerate(self.blocks):
             if number == BLOCKS // 2:
