@@ -60,7 +60,7 @@ class TrainingScheduler:
         self._failed_at: dict[str, float] = {}
         self._group: ProcessGroup | None = None
         self._in_turn = False
-        self._too_early: dict[str, Candidate] = {}  # Each waits for a better one, or to become final.
+        self._too_early: set[str] = set()  # Models whose candidate waits for a better one, or to become final.
         self._unreleased_erasures: dict[str, str] = {}
         self._retrainings: dict[str, Retraining] = {}  # On the main rank, for each learner.
         self.learners: dict[str, Learner] = {}
@@ -73,7 +73,7 @@ class TrainingScheduler:
         async def step() -> None:
             busy = await self._studio.seams.offload(self._refresh_and_turn, registry)
             for name, candidate in list(self.candidates.items()):
-                if registry.accepts(name) and self._too_early.get(name) is not candidate:
+                if registry.accepts(name) and name not in self._too_early:
                     await self._submit(peer, registry, name, candidate)
             if not busy:
                 await trio.sleep(_IDLE_S)
@@ -156,11 +156,10 @@ class TrainingScheduler:
 
     async def _submit(self, peer: Peer, registry: Registry, name: str, candidate: Candidate) -> None:
         learner = self.learners[name]
-        self._too_early.pop(name, None)
         try:
             if (await registry.submit(peer, name, candidate, judge=learner.judge)).retry:
                 if not candidate.is_final:
-                    self._too_early[name] = candidate
+                    self._too_early.add(name)
                 return
         except (UnreachableError, RefusedError) as error:
             log.info("the release of %r waits for the edges: %s", name, error)
@@ -222,9 +221,11 @@ class TrainingScheduler:
             if candidate:
                 settings = candidate.settings | retraining.settings
                 self.candidates[name] = dataclasses.replace(candidate, settings=settings, is_final=False)
+                self._too_early.discard(name)
             is_trained = report["state"] == "idle" or retraining.is_out_of_training_time
             if is_trained and (waiting := self.candidates.get(name)) and not waiting.is_final:
                 self.candidates[name] = dataclasses.replace(waiting, is_final=True)
+                self._too_early.discard(name)
             report |= retraining.status()
         if learner.export_error:
             report |= {"state": "failed", "error": f"it trains on, but cannot be exported: {learner.export_error}"}

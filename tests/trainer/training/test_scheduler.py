@@ -1,12 +1,15 @@
 import contextlib
+import gc
 import json
+import weakref
 
 import pytest
 import trio
 from click.testing import CliRunner
 
 from peerloom.node.cli.forget import forget
-from peerloom.trainer.registry import Registry
+from peerloom.trainer.candidate import Candidate
+from peerloom.trainer.registry import Decision, Registry
 from peerloom.trainer.tasks.deployed import Packager
 from peerloom.trainer.training import learner as learner_module
 from peerloom.trainer.training import scheduler as scheduler_module
@@ -56,6 +59,35 @@ def test_a_failed_export_keeps_the_buffers_and_is_tried_again(offline_studio, mo
         scheduler.turn()
         assert (scheduler.reports["bot"]["state"], scheduler.learners["bot"]) == ("idle", learner)
         assert scheduler.candidates["bot"].is_final
+
+
+async def test_a_candidate_that_came_too_early_is_offered_once_and_its_samples_go_with_its_model(offline_studio):
+    class Unconvinced:
+        turns = offers = 0
+
+        def accepts(self, name):
+            self.turns += 1
+            if self.turns == 3:
+                scope.cancel()
+            return True
+
+        def unreleased_erasure(self, name, settings):
+            return None
+
+        async def submit(self, peer, name, candidate, judge):
+            self.offers += 1
+            return Decision("worse than the stable version", retry=True)
+
+    room, registry = offline_studio(PATIENT), Unconvinced()
+    room.add(games(20))
+    with contextlib.closing(TrainingScheduler(room.studio)) as scheduler:
+        scheduler.candidates["bot"] = Candidate(linear(0), is_final=False)
+        candidate = weakref.ref(scheduler.candidates["bot"])
+        with trio.CancelScope() as scope:
+            await scheduler.run(None, registry)
+    await trio.lowlevel.checkpoint()  # Until then trio holds the cancellation, and with it the frames of `run`.
+    gc.collect()
+    assert (registry.offers, candidate()) == (1, None)
 
 
 async def test_under_torchrun_a_disk_error_within_a_turn_stops_the_process(offline_studio, monkeypatch):
