@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 from peerloom.datavault.exchange.admission import TOKEN_BYTES
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.blob import BlobKind
-from peerloom.datavault.exchange.methods import PUT, TICKET_BYTES_MAX, Put
+from peerloom.datavault.exchange.methods import PUT, TAGS, TICKET_BYTES_MAX, Put, TagQuery, TagStates
 from peerloom.datavault.exchange.receipts import verify_receipt
-from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagStates
 from peerloom.datavault.policy import quorum_of
 from peerloom.datavault.shard import read_header
 from peerloom.netflow.base.cid import cid_of

@@ -13,6 +13,7 @@ from peerloom.netflow.methods import BLOB_BYTES_MAX, Method, Topic
 BATCH_BLOBS_MAX = 256
 BATCH_BYTES = 2 * 2**20  # Blobs share a message up to this size. A larger one travels alone.
 PAGE_ITEMS_MAX = 1000
+TAGS_MAX = 1000  # In one query.
 TICKET_BYTES_MAX = 512
 _BATCH_BYTES_MAX = BLOB_BYTES_MAX + 2**14
 
@@ -114,10 +115,31 @@ class Proofs(Message):
     proofs: Annotated[tuple[Annotated[bytes, Meta(max_length=32)], ...], _Batch]
 
 
+class TagState(IntEnum):
+    """Where edges disagree, the highest holds."""
+
+    UNKNOWN = 0
+    USED = 1  # A shard has it, or had it until it was retired or archived.
+    ERASED = 2  # Its token has been shown.
+
+
+class TagQuery(Message):
+    """Asks which erasure tags are in use. A home's own count of them may have been restored from a backup."""
+
+    tags: Annotated[tuple[Bytes32, ...], Meta(max_length=TAGS_MAX)]
+    everywhere: bool = False  # Ask the other edges too. Each knows every token, but only its own shards.
+
+
+class TagStates(Message):
+    states: Annotated[bytes, Meta(max_length=TAGS_MAX)]  # A TagState for each tag.
+    edges: Count  # How many answered.
+
+
 PUT = Method("vault/put/1", Put, Receipts, "anyone", _BATCH_BYTES_MAX, answer_bytes_max=4 * 2**20, timeout_s=60)
 COPY = Method("vault/copy/1", Copy, Receipts, "member", _BATCH_BYTES_MAX)
 JOURNAL = Method("vault/journal/1", ReadJournal, JournalPage, "member")
 GET = Method("vault/get/1", Cids, Blobs, "member", answer_bytes_max=_BATCH_BYTES_MAX)
 OFFER = Method("vault/offer/1", BlobOffer, OfferReplies, "member")
 PROVE = Method("vault/prove/1", Challenge, Proofs, "member")
+TAGS = Method("vault/tags/1", TagQuery, TagStates, "anyone")
 ANNOUNCEMENTS = Topic("vault/announce/1", JournalPage)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from peerloom.datavault.client import look_up_tags
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.exchange.tags import TAGS_MAX, TagState
+from peerloom.datavault.exchange.methods import TAGS_MAX, TagState
 from peerloom.datavault.tokens import TagSearch
 from peerloom.netflow.peer import Peer
 from peerloom.node.spool.erasure_key import TagSequence

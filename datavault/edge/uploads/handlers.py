@@ -15,8 +15,7 @@ from peerloom.datavault.edge.uploads.replication import Delivery, ReplicationQue
 from peerloom.datavault.edge.uploads.tags import answer_tag_query, count_unknown_tags
 from peerloom.datavault.exchange.admission import admit
 from peerloom.datavault.exchange.blob import Blob, BlobKind
-from peerloom.datavault.exchange.methods import COPY, PUT, Copy, Put, Receipts
-from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagStates
+from peerloom.datavault.exchange.methods import COPY, PUT, TAGS, Copy, Put, Receipts, TagQuery, TagStates
 from peerloom.datavault.policy import quorum_of
 from peerloom.datavault.tokens import erasure_tag
 from peerloom.netflow.base.errors import MalformedError, RefusedError, UntrustedError

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import trio
 
 from peerloom.datavault.edge.store import EdgeStore
-from peerloom.datavault.exchange.tags import TAGS, TagQuery, TagState, TagStates
+from peerloom.datavault.exchange.methods import TAGS, TagQuery, TagState, TagStates
 from peerloom.netflow.base.tasks import gather
 from peerloom.netflow.peer import Peer
 
