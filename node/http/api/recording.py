@@ -1,8 +1,8 @@
 """Episodes by name. A request is packed whole before any of it is written, so a refused one changes nothing."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Sized
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
@@ -109,7 +109,7 @@ class NamedEpisodes:
         named = self._named.get(key)
         last, sequence = named.sequence if named else None, request.sequence
         if named is None and packed.digest in self._retries.earlier:
-            return Recorded(count, True, packed.ignored, repeated=True)
+            return Recorded(count, self._retries.earlier[packed.digest], packed.ignored, repeated=True)
         if named is not None and packed.digest in named.answers:
             return Recorded(count, named.answers[packed.digest], packed.ignored, repeated=True)
         if named and not named.episode.ended and last is not None and sequence is not None and sequence <= last:
@@ -124,9 +124,8 @@ class NamedEpisodes:
         elif request.player not in (None, named.player):
             raise UsageError(f"the episode {request.episode!r} is open for another player")
         named.sequence = sequence
-        noted = self._retries.writing(packed.digest, self._capture.position) if packed.digest else nullcontext()
-        with noted:
-            kept = _play(named.episode, request, packed)
+        play = functools.partial(_play, named.episode, request, packed)
+        kept = self._retries.write(packed.digest, self._capture.position, play) if packed.digest else play()
         if packed.digest:
             named.answers[packed.digest] = kept
             if len(named.answers) > _ANSWERS_MAX:

@@ -2,12 +2,13 @@
 
 A request is noted with its place in the spool before it is written, and the place is cleared after. A daemon that
 died in between has answered nothing and sealed none of it, so the next one erases that part and takes the retry.
+A cleared place has no segment, and its offset says whether samples were dropped.
 """
 
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from peerloom.netflow.base.disk import Disk
@@ -28,20 +29,22 @@ class RetryLog:
         self._file = (folder / _FILE_NAME).open("r+b", buffering=0)
         data = self._file.read(_ENTRIES * _ENTRY.size)
         entries = list(_ENTRY.iter_unpack(data[: len(data) - len(data) % _ENTRY.size]))
-        self.earlier = {digest for _, digest, segment, _ in entries if not any(segment)}  # Stored by earlier daemons.
+        # Whether each request that an earlier daemon answered was kept.
+        self.earlier = {digest: not dropped for _, digest, segment, dropped in entries if not any(segment)}
         self._serial, _, segment, offset = max(entries, default=(0, b"", b"", 0))
         if any(segment):
             _erase_from(SpoolReader(folder, disk), (segment.rstrip(b"\0").decode(errors="replace"), offset))
             self._note(b"")
 
-    @contextlib.contextmanager
-    def writing(self, digest: bytes, position: Position) -> Iterator[None]:
+    def write(self, digest: bytes, position: Position, record: Callable[[], bool]) -> bool:
+        """Note a request around `record`, which returns whether all its samples were kept."""
         self._serial += 1
         self._note(digest, position)
+        kept = False
         try:
-            yield
+            return (kept := record())
         finally:
-            self._note(digest)
+            self._note(digest, ("", int(not kept)))
 
     def close(self) -> None:
         self._file.close()

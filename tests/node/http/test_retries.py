@@ -34,3 +34,14 @@ def test_a_request_that_was_half_written_is_stored_once(tmp_path, earlier):
             assert send(NamedEpisodes(rig.capture(), log), 2, range(earlier, 20_000)).repeated == repeated
     assert [serial for episode in rig.episodes() for serial in episode.values] == list(range(20_000))
     assert not rig.counts["spool_damaged"] + rig.counts["spool_orphaned"]
+
+
+@pytest.mark.parametrize("consent", [False, True])
+def test_a_retry_after_a_restart_gets_the_first_answer(tmp_path, consent):
+    rig, request = Rig(tmp_path), Record("steps", "one", 1, columns={"serial": [1], "pair": [0, 0]})
+    for repeated in (False, True):
+        with contextlib.closing(RetryLog(tmp_path, Disk())) as log:
+            episodes = NamedEpisodes(rig.capture(consent=consent), log)
+            layout = episodes.layout(request)
+            answer = episodes.write(request, layout, pack(request, layout))
+            assert (answer.kept, answer.repeated) == (consent, repeated)
