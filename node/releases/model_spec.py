@@ -26,6 +26,7 @@ from peerloom.node.releases.task_table import TASKS, TaskEntry
 NAMES_SECTION, FULL_SECTION = "models", "models/full"
 MODELS_MAX = 64
 BUFFERS_MAX = 4096  # Each step visits every buffer.
+OPSET_MIN = 15  # Older ones lack CastLike and Shape's bounds, which torch's exporter relies on.
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")  # It also names a folder.
 
 Names = Annotated[tuple[Label, ...], Meta(max_length=256)]
@@ -79,6 +80,7 @@ class ModelSpec(Message):
     loss: Reference | None = None
     benchmark: Label | None = None  # A dataset version that judges candidates, and is never trained on.
     split_by: Label | None = None  # A field or outcome. Episodes with an equal value of it are held out together.
+    opset: Annotated[int, Meta(ge=OPSET_MIN)] | None = None  # The newest ONNX opset that the game's runtime takes.
     generator: GeneratorSpec | None = None  # For `levels`.
     buffers: BufferSpec = field(default_factory=BufferSpec)
     training: TrainingSpec = field(default_factory=TrainingSpec)
@@ -231,7 +233,8 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
 
 
 def _check_levels(spec: ModelSpec, generator: GeneratorSpec, stream: Stream) -> None:
-    plain, read = ModelSpec(), ("task", "stream", "inputs", "target", "bots", "generator", "diffs", "rollout")
+    plain = ModelSpec()
+    read = ("task", "stream", "inputs", "target", "bots", "opset", "generator", "diffs", "rollout")
     for name in spec.__struct_fields__:
         if name not in read and getattr(spec, name) != getattr(plain, name):
             raise UsageError(f"{name} has no effect on the levels task, whose settings are in its generator table")

@@ -68,7 +68,7 @@ class Exporter:
         found, expected = session.run_batch(inputs), self._module.run(inputs)
         has_floats = any(values.dtype.kind == "f" for values in expected.values())
         for name, values in expected.items():
-            problem = _mismatch(found[name], values, self._module.is_half, has_floats)
+            problem = mismatch(found[name], values, self._module.is_half, has_floats)
             if problem:
                 raise BadModelError(f"the exported model does not match the module: output {name!r} {problem}")
 
@@ -85,7 +85,7 @@ def to_version(
     return Exporter(module, example, outputs, state=state).export(samples)
 
 
-def _mismatch(found: Array, expected: Array, is_half: bool, has_floats: bool) -> str | None:
+def mismatch(found: Array, expected: Array, is_half: bool, has_floats: bool) -> str | None:
     if found.shape != expected.shape:
         return f"has shape {found.shape}, not {expected.shape}"
     if expected.dtype.kind != "f":

@@ -1,7 +1,7 @@
 """How a candidate becomes a version: through the gate, into the log, and to its place in the plan. This blocks."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -81,6 +81,10 @@ def admit(
         raise UsageError(f"{model!r} cannot name a model: use 1 to 64 letters, digits, '_' or '-'")
     if terms and terms.at is not None:
         check_future(terms.at, seams.now())
+    if opset := signer.spec(model).opset:
+        from peerloom.trainer.export.opsets import at_opset  # Imports onnx, which is slow.
+
+        candidate = replace(candidate, version=at_opset(candidate.version, opset))
     with signer.editing(model) as before:
         record = signer.history.find(model, candidate.version.hash)
         if early := _settled(signer, model, before, record, terms):
