@@ -11,7 +11,7 @@ from peerloom.node.cli.common import FILE, json_option, printable, report
 
 @click.command()
 @click.argument("source", required=False)
-@click.option("--gym", "env_id", metavar="ID", help="Take the fields from this Gymnasium environment.")
+@click.option("--gym", "env_id", metavar="ID", help="Take the fields from this Gymnasium or PettingZoo environment.")
 @click.option("--sample", type=FILE, help="Take the fields from this JSON Lines, CSV, Parquet or D4RL file.")
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), default="peerloom.toml", show_default=True)
 @click.option("--name", help="The project's name. By default, that of the output's folder.")
@@ -34,12 +34,13 @@ def init(
     force: bool,
     as_json: bool,
 ) -> None:
-    """Write a commented project file. SOURCE is a sample file if one has that name, and else a Gymnasium id.
+    """Write a commented project file. SOURCE is a sample file if one has that name, and else as for --gym.
 
     \b
     Example:
       peerloom init
       peerloom init --gym CartPole-v1
+      peerloom init --gym classic/connect_four-v3
       peerloom init --sample moves.jsonl
     """
     from peerloom.datavault.schema import parse_streams
@@ -69,9 +70,12 @@ def init(
     output.write_text(text, encoding="utf-8")
     fields = [field.name for field in draft.stream.fields]
     lines = [f"Wrote {output}, with the fields {', '.join(fields)}."]
-    if draft.inputs and draft.targets:
+    if draft.others:
+        names = ", ".join(each.stream.name for each in (draft, *draft.others))
+        lines = [f"Wrote {output}, with a stream and a model for each of {names}."]
+    elif draft.inputs and draft.targets:
         lines.append(f"The model learns {', '.join(draft.targets)} from {', '.join(draft.inputs)}.")
     lines += [f"Left out {column}: {why}" for column, why in draft.left_out.items()]
     lines.append(f"Check it, then run: peerloom up {output} --home dev")
-    summary = {"output": str(output), "stream": stream, "fields": fields, "left_out": draft.left_out}
+    summary = {"output": str(output), "stream": draft.stream.name, "fields": fields, "left_out": draft.left_out}
     report(summary, as_json, "\n".join(map(printable, lines)))

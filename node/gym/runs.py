@@ -91,7 +91,7 @@ class EnvRecorder:
         self._buffer = mmap.mmap(-1, mapping.flags_start + len(mapping.flags), access=mmap.ACCESS_COPY)
         self._buffer[mapping.flags_start :] = mapping.flags
         self._row = memoryview(self._buffer)[: mapping.codec.size]
-        self._steps = 0
+        self.steps = 0
         self._total = 0.0
         self._bot = False
         self._marked_bot = False  # As the episode has it. Reading that in each step would be slower.
@@ -100,7 +100,7 @@ class EnvRecorder:
         self.stop()
         self.put(self.observations, observation)
         self.episode = self._mapping.node.episode(self._mapping.stream.name, player)
-        self._steps, self._total, self._marked_bot = 0, 0.0, False
+        self.steps, self._total, self._marked_bot = 0, 0.0, False
 
     def put(self, places: Places, whole: Any) -> None:
         row = self._buffer
@@ -127,18 +127,18 @@ class EnvRecorder:
         if self._reward is not None:
             span, pack = self._reward
             row[span] = pack(reward)
-        for name in mapping.from_info if info is not None or not self._steps else ():
+        for name in mapping.from_info if info is not None or not self.steps else ():
             span, pack = mapping.places[name]
             row[span] = pack(info[name] if info and name in info else default_of(mapping.codec.fields[name]))
         episode.record_row(self._row)
-        self._steps += 1
+        self.steps += 1
         self._total += float(reward)
 
     def end(self, episode: Episode, terminated: bool, info: Mapping[str, Any]) -> None:
         """The observation that was put last is the final one."""
         buffer = self._buffer
         for name, span, pack, flag in self._mapping.outcomes:
-            value = self._total if name == TOTAL_REWARD else self._steps if name == STEPS else info.get(name)
+            value = self._total if name == TOTAL_REWARD else self.steps if name == STEPS else info.get(name)
             buffer[span] = bytes(span.stop - span.start) if value is None else pack(value)
             buffer[flag] = value is not None
         buffer[-1] = bool(terminated)
@@ -148,12 +148,12 @@ class EnvRecorder:
     def abandon(self) -> None:
         """A step was lost, so the row no longer holds what the environment shows."""
         episode, self.episode, self.is_lost = self.episode, None, True
-        if episode is not None and self._steps:
+        if episode is not None and self.steps:
             episode.abandon()
 
     def stop(self) -> None:
         """The environment was reset or closed in mid-episode. If no step was taken, nothing is stored."""
         self.is_lost = False
-        if self.episode is not None and self._steps:
+        if self.episode is not None and self.steps:
             self.end(self.episode, False, {})
         self.episode = None

@@ -1,7 +1,7 @@
 """Gymnasium's spaces as fields. Each leaf of a Dict or Tuple is one field, named by its path: `observation.image`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from peerloom.netflow.base.errors import UsageError
 
 OBSERVATION, ACTION, REWARD = "observation", "action", "reward"
 TOTAL_REWARD, STEPS = "total_reward", "steps"
+ACTION_MASK = "action_mask"  # Where PettingZoo puts one in `info`.
 
 _UTF8_BYTES_MAX = 4
 
@@ -68,5 +69,45 @@ def stream_of(env: Any, name: str = "play") -> Stream:
     """The stream that holds an environment exactly. A sample is an observation, the action taken and its reward."""
     observations = getattr(env, "single_observation_space", env.observation_space)
     actions = getattr(env, "single_action_space", env.action_space)
-    fields = [field_of(leaf) for leaf in (*leaves(observations, OBSERVATION), *leaves(actions, ACTION))]
+    return _stream(name, _fields(observations, actions))
+
+
+def _fields(observations: Space[Any], actions: Space[Any]) -> tuple[Field, ...]:
+    return tuple(field_of(leaf) for leaf in (*leaves(observations, OBSERVATION), *leaves(actions, ACTION)))
+
+
+def _stream(name: str, fields: tuple[Field, ...]) -> Stream:
     return Stream(name, (*fields, Field(REWARD, "float64")), (Field(TOTAL_REWARD, "float64"), Field(STEPS, "uint32")))
+
+
+def stream_name_of(agent: object) -> str:
+    name = re.sub(r"[^\w-]+", "_", str(agent))
+    return name if name[:1].isalpha() else f"agent_{name}"
+
+
+def role_of(agent: object) -> str:
+    """PettingZoo numbers the agents of one kind: `archer_0` and `archer_1` are both `archer`."""
+    return re.sub(r"[_-]?\d+$", "", stream_name_of(agent))
+
+
+def streams_of(env: Any, name: str = "play") -> list[Stream]:
+    """The streams that hold a PettingZoo environment, which this resets.
+
+    If all agents have the same spaces, there is one, called `name`. Otherwise there is one for each role, or failing
+    that for each agent.
+    """
+    reset = env.reset()
+    infos = env.infos if reset is None else reset[1]
+    masks = any(ACTION_MASK in info for info in infos.values())
+    fields = {}
+    for agent in getattr(env, "possible_agents", None) or env.agents:
+        actions = env.action_space(agent)
+        fields[agent] = _fields(env.observation_space(agent), actions)
+        if masks and isinstance(actions, spaces.Discrete):
+            fields[agent] += (Field(ACTION_MASK, "bool", (int(actions.n),), default=True),)
+    namers: list[Callable[[object], str]] = [lambda _: name, role_of, stream_name_of]
+    for namer in namers:
+        named = {namer(agent): own for agent, own in fields.items()}
+        if all(named[namer(agent)] == own for agent, own in fields.items()):
+            break
+    return [_stream(*each) for each in named.items()]

@@ -181,9 +181,23 @@ def record(
     player: str | None = None,
     bot: bool | None = None,
 ) -> RecordEpisodes: ...
+@overload
 def record(
-    env: Any, node: RecordingNode, stream: str | None = None, *, player: str | None = None, bot: bool | None = None
-) -> Any:
-    """Wrap an environment, or a vector of them. `stream` may be left out where the project has only one."""
+    env: object,
+    node: RecordingNode,
+    stream: str | Mapping[Any, str] | None = None,
+    *,
+    player: str | Mapping[Any, str] | None = None,
+    bot: bool | Mapping[Any, bool] | None = None,
+) -> Any: ...
+def record(env: Any, node: RecordingNode, stream: Any = None, *, player: Any = None, bot: Any = None) -> Any:
+    """Wrap a Gymnasium environment, a vector of them, or a PettingZoo environment.
+
+    `stream` may be left out where the project has only one. For PettingZoo, each option may be a dict by agent.
+    """
+    if callable(getattr(env, "action_space", None)):  # It takes an agent.
+        from peerloom.node.gym.agents import record_agents  # Only such games have PettingZoo.
+
+        return record_agents(env, node, stream, player=player, bot=bot)
     wrapper: Any = RecordVectorEpisodes if isinstance(env, VectorEnv) else RecordEpisodes
     return wrapper(env, node, stream, player=player, bot=bot)

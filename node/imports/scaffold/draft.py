@@ -16,6 +16,7 @@ class Draft:
     targets: list[str]  # With none, or with no inputs, the model is written as a comment.
     notes: dict[str, str] = field(default_factory=dict)  # Beside a field.
     left_out: dict[str, str] = field(default_factory=dict)  # Columns that are not declared, and why.
+    others: list["Draft"] = field(default_factory=list)  # More streams. Each model is then named after its stream.
 
 
 def blank_draft(stream: str) -> Draft:
@@ -45,6 +46,13 @@ def _line(declared: Field, note: str = "") -> str:
 
 
 def project_text(name: str, draft: Draft, model: str) -> str:
+    lines = ["# A Peerloom project. Try it with: peerloom up peerloom.toml --home dev", f"name = {_value(name)}"]
+    for each in (draft, *draft.others):
+        lines += _tables(each, f"{model}_{each.stream.name}" if draft.others else model)
+    return "\n".join(lines) + "\n"
+
+
+def _tables(draft: Draft, model: str) -> list[str]:
     stream, trainable = draft.stream, bool(draft.inputs and draft.targets)
     fields = [_line(each, draft.notes.get(each.name, "")) for each in stream.fields]
     fields += [f"# {_value(column)} is left out: {why}" for column, why in draft.left_out.items()]
@@ -56,9 +64,7 @@ def project_text(name: str, draft: Draft, model: str) -> str:
         f"inputs = {_value(draft.inputs)}",
         f"target = {_value(draft.targets[0] if len(draft.targets) == 1 else draft.targets)}",
     ]
-    lines = [
-        "# A Peerloom project. Try it with: peerloom up peerloom.toml --home dev",
-        f"name = {_value(name)}",
+    return [
         "",
         "# What one sample holds. Only the fields declared here ever leave a player's machine.",
         "# dtype: bool, int8 to int64, uint8 to uint64, float16 to float64, text, identifier (sent as a pseudonym)",
@@ -79,4 +85,3 @@ def project_text(name: str, draft: Draft, model: str) -> str:
         f"# metric = {_value(stream.outcome[0].name if stream.outcome else 'won')}",
         "# stages = [5, 25, 100]",
     ]
-    return "\n".join(lines) + "\n"
