@@ -1,6 +1,6 @@
 # Records a player who chases a target, then waits for a model and asks it to do the same.
 #
-#   PEERLOOM_HOME=game godot3-server --path examples/godot
+#   PEERLOOM_HOME=game godot3-server --path clients/godot3
 extends Node
 
 onready var peerloom = preload("res://peerloom.gd").new()
