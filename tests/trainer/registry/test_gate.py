@@ -103,7 +103,7 @@ async def test_a_retrained_model_goes_out_whole_though_it_is_worse(tmp_path, aut
         assert (await world.submit(worse, "judged", judge=judge, settings=RETRAINED, is_final=False)).retry
         decision = await world.submit(worse, "judged", judge=judge, settings=RETRAINED, samples=SAMPLES)
         assert decision.reason.endswith("erasures made before 2030-06-01 hold once it reaches everyone")
-        assert world.registry._controller.look(world.registry._last["judged"]).goal is Goal.COME_NEAR
+        assert world.registry._controller.tally(world.registry._last["judged"]).goal is Goal.COME_NEAR
         await until(lambda: world.registry.accepts("judged"), 60)
         stable, trial = world.registry.log("judged", limit=2)
         assert world.registry.unreleased_erasure("judged", RETRAINED) is None
