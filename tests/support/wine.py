@@ -149,9 +149,18 @@ def _install_libraries():
 
 def _link_peerloom():
     (package := _SITE / "peerloom").mkdir(exist_ok=True)
-    for name in ("netflow", "datavault", "node"):
+    for name in ("netflow", "datavault", "node", "trainer", "simnet"):
         (package / name).unlink(missing_ok=True)
         (package / name).symlink_to(ROOT / name)
+
+
+def _compile():
+    """Bytecode is the same on every system, and the emulator would take minutes to make it."""
+    folders = [_BASE / "Lib", _SITE, *(_SITE / "peerloom").iterdir()]
+    command = [sys.executable, f"-Xpycache_prefix={FOLDER / 'bytecode'}", "-m", "compileall", "-qq", "-j4"]
+    subprocess.run(
+        [*command, "-x", r"/(_?tests?|idlelib|pip|grpc|tools|transformers|SelfTest)/", *folders], check=False
+    )
 
 
 @contextlib.contextmanager
@@ -167,6 +176,7 @@ def running():
                 step()
                 done.write_bytes(wanted)
         _link_peerloom()
+        _compile()
         yield
     finally:
         if (FOLDER / _unpack_wine.__name__).exists():
