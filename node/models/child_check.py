@@ -1,7 +1,7 @@
 """Checks a version in a child process that then exits.
 
 A sidecar runs no model itself. This way it never holds ONNX Runtime's memory, and a model that crashes the runtime
-does not stop it. The child reads a length and a stored version, and prints its verdict as its last line. It leaves
+does not stop it. The child reads a length and a stored version, and prints its verdict as one line. It leaves
 when its input ends, so it cannot outlive a sidecar that is killed.
 """
 
@@ -20,7 +20,7 @@ from peerloom.node.models.version import BadModelError, Version
 
 _FROZEN_ARGUMENT = "check-model"  # With which the frozen sidecar starts itself as the child.
 _TIMEOUT_S = 600.0  # A guess at the largest model on a slow machine.
-_PASSED, _REFUSED = "passed", "refused: "
+_PASSED, _REFUSED, _FAILED = "passed", "refused: ", "failed: "
 
 
 def check_in_child(version: Version) -> None:
@@ -39,8 +39,15 @@ def check_in_child(version: Version) -> None:
     with contextlib.suppress(OSError):  # It has died, and its output says why.
         child.stdin.writelines([sum(map(len, parts)).to_bytes(8), *parts])
         child.stdin.flush()
-    verdict = child.stdout.read().decode(errors="replace").strip().rpartition("\n")[2]
-    child.communicate()
+    verdict = ""
+    with child.stdout:
+        for line in child.stdout:  # Not to its end: a process that the system starts for the child may hold it open.
+            verdict = line.decode(errors="replace").strip() or verdict
+            if verdict == _PASSED or verdict.startswith((_REFUSED, _FAILED)):
+                break
+    with contextlib.suppress(OSError):
+        child.stdin.close()
+    child.wait()
     timer.cancel()
     if verdict.startswith(_REFUSED):
         raise BadModelError(verdict.removeprefix(_REFUSED))
@@ -63,6 +70,6 @@ def main() -> NoReturn:
     except MalformedError as error:
         verdict = _REFUSED + " ".join(str(error).split())
     except Exception as error:  # Such as a library that the system lacks.
-        verdict = " ".join(f"{type(error).__name__}: {error}".split())
+        verdict = _FAILED + " ".join(f"{type(error).__name__}: {error}".split())
     os.write(1, f"\n{verdict}\n".encode(errors="replace"))
     os._exit(0)
