@@ -14,14 +14,22 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 # The library runs `PROGRAM native-sidecar`. With Python as the program, that names this script in the working folder.
 SIDECAR_SCRIPT = "from peerloom.node.daemon.native.sidecar import main\nmain()\n"
+# Under qemu, Wine does not pass the working folder on.
+ENTER_FOLDER = """
+#include <direct.h>
+#include <stdlib.h>
+__attribute__((constructor)) static void enter(void) { _chdir(getenv("START_IN")); }
+"""
 
 
 @pytest.fixture(scope="module")
-def driver_exe():
+def driver_exe(tmp_path_factory):
     if missing := [tool for tool in wine.TOOLS if shutil.which(tool) is None]:
         pytest.skip(f"there is no {', '.join(missing)}")
+    (enter := tmp_path_factory.mktemp("windows") / "enter.c").write_text(ENTER_FOLDER)
+    sources = [C / "test" / "driver.c", C / "peerloom.c", enter]
     with wine.running():
-        yield compile_c("driver.exe", [C / "test" / "driver.c", C / "peerloom.c"], ("-O2",), "x86_64-w64-mingw32-gcc")
+        yield compile_c("driver.exe", sources, ("-O2",), "x86_64-w64-mingw32-gcc")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -35,7 +43,7 @@ def test_the_windows_build_conforms(game, driver_exe, tmp_path, case):
 
         def command(self):
             settings = [f"{name}={value}" for name, value in wine.environment().items()]
-            return ["env", "-i", "-C", tmp_path, *settings, *wine.command(driver_exe)]
+            return ["env", "-i", f"START_IN={wine.windows_path(tmp_path)}", *settings, *wine.command(driver_exe)]
 
     def kill_sidecar():
         command = wine.command("taskkill", "/F", "/PID", runner.status()["sidecar_pid"])
