@@ -24,5 +24,5 @@ TASKS = {
         learns_from_bots=True,
     ),
     "anomaly": TaskEntry("peerloom.trainer.tasks.anomaly:Anomaly", target=None),
-    "levels": TaskEntry("peerloom.trainer.tasks.levels.task:Levels", needs=("generator",)),
+    "levels": TaskEntry("peerloom.trainer.tasks.levels.task:LevelGeneration", needs=("generator",)),
 }

@@ -21,7 +21,7 @@ from peerloom.trainer.registry.model_log import Action, LogEntry, ModelLog, Vers
 from peerloom.trainer.registry.older_builds import hidden_versions
 from peerloom.trainer.registry.rollout.comparison import Comparison
 from peerloom.trainer.registry.rollout.state import ModelReleaseState, SignatureOf, made_stable
-from peerloom.trainer.registry.weights import Weights
+from peerloom.trainer.registry.weights import WeightStore
 
 NUMBER_MAX = 2**52  # Numbers stay exact in JavaScript. Only a stolen key gets near this.
 STOLEN_KEY_ADVICE = "If no other copy of the studio made it, the release key is stolen: run `network rotate-key`"
@@ -48,7 +48,7 @@ class ReleaseSigner:
         folder.mkdir(exist_ok=True)
         self._studio = studio
         self.history = ModelLog(folder / "history.db", studio.seams.disk)
-        self.weights = Weights(folder, studio.seams, self.history)
+        self.weights = WeightStore(folder, studio.seams, self.history)
         # Both are replaced whole, since several threads read them.
         self._seen: dict[bytes, Release] = {}  # What edges hold besides the release last pushed, by envelope.
         self.unlogged: dict[str, SignedStatement[Release]] = {}  # Each model's newest such release that the log lacks.

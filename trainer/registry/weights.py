@@ -14,7 +14,7 @@ from peerloom.node.sidecar.releases.builder import applied
 from peerloom.trainer.registry.model_log import ModelLog
 
 
-class Weights:
+class WeightStore:
     def __init__(self, folder: Path, seams: Seams, history: ModelLog) -> None:
         self._payloads = PayloadStore(folder / "payloads", seams.disk)
         self._seams = seams

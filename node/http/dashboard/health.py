@@ -67,7 +67,8 @@ def _of_vault(name: str | None, vault: Mapping[str, Any]) -> Iterator[HealthProb
         yield HealthProblem(text, serious=edge == name)
     if short := vault.get("short"):
         yield HealthProblem(
-            f"{short:,} shards have fewer than {vault['copies_target']} copies, some only {vault['copies_fewest']}. "
+            f"Shards with fewer than {vault['copies_target']} copies: {short:,}. "
+            f"The fewest is {vault['copies_fewest']}. "
             "Start the edges that are down, replace those that are gone, or give full ones more room."
         )
     if vault.get("full") and "shards_awaited" in vault:

@@ -94,7 +94,7 @@ async def test_missing_copies_stay_reported_until_they_are_made_up(tmp_path, aut
         await trio.sleep(120)
         assert health() == (7, 7, 2, 3)
         (problem,) = edge_problems({"edge-1": vaults.edge_vaults[0].status(), "edge-2": vaults.edge_vaults[1].status()})
-        assert problem.text.startswith("At edge-1, edge-2: 7 shards have fewer than 3 copies, some only 2.")
+        assert problem.text.startswith("At edge-1, edge-2: Shards with fewer than 3 copies: 7. The fewest is 2.")
         await vaults.join()
         await until(lambda: health() == (0, 0, 3, 3))
 

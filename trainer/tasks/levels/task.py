@@ -39,7 +39,7 @@ class _Saved(msgspec.Struct):
     offered_at: int = 0
 
 
-class Levels(Task["LevelObjective"]):
+class LevelGeneration(Task["LevelObjective"]):
     is_distributed = False
     schedule: StepBudget
 

@@ -79,7 +79,7 @@ function copyHealth(summary) {
   if (!summary) return el("span", { class: "bad" }, "no answer");
   if (summary.damaged) return el("span", { class: "bad" }, `${count(summary.damaged)} damaged`);
   if (summary.full) return el("span", { class: "bad" }, "full");
-  if (summary.short) return el("span", { class: "bad" }, `${count(summary.short)} short, some with ${summary.copies_fewest}`);
+  if (summary.short) return el("span", { class: "bad" }, `${count(summary.short)} short, fewest ${summary.copies_fewest}`);
   if (summary.unsettled) return el("span", { class: "warn" }, `${count(summary.unsettled)} to be moved`);
   return el("span", { class: "good" }, "all in place");
 }
