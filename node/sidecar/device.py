@@ -29,7 +29,7 @@ from peerloom.node.models import check_version
 from peerloom.node.sidecar.outbox import Outbox
 from peerloom.node.sidecar.releases.builder import ModelCheck
 from peerloom.node.sidecar.releases.follower import Follower
-from peerloom.node.sidecar.searching import ERASURE_GAP, search_tags
+from peerloom.node.sidecar.searching import ERASURE_GAP, IDLE_GAP, search_tags
 from peerloom.node.spool.options import DeviceOptions
 from peerloom.node.spool.privacy import PrivacyRequests
 from peerloom.node.spool.records import secrets_lost
@@ -268,7 +268,8 @@ class Device:
         """
         outbox = self._outbox
         sequences = await self._locked(outbox.sequences, players)
-        found = await search_tags(self._peer, sequences, 1, everywhere=not self._checked.issuperset(players))
+        gaps = [(sequence, 1) for sequence in sequences]
+        found = await search_tags(self._peer, gaps, everywhere=not self._checked.issuperset(players))
         if found.edges < quorum_of(self._peer.trust_store.current):
             raise UnreachableError(f"fewer than {quorum_of(self._peer.trust_store.current)} edges answer")
         for player in sorted(found.erased):
@@ -290,15 +291,15 @@ class Device:
         It takes some of them at a time, so that sealing goes on while a server erases everyone.
         """
         outbox = self._outbox
-        sequences = await self._locked(outbox.next_searches, self._searched, _SEARCHES_MAX) if outbox.searching else []
-        if sequences:
-            found = await search_tags(self._peer, sequences, ERASURE_GAP, everywhere=True)
+        searches = await self._locked(outbox.next_searches, self._searched, _SEARCHES_MAX) if outbox.searching else []
+        if gaps := [(sequence, IDLE_GAP if idle else ERASURE_GAP) for sequence, idle in searches]:
+            found = await search_tags(self._peer, gaps, everywhere=True)
             final = covers_every_quorum(self._peer, found.edges)
             if unmatched := await self._locked(outbox.advance, found.ends, final):
                 self.unmatched += unmatched
                 self._peer.counters["erasures_unmatched"] += len(unmatched)
             self._to_erase.fire()
-        self._searched = sequences[-1].player if len(sequences) == _SEARCHES_MAX else b""
+        self._searched = gaps[-1][0].player if len(gaps) == _SEARCHES_MAX else b""
 
     async def _keep_sending(self, send: Callable[[], Awaitable[bool]], signal: Signal) -> None:
         async def attempt() -> bool:

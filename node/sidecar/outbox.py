@@ -50,8 +50,9 @@ INSERT INTO progress SELECT 1, '', 0 WHERE NOT EXISTS (SELECT * FROM progress);
 
 def _format_2(db: sqlite_utils.Database) -> None:
     add_checksums(db)
-    # Erasures that have yet to ask the network for the shards of other copies of this home.
-    db.execute("CREATE TABLE searches (player BLOB, request TEXT, PRIMARY KEY (player, request))")
+    # Erasures that have yet to ask the network for the shards of other copies of this home. A player is `idle`
+    # if everyone is being erased, and they are not known to have played since their last erasure.
+    db.execute("CREATE TABLE searches (player BLOB, request TEXT, idle INTEGER, PRIMARY KEY (player, request))")
     # Identifies this copy of the home, and where the spool that came with it ends. The offset is -1 once it has sealed.
     db.execute("CREATE TABLE copy (identity TEXT, segment TEXT, offset INTEGER)")
     db.execute("UPDATE progress SET format = 2")  # Peerloom 0.2 looks here, and then leaves the outbox alone.
@@ -137,8 +138,9 @@ class Outbox:
             for player in sorted(spooled):
                 sequences.put(sequences.get(player))
             for player in sorted({DEVICE_PLAYER, *sequences.players()}) if erasure.player is None else [erasure.player]:
-                self._queue(self._sealer.forget(player))
-                self._db.execute("REPLACE INTO searches VALUES (?, ?)", [player, request])
+                self._queue(tokens := self._sealer.forget(player))
+                idle = erasure.player is None and player != DEVICE_PLAYER and not tokens and player not in spooled
+                self._db.execute("INSERT OR IGNORE INTO searches VALUES (?, ?, ?)", [player, request, idle])
             removed = self._remove("true") if erasure.player is None else self._remove("player = ?", erasure.player)
             self._store(changes)
         self._adopt(changes)
@@ -155,9 +157,11 @@ class Outbox:
     def sequences(self, players: Iterable[bytes]) -> list[TagSequence]:
         return [self._sealer.sequences.get(player) for player in players]
 
-    def next_searches(self, after: bytes, count_max: int) -> list[TagSequence]:
-        query = "SELECT DISTINCT player FROM searches WHERE player > ? ORDER BY player LIMIT ?"
-        return self.sequences([player for (player,) in self._db.execute(query, [after, count_max])])
+    def next_searches(self, after: bytes, count_max: int) -> list[tuple[TagSequence, bool]]:
+        """The players who are being erased, and whether each is idle."""
+        query = "SELECT player, min(idle) FROM searches WHERE player > ? GROUP BY player ORDER BY player LIMIT ?"
+        rows = self._db.execute(query, [after, count_max]).fetchall()
+        return [(self._sealer.sequences.get(player), bool(idle)) for player, idle in rows]
 
     def advance(self, ends: dict[bytes, int], final: bool = False) -> list[str]:
         """Skip the tags that the network already has, and queue their tokens for players who are being erased.
@@ -167,12 +171,11 @@ class Outbox:
         sequences, unmatched = self._sealer.sequences, []
         with self._db.atomic():
             for player, end in ends.items():
-                requests = [
-                    row[0] for row in self._db.execute("SELECT request FROM searches WHERE player = ?", [player])
-                ]
+                requests = dict(self._db.execute("SELECT request, idle FROM searches WHERE player = ?", [player]))
                 if not end and not sequences.find(player):
                     unmatched += requests if final and player != DEVICE_PLAYER else []
-                elif requests:
+                elif requests and (end > sequences.get(player).used or not all(requests.values())):
+                    self._db.execute("UPDATE searches SET idle = 0 WHERE player = ?", [player])
                     # The token of one unused tag tells each other copy of the home of the erasure, when it next seals.
                     self._queue(sequences.skip_erasing(player, end + final))
                 else:

@@ -14,6 +14,7 @@ from peerloom.node.spool.erasure_key import TagSequence
 
 # An erasure looks this far past the last used tag. Gaps are rare: an outbox was damaged, or edges dropped old claims.
 ERASURE_GAP = 64
+IDLE_GAP = 2  # The same for a player who was erased before, so that a server's past players add little to each erasure.
 
 
 @dataclass
@@ -23,9 +24,12 @@ class Findings:
     edges: float = math.inf  # The fewest that answered one of the questions.
 
 
-async def search_tags(peer: Peer, sequences: Iterable[TagSequence], gap: int, everywhere: bool) -> Findings:
-    """Once any tag turns out to be used, every edge is asked."""
-    searches = {each.player: TagSearch(each.secret, each.used, gap) for each in sequences}
+async def search_tags(peer: Peer, gaps: Iterable[tuple[TagSequence, int]], everywhere: bool) -> Findings:
+    """Each sequence comes with the number of unused tags in a row that ends its search.
+
+    Once any tag turns out to be used, every edge is asked.
+    """
+    searches = {each.player: TagSearch(each.secret, each.used, gap) for each, gap in gaps}
     findings = Findings()
     while wanted := {player: tags for player, search in searches.items() if (tags := search.next_tags())}:
         states = b""

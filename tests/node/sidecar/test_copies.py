@@ -205,6 +205,19 @@ async def test_play_goes_out_while_many_players_are_searched_for_and_is_kept(wor
         assert await w.stored() == [2] * len(names)
 
 
+async def test_players_erased_before_cost_no_claims_and_their_play_on_a_copy_is_still_found(world, monkeypatch):
+    monkeypatch.setattr(rations, "_CLAIMS_BURST", 9)
+    monkeypatch.setattr(rations, "_CLAIMS_PER_S", 0.001)
+    async with world() as w:
+        for name in "abcde":
+            await w.play("home", [1], name)
+        await w.forget("home")
+        w.copy("home", "copy")
+        await w.play("copy", range(2, 7), "c")
+        await w.forget("home")
+        assert await w.stored() == []
+
+
 async def test_only_tokens_that_match_nothing_are_rationed_and_those_hold_up_no_upload(world, monkeypatch):
     monkeypatch.setattr(rations, "_CLAIMS_BURST", 4)
     monkeypatch.setattr(rations, "_CLAIMS_PER_S", 0.001)
