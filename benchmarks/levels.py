@@ -32,7 +32,7 @@ from peerloom.node.models.generators.generator import Level
 from peerloom.simnet.levels import PROJECT_FILE
 from peerloom.simnet.levels.examples import example_levels, grid_of
 from peerloom.simnet.levels.judge import PROPERTIES, judge
-from peerloom.trainer.tasks import user_code
+from peerloom.trainer import user_code
 from peerloom.trainer.tasks.levels.evaluator import differences
 from tests.support.environments import ROOT
 from tests.support.levels import Trained, train

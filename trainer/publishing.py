@@ -110,7 +110,7 @@ def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms)
         @functools.cache
         def judge() -> Judge:
             from peerloom.trainer.tasks import load_task
-            from peerloom.trainer.tasks.user_code import project_folder_of
+            from peerloom.trainer.user_code import project_folder_of
 
             catalog = studio.catalog
             catalog.refresh()

@@ -28,14 +28,15 @@ class _Stored(wire.Message):
 class ExpectedOutputs:
     """What one build expects of one model."""
 
-    def __init__(self, path: Path, build: str, disk: Disk) -> None:
+    def __init__(self, path: Path | None, build: str, disk: Disk) -> None:
+        """With no `path`, nothing is remembered for a later run."""
         self._path, self._build, self._disk = path, build, disk
         self._named: dict[str, tuple[int, ...] | None] = {}
         # The outputs of each version on offer at first. The inputs of the first call show which is this build's.
         self._had: tuple[tuple[Port, ...], ...] = ()
         try:
-            stored = wire.decode(path.read_bytes(), _Stored)
-            if (stored.format, stored.build) == (OUTPUTS_FORMAT, build):
+            stored = path and wire.decode(path.read_bytes(), _Stored)
+            if stored and (stored.format, stored.build) == (OUTPUTS_FORMAT, build):
                 self._had = stored.had
         except (FileNotFoundError, NotADirectoryError):
             pass
@@ -79,8 +80,8 @@ class ExpectedOutputs:
             self._keep(tuple(ports for ports in self._had if not signature.lacks_outputs(ports))[:1] or self._had)
 
     def _keep(self, had: tuple[tuple[Port, ...], ...]) -> None:
-        if had != self._had:
-            self._had = had
+        before, self._had = self._had, had
+        if had != before and self._path:
             try:
                 self._disk.write(self._path, wire.encode(_Stored(OUTPUTS_FORMAT, self._build, had)))
             except OSError as error:

@@ -72,8 +72,8 @@ def compare(
     from peerloom.node.releases.model_spec import trained_model
     from peerloom.node.studio import Studio
     from peerloom.trainer.tasks.example_task import load_example_task
-    from peerloom.trainer.tasks.user_code import project_folder_of
     from peerloom.trainer.training.scheduler import leave_cores_free
+    from peerloom.trainer.user_code import project_folder_of
 
     leave_cores_free()
     with Studio(home) as studio:

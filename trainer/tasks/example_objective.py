@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from peerloom.netflow.base.errors import UsageError
+from peerloom.trainer import user_code
 from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.examples import Array, Examples
-from peerloom.trainer.tasks import user_code
 from peerloom.trainer.tasks.networks import DefaultNetwork
 from peerloom.trainer.tasks.objective import Objective
 from peerloom.trainer.tasks.preprocessing import Preprocessor

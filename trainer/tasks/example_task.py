@@ -24,7 +24,7 @@ from peerloom.trainer.tasks.base import Packed, SettingsChange, Task, TrainingCo
 from peerloom.trainer.tasks.measures import guess_score
 from peerloom.trainer.tasks.schedules import EarlyStopping
 from peerloom.trainer.tasks.suspicion import suspect_episodes
-from peerloom.trainer.tasks.user_code import code_digest
+from peerloom.trainer.user_code import code_digest
 
 if TYPE_CHECKING:
     from peerloom.trainer.tasks.deployed import Packager

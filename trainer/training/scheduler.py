@@ -27,7 +27,7 @@ from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import Registry
 from peerloom.trainer.tasks import load_task, task_class
-from peerloom.trainer.tasks.user_code import project_folder_of
+from peerloom.trainer.user_code import project_folder_of
 
 if TYPE_CHECKING:
     from peerloom.trainer.training.learner import Learner

@@ -8,7 +8,7 @@ from peerloom.simnet.demo.dungeon import Player, play
 from peerloom.simnet.levels.examples import example_levels
 from peerloom.simnet.levels.judge import DrawnDungeon, judge, solve
 from peerloom.simnet.levels.players import play_and_rate
-from peerloom.trainer.tasks import user_code
+from peerloom.trainer import user_code
 from tests.support.environments import ROOT
 
 BOXOBAN = ROOT / "examples" / "boxoban"

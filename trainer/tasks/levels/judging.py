@@ -15,7 +15,7 @@ from peerloom.node.models.generators.prompts import PROMPT_PHRASES_MAX
 from peerloom.node.models.generators.sampling import Array
 from peerloom.node.models.generators.spec import GeneratorSpec
 from peerloom.node.releases.model_spec import ModelSpec, input_fields
-from peerloom.trainer.tasks import user_code
+from peerloom.trainer import user_code
 
 log = logging.getLogger(__name__)
 

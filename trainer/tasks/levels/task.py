@@ -12,10 +12,10 @@ from peerloom.datavault.datasets import Catalog
 from peerloom.datavault.schema import Stream
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.node.releases.model_spec import ModelSpec
+from peerloom.trainer import user_code
 from peerloom.trainer.candidate import Judge
 from peerloom.trainer.data.examples import Array
 from peerloom.trainer.data.loader import Loader
-from peerloom.trainer.tasks import user_code
 from peerloom.trainer.tasks.base import Packed, SettingsChange, Task, TrainingContext, Weights
 from peerloom.trainer.tasks.levels.dataset import LevelDataset
 from peerloom.trainer.tasks.levels.evaluator import LevelEvaluator

@@ -26,9 +26,9 @@ from peerloom.trainer.data.held_out import held_out_of
 from peerloom.trainer.data.reading import ExampleReader
 from peerloom.trainer.registry import Registry
 from peerloom.trainer.tasks.example_task import load_example_task
-from peerloom.trainer.tasks.user_code import project_folder_of
 from peerloom.trainer.training.refinement import protocol
 from peerloom.trainer.training.refinement.protocol import Answer, Job, JobEvent, JobPart, JobStart
+from peerloom.trainer.user_code import project_folder_of
 
 SILENCE_S = 300.0  # A worker reports every few steps, so one that says nothing for this long has hung.
 

@@ -4,14 +4,16 @@ import hashlib
 import importlib.util
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.releases.model_spec import ModelSpec
-from peerloom.node.studio import Studio
+
+if TYPE_CHECKING:  # A process that only plays a game starts sooner without these.
+    from peerloom.node.releases.model_spec import ModelSpec
+    from peerloom.node.studio import Studio
 
 
-def project_folder_of(studio: Studio) -> Path:
+def project_folder_of(studio: "Studio") -> Path:
     """Where the studio's own modules are."""
     return studio.project_file.parent if studio.project_file else studio.home
 
@@ -45,7 +47,7 @@ def load(reference: str, folder: Path) -> Any:
     return getattr(sys.modules[key], name)
 
 
-def code_digest(spec: ModelSpec, folder: Path) -> str:
+def code_digest(spec: "ModelSpec", folder: Path) -> str:
     """Changes when a file that the spec names does."""
     references = filter(None, (spec.network, spec.loss, *spec.features))
     return hashlib.sha256(b"".join(source(each, folder)[1] for each in references)).hexdigest()
