@@ -168,7 +168,8 @@ class Outbox:
 
         `final` ends those erasures. Returns the requests whose player neither this home nor the network knew.
         """
-        sequences, unmatched = self._sealer.sequences, []
+        sequences = self._sealer.sequences
+        unmatched: list[str] = []
         with self._db.atomic():
             for player, end in ends.items():
                 requests = dict(self._db.execute("SELECT request, idle FROM searches WHERE player = ?", [player]))

@@ -43,7 +43,8 @@ class TensorCoder:
         self.costs = np.square(self._whitened).ravel()  # Of leaving each coordinate out.
         self._unchanged = Option(None, 0, float(self.costs.sum()))
         rows, columns = difference.shape
-        self._rank_max = min(rows * columns // (rows + columns), RANK_MAX) if len(sensitivity.rows.values) else 0
+        is_layer = len(sensitivity.rows.values) or len(sensitivity.columns.values)
+        self._rank_max = min(rows * columns // (rows + columns), RANK_MAX) if is_layer else 0
         self._components: tuple[Array, Array, Array] | None = None
         self._settled: tuple[float, Callable[[float], Option | None]] | None = None
 

@@ -2,7 +2,7 @@
 
 Class outputs are judged by mean KL divergence, other floats by RMS error as a share of their standard deviation, and
 integers by the share of samples that differ. An integer that is just the likeliest class of a class output is covered
-by that.
+by that. State that the model carries from step to step counts through the outputs that it later changes.
 """
 
 import copy
@@ -16,9 +16,8 @@ import numpy as np
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session, Version
 from peerloom.node.models.version import Array, Arrays
+from peerloom.trainer.diffs.runs import carried_state, play
 
-_ROLLED_CALLS = 8  # Calls over which carried state, and its error, build up before the outputs are compared.
-_CHUNK_VALUES = 2**19  # Input values in one run, which bounds the memory of a convolution's activations.
 _GLANCE = 8  # One part in this many of the samples is enough to refuse a version that is far outside the gate.
 _TINY = 1e-12
 
@@ -51,8 +50,9 @@ class FidelityCheck:
         self.gate = gate
         self._target = target
         self._session = _session(target)
-        self._first_inputs = inputs
-        self._expected = _play(self._session, inputs)
+        self.inputs = inputs
+        self.carried = carried_state(target.signature, inputs)
+        self._expected = play(self._session, inputs, self.carried)
         self.kinds = _kinds(self._expected)
         self.deviations = {
             name: _deviations(self._expected[name]) for name, kind in self.kinds.items() if kind == "values"
@@ -61,15 +61,11 @@ class FidelityCheck:
     def on(self, inputs: Arrays) -> "FidelityCheck":
         """The same measures on other inputs. The target runs on them only when a verdict is wanted."""
         judge = copy.copy(self)
-        judge._first_inputs, judge._expected = inputs, {}
+        judge.inputs, judge._expected = inputs, {}
         return judge
 
-    def last_inputs(self) -> Arrays:
-        """Those of the call whose outputs are compared, with the state that the target has carried to it."""
-        return _rolled(self._session, self._first_inputs)
-
     def verdict(self, version: Version) -> FidelityResult:
-        return self._verdict(_play(_session(version), self._first_inputs))
+        return self._verdict(play(_session(version), self.inputs, self.carried))
 
     def verdict_on(self, tensors: Arrays) -> FidelityResult:
         """On the target with some of its tensors replaced."""
@@ -78,15 +74,15 @@ class FidelityCheck:
     def passed(self, version: Version) -> FidelityResult | None:
         """The verdict, if it is inside the gate. No loss is negative, so the first samples alone may rule that out."""
         session = _session(version)
-        if not version.signature.state:
-            first = {name: column[: len(column) // _GLANCE + 1] for name, column in self._first_inputs.items()}
-            if self._verdict(_play(session, first), errors_added=0).load > _GLANCE:
+        if not self.carried:
+            first = {name: column[: len(column) // _GLANCE + 1] for name, column in self.inputs.items()}
+            if self._verdict(play(session, first, {}), errors_added=0).load > _GLANCE:
                 return None
-        verdict = self._verdict(_play(session, self._first_inputs))
+        verdict = self._verdict(play(session, self.inputs, self.carried))
         return verdict if verdict.load <= 1 else None
 
     def _verdict(self, outputs: Arrays, errors_added: int = 3) -> FidelityResult:
-        self._expected = self._expected or _play(self._session, self._first_inputs)
+        self._expected = self._expected or play(self._session, self.inputs, self.carried)
         errors, load = {}, 0.0
         for name, kind in self.kinds.items():
             losses = self._losses(name, outputs[name])
@@ -115,12 +111,6 @@ class FidelityCheck:
         return losses.reshape(len(losses), -1).mean(axis=1)  # type: ignore[no-any-return]
 
 
-def chunks(inputs: Arrays, rows_max: int = 512) -> list[dict[str, Array]]:
-    count = len(next(iter(inputs.values())))
-    rows = min(max(_CHUNK_VALUES * count // max(sum(column.size for column in inputs.values()), 1), 1), rows_max)
-    return [{name: column[at : at + rows] for name, column in inputs.items()} for at in range(0, count, rows)]
-
-
 def _standard_error(losses: Array) -> float:
     """Neighbouring samples are alike, so it is that of the means of a hundred runs of them."""
     runs = np.array([run.mean() for run in np.array_split(losses, min(len(losses), 100))])
@@ -131,24 +121,6 @@ def _session(version: Version) -> Session:
     """With the threads that the process allows its other arithmetic."""
     allowed = os.environ.get("OMP_NUM_THREADS", "")
     return Session(version, int(allowed) if allowed.isdecimal() else min(os.cpu_count() or 1, 8))
-
-
-def _play(session: Session, inputs: Arrays) -> Arrays:
-    return _run(session, _rolled(session, inputs))
-
-
-def _rolled(session: Session, inputs: Arrays) -> Arrays:
-    """With carried state, each sample is followed by the next few. These are the inputs of the last call."""
-    state = session.signature.state
-    for _ in range(_ROLLED_CALLS - 1 if state else 0):
-        outputs = _run(session, inputs)
-        inputs = {n: outputs[state[n]] if n in state else np.roll(column, -1, 0) for n, column in inputs.items()}
-    return inputs
-
-
-def _run(session: Session, inputs: Arrays) -> Arrays:
-    parts = [session.run_feed(chunk) for chunk in chunks(inputs)]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _kinds(outputs: Arrays) -> dict[str, Kind]:

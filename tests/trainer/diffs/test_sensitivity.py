@@ -36,7 +36,9 @@ CASES = {
     "BatchNormalization": ([floats(2) for _ in range(4)], {}),
     "LayerNormalization": ([floats(4), floats(4)], {}),
     "InstanceNormalization": ([floats(2), floats(2)], {}),
-    **{name: ([ints(1, -1)], {"keepdims": 0}) for name in ("ReduceMean", "ReduceSum", "ReduceMax")},
+    **{name: ([ints(1, -1)], {"keepdims": 0}) for name in OPERATORS if name.startswith("Reduce")},
+    "Einsum": ([floats(4, 3)], {"equation": "abcd,de->abec"}),
+    "Tile": ([ints(1, 2, 1, 3)], {}),
     "Reshape": ([ints(0, -1, 2)], {}),
     "Unsqueeze": ([ints(-1, 1)], {}),
     "Transpose": ([], {"perm": [0, 3, 1, 2]}),
@@ -46,7 +48,7 @@ CASES = {
     "Split": ([ints(4)], {"axis": 2}),
     "Gather": ([ints(-1, 0)], {"axis": 2}),
 }
-NEED_OTHER_INPUTS = {"Gemm", "Where", "Squeeze", "SplitToSequence", "SequenceAt"}
+NEED_OTHER_INPUTS = {"Gemm", "Where", "Squeeze", "SplitToSequence", "SequenceAt", "GatherElements", "GatherND"}
 
 
 def compare(nodes, tensors):
@@ -55,7 +57,7 @@ def compare(nodes, tensors):
     version = version_of(onnx_model(nodes, {"x": (FLOAT, (2, 4, 4))}, {"y": FLOAT}, {"w": floats(4), **tensors}))
     feed = {"x": floats(3, 2, 4, 4) * (1 if nodes[-1].op_type in ("Sqrt", "Log", "Pow") else RNG.choice([-1, 1], 4))}
     feed["x"] = feed["x"].astype(np.float32)
-    found = TorchGraph(version, ["w"]).run(feed)["y"].detach().numpy()
+    found = next(TorchGraph(version, ["w"], {}).run([feed]))[0]["y"].detach().numpy()
     np.testing.assert_allclose(found, Session(version).run_batch(feed)["y"], rtol=1e-3, atol=1e-4)
 
 
@@ -84,6 +86,35 @@ def test_the_remaining_operators_match_in_one_graph():
     compare(nodes, {"one": np.int64(1), "axis": ints(1), "m": floats(5, 16), "b": floats(5)})
 
 
+def test_picking_by_index_matches():
+    nodes = [
+        node("Transpose", ["h"], ["turned"], perm=[3, 2, 1, 0]),
+        node("GatherND", ["turned", "pairs"], ["picked"]),
+        node("Transpose", ["picked"], ["back"], perm=[2, 1, 0]),
+        node("ArgMin", ["back"], ["least"], axis=2),
+        node("GatherElements", ["back", "least"], ["y"], axis=2),
+    ]
+    compare(nodes, {"pairs": np.array([[0, 1], [2, 0], [1, -1]])})
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("name", "gates", "attributes"),
+    [("RNN", 1, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("LSTM", 4, {})],
+)
+def test_a_recurrent_operator_in_torch_matches_onnx_runtime(name, gates, attributes, direction):
+    ways = 2 if direction == "bidirectional" else 1
+    shapes = {"in": (ways, 5 * gates, 4), "again": (ways, 5 * gates, 5), "bias": (ways, 10 * gates)}
+    nodes = [
+        node("Reshape", ["h", "steps"], ["rows"]),
+        node("Transpose", ["rows"], ["sequence"], perm=[1, 0, 2]),
+        node(name, ["sequence", *shapes], ["all", "last"], hidden_size=5, direction=direction, **attributes),
+        node("Add", ["all", "last"], ["sum"]),
+        node("Transpose", ["sum"], ["y"], perm=[2, 0, 1, 3]),
+    ]
+    compare(nodes, {"steps": ints(0, 8, 4), **{key: floats(*shape) - 1 for key, shape in shapes.items()}})
+
+
 def convolution():
     nodes = [
         node("Conv", ["x", "w0"], ["sums"], pads=[1, 1, 1, 1], strides=[2, 2]),
@@ -96,9 +127,9 @@ def convolution():
 
 @pytest.mark.parametrize("version", [mlp((600, 40, 30, 4)), convolution()], ids=["classes", "values"])
 def test_the_estimated_cost_of_an_error_is_near_its_measured_load(version):
-    shape = version.signature.inputs[0].shape
-    judge = FidelityCheck(version, {"x": RNG.standard_normal((1500, *shape), np.float32)}, Fidelity())
-    errors = {n: 0.005 * RNG.standard_normal(matrix_shape(t.shape), np.float32) for n, t in version.tensors.items()}
+    shape, rng = version.signature.inputs[0].shape, np.random.default_rng(1)
+    judge = FidelityCheck(version, {"x": rng.standard_normal((1500, *shape), np.float32)}, Fidelity())
+    errors = {n: 0.005 * rng.standard_normal(matrix_shape(t.shape), np.float32) for n, t in version.tensors.items()}
     for name, sensitivity in measure(version, errors, judge).items():
         tensor = version.tensors[name]
         load = judge.verdict_on({name: tensor + errors[name].reshape(tensor.shape)}).load
