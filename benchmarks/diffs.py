@@ -20,13 +20,16 @@ from collections.abc import Callable
 
 from benchmarks.harness import Row
 from benchmarks.support import nnc
-from benchmarks.support.checkpoints import OTHERS, RECIPES, RELEASES, TUNED_ON, Series, series
+from benchmarks.support.checkpoints import RELEASES, Series, demo, gru, hanabi, overcooked, pixels, series, transformer
+from benchmarks.support.sequence_models import dungeon_lstm, hanabi_gru, steam_attention
 from peerloom.node.models import Version, apply_update
 from peerloom.node.models.version import Arrays
 from peerloom.trainer.diffs import Fidelity, make_diff
 from peerloom.trainer.diffs.fidelity import FidelityCheck
 
 APPLY_MS_MAX = 50  # For each million parameters.
+TUNED_ON = (demo, hanabi, pixels, transformer, gru)
+OTHERS = (overcooked, hanabi_gru, dungeon_lstm, steam_attention)  # No choice in the codec was made on these.
 
 
 def divergence_from(target: Version, test: Arrays) -> Callable[[Arrays], float]:
@@ -66,17 +69,17 @@ def nnc_sizes(peer: nnc.Nnc, checkpoints: Series, judges: list[Callable], kls: t
 def run() -> list[Row]:
     rows, means = [], {}
     with nnc.started() as peer:
-        for name in RECIPES:
-            checkpoints = series(name)
+        for recipe in (*TUNED_ON, *OTHERS):
+            name, checkpoints = recipe.__name__, series(recipe)
             first = checkpoints.versions[0]
             print(f"{name}: {first.parameters:,} parameters", file=sys.stderr)
             judges = [divergence_from(target, checkpoints.test) for target in checkpoints.versions[1:]]
             sizes, kls, encode_s, apply_s = zip(*our_releases(checkpoints, judges), strict=True)
             ours, theirs = statistics.mean(sizes), statistics.mean(nnc_sizes(peer, checkpoints, judges, kls))
-            means[name] = ours, theirs
+            means[recipe] = ours, theirs
             apply_ms = statistics.median(apply_s) * 1e9 / first.parameters
             rows += [
-                Row(f"diffs: {name}", "bytes", ours, nnc.NAME, theirs, 1),
+                Row(f"diffs: {name}", "bytes", ours, nnc.NAME, theirs, 2 if recipe in OTHERS else 1),
                 Row(f"diffs: {name}, beside full weights", "bytes", ours, "float32 weights", first.size_bytes, 1),
                 Row(
                     f"diffs: {name}, on test samples", "mean KL", statistics.mean(kls), "the gate", Fidelity().kl_max, 1
@@ -85,6 +88,6 @@ def run() -> list[Row]:
                 Row(f"diffs: {name}, apply", "ms per million parameters", apply_ms, "limit", APPLY_MS_MAX, 1),
             ]
     for label, group in (("models that the codec was tuned on", TUNED_ON), ("other models", OTHERS)):
-        ours, theirs = map(statistics.geometric_mean, zip(*(means[name] for name in group), strict=True))
+        ours, theirs = map(statistics.geometric_mean, zip(*(means[recipe] for recipe in group), strict=True))
         rows.append(Row(f"diffs: geometric mean of {label}", "bytes", ours, nnc.NAME, theirs, 2))
     return rows

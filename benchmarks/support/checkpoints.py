@@ -42,6 +42,7 @@ class Recipe:
     first_steps: int
     batch: int
     learning_rate: float = 1e-3
+    exporter: Exporter | None = None  # For a model that a game runs differently from how it trains.
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,11 @@ def demo() -> Recipe:
     return Recipe(Network(), train, held_out, "move", 300, spec.training.batch_size, spec.training.learning_rate)
 
 
+def windows(column: np.ndarray, length: int) -> np.ndarray:
+    """Each row with those before it, oldest first."""
+    return column[np.maximum(np.arange(len(column))[:, None] + np.arange(1 - length, 1), 0)]
+
+
 def overcooked_moves(part: str, window: int) -> Columns:
     """Each move, with the one-hot states of the `window` steps up to it."""
     with gzip.open(shared_data("overcooked") / f"{part}.jsonl.gz") as lines:
@@ -178,8 +184,7 @@ def overcooked_moves(part: str, window: int) -> Columns:
     classes = {"me_cell": 6, "me_dir": 4, "me_held": 4, "mate_cell": 6, "mate_dir": 4, "mate_held": 4, "pot_onions": 4}
     columns = [np.eye(count)[[row[name] for row in rows]] for name, count in classes.items()]
     states = np.column_stack([*columns, [row["pot_time"] / 20 for row in rows]]).astype(np.float32)
-    earlier = np.maximum(np.arange(len(rows))[:, None] + np.arange(1 - window, 1), 0)
-    return {"states": states[earlier], "action": np.array([row["action"] for row in rows])}
+    return {"states": windows(states, window), "action": np.array([row["action"] for row in rows])}
 
 
 def overcooked_recipe(network: nn.Module, window: int) -> Recipe:
@@ -212,18 +217,12 @@ def gru() -> Recipe:
     return overcooked_recipe(Network(), window=8)
 
 
-# The diff codec's constants were chosen on the first group, and never on the second.
-TUNED_ON = {"demo": demo, "hanabi": hanabi, "pixels": pixels, "transformer": transformer}
-OTHERS = {"overcooked": overcooked, "gru": gru}
-RECIPES: dict[str, Callable[[], Recipe]] = TUNED_ON | OTHERS
-
-
-def series(name: str) -> Series:
-    source = inspect.getsource(RECIPES[name]) + inspect.getsource(_train)
+def series(recipe: Callable[[], Recipe]) -> Series:
+    name, source = recipe.__name__, inspect.getsource(recipe) + inspect.getsource(_train)
     folder = CACHE / f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:8]}"
     if not (folder / "held_out.npz").exists():
         torch.manual_seed(0)
-        _train(RECIPES[name](), folder)
+        _train(recipe(), folder)
     versions = [apply_update(None, (folder / f"{index}.snapshot").read_bytes()) for index in range(RELEASES + 1)]
     held_out = dict(np.load(folder / "held_out.npz"))
     samples, test = ({key: column[rows] for key, column in held_out.items()} for rows in np.s_[:SAMPLES, SAMPLES:])
@@ -234,8 +233,8 @@ def _train(recipe: Recipe, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     inputs = {name: torch.tensor(column) for name, column in recipe.train.items() if name != recipe.target}
     labels = torch.tensor(recipe.train[recipe.target]).long()
-    held_out = {name: recipe.held_out[name] for name in inputs}
-    exporter = Exporter(Classifier(recipe.network), held_out, [recipe.target, "probabilities"])
+    held_out = {name: column for name, column in recipe.held_out.items() if name != recipe.target}
+    exporter = recipe.exporter or Exporter(Classifier(recipe.network), held_out, [recipe.target, "probabilities"])
     optimizer = torch.optim.AdamW(recipe.network.parameters(), recipe.learning_rate)
     for index in range(RELEASES + 1):
         for _ in range(STEPS_APART if index else recipe.first_steps):
