@@ -15,10 +15,12 @@ import numpy as np
 from peerloom.datavault.batch import Batch, Cut
 from peerloom.datavault.schema import Field, Schema, Stream, default_of, unfit_rows
 from peerloom.datavault.schema.declaration import conflicts
+from peerloom.datavault.schema.fields import COUNT, COUNT_BYTES
+from peerloom.datavault.schema.lists import items_of, list_column, pack_items, unpack_items
 from peerloom.datavault.schema.values import Array
 from peerloom.netflow.base.wire import Message
 
-WIDENED_BYTES_MAX = 2**30  # A shard may declare shorter text than the schema, and is padded when it is read.
+WIDENED_BYTES_MAX = 2**30  # A shard may declare shorter text or lists than the schema, and is padded when it is read.
 
 Part = Literal["final", "outcome"]
 
@@ -42,20 +44,39 @@ def schema_breach(batch: Batch, schema: Schema) -> str | None:
         return conflict
     recorded = {field.name for field in batch.stream.fields}
     size = batch.rows * sum(field.size for field in today.fields if field.name in recorded)
-    for fields, part in ((today.fields, "final"), (today.outcome, "outcome")):
-        sizes = {field.name: field.size for field in fields}
-        size += sum(sizes[name] for segment in batch.segments for name in getattr(segment, part))
-    return f"with today's max_bytes, its text would take {size:,} bytes" if size > WIDENED_BYTES_MAX else None
+    for old, new, part in (
+        (batch.stream.fields, today.fields, "final"),
+        (batch.stream.outcome, today.outcome, "outcome"),
+    ):
+        widths = {field.name: field.storage.itemsize for field in new}
+        growth = {field.name: widths[field.name] / field.storage.itemsize for field in old}
+        values = (item for segment in batch.segments for item in getattr(segment, part).items())
+        size += round(sum(len(data) * growth[name] for name, data in values))
+    return f"with today's max_bytes and max_items, it takes {size:,} bytes" if size > WIDENED_BYTES_MAX else None
 
 
 def widened(fields: Sequence[Field], packed: Mapping[str, bytes]) -> dict[str, bytes]:
     """Values of an ending, with text padded to today's `max_bytes`."""
     values = {field.name: packed[field.name] for field in fields if field.name in packed}
     for field in fields:
-        if field.name in values and len(data := values[field.name]) != field.size:
-            width = len(data) // math.prod(field.shape)
-            values[field.name] = np.frombuffer(data, f"S{width}").astype(field.storage).tobytes()
+        if field.dtype == "text" and field.name in values:
+            data = values[field.name]
+            if not field.max_items:
+                values[field.name] = _widened_text(field, data, 1).tobytes()
+            elif count := int.from_bytes(data[:COUNT_BYTES], "little"):
+                values[field.name] = pack_items(_widened_text(field, data[COUNT_BYTES:], count))
     return values
+
+
+def _widened_text(field: Field, data: bytes, count: int) -> Array:
+    width = len(data) // (count * math.prod(field.shape))
+    return np.frombuffer(data, f"S{width}").astype(field.storage).reshape(count, -1)
+
+
+def _widened_column(field: Field, column: Array) -> Array:
+    if field.max_items and column.dtype != field.value_dtype:
+        return list_column(field, column[COUNT], items_of(column))
+    return column.astype(field.value_dtype.base, copy=False)
 
 
 def upgraded(batch: Batch, stream: Stream) -> Batch:
@@ -63,9 +84,9 @@ def upgraded(batch: Batch, stream: Stream) -> Batch:
     if batch.stream == stream:
         return batch
     columns = {
-        field.name: batch.columns[field.name].astype(field.storage, copy=False)
+        field.name: _widened_column(field, batch.columns[field.name])
         if field.name in batch.columns
-        else np.broadcast_to(default_of(field), (batch.rows, *field.shape))
+        else np.broadcast_to(default_of(field), (batch.rows, *field.value_dtype.shape))
         for field in stream.fields
     }
     segments = [
@@ -95,10 +116,16 @@ def unfit_values(batch: Batch) -> Iterator[tuple[int, Part, str]]:
         given = [(number, values) for number, each in enumerate(batch.segments) if (values := getattr(each, part))]
         for field in fields if given else ():
             packed = {number: values[field.name] for number, values in given if field.name in values}
-            column = np.frombuffer(b"".join(packed.values()), field.storage).reshape(len(packed), *field.shape)
-            if masks := list(unfit_rows(field, column).values()):
-                unfit = np.any(masks, axis=0).tolist()
-                yield from ((number, part, field.name) for number, bad in zip(packed, unfit, strict=True) if bad)
+            items, counts = ending_items(field, packed.values())
+            if masks := list(unfit_rows(field.item, items).values()):
+                unfit = np.unique(np.repeat(list(packed), counts)[np.any(masks, axis=0)])
+                yield from ((number, part, field.name) for number in unfit.tolist())
+
+
+def ending_items(field: Field, packed: Iterable[bytes]) -> tuple[Array, list[int]]:
+    """Some endings' values of a field as one column of `field.item`, and how many rows each of them gave."""
+    parts = [unpack_items(field, data).tobytes() if field.max_items else data for data in packed]
+    return np.frombuffer(b"".join(parts), field.item.value_dtype), [len(part) // field.item.size for part in parts]
 
 
 def cuts_of(number: int, keep: Array, ending: bool) -> list[Cut]:

@@ -74,7 +74,7 @@ class _Waiting:
         segment, columns = decode(lz4.block.decompress(self._file.read(size)), tuple[Segment, list[bytes]])
         stream, schema_version = self._layouts[shard]
         arrays = {
-            field.name: np.frombuffer(data, field.storage).reshape(-1, *field.shape)
+            field.name: np.frombuffer(data, field.value_dtype)
             for field, data in zip(stream.fields, columns, strict=True)
         }
         return Batch(stream, schema_version, arrays, [segment])

@@ -8,7 +8,10 @@ import numpy as np
 
 from peerloom.datavault.batch import merged
 from peerloom.datavault.datasets.catalog import Catalog, Version
+from peerloom.datavault.datasets.cleaning import ending_items
 from peerloom.datavault.schema import Field
+from peerloom.datavault.schema.fields import COUNT
+from peerloom.datavault.schema.lists import items_of
 from peerloom.datavault.schema.values import Array
 
 _DISTINCT_MAX = 10_000
@@ -63,12 +66,26 @@ class _Texts:
         return {"distinct" if len(self._distinct) < _DISTINCT_MAX else "distinct_at_least": len(self._distinct)}
 
 
+class _Values:
+    """The summary of any field. That of a list is of its items, and also tells the lists' lengths."""
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+        self._values, self._counts = _Texts() if field.is_text else _Numbers(field), _Numbers(Field(COUNT, "uint32"))
+
+    def add(self, items: Array, counts: Array | None = None) -> None:
+        self._values.add(items)
+        if counts is not None and self._field.max_items:
+            self._counts.add(counts)
+
+    def summary(self) -> dict[str, Any]:
+        lengths = {f"length_{key}": value for key, value in self._counts.summary().items()}
+        return {"type": self._field.describe(), **self._values.summary(), **lengths}
+
+
 def stream_stats(catalog: Catalog, name: str, version: Version = None) -> dict[str, Any]:
     stream = catalog.stream(name)
-    fields, outcomes = (
-        {field: _Texts() if field.is_text else _Numbers(field) for field in group}
-        for group in (stream.fields, stream.outcome)
-    )
+    fields, outcomes = ({field: _Values(field) for field in group} for group in (stream.fields, stream.outcome))
     lengths: Counter[bytes] = Counter()
     ends: Counter[str] = Counter()
     builds: Counter[str] = Counter()
@@ -77,10 +94,12 @@ def stream_stats(catalog: Catalog, name: str, version: Version = None) -> dict[s
     for batch in merged(entry.batch for entry in catalog.batches(name, version=version)):
         schemas[str(batch.schema_version)] += batch.rows
         for field, summary in fields.items():
-            summary.add(batch.columns[field.name])
+            column = batch.columns[field.name]
+            summary.add(items_of(column), column[COUNT]) if field.max_items else summary.add(column)
         for field, summary in outcomes.items():
-            packed = b"".join(segment.outcome.get(field.name, b"") for segment in batch.segments)
-            summary.add(np.frombuffer(packed, field.storage))
+            packed = (segment.outcome[field.name] for segment in batch.segments if field.name in segment.outcome)
+            items, item_counts = ending_items(field, packed)
+            summary.add(items, np.array(item_counts))
         for segment in batch.segments:
             lengths[segment.episode] += segment.rows
             builds[segment.context.build] += segment.rows
@@ -97,6 +116,6 @@ def stream_stats(catalog: Catalog, name: str, version: Version = None) -> dict[s
         "bot_samples": bot_samples,
         "builds": dict(builds.most_common(100)),
         "schema_versions": dict(schemas),
-        "fields": {field.name: {"type": field.describe(), **each.summary()} for field, each in fields.items()},
-        "outcome": {field.name: {"type": field.describe(), **each.summary()} for field, each in outcomes.items()},
+        "fields": {field.name: each.summary() for field, each in fields.items()},
+        "outcome": {field.name: each.summary() for field, each in outcomes.items()},
     }

@@ -27,6 +27,7 @@ class _FieldTable(Message):
     default: bool | _Integer | float | str | list[Any] | None = None
     max_bytes: _Integer | None = None
     resolution_s: _Integer | None = None
+    max_items: _Integer | None = None
 
 
 class _StreamTable(Message):
@@ -57,8 +58,8 @@ def _field(where: str, name: str, declared: _FieldTable | Dtype) -> Field:
         field = Field(name, **msgspec.structs.asdict(replace(table, shape=shape)))
         if field.default is not None and unfit_rows(field, default_of(field)[None]):
             raise SchemaError("the default is not a finite value within the field's range")
-        if field.dtype == "identifier" and field.default not in (None, ""):
-            raise SchemaError('the default of an identifier can only be ""')
+        if field.dtype == "identifier" and field.default not in (None, () if field.max_items else ""):
+            raise SchemaError("the default of an identifier can only be " + ("[]" if field.max_items else '""'))
     except SchemaError as error:
         raise UsageError(f"{where}.{name}: {error}") from None
     except FieldError as error:
@@ -72,9 +73,11 @@ def _field_conflicts(old: Sequence[Field], new: Sequence[Field], what: str) -> I
         after, subject = today.get(before.name), f"{what} {before.name!r}"
         if after is None:
             yield f"{subject} was removed or renamed, and stored samples hold it; keep it, and give it a default"
-        elif (before.dtype, before.shape) != (after.dtype, after.shape):
+        elif (before.dtype, before.shape, not before.max_items) != (after.dtype, after.shape, not after.max_items):
             yield f"{subject} changed from {before.describe()} to {after.describe()}; add a field with a new name"
-        elif after.size < before.size:
+        elif (after.max_items or 0) < (before.max_items or 0):
+            yield f"{subject} has a smaller max_items, which stored lists may exceed"
+        elif after.storage.itemsize < before.storage.itemsize:
             yield f"{subject} has a smaller max_bytes, which stored text may exceed"
         elif after.classes is not None and (before.classes is None or after.classes < before.classes):
             yield f"{subject} has fewer classes than stored samples may use"

@@ -1,7 +1,7 @@
 """Fields, streams and schemas. Each is checked when it is made, whether from a project file or a peer's bytes.
 
 Every field has a fixed size. Numbers are little-endian. Text is UTF-8, padded with zero bytes. An identifier is
-16 hexadecimal digits of a hash. A timestamp is whole seconds since 1970.
+16 hexadecimal digits of a hash. A timestamp is whole seconds since 1970. For lists, see `lists.py`.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.base.errors import UsageError
@@ -27,6 +27,8 @@ TEXT_BYTES_DEFAULT = 256
 TEXT_BYTES_MAX = 2**16
 IDENTIFIER_DIGITS = 16
 RESOLUTION_DEFAULT_S = 3600
+COUNT, ITEMS = "count", "items"  # The two parts of a list.
+COUNT_BYTES = 4
 
 Dtype = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -73,6 +75,7 @@ class Field(Message, omit_defaults=True, dict=True):
     default: Any = None  # One value or the whole shape. It stands in where a sample lacks the field.
     max_bytes: int | None = None  # Text only.
     resolution_s: int | None = None  # Timestamps only: they are rounded down to a multiple of this.
+    max_items: int | None = None  # It makes the field a list. The keys above then describe an item, but for `default`.
 
     def __post_init__(self) -> None:
         _check_name(self.name)
@@ -85,6 +88,10 @@ class Field(Message, omit_defaults=True, dict=True):
             raise SchemaError(f"max_bytes is for text, and is from 1 to {TEXT_BYTES_MAX}")
         if self.resolution_s is not None and (self.dtype != "timestamp" or not 1 <= self.resolution_s < 2**31):
             raise SchemaError("resolution_s is for timestamps, and is a whole number of seconds from 1 up")
+        if self.max_items is not None and self.max_items < 1:
+            raise SchemaError("max_items is the length of the longest list, 1 or more")
+        if self.max_items and not isinstance(self.default, tuple | None):
+            raise SchemaError("the default of a list is a list, such as []")
         if self.size > ROW_BYTES_MAX:
             raise SchemaError(f"it takes {self.size:,} bytes, and a sample may take {ROW_BYTES_MAX:,}")
         if self.classes is not None:
@@ -105,7 +112,7 @@ class Field(Message, omit_defaults=True, dict=True):
 
     @functools.cached_property
     def storage(self) -> np.dtype[Any]:
-        """The dtype of this field's column."""
+        """The dtype of one element."""
         if self.dtype == "text":
             return np.dtype(f"S{self.max_bytes or TEXT_BYTES_DEFAULT}")
         if self.dtype == "identifier":
@@ -115,10 +122,24 @@ class Field(Message, omit_defaults=True, dict=True):
     @functools.cached_property
     def size(self) -> int:
         """Bytes in one sample."""
-        return self.storage.itemsize * math.prod(self.shape)
+        size = self.storage.itemsize * math.prod(self.shape)
+        return COUNT_BYTES + self.max_items * size if self.max_items else size
+
+    @functools.cached_property
+    def value_dtype(self) -> np.dtype[Any]:
+        """The dtype of one sample's whole value, so that `np.empty(rows, value_dtype)` is a column."""
+        if self.max_items:
+            return np.dtype([(COUNT, "<u4"), (ITEMS, self.storage, (self.max_items, *self.shape))])
+        return np.dtype((self.storage, self.shape))
+
+    @functools.cached_property
+    def item(self) -> "Field":
+        """One item of a list, as a field of its own. For any other field, its whole value."""
+        return replace(self, max_items=None, default=None)
 
     def describe(self) -> str:
-        return self.dtype + (str(list(self.shape)) if self.shape else "")
+        kind = self.dtype + (str(list(self.shape)) if self.shape else "")
+        return f"list of up to {self.max_items} {kind}" if self.max_items else kind
 
 
 Fields = Annotated[tuple[Field, ...], Meta(max_length=FIELDS_MAX)]

@@ -15,11 +15,13 @@ from typing import Any
 import numpy as np
 
 from peerloom.datavault.schema.fields import Field, FieldError
+from peerloom.datavault.schema.lists import list_value, pack_items, trimmed, unpack_items
 from peerloom.datavault.schema.times import seconds_of
 from peerloom.datavault.schema.values import (
     TIMESTAMP_MAX_S,
     Array,
     as_column,
+    as_items,
     as_value,
     default_of,
     integer_range,
@@ -115,7 +117,22 @@ def _timestamp_packer(field: Field) -> Packer:
     return pack_timestamp
 
 
+def _list_packer(field: Field) -> Packer:
+    dtype, shape, size, most = field.storage, field.shape, field.size, field.max_items or 0
+    is_plain = dtype.kind in "iuf" and field.dtype != "timestamp" and field.classes is None
+    axes = len(shape) + 1
+
+    def pack_list(value: Any) -> Any:
+        is_ready = is_plain and type(value) is np.ndarray and value.dtype == dtype and value.ndim == axes
+        items = value if is_ready and value.shape[1:] == shape and len(value) <= most else as_items(field, value)
+        return pack_items(items).ljust(size, b"\0")
+
+    return pack_list
+
+
 def _packer(field: Field) -> Packer:
+    if field.max_items:
+        return _list_packer(field)
     if field.dtype not in _STRUCT_CODES:
         single = _text_packer if field.is_text else _timestamp_packer
         return _general_packer(field) if field.shape else single(field)
@@ -141,7 +158,7 @@ class RowCodec:
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self.fields = {field.name: field for field in fields}
-        self.dtype = np.dtype([(field.name, field.storage, field.shape) for field in fields])
+        self.dtype = np.dtype([(field.name, field.value_dtype) for field in fields])
         self.size = self.dtype.itemsize
         self.packers = [(field.name, _packer(field)) for field in fields]
 
@@ -183,16 +200,20 @@ class RowCodec:
             for name in self.fields:
                 if name not in values:
                     self._refuse_misspelling(name, values)
-        return {name: b"".join([pack(values[name])]) for name, pack in self.packers if name in values}
+        packed = {name: b"".join([pack(values[name])]) for name, pack in self.packers if name in values}
+        return {name: trimmed(self.fields[name], data) for name, data in packed.items()}
 
     def unpack_some(self, packed: Mapping[str, bytes]) -> dict[str, Array]:
         """The reverse of `pack_some`. A field with no shape gives an array with no dimensions."""
         values = {}
         for name, data in packed.items():
             field = self.fields.get(name)
-            if field is None or len(data) != field.size:
+            if field is not None and field.max_items:
+                values[name] = list_value(field, unpack_items(field, data))
+            elif field is not None and len(data) == field.size:
+                values[name] = np.frombuffer(data, field.storage).reshape(field.shape)
+            else:
                 raise MalformedError(f"the value of {name[:80]!r} does not fit a declared field")
-            values[name] = np.frombuffer(data, field.storage).reshape(field.shape)
         return values
 
     def _default(self, name: str, given: Mapping[str, Any]) -> Array:

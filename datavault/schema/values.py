@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from peerloom.datavault.schema.fields import IDENTIFIER_DIGITS, Field, FieldError
+from peerloom.datavault.schema.fields import COUNT, IDENTIFIER_DIGITS, Field, FieldError
+from peerloom.datavault.schema.lists import items_of, list_column, list_value, present, split_items
 from peerloom.datavault.schema.times import seconds_of
 
 Array = NDArray[Any]
@@ -19,15 +20,38 @@ TIMESTAMP_MAX_S = 253_402_300_799  # The end of the year 9999. More than that is
 
 def as_value(field: Field, value: object) -> Array:
     """One sample's value, in the field's storage dtype."""
+    if field.max_items:
+        return list_value(field, as_items(field, value))
     array = _as_array(field, value)
     if array.shape != field.shape:
         raise FieldError(field.name, f"must {_shape_text(field.shape)}, not {_shape_text(array.shape)}")
     return _cast(field, array)
 
 
+def as_items(field: Field, value: object) -> Array:
+    """The items of one sample's list, in the field's storage dtype."""
+    if isinstance(value, np.ndarray | np.void) and value.dtype == field.value_dtype and not value.shape:
+        return items_of(np.asarray(value))
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    if isinstance(value, set | frozenset):
+        value = list(value)
+    array = _as_array(field, value)
+    if array.shape[:1] == (0,):
+        return np.empty((0, *field.shape), field.storage)
+    if array.ndim == 0 or array.shape[1:] != field.shape:
+        found = "be blank" if value is None else _shape_text(array.shape)
+        raise FieldError(field.name, f"must {_wanted_text(field)}, not {found}")
+    if len(array) > (field.max_items or 0):
+        raise FieldError(field.name, f"has {len(array):,} items, and max_items is {field.max_items}")
+    return _cast(field, array)
+
+
 def as_column(field: Field, values: Any) -> Array:
     """Many samples' values, in the field's storage dtype. The error names the first row that does not fit."""
     try:
+        if field.max_items:
+            return _as_lists(field, values)
         array = _as_array(field, values)
         if array.shape[:1] == (0,):
             return np.empty((0, *field.shape), field.storage)
@@ -37,13 +61,22 @@ def as_column(field: Field, values: Any) -> Array:
     except FieldError:
         if not isinstance(values, list | tuple) and np.ndim(values) == 0:
             raise
-    rows = np.empty((len(values), *field.shape), field.storage)
+    rows = np.empty(len(values), field.value_dtype)
     for row, value in enumerate(values):
         try:
             rows[row] = as_value(field, value)
         except FieldError as error:
             raise FieldError(field.name, error.problem, row) from None
     return rows
+
+
+def _as_lists(field: Field, values: Any) -> Array:
+    if isinstance(values, np.ndarray) and values.dtype == field.value_dtype and values.ndim == 1:
+        return values
+    if not isinstance(values, list | tuple) and np.ndim(values) == 0:
+        raise FieldError(field.name, "must have one list for each row, and not be a single value")
+    lists = [as_items(field, value) for value in values]
+    return list_column(field, np.array(list(map(len, lists))), np.concatenate([as_items(field, ()), *lists]))
 
 
 def default_of(field: Field) -> Array:
@@ -56,7 +89,10 @@ def default_of(field: Field) -> Array:
 
 
 def readable(field: Field, column: Array) -> Array:
-    """The column as people want it: text and identifiers as str, and the rest unchanged."""
+    """The column as people want it: text and identifiers as str, each list as an array, and the rest unchanged."""
+    if field.max_items:
+        items = readable(field.item, items_of(column))
+        return split_items(column[COUNT], items) if column.ndim else items
     if not field.is_text:
         return column
     texts = [text.decode() for text in column.ravel().tolist()]
@@ -65,6 +101,9 @@ def readable(field: Field, column: Array) -> Array:
 
 def unfit_rows(field: Field, column: Array) -> dict[str, Array]:
     """For each reason to quarantine a sample that applies here, a mask of the rows that have it."""
+    if field.max_items:
+        rows, unfit = present(column).nonzero()[0], unfit_rows(field.item, items_of(column))
+        return {reason: np.bincount(rows[mask], minlength=len(column)) > 0 for reason, mask in unfit.items()}
     masks: dict[str, Any] = {}
     if field.storage.kind == "f":
         masks["non_finite"] = ~np.isfinite(column)
@@ -88,6 +127,12 @@ def _shape_text(shape: tuple[int, ...]) -> str:
     return f"have shape {list(shape)}" if shape else "be a single value"
 
 
+def _wanted_text(field: Field) -> str:
+    if not field.max_items:
+        return _shape_text(field.shape)
+    return f"be a list of items of shape {list(field.shape)}" if field.shape else "be a list of single values"
+
+
 def _refuse(field: Field, value: object, why: str) -> FieldError:
     if value is None:
         return FieldError(field.name, f"is blank: {why}")
@@ -100,15 +145,18 @@ def _refuse(field: Field, value: object, why: str) -> FieldError:
 def _as_array(field: Field, value: object) -> Array:
     if isinstance(value, np.ndarray):
         return value
-    if isinstance(value, bytes | bytearray) and field.dtype == "uint8" and field.shape and len(value) == field.size:
-        return np.frombuffer(value, np.uint8).reshape(field.shape)
+    if isinstance(value, bytes | bytearray) and field.dtype == "uint8":
+        if field.max_items and not len(value) % field.item.size:
+            return np.frombuffer(value, np.uint8).reshape(-1, *field.shape)
+        if not field.max_items and field.shape and len(value) == field.size:
+            return np.frombuffer(value, np.uint8).reshape(field.shape)
     try:
         array = np.asarray(value, dtype=object if field.is_text else None)
         if array.dtype.kind == "f" and field.storage.kind in "iu" and np.abs(array).max(initial=0) >= 2**53:
             return np.asarray(value, dtype=object)  # NumPy rounds a list that mixes large integers with others.
     except (ValueError, TypeError, RuntimeError) as error:
         if isinstance(value, list | tuple):
-            raise FieldError(field.name, f"must {_shape_text(field.shape)}, not be lists of uneven length") from None
+            raise FieldError(field.name, f"must {_wanted_text(field)}, not be lists of uneven length") from None
         raise _refuse(field, value, str(error)) from None
     return np.asarray(value, dtype=object) if array.dtype.kind in "US" else array
 

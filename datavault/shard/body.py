@@ -1,5 +1,7 @@
 """What a shard holds once it is opened: one zstd frame with the table of contents, then each column.
 
+A list is two columns: its counts, and the items that are present.
+
 A browser writes one gzip member in place of the frame, since that is the compressor that it has.
 
 Anyone can seal a shard, so every size is checked against its limit before memory is spent on it.
@@ -9,6 +11,7 @@ import contextlib
 import functools
 import threading
 import zlib
+from collections.abc import Iterator
 from typing import Annotated
 
 import numpy as np
@@ -16,8 +19,9 @@ import zstandard
 from msgspec import Meta, Raw
 
 from peerloom.datavault.batch import Batch, Context, End, Offset, Segment
-from peerloom.datavault.schema import RowCodec, Stream
-from peerloom.datavault.schema.fields import FIELDS_MAX
+from peerloom.datavault.schema import Field, RowCodec, Stream
+from peerloom.datavault.schema.fields import COUNT, FIELDS_MAX, ITEMS
+from peerloom.datavault.schema.lists import present
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.shard import transforms
 from peerloom.netflow.base.errors import MalformedError, UsageError
@@ -29,6 +33,7 @@ SEGMENTS_MAX = 2**14
 ROWS_MAX = 2**20
 _WINDOW_BYTES_MAX = 2**23
 _GZIP_MARK = b"\x1f\x8b"
+_COUNTS = Field(COUNT, "uint32")
 
 _Segments = Meta(max_length=SEGMENTS_MAX)
 _Values = Annotated[dict[Label, bytes], Meta(max_length=FIELDS_MAX)]
@@ -43,7 +48,7 @@ class _Contents(Message, array_like=True):
 
     stream: Raw
     schema_version: Count
-    transforms: bytes  # One for each field.
+    transforms: bytes  # One for each column.
     contexts: Annotated[list[Context], _Segments]  # The distinct ones.
     context_numbers: Annotated[list[Offset], _Segments]
     offsets: Annotated[list[Offset], _Segments]
@@ -75,6 +80,14 @@ def _check_values(stream: Stream, segments: list[Segment]) -> None:
         outcomes.unpack_some(segment.outcome)
 
 
+def _matrices(field: Field, column: Array) -> list[Array]:
+    """Every list's first item comes first, then every second. So an item follows its own state a sample earlier."""
+    if not field.max_items:
+        return [transforms.as_matrix(field, column)]
+    items = column[ITEMS].swapaxes(0, 1)[present(column).T]
+    return [transforms.as_matrix(_COUNTS, column[COUNT]), transforms.as_matrix(field.item, items)]
+
+
 def encode_body(batch: Batch) -> bytes:
     segments, fields = batch.segments, batch.stream.fields
     rows = sum(segment.rows for segment in segments)
@@ -82,9 +95,9 @@ def encode_body(batch: Batch) -> bytes:
         raise ShardTooLargeError(f"{rows} samples in {len(segments)} segments do not fit one shard")
     for field in fields:
         column = batch.columns[field.name]
-        if column.dtype != field.storage or column.shape != (rows, *field.shape):
+        if column.dtype != field.value_dtype.base or column.shape != (rows, *field.value_dtype.shape):
             raise UsageError(f"column {field.name!r} is not {rows} rows of {field.describe()}")
-    matrices = [transforms.as_matrix(field, batch.columns[field.name]) for field in fields]
+    matrices = [matrix for field in fields for matrix in _matrices(field, batch.columns[field.name])]
     chosen, sizes = zip(*(transforms.choose(matrix, _coders.trial.compress) for matrix in matrices), strict=True)
     contexts: dict[bytes, tuple[int, Context]] = {}
     numbers = [contexts.setdefault(encode(each.context), (len(contexts), each.context))[0] for each in segments]
@@ -153,6 +166,19 @@ def _read(reader: _Reader, size: int) -> Array:
     return data
 
 
+def _read_column(reader: _Reader, field: Field, rows: int, chosen: Iterator[int]) -> Array:
+    """`chosen` gives the transforms that are still unused."""
+    if not field.max_items:
+        transform = next(chosen)
+        return transforms.revert(transform, field, rows, _read(reader, transforms.stored_size(transform, field, rows)))
+    column = np.zeros(rows, field.value_dtype)
+    column[COUNT] = counts = _read_column(reader, _COUNTS, rows, chosen)
+    if counts.max(initial=0) > field.max_items:
+        raise MalformedError(f"column {field.name!r} has a list of more than {field.max_items} items")
+    column[ITEMS].swapaxes(0, 1)[present(column).T] = _read_column(reader, field.item, int(counts.sum()), chosen)
+    return column
+
+
 @functools.lru_cache(maxsize=8)  # Most shards declare one of a few streams, and checking one is slow.
 def _stream(declared: bytes) -> Stream:
     return decode(declared, Stream)
@@ -166,7 +192,8 @@ def _segments(contents: _Contents, stream: Stream) -> list[Segment]:
         segments = [Segment(*values) for values in zip(episodes, *columns, strict=True)]
     except (IndexError, ValueError):
         raise MalformedError("the shard's lists of segments disagree") from None
-    if len(contents.episodes) % 16 or len(contents.transforms) != len(stream.fields):
+    column_count = sum(2 if field.max_items else 1 for field in stream.fields)
+    if len(contents.episodes) % 16 or len(contents.transforms) != column_count:
         raise MalformedError("the shard's table of contents is inconsistent")
     if any(contents.finals) or any(contents.outcomes):
         _check_values(stream, segments)
@@ -185,10 +212,8 @@ def decode_body(body: bytes | memoryview) -> Batch:
             segments, rows = _segments(contents, stream), sum(contents.rows)
             if rows > ROWS_MAX or rows * stream.row_bytes > COLUMN_BYTES_MAX:
                 raise MalformedError(f"the shard's columns are over {ROWS_MAX:,} rows or {COLUMN_BYTES_MAX:,} bytes")
-            columns = {}
-            for field, transform in zip(stream.fields, contents.transforms, strict=True):
-                data = _read(reader, transforms.stored_size(transform, field, rows))
-                columns[field.name] = transforms.revert(transform, field, rows, data)
+            chosen = iter(contents.transforms)
+            columns = {field.name: _read_column(reader, field, rows, chosen) for field in stream.fields}
             if reader.read(1):
                 raise MalformedError("the shard's body is longer than its columns")
     except (zstandard.ZstdError, zlib.error) as error:

@@ -26,6 +26,7 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+_WORD = re.compile(r"[^\s,;|()\[\]]+")
 _SPELLING = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
 _PLAIN_NUMBERS = msgspec.json.Decoder(list[int | float | bool])
 
@@ -52,6 +53,8 @@ class Cells:
 
     def reader(self, field: Field, *, single: bool = False) -> Callable[[str], Any]:
         """For a cell that is not blank. It holds the whole field, or with `single`, one of its values."""
+        if field.max_items:
+            return lambda cell: self._list(field, cell)
         if field.shape and not single:
             return lambda cell: self._array(field, cell)
         if field.is_text:
@@ -132,8 +135,28 @@ class Cells:
         try:
             return parse_json(cell)
         except ValueError:
-            words = re.findall(r"[^\s,;|()\[\]]+", cell)
+            words = _WORD.findall(cell)
         if field.is_text or len(words) != math.prod(field.shape):
             raise FieldError(field.name, f"must be a JSON list of shape {list(field.shape)}")
-        numbers = Cells(".", ",")
-        return np.array([numbers._number(field, word) for word in words], object).reshape(field.shape).tolist()
+        return _reshaped(field, words, field.shape)
+
+    def _list(self, field: Field, cell: str) -> Any:
+        """As `_array`. No fixed length can show a misreading here, so commas and brackets must leave no doubt."""
+        if cell.lstrip().startswith("["):
+            with contextlib.suppress(ValueError):
+                return parse_json(cell)
+        if not cell.strip():
+            return []
+        if field.storage.kind == "f" and re.search(r"\d,\d", cell) and not cell.lstrip().startswith(("[", "(")):
+            problem = f"holds {cell!r:.60}, in which a comma may start a fraction; write a JSON list, such as [1.5, 2]"
+            raise FieldError(field.name, problem)
+        words, groups = _WORD.findall(cell), {len(_WORD.findall(part)) for part in re.split(r"[()\[\];|]", cell)}
+        is_grouped = not field.shape or groups <= {0, len(words), field.shape[-1], math.prod(field.shape)}
+        if field.is_text or not is_grouped or len(words) % math.prod(field.shape):
+            raise FieldError(field.name, f"must be a JSON list of up to {field.max_items} {field.item.describe()}")
+        return _reshaped(field, words, (-1, *field.shape))
+
+
+def _reshaped(field: Field, words: list[str], shape: tuple[int, ...]) -> Any:
+    read = Cells(".", ",").reader(field.item, single=True)
+    return np.array(list(map(read, words)), object).reshape(shape).tolist()

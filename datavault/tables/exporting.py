@@ -26,10 +26,16 @@ def json_text(value: object) -> str:
 
 def json_values(column: Array) -> list[Any]:
     """A readable column's rows. orjson writes an array twenty times faster than the lists that it would become."""
+    if column.dtype == object and column.size and isinstance(first := column.flat[0], np.ndarray):  # Lists.
+        return [each.tolist() if first.dtype == object else _json_array(each) for each in column]
     if column.ndim == 1 or column.dtype == object:
         return list(column.tolist())
-    # As doubles, floats are written with their exact values.
-    return list(np.ascontiguousarray(column, np.float64 if column.dtype.kind == "f" else None))
+    return list(_json_array(column))
+
+
+def _json_array(array: Array) -> Array:
+    """As doubles, floats are written with their exact values."""
+    return np.ascontiguousarray(array, np.float64 if array.dtype.kind == "f" else None)
 
 
 class EpisodeKeys:

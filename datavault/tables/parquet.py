@@ -1,4 +1,4 @@
-"""Parquet. An array is a column of nested fixed-size lists, in the field's own dtype."""
+"""Parquet. An array is a column of nested fixed-size lists, in the field's own dtype. A list is a list of them."""
 
 import math
 from collections import Counter
@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 from peerloom.datavault.batch import Batch, concatenate
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.schema import Field, Stream, readable
+from peerloom.datavault.schema.fields import COUNT
+from peerloom.datavault.schema.lists import items_of, split_items
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, small_parts
 from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, CONTEXT_KEYS, ENDING_KEYS, JSON_KEYS, Progress, RowBlock
@@ -24,6 +26,9 @@ _KEY_TYPES = {"_schema": pa.int64(), "_bot": pa.bool_()}
 
 
 def _column(field: Field, column: Array) -> Any:
+    if field.max_items:
+        offsets = pa.array(np.append(0, column[COUNT].cumsum(dtype=np.int64)), pa.int32())
+        return pa.ListArray.from_arrays(offsets, _column(field.item, items_of(column)))
     values = readable(field, column).ravel()
     array = pa.array(values, pa.string() if field.is_text else None)
     for length in reversed(field.shape):
@@ -51,11 +56,12 @@ def _table(batch: Batch, schema_versions: list[int], keys: EpisodeKeys) -> Any:
 
 def write_parquet(file: IO[bytes], stream: Stream, samples: Iterable[Batch]) -> None:
     keys = EpisodeKeys(stream)
-    empty = Batch(stream, 0, {field.name: np.empty((0, *field.shape), field.storage) for field in stream.fields}, [])
+    empty = Batch(stream, 0, {field.name: np.empty(0, field.value_dtype) for field in stream.fields}, [])
     # Statistics stay in memory until the end, and those of a final frame would be two copies of it.
-    indexed = [*(field.name for field in stream.fields if not field.shape), "_episode", "_schema", "_build"]
+    depths = {field: len(field.shape) + bool(field.max_items) for field in stream.fields}
+    indexed = [*(field.name for field, depth in depths.items() if not depth), "_episode", "_schema", "_build"]
     # A dictionary of floats takes four times as long to write, and mostly makes the file larger.
-    repeating = [each.name + ".list.element" * len(each.shape) for each in stream.fields if each.storage.kind != "f"]
+    repeating = [each.name + ".list.element" * depths[each] for each in stream.fields if each.storage.kind != "f"]
     options = {"write_statistics": indexed, "use_dictionary": [*repeating, "_episode", *CONTEXT_KEYS, *ENDING_KEYS]}
     group_rows = min(_GROUP_ROWS, _GROUP_BYTES // stream.row_bytes)
     with pq.ParquetWriter(file, _table(empty, [], keys).schema, compression="zstd", **options) as writer:
@@ -75,6 +81,9 @@ def values_of(array: Any) -> Any:
     is_number = pa.types.is_integer(inner.type) or pa.types.is_floating(inner.type) or pa.types.is_boolean(inner.type)
     if is_number and not inner.null_count and len(inner) == math.prod(shape):
         return inner.to_numpy(zero_copy_only=False).reshape(shape)
+    is_list = pa.types.is_list(array.type) or pa.types.is_large_list(array.type)
+    if is_list and not array.null_count and isinstance(items := values_of(array.flatten()), np.ndarray):
+        return list(split_items(array.value_lengths().to_numpy(), items))
     if pa.types.is_timestamp(array.type):
         array = array.cast(pa.timestamp("s"), safe=False)
     return array.to_pylist(maps_as_pydicts="lossy" if pa.types.is_nested(array.type) else None)  # It is slow.

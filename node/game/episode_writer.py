@@ -93,6 +93,8 @@ class EpisodeWriter:
                     count -= repeats
                 if not rows:
                     return True
+            if state.layout.trimmer is not None:
+                rows = state.layout.trimmer.trim(rows)
             if self._spool.append(state.label | ROWS, rows):
                 self.samples += count
                 return True

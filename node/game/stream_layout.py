@@ -7,6 +7,7 @@ from typing import Any
 from peerloom.datavault.schema import RowCodec, Stream
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.base.wire import encode
+from peerloom.node.spool.trimming import RowTrimmer
 
 _WARNINGS_MAX = 100
 
@@ -18,6 +19,7 @@ class StreamLayout:
         self.encoded = encode(stream)
         self.codec = RowCodec(stream.fields)
         self.outcome_codec = RowCodec(stream.outcome)
+        self.trimmer = RowTrimmer(stream.fields) if any(field.max_items for field in stream.fields) else None
         # Where no field has a default, a sample that packs and has this many values has no undeclared one.
         self.exact_count = len(stream.fields) if all(field.default is None for field in stream.fields) else -1
         self._warned: set[tuple[str, str]] = set()

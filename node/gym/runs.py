@@ -4,6 +4,7 @@ An environment may write its next observation, or clip an action, in the same ar
 the coming row the moment it is seen. That one copy is all that a frame costs before the spool takes it.
 """
 
+import functools
 import mmap
 from collections.abc import Mapping
 from typing import Any, Protocol, SupportsFloat
@@ -36,6 +37,10 @@ def _places(codec: RowCodec, start: int) -> tuple[dict[str, tuple[slice, Packer]
     return places, start
 
 
+def _pack_sequence(pack: Packer, leaf: Leaf, sequence: Any) -> Any:
+    return pack(leaf.items(sequence))
+
+
 class FieldMapping:
     """Where each of a stream's fields comes from, and where it goes in a ROW_END, which starts with a row."""
 
@@ -57,7 +62,8 @@ class FieldMapping:
                 "`peerloom init --gym ID` writes a project file that does"
             )
         for leaf in self.observations + self.actions:
-            if (ours := field_of(leaf)).shape != (theirs := declared[leaf.name]).shape:
+            ours, theirs = field_of(leaf), declared[leaf.name]
+            if (ours.shape, not ours.max_items) != (theirs.shape, not theirs.max_items):
                 raise UsageError(f"field {leaf.name!r} is {theirs.describe()}, and the space gives {ours.describe()}")
         self.from_info = [name for name in declared if name not in supplied and name != REWARD]
         self.places, start = _places(self.codec, 0)
@@ -70,7 +76,12 @@ class FieldMapping:
 
     def places_of(self, parts: list[Leaf], index: int | None = None) -> Places:
         """`index` picks one environment's values out of a vector's."""
-        return [(*self.places[leaf.name], leaf.path if index is None else (*leaf.path, index)) for leaf in parts]
+        places: Places = []
+        for leaf in parts:
+            span, pack = self.places[leaf.name]
+            pack = pack if leaf.sequence is None else functools.partial(_pack_sequence, pack, leaf)
+            places.append((span, pack, leaf.path if index is None else (*leaf.path, index)))
+        return places
 
     def model_inputs(self, observation: Any) -> dict[str, Any]:
         self.calls_seen = -1

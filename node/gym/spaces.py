@@ -1,11 +1,17 @@
-"""Gymnasium's spaces as fields. Each leaf of a Dict or Tuple is one field, named by its path: `observation.image`."""
+"""Gymnasium's spaces as fields. Each leaf of a Dict or Tuple is one field, named by its path: `observation.image`.
 
+A Sequence is a list field, or one for each leaf of its items.
+"""
+
+import functools
+import operator
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
+from msgspec.structs import replace
 
 from peerloom.datavault.schema import Field, Stream
 from peerloom.netflow.base.errors import UsageError
@@ -14,6 +20,7 @@ OBSERVATION, ACTION, REWARD = "observation", "action", "reward"
 TOTAL_REWARD, STEPS = "total_reward", "steps"
 ACTION_MASK = "action_mask"  # Where PettingZoo puts one in `info`.
 
+SEQUENCE_ITEMS = 64  # A Sequence states no longest length. The project file can raise this one.
 _UTF8_BYTES_MAX = 4
 
 
@@ -21,11 +28,23 @@ class Leaf(NamedTuple):
     name: str
     path: tuple[str | int, ...]
     space: Space[Any]
+    sequence: spaces.Sequence | None = None  # The one that `path` leads to, if the leaf is of its items.
+    item_path: tuple[str | int, ...] = ()
 
     def pick(self, value: Any) -> Any:
-        for key in self.path:
-            value = value[key]
-        return value
+        value = _follow(value, self.path)
+        return self.items(value) if self.sequence is not None else value
+
+    def items(self, sequence: Any) -> Any:
+        """The leaf's part of each item of a Sequence's value."""
+        assert self.sequence is not None
+        if self.sequence.stack or not self.item_path:
+            return _follow(sequence, self.item_path)
+        return [_follow(item, self.item_path) for item in sequence]
+
+
+def _follow(value: Any, path: tuple[str | int, ...]) -> Any:
+    return functools.reduce(operator.getitem, path, value)
 
 
 def leaves(space: Space[Any], name: str, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:
@@ -33,6 +52,9 @@ def leaves(space: Space[Any], name: str, path: tuple[str | int, ...] = ()) -> It
         parts: Any = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, inner in parts:
             yield from leaves(inner, name + "." + re.sub(r"[^\w.-]", "_", str(key)), (*path, key))
+    elif isinstance(space, spaces.Sequence):
+        for leaf in leaves(space.feature_space, name):
+            yield Leaf(leaf.name, path, leaf.sequence or leaf.space, space, leaf.path)
     else:
         yield Leaf(name, path, space)
 
@@ -46,7 +68,9 @@ def _integers(name: str, shape: tuple[int, ...], low: int, high: int) -> Field:
 
 def field_of(leaf: Leaf) -> Field:
     """A Box's bounds are left out: environments often step outside them, and the studio would quarantine that."""
-    name, _, space = leaf
+    name, space = leaf.name, leaf.space
+    if leaf.sequence is not None:
+        return replace(field_of(Leaf(name, (), space)), max_items=SEQUENCE_ITEMS)
     shape = tuple(map(int, space.shape or ()))
     if isinstance(space, spaces.Discrete):
         return _integers(name, (), int(space.start), int(space.start + space.n - 1))

@@ -12,6 +12,7 @@ import numpy as np
 
 from peerloom.datavault.batch import Batch, Context, End, Segment
 from peerloom.datavault.schema import FieldError, RowCodec, Stream, unfit_rows
+from peerloom.datavault.schema.lists import trimmed
 from peerloom.datavault.shard import SHARD_RAW_BYTES
 from peerloom.datavault.tables import Row, RowBlock, RowError
 from peerloom.node.imports.columns import ColumnLayout, Roles
@@ -208,9 +209,8 @@ class RowBatcher:
         if masks:
             numbers = np.concatenate([np.asarray(run.numbers, np.int64) for run in runs])
             row = min(np.flatnonzero(np.any(masks, axis=0)), key=numbers.__getitem__)
+            values = {each: batch.columns[each.name][row : row + 1].tobytes() for each in batch.stream.fields}
             try:
-                check_values(
-                    self._codec, {name: column[row : row + 1].tobytes() for name, column in batch.columns.items()}
-                )
+                check_values(self._codec, {field.name: trimmed(field, data) for field, data in values.items()})
             except FieldError as error:
                 raise RowError(int(numbers[row]), str(error)) from None

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from peerloom.datavault.batch import Context
-from peerloom.datavault.schema import FieldError, RowCodec, unfit_rows
+from peerloom.datavault.schema import FieldError, RowCodec, readable, unfit_rows
 from peerloom.datavault.tables.cells import TRUTHS
 from peerloom.datavault.tables.jsonl import parse_json
 from peerloom.datavault.tables.rows import CONTEXT_KEYS, JSON_KEYS
@@ -35,7 +35,8 @@ def check_values(codec: RowCodec, packed: dict[str, bytes]) -> None:
                 f"{word} {bound}" for word, bound in (("min", field.min), ("max", field.max)) if bound is not None
             ]
             why = "is not finite" if reason == "non_finite" else f"is outside its range ({', '.join(bounds)})"
-            raise FieldError(name, f"holds {value.tolist()!r:.80}, which {why}; --quarantine-unfit lets such rows pass")
+            shown = readable(field, value).tolist()
+            raise FieldError(name, f"holds {shown!r:.80}, which {why}; --quarantine-unfit lets such rows pass")
 
 
 def _structured(row: dict[str, Any], key: str) -> Any:

@@ -18,6 +18,7 @@ from peerloom.node.imports.columns import ColumnLayout, Roles
 
 _LAYOUTS_MAX = 1024
 _IGNORED_MAX = 100
+_BLOCK_BYTES_MAX = 2**23  # Short lists and texts take far more room in a row than in a file.
 _BLOCK_ROWS_MIN = 16  # Fewer are packed faster one by one.
 
 # Rows that differ only in their fields and offsets: their numbers, the first one, all of them packed, and the layout.
@@ -37,9 +38,16 @@ class FilePacker:
         if not isinstance(part, RowBlock):
             yield self._row(*part)
             return
+        rows, step = len(part.numbers), max(1, _BLOCK_BYTES_MAX // self._codec.size)
+        if rows > step:
+            for start in range(0, rows, step):
+                yield from self.stretches(part.slice(start, start + step))
+            return
         layout = self._layout(part.numbers[0], tuple(part.columns))
         if len(part.numbers) >= _BLOCK_ROWS_MIN and (packed := self._columns(part, layout)):
             labels, size = {key: as_list(part.columns[key]) for key in layout.labels}, self._codec.size
+            for key in layout.outcomes.values():  # Lists of uneven length may come as arrays, which do not compare.
+                labels[key] = [each.tolist() if type(each) is np.ndarray else each for each in labels[key]]
             for start, stop in _spans(labels, len(part.numbers), layout):
                 row = {key: column[start] for key, column in labels.items()}
                 yield part.numbers[start:stop], row, packed[start * size : stop * size], layout
@@ -91,11 +99,11 @@ def _column(field: Field, pack: Callable[[Any], Any], values: Any) -> Array:
     if not isinstance(values, list):
         return as_column(field, values)
     if field.default is not None:
-        default = default_of(field) if field.shape else field.default
+        default = default_of(field) if field.shape or field.max_items else field.default
         values = [default if value is None else value for value in values]
-    if not field.shape and set(map(type, values)) <= {int, float, bool}:
+    if not field.shape and not field.max_items and set(map(type, values)) <= {int, float, bool}:
         return as_column(field, values)
-    return np.frombuffer(b"".join(map(pack, values)), field.storage).reshape(-1, *field.shape)
+    return np.frombuffer(b"".join(map(pack, values)), field.value_dtype)
 
 
 def _spans(labels: dict[str, list[Any]], rows: int, layout: ColumnLayout) -> Iterator[tuple[int, int]]:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from peerloom.datavault import batch
 from peerloom.datavault.batch import Batch, Context, Segment
 from peerloom.datavault.schema import RowCodec, Stream
+from peerloom.datavault.schema.lists import trimmed
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.wire import decode
 from peerloom.node.spool.outside import OpenEpisode
@@ -33,6 +34,7 @@ from peerloom.node.spool.records import (
     End,
     Position,
 )
+from peerloom.node.spool.trimming import RowTrimmer
 
 Changes = dict[int, OpenEpisode | None]  # By slot. None has ended.
 
@@ -41,6 +43,7 @@ Changes = dict[int, OpenEpisode | None]  # By slot. None has ended.
 class _Piece:
     start: OpenEpisode
     row_bytes: int
+    trimmer: RowTrimmer
     rows: bytearray = field(default_factory=bytearray)
     end: End | None = None
 
@@ -60,7 +63,7 @@ class BatchBuilder:
         self._opened, self._rng = opened, rng
         self._growing: dict[int, _Piece] = {}
         self._pieces: list[_Piece] = []
-        self._streams: dict[bytes, tuple[Stream, RowCodec]] = {}
+        self._streams: dict[bytes, tuple[Stream, RowCodec, RowTrimmer]] = {}
 
     @property
     def empty(self) -> bool:
@@ -75,14 +78,17 @@ class BatchBuilder:
         growing, record = self._growing, None
         for record in records:
             kind, slot, payload, _, _ = record
-            piece = growing.get(slot)
-            if kind == ROWS and piece is not None and not len(payload) % piece.row_bytes:
-                piece.rows += payload
-            else:
-                try:
+            try:
+                if kind == ROWS and (piece := growing.get(slot)) is not None:
+                    payload = piece.trimmer.pad(payload)
+                    piece.rows += payload
+                elif kind == ROWS and (episode := self._episode(slot)) is not None:
+                    payload = self._layout(episode.begin.stream)[2].pad(payload)
+                    self._piece(slot, episode).rows += payload
+                else:
                     self._apply(kind, slot, payload)
-                except MalformedError:
-                    self._apply(DAMAGED, slot, b"")
+            except MalformedError:
+                self._apply(DAMAGED, slot, b"")
             if kind != BLANK and self._pieces:
                 bytes_max -= HEAD.size + len(payload)
                 if bytes_max <= 0:
@@ -103,7 +109,7 @@ class BatchBuilder:
         contexts = {piece.start.begin.context for piece in self._pieces}
         decoded = {context: decode(context, Context) for context in contexts}
         for (player, schema_version, encoded), pieces in groups.items():
-            stream, codec = self._streams[encoded]
+            stream, codec, _ = self._streams[encoded]
             segments = [_segment(piece, decoded[piece.start.begin.context]) for piece in pieces]
             yield player, Batch(stream, schema_version, codec.unpack(b"".join(p.rows for p in pieces)), segments)
 
@@ -133,8 +139,6 @@ class BatchBuilder:
         elif kind == CONTEXT:
             decode(payload, Context)
             self.changes[slot] = OpenEpisode(replace(episode.begin, context=payload), episode.offset)
-        elif kind == ROWS and not len(payload) % self._layout(episode.begin.stream)[1].size:
-            self._piece(slot, episode).rows += payload
         elif kind == END and (end := decode(payload, End)).end in get_args(batch.End):
             self._end(slot, end, if_any_rows=end.end == "abandoned" and not end.outcome)
         elif kind == ROW_END:
@@ -160,7 +164,8 @@ class BatchBuilder:
 
     def _piece(self, slot: int, episode: OpenEpisode) -> _Piece:
         if slot not in self._growing:
-            self._growing[slot] = _Piece(episode, self._layout(episode.begin.stream)[1].size)
+            _, codec, trimmer = self._layout(episode.begin.stream)
+            self._growing[slot] = _Piece(episode, codec.size, trimmer)
             self._pieces.append(self._growing[slot])
         return self._growing[slot]
 
@@ -170,10 +175,10 @@ class BatchBuilder:
             self.changes[slot] = OpenEpisode(piece.start.begin, piece.start.offset + piece.count)
         return self._episode(slot)
 
-    def _layout(self, encoded: bytes) -> tuple[Stream, RowCodec]:
+    def _layout(self, encoded: bytes) -> tuple[Stream, RowCodec, RowTrimmer]:
         if encoded not in self._streams:
             stream = decode(encoded, Stream)
-            self._streams[encoded] = stream, RowCodec(stream.fields)
+            self._streams[encoded] = stream, RowCodec(stream.fields), RowTrimmer(stream.fields)
         return self._streams[encoded]
 
 
@@ -185,7 +190,8 @@ def _row_end(stream: Stream, payload: bytes) -> End:
     end = End("terminated" if payload[-1] else "truncated", {}, {})
     for place, (each, stop, counts) in enumerate(zip(fields, stops, payload[stops[-1] : -1], strict=True)):
         if counts:
-            (end.final if place < len(stream.fields) else end.outcome)[each.name] = payload[stop - each.size : stop]
+            values = end.final if place < len(stream.fields) else end.outcome
+            values[each.name] = trimmed(each, payload[stop - each.size : stop])
     return end
 
 

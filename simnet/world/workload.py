@@ -20,6 +20,8 @@ _UNCHANGED_PARTS = 3  # So that a diff is well below a snapshot.
 
 
 def _value(field: Field, rng: np.random.Generator) -> Any:
+    if field.max_items:
+        return [_value(field.item, rng) for _ in range(rng.integers(min(field.max_items, 64) + 1))]
     if field.is_text:
         return np.full(field.shape, rng.bytes(8).hex()[: field.storage.itemsize]).tolist()
     if field.dtype == "timestamp":

@@ -64,6 +64,7 @@ class _Header:
         exact = {field.name: field for field in declared}
         texts = {field for field in (stream.fields if stream else ()) if field.is_text and not field.shape}
         texts = {field for field in texts if cells.is_export or field.default is None}
+        texts |= {field for field in (stream.fields if stream else ()) if field.max_items and field.default is None}
         self._columns: list[_Column] = []
         elements: dict[str, dict[int, int]] = {}
         counts = Counter(self._names)
@@ -72,7 +73,7 @@ class _Header:
                 raise FieldError(name, "names two columns")
             field = exact.get(name) or fields.get(standard_name(name))
             element = _ELEMENT.fullmatch(standard_name(name)[:100])
-            if field is None and element and element[1] in fields and fields[element[1]].shape:
+            if field is None and element and element[1] in fields and fields[element[1]].value_dtype.shape:
                 if elements.setdefault(element[1], {}).setdefault(int(element[2] or element[3]), place) != place:
                     raise FieldError(name, "names the same value as an earlier column")
             elif name and stream is None and not name.startswith("_"):
@@ -98,7 +99,7 @@ class _Header:
         return (cells + [""] * width)[:width]
 
     def block(self, rows: dict[int, list[str]]) -> RowBlock:
-        """From fitted rows by line number. A blank cell is None, but for a text field with no default."""
+        """From fitted rows by line number. A blank cell is None, but for text or a list with no default."""
         texts: list[Any] = list(zip(*rows.values(), strict=True))
         values: dict[int, list[Any]] = {}
         by_row = []  # In the file's order, since one cell can settle the decimal mark for the next.
@@ -108,7 +109,11 @@ class _Header:
                 plain = unescape if self._cells.is_export else str
                 distinct = {cell: plain(cell) for cell in set(texts[place]) if keeps_blanks or cell.strip()}
                 values[place] = list(map(distinct.get, texts[place]))
-            elif field and not (key and field.shape) and (numbers := self._cells.plain_numbers(field, texts[place])):
+            elif (
+                field
+                and not (key and (field.shape or field.max_items))
+                and (numbers := self._cells.plain_numbers(field, texts[place]))
+            ):
                 values[place] = numbers
             else:
                 values[place] = []

@@ -24,8 +24,8 @@ def _cell(value: object) -> bytes:
 def _cells(field: Field, column: Array) -> list[bytes]:
     column = readable(field, column)
     if field.is_text:
-        return list(map(_cell, column.tolist()))
-    if field.shape or field.dtype == "bool":
+        return list(map(_cell, json_values(column)))
+    if field.shape or field.max_items or field.dtype == "bool":
         return [b'"%b"' % json_bytes(value) for value in json_values(column)]
     return json_bytes(column.tolist())[1:-1].split(b",")
 

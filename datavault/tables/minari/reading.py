@@ -14,6 +14,7 @@ import pyarrow as pa
 from PIL import Image
 
 from peerloom.datavault.schema import Field, Stream
+from peerloom.datavault.tables.minari.lists import PaddedLists
 from peerloom.datavault.tables.minari.places import NOTE, NOTE_FORMAT, Place, dotted, import_places
 from peerloom.datavault.tables.parquet import values_of
 from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, Progress, RowBlock, as_list
@@ -147,7 +148,8 @@ def _data_folder(path: Path) -> Path:
 
 def read_minari(path: Path, stream: Stream, progress: Progress) -> Iterator[RowBlock]:
     """Steps are numbered through the whole dataset."""
-    data, count = _data_folder(path), 0
+    data, count, lists = _data_folder(path), 0, PaddedLists(stream)
+    stream = lists.stream
     try:
         described = data / "metadata.json"
         metadata = json.loads(described.read_bytes()) if described.exists() else {}
@@ -162,7 +164,7 @@ def read_minari(path: Path, stream: Stream, progress: Progress) -> Iterator[RowB
             for steps, columns in _blocks(
                 episode, number, fields, max(1, min(BLOCK_ROWS_MAX, _READ_BYTES // stream.row_bytes))
             ):
-                yield RowBlock(range(count + 1, count + 1 + steps), columns)
+                yield lists.trimmed(RowBlock(range(count + 1, count + 1 + steps), columns))
                 count += steps
             progress(episode.share)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, pa.ArrowException) as error:

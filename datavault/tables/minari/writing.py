@@ -21,6 +21,7 @@ from peerloom.datavault.datasets.episodes import readable_values
 from peerloom.datavault.schema import Field, RowCodec, Stream, readable
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, with_endings_on_rows
+from peerloom.datavault.tables.minari.lists import PaddedLists
 from peerloom.datavault.tables.minari.places import (
     NOTE,
     NOTE_FORMAT,
@@ -50,14 +51,14 @@ def _hdf5_paths(places: dict[str, Place]) -> dict[str, str]:
     }
 
 
-def _append(group: Any, path: str, values: Array, is_whole: bool) -> None:
+def _append(group: Any, path: str, values: Array, is_whole: bool, compression: str | None) -> None:
     """Add rows to an array. Unless they are the whole of it, it is stored in chunks, so that it can grow."""
-    dtype = h5py.string_dtype() if values.dtype == object else values.dtype
+    options = {"dtype": h5py.string_dtype() if values.dtype == object else values.dtype, "compression": compression}
     if is_whole:
-        group.create_dataset(path, data=values, dtype=dtype)
+        group.create_dataset(path, data=values, **options)
     elif path not in group:
         rows, shape = max(1, _CHUNK_BYTES // values[:1].nbytes), values.shape[1:]
-        group.create_dataset(path, data=values, dtype=dtype, maxshape=(None, *shape), chunks=(rows, *shape))
+        group.create_dataset(path, data=values, maxshape=(None, *shape), chunks=(rows, *shape), **options)
     else:
         dataset = group[path]
         dataset.resize(len(dataset) + len(values), axis=0)
@@ -65,7 +66,8 @@ def _append(group: Any, path: str, values: Array, is_whole: bool) -> None:
 
 
 class _Writer:
-    def __init__(self, stream: Stream, actions: Sequence[str]) -> None:
+    def __init__(self, lists: PaddedLists, actions: Sequence[str]) -> None:
+        stream, self._padded = lists.stream, lists.count_names.keys()
         self.places = export_places(stream, actions)
         self.letters: dict[str, set[str]] = defaultdict(set)
         self.extremes: dict[str, tuple[int, int]] = {}
@@ -119,7 +121,7 @@ class _Writer:
                 self.extremes[field.name] = min(ends), max(ends)
                 if not field.shape:
                     values = values.astype(np.int64)  # Older Gymnasium has no other dtype for Discrete.
-            _append(group, self._paths[field.name], values, is_whole)
+            _append(group, self._paths[field.name], values, is_whole, "gzip" if field.name in self._padded else None)
 
     def space(self, root: str) -> str:
         leaves: dict[Place, Field] = {
@@ -137,9 +139,10 @@ def _segments(batches: Iterable[Batch]) -> Iterator[Batch]:
 def write_minari(folder: Path, name: str, stream: Stream, batches: Iterable[Batch], actions: Sequence[str]) -> None:
     data = folder / "data"
     data.mkdir(parents=True)
-    writer, episodes, steps = _Writer(stream, actions), 0, 0
+    lists = PaddedLists(stream)
+    writer, episodes, steps = _Writer(lists, actions), 0, 0
     with h5py.File(data / "main_data.hdf5", "w") as file:
-        for _, parts in itertools.groupby(_segments(batches), lambda part: part.segments[0].episode):
+        for _, parts in itertools.groupby(_segments(map(lists.padded, batches)), lambda part: part.segments[0].episode):
             group = file.create_group(f"episode_{episodes}")
             group.attrs["id"] = episodes
             steps += writer.episode(group, parts)

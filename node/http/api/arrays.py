@@ -15,7 +15,8 @@ Shapes = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 
 def field_shapes(fields: Iterable[Field]) -> Shapes:
-    return {field.name: (field.storage, field.shape) for field in fields if field.storage.kind in "biuf"}
+    numeric = (field for field in fields if field.storage.kind in "biuf")
+    return {field.name: (field.storage, (-1, *field.shape) if field.max_items else field.shape) for field in numeric}
 
 
 def port_shapes(ports: Iterable[Port]) -> Shapes:

@@ -69,6 +69,7 @@ def _tables(draft: Draft, model: str) -> list[str]:
         "# What one sample holds. Only the fields declared here ever leave a player's machine.",
         "# dtype: bool, int8 to int64, uint8 to uint64, float16 to float64, text, identifier (sent as a pseudonym)",
         "# or timestamp (sent to the hour). Optional: shape, classes, min, max, default, and max_bytes for text.",
+        "# With max_items, a field is a list of up to that many such values.",
         "# A live network can gain fields that have a default. It cannot change a dtype or a shape.",
         f"[streams.{_key(stream.name)}.fields]",
         *fields,

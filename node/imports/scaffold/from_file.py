@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from peerloom.datavault.schema import Field, FieldError, Stream
 from peerloom.datavault.tables import Dialect, Row, RowError, read_rows
 from peerloom.datavault.tables.formats import PLACES, format_of
+from peerloom.datavault.tables.nesting import Items
 from peerloom.datavault.tables.rows import each_row, plain_name, standard_name
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.imports.columns import ColumnLayout, Roles
@@ -36,6 +37,10 @@ def _stem(name: str) -> str:
     return re.sub(r"(?<=observation)_?\[?\d+\]?$|(?<=action)_?\[?\d+\]?$", "", standard_name(name.split(".")[0]))
 
 
+def _nothing(field: Field) -> object:
+    return () if field.max_items else "" if field.is_text else 0
+
+
 def _count(value: Any) -> int:
     """About how many single values this is."""
     count = 1
@@ -54,6 +59,33 @@ def _first_rows(path: Path, dialect: Dialect) -> list[Row]:
     return rows
 
 
+def _fill_empty_lists(rows: list[Row]) -> None:
+    """An empty list of objects shows none of their keys, so it becomes an empty list for each that other rows show."""
+    keys = {key: None for _, row in rows for key, value in row.items() if isinstance(value, Items)}
+    for _, row in rows if keys else ():
+        for stem in [key for key, value in row.items() if type(value) is list and not value]:
+            if inner := [key for key in keys if key.startswith(f"{stem}.")]:
+                del row[stem]
+                row.update(dict.fromkeys(inner, Items()))
+
+
+def _places_needed(target: str, lists: dict[str, Field], rows: list[Row]) -> int:
+    """The `max_items` of a list in which each of the target's values is the place of an item, or else 0."""
+    for column, field in lists.items():
+        given = [
+            (row[target], len(row[column]))
+            for _, row in rows
+            if isinstance(row.get(target), int | float) and row.get(column) is not None
+        ]
+        if (
+            given
+            and all(place < max(length, 1) for place, length in given)
+            and 2 * max(given)[0] >= max(n for _, n in given)
+        ):
+            return field.max_items or 0
+    return 0
+
+
 def _episodes(rows: list[Row], layout: ColumnLayout) -> list[list[dict[str, Any]]]:
     ended, running = [], defaultdict(list)
     for number, row in rows:
@@ -70,6 +102,7 @@ def _episodes(rows: list[Row], layout: ColumnLayout) -> list[list[dict[str, Any]
 def file_draft(path: Path, stream_name: str, dialect: Dialect) -> Draft:
     try:
         rows = _first_rows(path, dialect)
+        _fill_empty_lists(rows)
         keys = list(dict.fromkeys(key for _, row in rows for key in row))
         layout = ColumnLayout(keys, _NO_FIELDS, Roles())
         episodes = _episodes(rows, layout)
@@ -82,6 +115,7 @@ def file_draft(path: Path, stream_name: str, dialect: Dialect) -> Draft:
     target = next((stem for stem in _TARGETS for column in columns if _stem(column) == stem), None)
     fields: dict[str, Field] = {}
     outcome: dict[str, Field] = {}
+    column_of: dict[str, str] = {}
     inputs, seen, targets, notes, left_out = [], [], [], {}, {}
     for column in columns:
         name, is_target = _field_name(column), _stem(column) == target and not column.endswith("mask")
@@ -105,12 +139,16 @@ def file_draft(path: Path, stream_name: str, dialect: Dialect) -> Draft:
             outcome[name] = field  # A game could not record it with each sample.
             continue
         if len(values) < len(rows):
-            field, notes[name] = replace(field, default="" if field.is_text else 0), "Some rows lack it."
-        fields[name] = field
-        if is_number and is_target:
+            field, notes[name] = replace(field, default=_nothing(field)), "Some rows lack it."
+        elif field.max_items:
+            notes[name] = "Raise max_items if the file's first rows do not show its longest list."
+        fields[name], column_of[name] = field, column
+        if is_number and is_target and not field.max_items:
             targets.append(name)
             if field.classes:
                 notes[name] = "Raise classes if the file's first rows do not show them all."
+        elif is_target:
+            continue
         elif is_number and _stem(column) == "observation":
             seen.append(name)
         elif is_number and (why := why_no_input(name, by_episode)):
@@ -119,6 +157,10 @@ def file_draft(path: Path, stream_name: str, dialect: Dialect) -> Draft:
             inputs.append(name)
     if not fields:
         raise UsageError(f"{path} has no column of numbers to make a stream from")
+    lists = {column_of[name]: fields[name] for name in seen or inputs if fields[name].max_items}
+    for name in targets:
+        if (classes := fields[name].classes) and (places := _places_needed(column_of[name], lists, rows)) > classes:
+            fields[name], notes[name] = replace(fields[name], classes=places), "It seems to point at an item of a list."
     # A file that names its observation has said what the player saw.
     stream = Stream(stream_name, tuple(fields.values()), tuple(outcome.values()))
     return Draft(stream, seen or inputs, targets, notes, left_out)

@@ -9,11 +9,13 @@ import re
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from peerloom.datavault.schema import Field
 from peerloom.datavault.schema.times import seconds_of
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables.cells import Cells
+from peerloom.datavault.tables.nesting import Items
 
 CLASSES_MAX = 1024
 
@@ -35,6 +37,13 @@ def words_of(name: str) -> str:
 
 def guess_field(name: str, values: list[Any], is_target: bool, is_csv: bool) -> Field:
     """Raises ValueError, with the reason why the column is best left out. In CSV, any cell can be read as text."""
+    if all(isinstance(value, list | np.ndarray) for value in values):
+        lengths = set(map(len, values))
+        if len(lengths) > 1 or Items in map(type, values):
+            items = [item.item() if isinstance(item, np.generic) else item for value in values for item in value]
+            if (item := guess_field(name, items, False, False)).max_items:
+                raise ValueError("the items of its lists vary in shape")
+            return replace(item, max_items=2 ** (2 * max(lengths) - 1).bit_length())  # Twice the longest, or more.
     if _ID.search(words_of(name)) and not all(isinstance(value, bool) for value in values):
         return _identifier(name, values, is_csv)
     if all(map(_is_date, values)):

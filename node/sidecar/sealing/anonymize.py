@@ -9,7 +9,8 @@ import numpy as np
 
 from peerloom.datavault.batch import Batch
 from peerloom.datavault.schema import Field, RowCodec
-from peerloom.datavault.schema.fields import IDENTIFIER_DIGITS, RESOLUTION_DEFAULT_S
+from peerloom.datavault.schema.fields import COUNT, IDENTIFIER_DIGITS, RESOLUTION_DEFAULT_S
+from peerloom.datavault.schema.lists import items_of, list_column, trimmed
 from peerloom.datavault.schema.values import Array
 
 
@@ -18,6 +19,8 @@ def _private(fields: Sequence[Field]) -> list[Field]:
 
 
 def _anonymous(field: Field, values: Array, key: bytes) -> Array:
+    if field.max_items:
+        return list_column(field, values[COUNT], _anonymous(field.item, items_of(values), key))
     if field.dtype == "timestamp":
         return np.asarray(values - values % (field.resolution_s or RESOLUTION_DEFAULT_S))
     distinct, places = np.unique(values.ravel(), return_inverse=True)
@@ -27,7 +30,8 @@ def _anonymous(field: Field, values: Array, key: bytes) -> Array:
 
 def _anonymous_values(codec: RowCodec, packed: Mapping[str, bytes], key: bytes) -> dict[str, bytes]:
     private = codec.unpack_some({name: data for name, data in packed.items() if name in codec.fields})
-    return {**packed, **{name: _anonymous(codec.fields[name], value, key).tobytes() for name, value in private.items()}}
+    anonymous = {name: _anonymous(codec.fields[name], value, key).tobytes() for name, value in private.items()}
+    return {**packed, **{name: trimmed(codec.fields[name], data) for name, data in anonymous.items()}}
 
 
 def anonymize(batch: Batch, key: bytes) -> Batch:

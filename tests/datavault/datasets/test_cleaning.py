@@ -85,7 +85,7 @@ def test_a_small_shard_cannot_ask_for_much_memory_by_declaring_short_text(tmp_pa
     with new_studio(tmp_path, '[streams.play.fields]\nsay = { dtype = "text", max_bytes = 65536 }') as studio:
         stream, rows = Stream("play", (Field("say", "text", max_bytes=1),)), 2**20
         add(studio, Batch(stream, 1, {"say": np.zeros(rows, "S1")}, [Segment(episode_id(0), 0, rows)]))
-        assert "its text would take" in studio.catalog.quarantined()[0][2]
+        assert "max_bytes and max_items, it takes" in studio.catalog.quarantined()[0][2]
 
 
 def test_old_shards_read_under_a_new_schema(tmp_path):

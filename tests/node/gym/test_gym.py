@@ -33,6 +33,9 @@ class Everything(gymnasium.Env):
                 "hit points": spaces.Discrete(5, start=-2),
                 "more": spaces.Tuple([spaces.MultiBinary([2, 2]), spaces.MultiDiscrete([3, 700], start=[1, 0])]),
                 "said": spaces.Text(6, charset="aé字"),
+                "shots": spaces.Sequence(spaces.Box(0, 1, (2,), np.float32)),
+                "units": spaces.Sequence(spaces.Dict({"kind": spaces.Discrete(3), "at": spaces.Box(0, 1, (2,))})),
+                "coins": spaces.Sequence(spaces.Dict({"worth": spaces.Discrete(3)}), stack=True),
             }
         )
         self.action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,), np.float64)])
@@ -88,7 +91,8 @@ def assert_exact(rig, env, diary):
     for ours, theirs in zip(stored, played, strict=True):
         for leaf in leaves(env.observation_space, "observation"):
             seen = [leaf.pick(observation) for observation in theirs.observations]
-            assert np.array_equal([*ours.columns[leaf.name], ours.final[leaf.name]], seen), leaf.name
+            pairs = zip([*ours.columns[leaf.name], ours.final[leaf.name]], seen, strict=True)
+            assert all(np.array_equal(*pair) for pair in pairs), leaf.name
         for leaf in leaves(env.action_space, "action"):
             assert np.array_equal(ours.columns[leaf.name], [leaf.pick(action) for action in theirs.actions])
         assert (ours.columns["reward"].tolist(), ours.end) == (theirs.rewards, theirs.end)
@@ -268,6 +272,5 @@ def test_mistakes_are_named(tmp_path):
     with pytest.raises(UsageError, match="peerloom init --gym"):
         record(Everything(), capture, "steps")
     with pytest.raises(UsageError, match="observation is a Sequence space"):
-        stream_of(
-            SimpleNamespace(observation_space=spaces.Sequence(spaces.Discrete(2)), action_space=spaces.Discrete(2))
-        )
+        nested = spaces.Sequence(spaces.Sequence(spaces.Discrete(2)))
+        stream_of(SimpleNamespace(observation_space=nested, action_space=spaces.Discrete(2)))
