@@ -34,7 +34,7 @@ class RowTrimmer:
         """Raises MalformedError unless the payload is whole rows."""
         if not self._lists and not len(payload) % self._tail:
             return payload
-        parts, at = [], 0
+        parts, at = list[bytes](), 0
         while at < len(payload):
             for lead, item_bytes, room in self._lists:
                 start = at + lead
