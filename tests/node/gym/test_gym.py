@@ -271,6 +271,6 @@ def test_mistakes_are_named(tmp_path):
         record(Everything(), capture)
     with pytest.raises(UsageError, match="peerloom init --gym"):
         record(Everything(), capture, "steps")
+    nested = spaces.Sequence(spaces.Sequence(spaces.Discrete(2)))
     with pytest.raises(UsageError, match="observation is a Sequence space"):
-        nested = spaces.Sequence(spaces.Sequence(spaces.Discrete(2)))
         stream_of(SimpleNamespace(observation_space=nested, action_space=spaces.Discrete(2)))
