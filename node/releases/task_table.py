@@ -12,6 +12,8 @@ class TaskEntry(NamedTuple):
     needs: tuple[str, ...] = ("inputs",)  # Keys that must be set. `reward` and `generator` are refused unless listed.
     is_policy: bool = False  # Whether the model chooses a player's actions.
     learns_from_bots: bool = False  # The default of the key `bots`.
+    # It releases every few seconds, with no held-out score. So its returns are watched, and old versions forgotten.
+    learns_by_playing: bool = False
 
 
 TASKS = {
