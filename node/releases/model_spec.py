@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Mapping
 from itertools import pairwise
+from pathlib import PureWindowsPath
 from typing import Annotated, Any
 
 from msgspec import Meta, field
@@ -28,12 +29,14 @@ MODELS_MAX = 64
 BUFFERS_MAX = 4096  # Each step visits every buffer.
 OPSET_MIN = 15  # Older ones lack CastLike and Shape's bounds, which torch's exporter relies on.
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")  # It also names a folder.
+REFERENCE = r"^[\w.]+:\w+$"
+OPTIMIZERS = ("adamw", "sgd", "rmsprop")
 
 Names = Annotated[tuple[Label, ...], Meta(max_length=256)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
-Reference = Annotated[str, Meta(pattern=r"^[\w.]+:\w+$", max_length=256)]  # "module:name", beside the project file.
+Reference = Annotated[str, Meta(pattern=REFERENCE, max_length=256)]  # "module:name", beside the project file.
 
 
 class BufferSpec(Message):
@@ -47,7 +50,9 @@ class BufferSpec(Message):
 class TrainingSpec(Message):
     batch_size: Annotated[int, Meta(ge=2, le=2**16)] = 256
     learning_rate: Positive = 2e-3
-    weight_decay: Annotated[float, Meta(ge=0, le=10)] = 0.1
+    weight_decay: Annotated[float, Meta(ge=0, le=10)] | None = None  # None is 0.1 for AdamW, and 0 otherwise.
+    optimizer: Annotated[str, Meta(max_length=256)] = "adamw"  # One of `OPTIMIZERS`, or a `Reference`.
+    seed: Annotated[int, Meta(ge=0, lt=2**31)] | None = None  # None draws one at each start.
     width: Annotated[int, Meta(ge=4, le=8192)] = 256  # Of the default network's hidden layers.
     dropout: Fraction | None = None  # None is 0.3 where a class is predicted, and 0 otherwise.
     held_out: Annotated[float, Meta(gt=0, le=0.5)] = 0.08  # The share of episodes that is never trained on.
@@ -55,6 +60,11 @@ class TrainingSpec(Message):
     first_release_steps: Annotated[int, Meta(ge=1)] = 256  # Sooner if the data is used up.
     release_every_s: Seconds = 20.0  # The least time between candidates while training goes on.
     checkpoint_every_s: Seconds = 30.0
+
+    @property
+    def decay(self) -> float:
+        """Only AdamW's weight decay is decoupled. The others add it to the gradient, which 0.1 would swamp."""
+        return 0.1 * (self.optimizer == "adamw") if self.weight_decay is None else self.weight_decay
 
 
 class DiffSpec(Message):
@@ -78,6 +88,7 @@ class ModelSpec(Message):
     features: Annotated[tuple[Reference, ...], Meta(max_length=32)] = ()
     network: Reference | None = None
     loss: Reference | None = None
+    start_from: Annotated[str, Meta(min_length=1, max_length=256)] | None = None  # A model, or a file of weights.
     benchmark: Label | None = None  # A dataset version that judges candidates, and is never trained on.
     split_by: Label | None = None  # A field or outcome. Episodes with an equal value of it are held out together.
     opset: Annotated[int, Meta(ge=OPSET_MIN)] | None = None  # The newest ONNX opset that the game's runtime takes.
@@ -95,6 +106,11 @@ class ModelSpec(Message):
     @property
     def targets(self) -> tuple[str, ...]:
         return (self.target,) if isinstance(self.target, str) else self.target
+
+    @property
+    def starting_model(self) -> str | None:
+        """The model that `start_from` names. A file's name has a suffix, and a model's has no dot."""
+        return self.start_from if self.start_from and MODEL_NAME.fullmatch(self.start_from) else None
 
     @property
     def window(self) -> int:
@@ -125,7 +141,40 @@ def parse_models(tables: Any, streams: Mapping[str, Stream]) -> dict[str, ModelS
             _check(models[name], streams)
         except UsageError as error:
             raise UsageError(f"models.{name}: {error}") from error
+    for name in models:
+        _check_start(name, models)
     return models
+
+
+def starting_models(name: str, models: Mapping[str, ModelSpec]) -> list[str]:
+    """The model that this one starts from, the one that that starts from, and so on."""
+    chain: list[str] = []
+    while (source := models[name].starting_model or "") in models and source not in chain:
+        chain.append(name := source)
+    return chain
+
+
+def _check_start(name: str, models: Mapping[str, ModelSpec]) -> None:
+    spec = models[name]
+    if spec.start_from is None:
+        return
+    where, path = f"models.{name}: start_from = {spec.start_from!r}", PureWindowsPath(spec.start_from)
+    source = models.get(spec.start_from)
+    if spec.task is None:
+        raise UsageError(f"{where} needs a task")
+    if spec.starting_model is None:
+        if path.anchor or ".." in path.parts:
+            raise UsageError(f"{where} must be a file within the project file's folder")
+    elif source is None:
+        raise UsageError(f"{where} is no model, and a file's name needs a suffix; {suggest(spec.start_from, models)}")
+    elif name in starting_models(name, models):
+        raise UsageError(f"{where} makes the model start from itself")
+    elif source.task:
+        for key in ("inputs", "history", "differences"):
+            if getattr(spec, key) != getattr(source, key):
+                raise UsageError(f"{where} needs the same {key} as that model, in the same order")
+        if spec.rollout.erase_within_days < source.rollout.erase_within_days:
+            raise UsageError(f"{where} inherits what that model has learned, so its erase_within_days cannot be less")
 
 
 class _Listing(Message):
@@ -257,6 +306,8 @@ def _check_task(spec: ModelSpec, stream: Stream) -> None:
         raise UsageError(f"{repeated[0]!r} appears twice among the inputs and targets")
     if spec.reward is not None:
         _find("reward", spec.reward, (*stream.outcome, *stream.fields), scalar=True)
+    if (optimizer := spec.training.optimizer) not in OPTIMIZERS and not re.search(REFERENCE, optimizer):
+        raise UsageError(f'the optimizer {optimizer!r} is not "module:name"; {suggest(optimizer, OPTIMIZERS)}')
     for name in spec.differences:
         if class_count(_find("difference", name, tuple(inputs))):
             raise UsageError(f"{name!r} holds classes, which have no difference; use history instead")

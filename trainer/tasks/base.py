@@ -35,6 +35,11 @@ class Weights(Protocol[ObjectiveT]):
     steps: int
 
 
+class Released(Protocol):
+    def __call__(self, model: str, version: str | None = None) -> Version | None:
+        """Any model's version with this hash, or by default its stable one, if it has one."""
+
+
 class TrainingContext(NamedTuple):
     catalog: Catalog
     rows_folder: Path  # For files that hold samples. It is emptied whenever they are read again.
@@ -42,6 +47,7 @@ class TrainingContext(NamedTuple):
     ranks: int
     seed: int
     clock: Callable[[], float]
+    released: Released
 
 
 class SettingsChange(NamedTuple):
@@ -50,6 +56,7 @@ class SettingsChange(NamedTuple):
     description: str  # Empty if nothing has changed.
     needs_new_model: bool
     needs_new_samples: bool
+    needs_new_optimizer: bool = False
 
 
 class Task(abc.ABC, Generic[ObjectiveT]):

@@ -12,6 +12,7 @@ from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.examples import Array, Examples
 from peerloom.trainer.tasks.networks import DefaultNetwork
 from peerloom.trainer.tasks.objective import Objective
+from peerloom.trainer.tasks.optimizers import build_optimizer
 from peerloom.trainer.tasks.preprocessing import Preprocessor
 from peerloom.trainer.tasks.suspicion import Suspicion
 
@@ -42,10 +43,7 @@ class ExampleObjective(Objective):
         return {name: value.numpy(force=True) for name, value in self.answer(self.tensors(rows)).items()}
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        settings = self._spec.training
-        return [
-            torch.optim.AdamW(self.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
-        ]
+        return [build_optimizer(self.parameters(), self._spec.training, self._folder)]
 
     def observe(self, batch: TrainingBatch) -> None:
         self.preprocessor.observe(self.tensors(batch.rows))

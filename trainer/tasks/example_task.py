@@ -32,9 +32,18 @@ if TYPE_CHECKING:
 
 # The held-out share is among these because a model must not be judged on episodes that it has trained on.
 _NEW_MODEL = {"task", "stream", "inputs", "target", "history", "differences", "features", "network", "fields"}
-_NEW_MODEL |= {"benchmark", "training.held_out", "split_by"}
+_NEW_MODEL |= {"benchmark", "training.held_out", "split_by", "start_from"}
 _NEW_SAMPLES = {"reward", "discount", "bots", "buffers.by", "buffers.bins", "buffers.capacity", "buffers.memory_mb"}
 _NEW_SAMPLES |= {"buffer keys", "ranks", "examples", *_NEW_MODEL}
+
+
+def _by_key(spec: ModelSpec) -> dict[str, Any]:
+    """The settings that training depends on, by the project file's key."""
+    settings: dict[str, Any] = msgspec.to_builtins(spec)
+    for table in ("buffers", "training"):
+        settings |= {f"{table}.{key}": value for key, value in settings.pop(table).items()}
+    del settings["rollout"], settings["diffs"]
+    return settings | {"training.weight_decay": spec.training.decay}
 
 
 class ExampleTask(Task["ExampleObjective"]):
@@ -55,7 +64,15 @@ class ExampleTask(Task["ExampleObjective"]):
         return measures
 
     def open(self, context: TrainingContext, weights: Weights["ExampleObjective"]) -> BatchLoader:
-        self._loader = BatchLoader(self.examples, *context)
+        self._loader = BatchLoader(
+            self.examples,
+            context.catalog,
+            context.rows_folder,
+            context.rank,
+            context.ranks,
+            context.seed,
+            context.clock,
+        )
         return self._loader
 
     def calibrate(self, objective: "ExampleObjective") -> None:
@@ -103,10 +120,7 @@ class ExampleTask(Task["ExampleObjective"]):
 
     def settings(self, ranks: int) -> dict[str, str]:
         """By the project file's key, as JSON."""
-        examples, settings = self.examples, msgspec.to_builtins(self.spec)
-        for table in ("buffers", "training"):
-            settings |= {f"{table}.{key}": value for key, value in settings.pop(table).items()}
-        del settings["rollout"], settings["diffs"]
+        examples, settings = self.examples, _by_key(self.spec)
         settings["fields"] = [
             (each.name, each.dtype, each.shape, each.classes) for each in (*examples.inputs, *examples.targets)
         ]
@@ -115,8 +129,11 @@ class ExampleTask(Task["ExampleObjective"]):
         return {key: msgspec.json.encode(value).decode() for key, value in settings.items()}
 
     def change_between(self, old: Mapping[str, str], new: Mapping[str, str]) -> SettingsChange:
-        keys = [key for key in new if old.get(key, "null") != new[key]]
-        return SettingsChange(", ".join(keys), not _NEW_MODEL.isdisjoint(keys), not _NEW_SAMPLES.isdisjoint(keys))
+        """A key that is newer than the checkpoint had its default."""
+        defaults = _by_key(ModelSpec())
+        keys = [key for key in new if old.get(key, msgspec.json.encode(defaults.get(key)).decode()) != new[key]]
+        needs = (not each.isdisjoint(keys) for each in (_NEW_MODEL, _NEW_SAMPLES, {"training.optimizer"}))
+        return SettingsChange(", ".join(keys), *needs)
 
     def describe(self, settings: Mapping[str, str], steps: int) -> dict[str, Any]:
         return {key: msgspec.json.decode(value) for key, value in settings.items() if key != "fields"}

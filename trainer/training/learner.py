@@ -19,8 +19,9 @@ from peerloom.netflow.base.wire import decode, encode
 from peerloom.trainer.candidate import Candidate, Score
 from peerloom.trainer.data.examples import source_of
 from peerloom.trainer.data.loader import Loader
-from peerloom.trainer.tasks.base import Task, TrainingContext
+from peerloom.trainer.tasks.base import Released, Task, TrainingContext
 from peerloom.trainer.tasks.schedules import Progress
+from peerloom.trainer.tasks.starting_weights import start_from
 from peerloom.trainer.training.checkpoint import CheckpointHeader, Checkpoints
 from peerloom.trainer.training.curves import Curves
 from peerloom.trainer.training.process_group import ProcessGroup
@@ -42,7 +43,10 @@ class Learner:
         *,
         seed: int = 0,
         clock: Callable[[], float] = time.monotonic,
+        released: Released = lambda model, version=None: None,
     ) -> None:
+        """`seed` counts unless the project file has one. `released` reads the registry, as for `start_from`."""
+        seed = seed if task.spec.training.seed is None else task.spec.training.seed
         self.task, self.name, self.spec, self._schedule = task, task.name, task.spec, task.schedule
         self._catalog, self._clock = catalog, clock
         self._group = group = ProcessGroup(alone=not task.is_distributed)
@@ -51,7 +55,7 @@ class Learner:
         self.state = TrainState(task, seed, group)
         self._generation, self._start = 0, "new"
         self.loader = self._resume(
-            TrainingContext(catalog, self._checkpoints.rows_folder, group.rank, group.size, seed, clock)
+            TrainingContext(catalog, self._checkpoints.rows_folder, group.rank, group.size, seed, clock, released)
         )
         self.state.join_group()
         self.judge = task.judge(catalog)
@@ -73,8 +77,9 @@ class Learner:
         if erased := bool(self._group.gather([self.loader.follow()]).any()):
             progress.unoffered |= progress.unsettled  # A candidate that waits carries samples.
             progress.epoch_samples = 0  # What is left may teach something else, as after a rollback.
-        while self._train(is_late=self._clock() > deadline):
-            pass
+        with self.state.own_randomness():
+            while self._train(is_late=self._clock() > deadline):
+                pass
         stopped = self._schedule.evaluation_is_due(self.state.steps) and self.evaluate()
         candidate = self._offer() if self._group.is_main else None
         waited = self._clock() - self._saved_at >= self.spec.training.checkpoint_every_s
@@ -225,6 +230,9 @@ class Learner:
 
     def _resume(self, context: TrainingContext) -> Loader:
         has_samples = self._group.is_main and self._resume_weights()
+        if self._group.is_main and self.spec.start_from and not self.state.steps:
+            self._start += ", " + start_from(self.state.live, self.spec, self.task.project_folder, context.released)
+            self.state.copy_live()
         shared = self._group.broadcast(encode((self._generation, has_samples, self.progress)))
         self._generation, has_samples, self._schedule.progress = decode(shared, tuple[int, bool, Progress])
         try:
@@ -249,7 +257,7 @@ class Learner:
             adopted = f"adopted a change of {change.description}"
             if not change.needs_new_model:
                 saved = self.task.restore(saved, self.state.snapshot(), header.progress)
-            if change.needs_new_model or not self.state.restore(saved):
+            if change.needs_new_model or not self.state.restore(saved, optimizer=not change.needs_new_optimizer):
                 self._start = f"{adopted}, which needs a new model"
                 return False
         except MalformedError as error:

@@ -3,9 +3,13 @@
 A run is all training since the weights were last drawn at random. It ends once it has missed an erasure and is older
 than most of `erase_within_days`. So no erasure waits longer than that, however late it is noticed, and a steady flow of
 them costs one retraining in each period.
+
+A model that starts from another holds what that one has learned. So it heeds the erasures in that model's stream too,
+and if that model's run has already missed one, its own run ends at the same time.
 """
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,23 +40,34 @@ class TrainingRun(Message):
     format: int = RUN_FORMAT
 
 
+def discard_weights(folder: Path) -> None:
+    """Delete a model's weights, optimizer and statistics, so that it is trained afresh."""
+    (folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+    shutil.rmtree(folder / "curves", ignore_errors=True)
+
+
 class Retraining:
     """Only the main rank has one. Make it before the model's learner, which may then start with fresh weights."""
 
-    def __init__(self, spec: ModelSpec, catalog: Catalog, folder: Path, seams: Seams, *, afresh: bool = False) -> None:
-        """With `afresh`, the weights, the optimizer and the statistics are deleted, and a new run begins."""
-        if afresh:
-            (folder / CHECKPOINT_FILE).unlink(missing_ok=True)
-            shutil.rmtree(folder / "curves", ignore_errors=True)
-        self._stream, self._period_s = spec.stream, spec.rollout.erase_within_days * DAY_S
+    def __init__(
+        self, spec: ModelSpec, catalog: Catalog, folder: Path, seams: Seams, inherited_streams: Iterable[str] = ()
+    ) -> None:
+        """With no checkpoint, a new run begins. `inherited_streams` are those of the models that it starts from."""
+        self._streams, self._period_s = {spec.stream, *inherited_streams}, spec.rollout.erase_within_days * DAY_S
         self._catalog, self._seams, self._file = catalog, seams, folder / "run.msgpack"
-        self._last_erasure, now = catalog.last_erasure(spec.stream), seams.now()
+        self._last_erasure, now = max(map(catalog.last_erasure, self._streams)), seams.now()
         if (folder / CHECKPOINT_FILE).exists():
-            self._run = self._read() or TrainingRun(0, 0.0, _UNKNOWN_AGE_S, now)
+            self._run: TrainingRun = self._read() or TrainingRun(0, 0.0, _UNKNOWN_AGE_S, now)
             self._saved_age_s = self._run.age_s
         else:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._run = TrainingRun(self._last_erasure, now, 0.0, now)
+            self._save()
+
+    def inherit(self, source: "Retraining") -> None:
+        """These weights started from the source's. If those have missed an erasure, so have these."""
+        if source._due_in_s is not None and source._run.last_erasure < self._run.last_erasure:
+            self._run = source._run
             self._save()
 
     @property
@@ -72,7 +87,7 @@ class Retraining:
         """Whether the run must end now. A clock that jumps either way ages it, so a wrong one only hastens that."""
         now, run = self._seams.now(), self._run
         self._run = replace(run, age_s=run.age_s + abs(now - run.aged_at), aged_at=now)
-        self._last_erasure = self._catalog.last_erasure(self._stream)
+        self._last_erasure = max(map(self._catalog.last_erasure, self._streams))
         if self._run.age_s - self._saved_age_s >= _SAVE_EVERY_S:
             self._save()
         return self._due_in_s == 0

@@ -5,6 +5,7 @@ Torch is loaded only when a model needs it.
 """
 
 import dataclasses
+import functools
 import logging
 import os
 import shutil
@@ -22,10 +23,11 @@ from peerloom.netflow.base.tasks import repeat
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Bundle
 from peerloom.netflow.peer import Peer
-from peerloom.node.releases.model_spec import ModelSpec, models_of
+from peerloom.node.releases.model_spec import ModelSpec, models_of, starting_models
 from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.registry import Registry
+from peerloom.trainer.registry.released import awaited_version, released_version
 from peerloom.trainer.tasks import load_task, task_class
 from peerloom.trainer.user_code import project_folder_of
 
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RETRY_S = 30.0  # A failed model is tried again, since its cause may be a file or a dataset version that is mended.
+SOURCE_WAIT_S = 600.0  # How long a model waits for the one that it starts from to finish training. A guess.
 _IDLE_S = 0.5  # Other processes add to the vault too, so it is read this often even when no edge calls.
 _DISK_RETRY_S = 5.0
 
@@ -58,6 +61,7 @@ class TrainingScheduler:
         self._studio, self._folder, self._learns = studio, studio.home / "training", learns
         self._models: Models | None = None
         self._failed_at: dict[str, float] = {}
+        self._waiting_since: dict[str, float] = {}  # Of models that wait for the one that they start from.
         self._group: ProcessGroup | None = None
         self._in_turn = False
         self._too_early: set[str] = set()  # Models whose candidate waits for a better one, or to become final.
@@ -108,7 +112,8 @@ class TrainingScheduler:
         self.is_over = models is None
         if models is not None:
             self._adopt(models)
-            for name, (spec, stream) in models.items():
+            for name in sorted(models, key=lambda name: len(self._sources(name))):
+                spec, stream = models[name]
                 if self._is_main or task_class(spec).is_distributed:
                     self._try_step(name, spec, stream)
         self._in_turn = False
@@ -209,12 +214,17 @@ class TrainingScheduler:
             self._discard_samples(name)
 
     def _step(self, name: str, spec: ModelSpec, stream: Stream) -> None:
-        if name not in self.learners:
-            self._start(name, spec, stream)
+        if name not in self.learners and not self._start(name, spec, stream):
+            return
         if self._must_retrain(name):
+            from peerloom.trainer.training.retraining import discard_weights
+
             log.info("model %r has learned from erased samples, and is trained afresh", name)
             self._stop(name, checkpoint=False)
-            self._start(name, spec, stream, afresh=True)
+            if self._is_main:
+                discard_weights(self._folder / name)
+            if not self._start(name, spec, stream):
+                return
         learner = self.learners[name]
         candidate, report = learner.step(), learner.status()
         if retraining := self._retrainings.get(name):
@@ -231,23 +241,60 @@ class TrainingScheduler:
             report |= {"state": "failed", "error": f"it trains on, but cannot be exported: {learner.export_error}"}
         self.reports[name] = report
 
-    def _start(self, name: str, spec: ModelSpec, stream: Stream, *, afresh: bool = False) -> None:
+    def _start(self, name: str, spec: ModelSpec, stream: Stream) -> bool:
+        """Returns False if the model must wait."""
         self.reports.setdefault(name, {"state": "starting"})
         from peerloom.trainer.training.learner import Learner
         from peerloom.trainer.training.retraining import Retraining
 
         studio, folder, seed = self._studio, self._folder / name, self._studio.seams.rng.randrange(2**31)
+        reason = self._reason_to_wait(name, spec) if self._is_main else None
+        if self._main_decides(spec, reason is not None):
+            self.reports[name] = {"state": "waiting", "start": reason}
+            self._discard_samples(name)
+            return False
+        self._waiting_since.pop(name, None)
         if self._is_main:  # The other ranks take its weights.
-            self._retrainings[name] = Retraining(spec, studio.catalog, folder, studio.seams, afresh=afresh)
+            streams = [each.stream for each in self._sources(name)]
+            self._retrainings[name] = Retraining(spec, studio.catalog, folder, studio.seams, streams)
+            if source := self._retrainings.get(spec.starting_model or ""):
+                self._retrainings[name].inherit(source)
         task = load_task(name, spec, stream, project_folder_of(studio))
-        self.learners[name] = Learner(task, studio.catalog, folder, seed=seed)
+        released = functools.partial(released_version, studio)
+        self.learners[name] = Learner(task, studio.catalog, folder, seed=seed, released=released)
+        return True
+
+    def _sources(self, name: str) -> list[ModelSpec]:
+        """The trained models whose weights this one inherits, nearest first."""
+        specs = {each: spec for each, (spec, _) in (self._models or {}).items()}
+        return [specs[each] for each in starting_models(name, specs)]
+
+    def _reason_to_wait(self, name: str, spec: ModelSpec) -> str | None:
+        """A new model that starts from another needs a stable version of it that is fit to start from."""
+        from peerloom.trainer.training.checkpoint import CHECKPOINT_FILE
+
+        source = spec.starting_model
+        if source is None or (self._folder / name / CHECKPOINT_FILE).exists():
+            return None
+        waited_s, run = time.monotonic() - self._waiting_since.setdefault(name, time.monotonic()), {}
+        if self._sources(name):
+            if source not in self.learners:
+                return f"once {source!r} has started"
+            run = self._retrainings[source].settings
+            is_busy = self.reports[source]["state"] not in ("idle", "no data") or source in self.candidates
+            if is_busy and waited_s < SOURCE_WAIT_S:
+                return f"once {source!r} has finished training"
+        return awaited_version(self._studio, source, run)
 
     def _must_retrain(self, name: str) -> bool:
-        """The main rank decides for all that train the model."""
         is_due = name in self._retrainings and self._retrainings[name].check()
-        if self._group is None or not self.learners[name].task.is_distributed:
-            return is_due
-        return bool(self._group.gather([is_due])[0, 0])
+        return self._main_decides(self.learners[name].spec, is_due)
+
+    def _main_decides(self, spec: ModelSpec, own: bool) -> bool:
+        """The main rank's answer, for all ranks that train the model."""
+        if self._group is None or not task_class(spec).is_distributed:
+            return own
+        return bool(self._group.gather([own])[0, 0])
 
     def _stop(self, name: str, *, checkpoint: bool = True) -> None:
         self.candidates.pop(name, None)

@@ -4,9 +4,10 @@ It is the average that is evaluated and released. It holds less of the optimizer
 diffs are smaller.
 """
 
+import contextlib
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Generic
 
 import numpy as np
@@ -39,13 +40,26 @@ class TrainState(Generic[ObjectiveT]):
         self._trained: nn.Module = self.live
         self.steps = self._failures = 0
         self._observes = True
+        self._random = torch.get_rng_state()
+
+    @contextlib.contextmanager
+    def own_randomness(self) -> Iterator[None]:
+        """Models take turns with PyTorch's one generator, and a seed must repeat whatever the others draw."""
+        torch.set_rng_state(self._random)
+        yield
+        self._random = torch.get_rng_state()
 
     def start_from(self, tensors: Mapping[str, Tensor], batch: Any) -> None:
         """Go on from released weights. Their statistics stay fixed, so that results can be averaged."""
         self.live.observe(batch)  # For the statistics that only training uses, which no version holds.
         self.live.load_state_dict(tensors, strict=False)
-        self.average.load_state_dict(self.live.state_dict())
+        self.copy_live()
         self._observes = False
+
+    def copy_live(self) -> None:
+        """After the live weights have been replaced, let the average and the best start from them."""
+        for objective in (self.average, self.best):
+            objective.load_state_dict(self.live.state_dict())
 
     def join_group(self) -> None:
         """Take the main rank's state, and average gradients from now on."""
@@ -94,9 +108,10 @@ class TrainState(Generic[ObjectiveT]):
         for optimizer in self._optimizers:
             for index, parameter in enumerate(self._parameters):
                 tensors |= {f"adam{index}.{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
-        return {name: tensor.numpy(force=True) for name, tensor in tensors.items()} | {"steps": np.array(self.steps)}
+        arrays = {name: torch.as_tensor(each).numpy(force=True) for name, each in tensors.items() if each is not None}
+        return arrays | {"steps": np.array(self.steps)}
 
-    def restore(self, saved: Mapping[str, Array]) -> bool:
+    def restore(self, saved: Mapping[str, Array], *, optimizer: bool = True) -> bool:
         """Take a snapshot's weights and optimizer state, if it is of the same architecture."""
         weights = self._weights()
         shapes = {name: each.shape for name, each in saved.items() if name.partition(".")[0] in _COPIES}
@@ -105,15 +120,15 @@ class TrainState(Generic[ObjectiveT]):
         for name, tensor in weights.items():
             tensor.copy_(torch.tensor(saved[name]))
         prefixes = {parameter: f"adam{index}." for index, parameter in enumerate(self._parameters)}
-        for optimizer in self._optimizers:
-            own = [prefixes[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+        for each in self._optimizers if optimizer else ():
+            own = [prefixes[parameter] for group in each.param_groups for parameter in group["params"]]
             state = {
                 place: {
                     name.removeprefix(prefix): torch.tensor(saved[name]) for name in saved if name.startswith(prefix)
                 }
                 for place, prefix in enumerate(own)
             }
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+            each.load_state_dict(each.state_dict() | {"state": state})
         self.steps = int(saved["steps"])
         return True
 
