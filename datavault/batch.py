@@ -56,7 +56,10 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """The rows of `segments`, one after another. Columns have their fields' storage dtypes, and may be read-only."""
+    """The rows of `segments`, one after another. Columns have their fields' storage dtypes, and may be read-only.
+
+    A reader that asked for only some fields gets only their columns.
+    """
 
     stream: Stream
     schema_version: int
@@ -65,7 +68,7 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        return len(next(iter(self.columns.values())))
+        return len(next(iter(self.columns.values()))) if self.columns else sum(each.rows for each in self.segments)
 
     def spans(self) -> Iterator[tuple[Segment, slice]]:
         """Each segment, with the slice of the columns that holds its rows."""
@@ -126,7 +129,7 @@ def merged(batches: Iterable[Batch]) -> Iterator[Batch]:
     held: list[Batch] = []
     size = segments = 0
     for batch in batches:
-        more = batch.rows * batch.stream.row_bytes
+        more = sum(column.nbytes for column in batch.columns.values()) or batch.rows
         is_full = size + more > _MERGED_BYTES or segments > _MERGED_SEGMENTS
         if held and (is_full or batch.schema_version != held[0].schema_version):
             yield concatenate(held)

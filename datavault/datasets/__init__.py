@@ -3,5 +3,6 @@
 from peerloom.datavault.datasets.catalog import Catalog, CatalogEntry, Ending
 from peerloom.datavault.datasets.episodes import RecordedEpisode
 from peerloom.datavault.datasets.history import DatasetVersion
+from peerloom.datavault.datasets.summaries import EpisodeSummary
 
-__all__ = ["Catalog", "CatalogEntry", "DatasetVersion", "Ending", "RecordedEpisode"]
+__all__ = ["Catalog", "CatalogEntry", "DatasetVersion", "Ending", "EpisodeSummary", "RecordedEpisode"]

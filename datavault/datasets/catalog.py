@@ -5,6 +5,7 @@ threads and processes may use one catalog: writers take turns, and readers do no
 """
 
 import contextlib
+import functools
 import sqlite3
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -23,6 +24,7 @@ from peerloom.datavault.datasets.index import CatalogIndex, held_by
 from peerloom.datavault.datasets.intake import StoredEnding
 from peerloom.datavault.datasets.records import VersionShard
 from peerloom.datavault.datasets.refresh import Refresher
+from peerloom.datavault.datasets.summaries import SUMMARIES, EpisodeSummary, last_segment
 from peerloom.datavault.schema import RowCodec, Stream, schema_of
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.shard import open_shard
@@ -86,17 +88,28 @@ class Catalog:
     def stream(self, name: str) -> Stream:
         return schema_of(self._trust_store.current).stream(name)
 
+    def streams(self) -> list[Stream]:
+        return list(schema_of(self._trust_store.current).streams.values())
+
     # Samples
+
+    def last_seq(self) -> int:
+        """Every shard that joins the dataset later gets a higher seq."""
+        with self._reading() as index:
+            return index.mark("seq")
 
     def listing(self, stream: str, after: int = 0, version: Version = None) -> list[tuple[int, bytes, int]]:
         """The seq, CID and number of samples of each shard, without opening any."""
         where = f"stream = ? AND seq > ? AND {self._held(version)}"
         return self._rows(f"SELECT seq, cid, samples FROM shards WHERE {where} ORDER BY seq", stream, after)
 
-    def entry(self, seq: int, version: Version = None) -> CatalogEntry | None:
-        """One shard, or None once it has been removed. Raises UnreachableError while its bytes cannot be had."""
+    def entry(self, seq: int, version: Version = None, fields: Collection[str] | None = None) -> CatalogEntry | None:
+        """One shard, or None once it has been removed. Raises UnreachableError while its bytes cannot be had.
+
+        With `fields`, only those columns are decoded.
+        """
         for shard, cid in self._rows(f"SELECT id, cid FROM shards WHERE seq = ? AND {self._held(version)}", seq):
-            if (batch := self._read(shard)) is not None:
+            if (batch := self._read(shard, fields)) is not None:
                 return CatalogEntry(seq, cid, batch)
         return None
 
@@ -155,6 +168,28 @@ class Catalog:
                 Ending(seq, episode, stored.context, readable_values(codec, widened(fields, stored.outcome)))
             )
         return endings
+
+    def endings_of(self, stream: str, episodes: Collection[bytes], version: Version = None) -> dict[bytes, Segment]:
+        """Those of the episodes that have ended, each as a segment with no rows and no `final`. It opens no shard."""
+        where = f"episode = ? AND end IS NOT NULL AND +stream = ? AND {self._held(version)}"
+        query, declared = f"SELECT episode, stop, end, ending FROM {_PIECES} WHERE {where}", self.stream(stream)
+        with self._reading() as index:
+            return {id: last_segment(declared, *row) for id in episodes for row in index.rows(query, id, stream)}
+
+    def summaries(
+        self, stream: str, version: Version, last_seq: int, with_context: bool
+    ) -> Iterator[list[EpisodeSummary]]:
+        """Every episode, in pages. The index lacks the context of one that has not ended, which its shard must give."""
+        query, declared, after = SUMMARIES.format(held=self._held(version)), self.stream(stream), b""
+        read = functools.lru_cache(maxsize=1)(self._read)
+        while rows := self._rows(query, after, stream, last_seq):
+            after, page = rows[-1][3], []
+            for shard, number, samples, *piece, _ in sorted(rows):
+                last = last_segment(declared, *piece)
+                if with_context and not last.end and (batch := read(shard, ())) is not None:
+                    last = batch.segments[number]
+                page.append(EpisodeSummary(samples, last))
+            yield page
 
     # Versions
 
@@ -295,9 +330,9 @@ class Catalog:
             return newest
         return self._history.commit(added, removed, message, name, keep)
 
-    def _read(self, shard: int) -> Batch | None:
+    def _read(self, shard: int, fields: Collection[str] | None = None) -> Batch | None:
         for cid, verdict in self._rows("SELECT cid, cleaning FROM shards WHERE id = ? AND state = 'indexed'", shard):
             with contextlib.suppress(RefusedError):  # It has just been erased or retired.
-                batch = open_shard(self._vault.read(cid), self._trust_store.current.network, self._data_keys)
-                return upgraded(cleaned(batch, decode(verdict, Cleaning)), self.stream(batch.stream.name))
+                batch = open_shard(self._vault.read(cid), self._trust_store.current.network, self._data_keys, fields)
+                return upgraded(cleaned(batch, decode(verdict, Cleaning)), self.stream(batch.stream.name), fields)
         return None

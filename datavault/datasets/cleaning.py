@@ -6,7 +6,7 @@ the same samples on every machine and after any change of ranges.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import msgspec
@@ -79,8 +79,8 @@ def _widened_column(field: Field, column: Array) -> Array:
     return column.astype(field.value_dtype.base, copy=False)
 
 
-def upgraded(batch: Batch, stream: Stream) -> Batch:
-    """The batch with the columns of `stream`. It keeps the schema version that it was recorded under."""
+def upgraded(batch: Batch, stream: Stream, fields: Collection[str] | None = None) -> Batch:
+    """The batch with the columns of `stream`, or only `fields`. It keeps its own schema version."""
     if batch.stream == stream:
         return batch
     columns = {
@@ -88,6 +88,7 @@ def upgraded(batch: Batch, stream: Stream) -> Batch:
         if field.name in batch.columns
         else np.broadcast_to(default_of(field), (batch.rows, *field.value_dtype.shape))
         for field in stream.fields
+        if fields is None or field.name in fields
     }
     segments = [
         msgspec.structs.replace(

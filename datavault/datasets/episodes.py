@@ -1,7 +1,7 @@
 """Puts the segments of many shards in order, episode by episode, opening each shard once.
 
 One shard is held in memory. When the order leaves a shard that has segments still to come, they wait in a
-temporary file, which has no name on disk.
+temporary file, which has no name on disk and is encrypted with a key that only this process ever holds.
 """
 
 import itertools
@@ -13,6 +13,7 @@ from typing import IO
 
 import lz4.block
 import numpy as np
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from peerloom.datavault.batch import Batch, Context, Cut, End, Segment, concatenate
 from peerloom.datavault.schema import RowCodec, Stream, readable
@@ -53,7 +54,7 @@ def _whole(batch: Batch, numbers: Iterable[int]) -> Batch:
 
 class _Waiting:
     def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+        self._file, self._cipher = file, AESGCM(AESGCM.generate_key(256))  # A nonce is a place in the file.
         self._places: dict[tuple[int, int], tuple[int, int]] = {}
         self._layouts: dict[int, tuple[Stream, int]] = {}
 
@@ -65,13 +66,15 @@ class _Waiting:
         for number, (segment, span) in enumerate(batch.spans()):
             if number in numbers:
                 columns = [column[span].tobytes() for column in batch.columns.values()]
-                data = lz4.block.compress(encode((segment, columns)))
-                self._places[shard, number] = self._file.seek(0, 2), self._file.write(data)
+                start, data = self._file.seek(0, 2), lz4.block.compress(encode((segment, columns)))
+                size = self._file.write(self._cipher.encrypt(start.to_bytes(12), data, None))
+                self._places[shard, number] = start, size
 
     def take(self, shard: int, number: int) -> Batch:
         start, size = self._places.pop((shard, number))
         self._file.seek(start)
-        segment, columns = decode(lz4.block.decompress(self._file.read(size)), tuple[Segment, list[bytes]])
+        compressed = self._cipher.decrypt(start.to_bytes(12), self._file.read(size), None)
+        segment, columns = decode(lz4.block.decompress(compressed), tuple[Segment, list[bytes]])
         stream, schema_version = self._layouts[shard]
         arrays = {
             field.name: np.frombuffer(data, field.value_dtype)

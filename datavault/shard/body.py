@@ -9,9 +9,10 @@ Anyone can seal a shard, so every size is checked against its limit before memor
 
 import contextlib
 import functools
+import itertools
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Annotated
 
 import numpy as np
@@ -179,6 +180,13 @@ def _read_column(reader: _Reader, field: Field, rows: int, chosen: Iterator[int]
     return column
 
 
+def _skip_column(reader: _Reader, field: Field, rows: int, chosen: Iterator[int]) -> None:
+    """Columns share one compressed frame, so its bytes must still be decompressed."""
+    if field.max_items:
+        rows = min(int(_read_column(reader, _COUNTS, rows, chosen).sum()), rows * field.max_items)
+    _read(reader, transforms.stored_size(next(chosen), field.item, rows))
+
+
 @functools.lru_cache(maxsize=8)  # Most shards declare one of a few streams, and checking one is slow.
 def _stream(declared: bytes) -> Stream:
     return decode(declared, Stream)
@@ -200,8 +208,8 @@ def _segments(contents: _Contents, stream: Stream) -> list[Segment]:
     return segments
 
 
-def decode_body(body: bytes | memoryview) -> Batch:
-    """Raises MalformedError for anything but a valid body."""
+def decode_body(body: bytes | memoryview, fields: Collection[str] | None = None) -> Batch:
+    """Raises MalformedError for anything but a valid body. With `fields`, it reads only as far as those columns."""
     try:
         with _open(body) as reader:
             length = int.from_bytes(_read(reader, 4).tobytes(), "little")
@@ -212,9 +220,14 @@ def decode_body(body: bytes | memoryview) -> Batch:
             segments, rows = _segments(contents, stream), sum(contents.rows)
             if rows > ROWS_MAX or rows * stream.row_bytes > COLUMN_BYTES_MAX:
                 raise MalformedError(f"the shard's columns are over {ROWS_MAX:,} rows or {COLUMN_BYTES_MAX:,} bytes")
-            chosen = iter(contents.transforms)
-            columns = {field.name: _read_column(reader, field, rows, chosen) for field in stream.fields}
-            if reader.read(1):
+            chosen, columns = iter(contents.transforms), dict[str, Array]()
+            wanted = {field.name for field in stream.fields if fields is None or field.name in fields}
+            for field in itertools.takewhile(lambda _: len(columns) < len(wanted), stream.fields):
+                if field.name in wanted:
+                    columns[field.name] = _read_column(reader, field, rows, chosen)
+                else:
+                    _skip_column(reader, field, rows, chosen)
+            if fields is None and reader.read(1):
                 raise MalformedError("the shard's body is longer than its columns")
     except (zstandard.ZstdError, zlib.error) as error:
         raise MalformedError(f"the shard's body does not decompress: {error}") from None

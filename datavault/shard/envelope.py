@@ -4,7 +4,7 @@ The header is all that an edge can read: a mark, the format and the erasure tag.
 network's id to the body, so a body cannot be moved under another tag or into another network.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from peerloom.datavault.batch import Batch
@@ -61,11 +61,13 @@ def read_header(data: bytes | bytearray | memoryview) -> ShardHeader:
     return ShardHeader(SHARD_FORMAT, bytes(data[len(_MARK) + 1 : _HEADER_BYTES]))
 
 
-def open_shard(data: bytes, network: bytes, private_keys: Iterable[bytes]) -> Batch:
+def open_shard(
+    data: bytes, network: bytes, private_keys: Iterable[bytes], fields: Collection[str] | None = None
+) -> Batch:
     """The batch as its writer declared it, not yet checked against any schema. Raises MalformedError."""
     read_header(data)
     plaintext = open_bytes(data[_HEADER_BYTES:], private_keys=private_keys, info=_info(network, data[:_HEADER_BYTES]))
     length = int.from_bytes(plaintext[:4], "little")
     if length > len(plaintext) - 4:
         raise MalformedError("the shard's body is cut short")
-    return decode_body(memoryview(plaintext)[4 : 4 + length])
+    return decode_body(memoryview(plaintext)[4 : 4 + length], fields)

@@ -12,10 +12,9 @@ import pyarrow.parquet as pq
 
 from peerloom.datavault.batch import Batch, concatenate
 from peerloom.datavault.exchange.batches import batches
-from peerloom.datavault.schema import Field, Stream, readable
-from peerloom.datavault.schema.fields import COUNT
-from peerloom.datavault.schema.lists import items_of, split_items
-from peerloom.datavault.schema.values import Array
+from peerloom.datavault.schema import Stream
+from peerloom.datavault.schema.lists import split_items
+from peerloom.datavault.tables.arrow import arrow_column, row_places
 from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, small_parts
 from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, CONTEXT_KEYS, ENDING_KEYS, JSON_KEYS, Progress, RowBlock
 from peerloom.netflow.base.errors import UsageError
@@ -25,27 +24,13 @@ _GROUP_ROWS = 2**16
 _KEY_TYPES = {"_schema": pa.int64(), "_bot": pa.bool_()}
 
 
-def _column(field: Field, column: Array) -> Any:
-    if field.max_items:
-        offsets = pa.array(np.append(0, column[COUNT].cumsum(dtype=np.int64)), pa.int32())
-        return pa.ListArray.from_arrays(offsets, _column(field.item, items_of(column)))
-    values = readable(field, column).ravel()
-    array = pa.array(values, pa.string() if field.is_text else None)
-    for length in reversed(field.shape):
-        array = pa.FixedSizeListArray.from_arrays(array, length)
-    return array
-
-
 def _table(batch: Batch, schema_versions: list[int], keys: EpisodeKeys) -> Any:
     """`schema_versions` has an item for each segment."""
-    columns = {field.name: _column(field, batch.columns[field.name]) for field in batch.stream.fields}
-    lengths = np.array([segment.rows for segment in batch.segments], np.int64)
-    owners, stops = np.repeat(np.arange(len(lengths)), lengths), np.cumsum(lengths)
-    is_last = np.zeros(len(owners), bool)
-    is_last[stops - 1] = True
-    starts = np.array([segment.offset for segment in batch.segments], np.int64) - (stops - lengths)
+    columns = {field.name: arrow_column(field, batch.columns[field.name]) for field in batch.stream.fields}
+    owners, offsets = row_places(batch.segments)
+    is_last = np.diff(owners, append=-1) != 0
     columns["_episode"] = pa.array([segment.episode.hex() for segment in batch.segments], pa.string()).take(owners)
-    columns["_offset"] = pa.array(starts[owners] + np.arange(len(owners)))
+    columns["_offset"] = pa.array(offsets)
     spelled = [keys.context(*pair) | keys.ending(pair[0]) for pair in zip(batch.segments, schema_versions, strict=True)]
     for key in (*CONTEXT_KEYS, *ENDING_KEYS):
         values = [json_text(each[key]) if key in JSON_KEYS and key in each else each.get(key) for each in spelled]

@@ -6,7 +6,7 @@ from peerloom.netflow.base.errors import UsageError
 
 EXTRAS = {  # By the name under which the library is imported. A test holds this table to pyproject.toml.
     **dict.fromkeys(["dns", "libp2p", "multiaddr"], "edge"),
-    **dict.fromkeys(["PIL", "fsspec", "h5py", "pyarrow", "rich"], "data"),
+    **dict.fromkeys(["PIL", "duckdb", "fsspec", "h5py", "pyarrow", "rich"], "data"),
     **dict.fromkeys(["onnx", "onnxscript", "tensorboardX", "torch"], "trainer"),
     "gymnasium": "gym",
     "pettingzoo": "pettingzoo",

@@ -91,6 +91,7 @@ class ModelSpec(Message):
     start_from: Annotated[str, Meta(min_length=1, max_length=256)] | None = None  # A model, or a file of weights.
     benchmark: Label | None = None  # A dataset version that judges candidates, and is never trained on.
     split_by: Label | None = None  # A field or outcome. Episodes with an equal value of it are held out together.
+    where: Annotated[str, Meta(max_length=4096)] | None = None  # SQL that picks the samples to learn from.
     opset: Annotated[int, Meta(ge=OPSET_MIN)] | None = None  # The newest ONNX opset that the game's runtime takes.
     generator: GeneratorSpec | None = None  # For `levels`.
     buffers: BufferSpec = field(default_factory=BufferSpec)
@@ -265,6 +266,8 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
         if (getattr(spec, key) is None) == (key in spec.task_entry.needs):
             tasks = " or ".join(f'"{name}"' for name, entry in TASKS.items() if key in entry.needs)
             raise UsageError(f"task = {tasks} and {written} go together")
+    if spec.task is None and spec.where is not None:
+        raise UsageError("where picks the samples to learn from, so it needs a task")
     if spec.task is None and not (spec.stream or spec.inputs or spec.targets or spec.rollout.metric):
         return
     if spec.stream not in streams:

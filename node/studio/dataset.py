@@ -1,13 +1,16 @@
 """Reads a studio's samples from Python, as NumPy arrays."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import trio
 
-from peerloom.datavault.datasets import RecordedEpisode
+from peerloom.datavault.batch import Batch
+from peerloom.datavault.datasets import Catalog, RecordedEpisode
+from peerloom.datavault.datasets.episodes import episodes_of
 from peerloom.datavault.mirror.mirror import MirrorFullError
 from peerloom.datavault.schema import readable
 from peerloom.datavault.schema.values import Array
@@ -44,10 +47,22 @@ def prepare(studio: Studio, version: str | None, offline: bool) -> None:
         )
 
 
+def picker(
+    catalog: Catalog, stream: str, version: str | None, where: str | None
+) -> Callable[[Iterable[Batch]], Iterable[Batch]]:
+    """A function that keeps the samples that `where` picks, of batches in episode order. A mistake raises at once."""
+    if where is None:
+        return iter
+    from peerloom.datavault.sql import SampleFilter  # DuckDB is slow to load.
+
+    return functools.partial(SampleFilter(catalog.stream(stream), where).picked, catalog=catalog, version=version)
+
+
 class Dataset:
     """One version of a studio's data, or else the current dataset. It may be opened while the trainer runs.
 
     It first catches up with the edges, which may know of new samples and new erasures, unless `offline` is set.
+    A `where` is a condition in SQL, such as "_build >= '1.4' AND won".
     """
 
     def __init__(self, home: Path | str, version: str | None = None, *, offline: bool = False) -> None:
@@ -59,7 +74,9 @@ class Dataset:
             self.close()
             raise
 
-    def batches(self, stream: str, size: int = 1024, fields: Sequence[str] | None = None) -> Iterator[dict[str, Array]]:
+    def batches(
+        self, stream: str, size: int = 1024, fields: Sequence[str] | None = None, *, where: str | None = None
+    ) -> Iterator[dict[str, Array]]:
         """Columns of `size` samples, and of fewer in the last batch. Each episode's samples are together, in order."""
         if size < 1:
             raise UsageError(f"a batch has at least one sample, not {size}")
@@ -71,7 +88,7 @@ class Dataset:
             return {each.name: readable(each, np.concatenate([part[each.name] for part in parts])) for each in chosen}
 
         room = size
-        for batch in self._studio.catalog.ordered(stream, self._version):
+        for batch in self._ordered(stream, where):
             start = 0
             while start < batch.rows:
                 taken = min(room, batch.rows - start)
@@ -83,8 +100,20 @@ class Dataset:
         if parts:
             yield joined()
 
-    def episodes(self, stream: str) -> Iterator[RecordedEpisode]:
-        return self._studio.catalog.episodes(stream, self._version)
+    def episodes(self, stream: str, *, where: str | None = None) -> Iterator[RecordedEpisode]:
+        """With `where`, an episode has only the samples that the condition picks, and is left out if it has none."""
+        return episodes_of(self._ordered(stream, where), self._studio.catalog.stream(stream))
+
+    def query(self, sql: str) -> Iterator[dict[str, Any]]:
+        """The rows of a SELECT statement, as they come. The tables are those of `peerloom data query`."""
+        from peerloom.datavault.sql import Query
+
+        with Query(self._studio.catalog, sql, self._version) as result:
+            yield from (dict(zip(result.columns, row, strict=True)) for row in result)
+
+    def _ordered(self, stream: str, where: str | None) -> Iterable[Batch]:
+        catalog = self._studio.catalog
+        return picker(catalog, stream, self._version, where)(catalog.ordered(stream, self._version))
 
     def close(self) -> None:
         self._studio.close()

@@ -29,7 +29,15 @@ class Project:
     vault: VaultPolicy
 
     def sections(self, live: Schema | None) -> dict[str, bytes]:
-        """The charter's sections, if the streams can follow the `live` schema."""
+        """The charter's sections, if the streams can follow the `live` schema and each `where` is sound."""
+        for name, spec in self.models.items():
+            if spec.where is not None:
+                from peerloom.datavault.sql import SampleFilter  # DuckDB is slow to load.
+
+                try:
+                    SampleFilter(self.streams[spec.stream], spec.where, for_training=True)
+                except UsageError as error:
+                    raise UsageError(f"models.{name}: {error}") from error
         return {
             **schema_sections(evolve(live, self.streams)),
             **model_sections(self.models),

@@ -3,6 +3,8 @@
 An example may need more than its own sample: the steps before it for `history`, the episode's ending for an outcome,
 and every later reward for a return. It comes from the shard that brings the last of these, and so exactly once.
 At an episode's start, the first step stands in for those before it. A quarantined sample earns no reward.
+
+A sample that `where` or `bots` does not pick gives no example, but still counts in the history and returns of others.
 """
 
 import itertools
@@ -12,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from peerloom.datavault.batch import End, Segment
+from peerloom.datavault.batch import Batch, End, Segment
 from peerloom.datavault.datasets import Catalog
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.schema import RowCodec, default_of
@@ -20,6 +22,7 @@ from peerloom.trainer.data.examples import RETURN, Array, Examples, joined, sour
 
 CHUNK_BYTES = 16 * 2**20
 SHARDS_OPEN_MAX = 4
+PICKED = "_picked"  # A column that says whether a sample gives an example.
 
 
 class _Place(NamedTuple):
@@ -53,7 +56,12 @@ class ExampleReader:
         wanted = spec.targets if spec.task_entry.target == "outcome" else (spec.reward,)
         self._outcomes = [field for field in stream.outcome if field.name in (*wanted, spec.split_by)]
         self._codec = RowCodec(stream.outcome)
-        self._needs_ending = bool(spec.reward or self._outcomes)
+        self._where = None
+        if spec.where is not None:
+            from peerloom.datavault.sql import SampleFilter  # DuckDB is slow to load.
+
+            self._where = SampleFilter(stream, spec.where, for_training=True)
+        self._needs_ending = bool(spec.reward or self._outcomes or (self._where and self._where.needs_ending))
         self._sums_rewards = bool(spec.reward) and all(field.name != spec.reward for field in self._outcomes)
         self._open: dict[int, dict[bytes, dict[_Place, _Part]]] = {}
         self._recorded: dict[int, dict[bytes, list[Segment]]] = {}
@@ -76,8 +84,7 @@ class ExampleReader:
         elif entry := self._catalog.entry(seq, self._version):
             batch = entry.batch
             rows = self._examples.fill(np.empty(batch.rows, dtype), source_of(entry.cid), batch.segments, batch.columns)
-            wanted = [self._wants(segment) for segment in batch.segments]
-            yield rows if all(wanted) else rows.compress(np.repeat(wanted, [each.rows for each in batch.segments]))
+            yield rows if (picked := self._picked(batch)).all() else rows.compress(picked)
 
     def read_training(self, seq: int) -> Iterator[Array]:
         """As `read`, without the examples that are held out."""
@@ -88,8 +95,10 @@ class ExampleReader:
         benchmark = self._spec.benchmark
         return {cid for _, cid, _ in self._catalog.listing(self._spec.stream, 0, benchmark)} if benchmark else set()
 
-    def _wants(self, segment: Segment) -> bool:
-        return self._spec.learns_from_bots or not segment.context.bot
+    def _picked(self, batch: Batch) -> Array:
+        wanted = [self._spec.learns_from_bots or not segment.context.bot for segment in batch.segments]
+        picked = np.array(wanted, bool).repeat([segment.rows for segment in batch.segments])
+        return picked & self._where.mask(batch, self._catalog, self._version) if self._where else picked
 
     def _parts(self, seq: int) -> dict[bytes, dict[_Place, _Part]]:
         if seq not in self._open:
@@ -97,7 +106,7 @@ class ExampleReader:
                 del self._open[next(iter(self._open))]
             parts: dict[bytes, dict[_Place, _Part]] = defaultdict(dict)
             if entry := self._catalog.entry(seq, self._version):
-                source, whole = source_of(entry.cid), entry.batch.columns
+                source, whole = source_of(entry.cid), entry.batch.columns | {PICKED: self._picked(entry.batch)}
                 for segment, span in entry.batch.spans():
                     columns = {name: column[span] for name, column in whole.items()}
                     place = _Place(seq, segment.offset, segment.rows, segment.end)
@@ -141,7 +150,7 @@ class ExampleReader:
                 later_return, later_offset = float(values[RETURN][0]), place.offset
             elif self._spec.reward:
                 values[RETURN] = values[self._spec.reward]
-            if place in new and self._wants(part.segment):
+            if place in new and values[PICKED].any():
                 before, offset = list[_Part](), place.offset
                 while offset > place.offset - self._spec.window + 1 and offset in ends_at:
                     if (previous := find(ends_at[offset])) is None:
@@ -215,4 +224,5 @@ class ExampleReader:
             for name, column in run.items():
                 rows[name] = column[steps]
             cut = {name: value[start:stop] for name, value in values.items()}
-            yield examples.fill(rows, part.source, [Segment(segment.episode, segment.offset + start, len(rows))], cut)
+            examples.fill(rows, part.source, [Segment(segment.episode, segment.offset + start, len(rows))], cut)
+            yield rows if cut[PICKED].all() else rows.compress(cut[PICKED])

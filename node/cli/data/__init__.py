@@ -7,6 +7,7 @@ from peerloom.node.cli.common import LazyGroup
 _COMMANDS = {
     "import": "peerloom.node.cli.data.files:import_",
     "export": "peerloom.node.cli.data.files:export",
+    "query": "peerloom.node.cli.data.query:query",
     "stats": "peerloom.node.cli.data.stats:stats",
     **{name: f"peerloom.node.cli.data.versions:{name}" for name in ("commit", "log", "diff", "rollback", "exclude")},
     **{name: f"peerloom.node.cli.data.retention:{name}" for name in ("archive", "restore", "retire")},
@@ -15,7 +16,7 @@ _COMMANDS = {
 
 @click.group(cls=LazyGroup, lazy=_COMMANDS, entry_points="peerloom.data_commands")
 def data() -> None:
-    """Import, export, version and keep a studio's samples.
+    """Import, export, query, version and keep a studio's samples.
 
     \b
     Example:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -113,6 +113,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
     help="A .jsonl, .csv (either with .gz) or .parquet file, or a Minari folder such as moves-v0.",
 )
 @version_option
+@click.option("--where", metavar="SQL", help="A condition that picks the samples, such as \"_build >= '1.4'\".")
 @click.option("--format", type=click.Choice(_FORMATS, case_sensitive=False), help=_FORMAT_HELP)
 @click.option("--action", "actions", multiple=True, metavar="FIELD", help="A field of Minari's action space.")
 @data_options
@@ -120,6 +121,7 @@ def export(
     stream: str,
     output: Path,
     version: str | None,
+    where: str | None,
     format: str | None,
     actions: tuple[str, ...],
     offline: bool,
@@ -134,14 +136,15 @@ def export(
     """
     from peerloom.datavault.tables import write_batches
     from peerloom.datavault.tables.formats import format_of, is_outlet
-    from peerloom.node.studio.dataset import prepare
+    from peerloom.node.studio.dataset import picker, prepare
 
     format = format or format_of(output).replace("d4rl", "minari")  # The one HDF5 layout that is written.
-    samples = 0
+    counts = {"read": 0, "written": 0}
     with open_studio(home) as studio:
         declared = studio.catalog.stream(stream)
         for name in actions:
             declared.field(name)
+        pick = picker(studio.catalog, stream, version, where)
         prepare(studio, version, offline)
         status = studio.catalog.status(stream)
         if status["quarantined_shards"] or status["dropped_samples"].keys() - {"duplicate"}:
@@ -149,14 +152,15 @@ def export(
         total = sum(rows for _, _, rows in studio.catalog.listing(stream, version=version))
         with _unwinding_on_sigterm(), progress_bar("Exporting") as progress:
 
-            def counted() -> "Iterator[Batch]":
-                nonlocal samples
-                for batch in studio.catalog.ordered(stream, version):
+            def counted(batches: "Iterable[Batch]", key: str) -> "Iterator[Batch]":
+                for batch in batches:
                     yield batch
-                    samples += batch.rows
-                    progress(samples / max(total, 1))
+                    counts[key] += batch.rows
+                    progress(counts["read"] / max(total, 1))
 
-            write_batches(output, format, declared, counted(), actions)
+            picked = pick(counted(studio.catalog.ordered(stream, version), "read"))
+            write_batches(output, format, declared, counted(picked, "written"), actions)
+    samples = counts["written"]
     document = {"stream": stream, "samples": samples, "output": str(output), "format": format, "version": version}
     if not is_outlet(output):  # Else the samples themselves may be on standard output.
         report(document, as_json, printable(f"Exported {samples:,} samples of {stream} to {output}."))
