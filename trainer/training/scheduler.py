@@ -276,7 +276,8 @@ class TrainingScheduler:
         source = spec.starting_model
         if source is None or (self._folder / name / CHECKPOINT_FILE).exists():
             return None
-        waited_s, run = time.monotonic() - self._waiting_since.setdefault(name, time.monotonic()), {}
+        now, run = time.monotonic(), {}
+        waited_s = now - self._waiting_since.setdefault(name, now)
         if self._sources(name):
             if source not in self.learners:
                 return f"once {source!r} has started"
