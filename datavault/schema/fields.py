@@ -29,6 +29,7 @@ IDENTIFIER_DIGITS = 16
 RESOLUTION_DEFAULT_S = 3600
 COUNT, ITEMS = "count", "items"  # The two parts of a list.
 COUNT_BYTES = 4
+COUNT_PREFIX = "_count_"  # Before a list's name, it names the count where items come padded: in C, and in a graph.
 
 Dtype = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -125,11 +126,16 @@ class Field(Message, omit_defaults=True, dict=True):
         size = self.storage.itemsize * math.prod(self.shape)
         return COUNT_BYTES + self.max_items * size if self.max_items else size
 
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        """The shape of the elements, with room for all of a list's items."""
+        return (self.max_items, *self.shape) if self.max_items else self.shape
+
     @functools.cached_property
     def value_dtype(self) -> np.dtype[Any]:
         """The dtype of one sample's whole value, so that `np.empty(rows, value_dtype)` is a column."""
         if self.max_items:
-            return np.dtype([(COUNT, "<u4"), (ITEMS, self.storage, (self.max_items, *self.shape))])
+            return np.dtype([(COUNT, "<u4"), (ITEMS, self.storage, self.padded_shape)])
         return np.dtype((self.storage, self.shape))
 
     @functools.cached_property

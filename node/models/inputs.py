@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from peerloom.netflow.base.errors import UsageError
+from peerloom.node.models.lists import list_ports, pad_columns
 from peerloom.node.models.version import Array, Port, Signature
 
 MISSING = object()
@@ -53,7 +54,7 @@ def sample_converter(port: Port) -> Callable[[Any], Array]:
 
 def convert_columns(signature: Signature, columns: Mapping[str, Any]) -> dict[str, Array]:
     """The inputs that a graph takes, from columns whose first axis counts samples. Other columns are ignored."""
-    feed = {}
+    feed, columns = {}, pad_columns(list_ports(signature), columns)
     for port in signature.inputs:
         if port.name in signature.state and port.name not in columns:
             continue

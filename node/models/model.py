@@ -18,6 +18,7 @@ from numpy import ndarray, vdot
 from peerloom.netflow.base.errors import PeerloomError, UsageError
 from peerloom.node.models.drift import PERIOD, STRIKES
 from peerloom.node.models.inputs import MISSING, convert_columns
+from peerloom.node.models.lists import pad_sample
 from peerloom.node.models.slot import NOT_ARRIVED, Loaded, ModelSlot, PendingVersion
 from peerloom.node.models.version import Array, Arrays, BadModelError, NoModelError
 
@@ -56,9 +57,9 @@ class Model:
         for loaded in offer.choices:
             try:
                 buffers = loaded.buffers
-                feed = buffers.feed
+                feed, given = buffers.feed, pad_sample(loaded.lists, inputs) if loaded.lists else inputs
                 for name, dtype, shape, convert, buffer in buffers.inputs:
-                    value = inputs.get(name, MISSING)
+                    value = given.get(name, MISSING)
                     if buffer is None:  # An input of any length.
                         feed[name] = convert(value)
                     elif type(value) is ndarray and value.dtype is dtype and value.shape == shape:

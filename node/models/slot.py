@@ -14,6 +14,7 @@ import numpy as np
 
 from peerloom.node.models.drift import Bounds
 from peerloom.node.models.inputs import sample_converter
+from peerloom.node.models.lists import list_ports
 from peerloom.node.models.outputs import ExpectedOutputs
 from peerloom.node.models.session import Session
 from peerloom.node.models.store import Assignment
@@ -44,7 +45,7 @@ class Loaded:
         signature = version.signature
         self.hash = version.hash
         self.session = session or Session(version)
-        self.required = signature.required
+        self.required, self.lists = signature.required, list_ports(signature)
         self.bounds = Bounds({p.name: version.ranges[p.name] for p in self.required if p.name in version.ranges})
         self.buffers = InputBuffers(self.session)
         self.outputs = [(port.name, not port.shape, "float" in port.dtype) for port in signature.outputs]

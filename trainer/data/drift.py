@@ -7,6 +7,7 @@ import numpy as np
 
 from peerloom.datavault.batch import Batch
 from peerloom.datavault.datasets import Catalog
+from peerloom.datavault.schema.fields import COUNT, ITEMS
 from peerloom.node.models.version import Array
 from peerloom.node.releases.model_spec import ModelSpec
 
@@ -24,7 +25,13 @@ def shift(earlier: Array, recent: Array) -> float:
 
 
 def _values(batches: Sequence[Batch], name: str) -> Array:
-    columns = [batch.columns[name].reshape(batch.rows, -1) for batch in batches]
+    """A list is summarized by its length and the mean of its items."""
+    columns = [batch.columns[name] for batch in batches]
+    if batches[0].stream.field(name).max_items:
+        sums = [each[ITEMS].sum(1, np.float64).reshape(len(each), -1) for each in columns]
+        counts = [each[COUNT][:, None] for each in columns]
+        columns = [np.hstack([count, total / count.clip(1)]) for count, total in zip(counts, sums, strict=True)]
+    columns = [column.reshape(len(column), -1) for column in columns]
     return np.concatenate([column[:: 1 + column.size // _VALUES_PER_SHARD] for column in columns], dtype=np.float64)
 
 

@@ -26,8 +26,7 @@ class PaddedLists:
                 taken.add(name)
                 self.count_names[field.name] = name
                 default = None if field.default is None else "" if field.is_text else 0  # It marks it as optional.
-                shape = (field.max_items, *field.shape)
-                fields.append(msgspec.structs.replace(field.item, shape=shape, default=default))
+                fields.append(msgspec.structs.replace(field.item, shape=field.padded_shape, default=default))
                 fields.append(Field(name, "uint32", default=0))  # Another tool's dataset has whole arrays only.
             else:
                 fields.append(field)

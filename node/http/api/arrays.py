@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from peerloom.datavault.schema import Field
-from peerloom.node.models import Port
+from peerloom.node.models import Signature
+from peerloom.node.models.lists import list_ports
 
 Shapes = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
@@ -19,8 +20,9 @@ def field_shapes(fields: Iterable[Field]) -> Shapes:
     return {field.name: (field.storage, (-1, *field.shape) if field.max_items else field.shape) for field in numeric}
 
 
-def port_shapes(ports: Iterable[Port]) -> Shapes:
-    return {port.name: (np.dtype(port.dtype), port.shape) for port in ports}
+def input_shapes(signature: Signature) -> Shapes:
+    shapes = {port.name: (np.dtype(port.dtype), port.shape) for port in signature.inputs}
+    return shapes | {port.name: (np.dtype(port.dtype), (-1, *port.shape[1:])) for port in list_ports(signature)}
 
 
 def shaped_sample(values: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]:

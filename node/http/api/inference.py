@@ -12,7 +12,7 @@ import trio
 
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.base.errors import MalformedError, UsageError
-from peerloom.node.http.api.arrays import port_shapes, shaped_columns, shaped_sample
+from peerloom.node.http.api.arrays import input_shapes, shaped_columns, shaped_sample
 from peerloom.node.http.api.game_host import GameHost
 from peerloom.node.http.api.messages import Generate, Generated, Infer, Inferred, ModelState
 from peerloom.node.models import Model, NoModelError, Signature, VersionStore, read_assignments, to_onnx
@@ -111,7 +111,7 @@ class Models:
             shapes = {}
             with contextlib.suppress(MalformedError):  # The version in memory still answers.
                 if version := _in_force(model):
-                    shapes = port_shapes(_signature(self._host.models_folder, version).inputs)
+                    shapes = input_shapes(_signature(self._host.models_folder, version))
             outputs: dict[str, Any] | None
             try:
                 if request.inputs is not None:
