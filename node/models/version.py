@@ -26,6 +26,10 @@ GRAPH_BYTES_MAX = 16 * 2**20
 TENSORS_MAX = 16384
 SAMPLE_VALUES_MAX = 2**24  # In the inputs of one sample. A 1080p colour frame has 6M.
 _LEGEND = ("legend", "uint8")  # A level generator's vocabulary. It grows with training, and only Peerloom reads it.
+# A graph that draws its actions takes these two as carried state. A caller that knows nothing of them feeds zeros, and
+# a temperature of 0 gives the likeliest action.
+SEED, TEMPERATURE = "_seed", "_temperature"
+MODES = "_modes_"  # Begins the names of a mixture's parameters, which are outputs for the gate and not for a game.
 
 Dtype = Literal[
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
@@ -67,9 +71,26 @@ class Signature(wire.Message):
         return tuple(port for port in self.inputs if port.name not in self.state)
 
     @property
+    def draws(self) -> bool:
+        """Whether the graph draws its own actions, from a seed and a temperature."""
+        return SEED in self.state and TEMPERATURE in self.state
+
+    @property
+    def episode_state(self) -> dict[str, str]:
+        """The carried state that remembers an episode: all but the seed and the temperature."""
+        return {n: source for n, source in self.state.items() if not (self.draws and n in (SEED, TEMPERATURE))}
+
+    @property
+    def answer_outputs(self) -> tuple[Port, ...]:
+        """The outputs that a call returns: all but those that only serve drawing."""
+        unseen = (self.state[SEED], self.state[TEMPERATURE]) if self.draws else ()
+        return tuple(p for p in self.outputs if p.name not in unseen and not p.name.startswith(MODES))
+
+    @property
     def game_outputs(self) -> tuple[Port, ...]:
         """The outputs that a game may rely on: all but those that Peerloom reads for it, such as carried state."""
-        return tuple(p for p in self.outputs if p.name not in self.state.values() and (p.name, p.dtype) != _LEGEND)
+        sources = self.state.values()
+        return tuple(p for p in self.answer_outputs if p.name not in sources and (p.name, p.dtype) != _LEGEND)
 
     def lacks_output(self, name: str, shape: tuple[int, ...] | None = None, dtype: str | None = None) -> str | None:
         """Why code that reads such an output would fail with this signature, if it would."""

@@ -79,6 +79,7 @@ class ModelSpec(Message):
     stream: Label = ""
     inputs: Names = ()
     target: Label | Names = ()  # Fields of the stream; for `prediction`, of its outcome.
+    mask: Label | dict[Label, Label] | None = None  # The field that says which classes are legal; or one by target.
     reward: Label | None = None  # For `reward`: an outcome field, or a field of each sample.
     discount: Annotated[float, Meta(ge=0, le=1)] = 0.99  # For a reward in each sample.
     temperature: Positive = 0.5  # An advantage of this many standard deviations of returns weighs e times as much.
@@ -233,6 +234,38 @@ def target_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
     return [_find("target", name, fields) for name in spec.targets]
 
 
+def mask_fields(spec: ModelSpec, stream: Stream) -> dict[str, Field]:
+    """The mask of each target that has one. A mask that is given with no target belongs to the one that it fits."""
+    if not spec.mask:
+        return {}
+    targets = tuple(target_fields(spec, stream))
+    if isinstance(spec.mask, dict):
+        pairs = [
+            (_find("masked target", key, targets), _find("mask", spec.mask[key], stream.fields)) for key in spec.mask
+        ]
+    else:
+        mask = _find("mask", spec.mask, stream.fields)
+        pairs = [(target, mask) for target in targets if len(targets) == 1 or mask.shape in _mask_shapes(target)]
+        if len(pairs) != 1:
+            raise UsageError(f'the mask fits {len(pairs)} of the targets; write mask = {{ TARGET = "{mask.name}" }}')
+    for target, mask in pairs:
+        if not (shapes := _mask_shapes(target)):
+            raise UsageError(f"the target {target.name!r} has no classes, so it can have no mask")
+        if mask.shape not in shapes or "float" in mask.dtype or mask in targets:
+            raise UsageError(
+                f"the mask of {target.name!r} must be another field, of bools with shape {list(shapes[0])}, "
+                f"and {mask.name!r} is {mask.dtype} with shape {list(mask.shape)}"
+            )
+    return {target.name: mask for target, mask in pairs}
+
+
+def _mask_shapes(target: Field) -> list[tuple[int, ...]]:
+    """A flag for each class, of each element or of all alike. For bools, a flag for each that may be true."""
+    if target.dtype == "bool":
+        return [target.shape, (*target.shape, 2)]
+    return [(*target.shape, target.classes), (target.classes,)] if target.classes else []
+
+
 def key_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
     """The fields whose classes or bins pick a sample's buffer."""
     targets = target_fields(spec, stream)
@@ -268,15 +301,15 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
             raise UsageError(f"task = {tasks} and {written} go together")
     if spec.task is None and spec.where is not None:
         raise UsageError("where picks the samples to learn from, so it needs a task")
-    if spec.task is None and not (spec.stream or spec.inputs or spec.targets or spec.rollout.metric):
+    if spec.task is None and not (spec.stream or spec.inputs or spec.targets or spec.mask or spec.rollout.metric):
         return
     if spec.stream not in streams:
         raise UsageError(f"stream = {spec.stream!r} is not one of: {', '.join(streams)}")
     stream = streams[spec.stream]
     if spec.rollout.metric is not None:
         _find("rollout metric, an outcome field,", spec.rollout.metric, stream.outcome, scalar=True)
-    if spec.task is None and (spec.inputs or spec.targets):
-        raise UsageError(f"inputs and target need a task, one of: {', '.join(TASKS)}")
+    if spec.task is None and (spec.inputs or spec.targets or spec.mask):
+        raise UsageError(f"inputs, target and mask need a task, one of: {', '.join(TASKS)}")
     if spec.generator is not None:
         _check_levels(spec, spec.generator, stream)
     elif spec.task is not None:
@@ -307,6 +340,9 @@ def _check_task(spec: ModelSpec, stream: Stream) -> None:
     named = [*spec.inputs, *spec.targets]
     if repeated := [name for name in named if named.count(name) > 1]:
         raise UsageError(f"{repeated[0]!r} appears twice among the inputs and targets")
+    if spec.mask and not spec.task_entry.is_policy:
+        raise UsageError(f"the {spec.task} task chooses no actions, so it takes no mask")
+    mask_fields(spec, stream)
     if spec.reward is not None:
         _find("reward", spec.reward, (*stream.outcome, *stream.fields), scalar=True)
     if (optimizer := spec.training.optimizer) not in OPTIMIZERS and not re.search(REFERENCE, optimizer):

@@ -25,15 +25,11 @@ class TrainingBatch:
 
     def split(self, count: int) -> list["TrainingBatch"]:
         """Rows are dealt in turn, so each part keeps the balance of the whole."""
-        parts = [slice(first, None, count) for first in range(count)]
-        return [
-            TrainingBatch(
-                self.rows[part],
-                {name: offsets[part] for name, offsets in self.offsets.items()},
-                None if self.weights is None else self.weights[part],
-            )
-            for part in parts
-        ]
+        return [self.take(slice(first, None, count)) for first in range(count)]
+
+    def take(self, part: slice | Array) -> "TrainingBatch":
+        offsets = {name: each[part] for name, each in self.offsets.items()}
+        return TrainingBatch(self.rows[part], offsets, None if self.weights is None else self.weights[part])
 
 
 def balanced_batch(examples: Examples, rows: Array, arrived: Array, kept: Array) -> TrainingBatch:

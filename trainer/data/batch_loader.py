@@ -4,6 +4,7 @@ Its snapshot holds the buffers, the held-out rows and the place in the catalog t
 is either trained on, held, or still to be read.
 """
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ from peerloom.trainer.data.held_out import HeldOut, held_out_of
 from peerloom.trainer.data.loader import Loader
 from peerloom.trainer.data.reading import ExampleReader
 from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
+
+log = logging.getLogger(__name__)
 
 READ_BYTES = 2**21  # Read at once, unless the buffers would lack room for it.
 BATCHES_AT_ONCE = 16  # Drawing them takes little longer than drawing one.
@@ -60,6 +63,7 @@ class BatchLoader(Loader):
         self._read_rows = max(1, min(READ_BYTES // examples.dtype.itemsize, room))
         self._ahead: list[TrainingBatch] = []  # Drawn, and not yet trained on.
         self._last_rows = np.zeros(2, examples.dtype)
+        self._illegal = 0  # Samples read whose action their own mask forbids. The loss and the scores leave them out.
 
     @property
     def held_out_samples(self) -> int:
@@ -159,7 +163,8 @@ class BatchLoader(Loader):
             "thinned": buffers.thinned,
             "unread_shards": len(self._cursor),
         }
-        return {"held_out_samples": len(self.held_out), "buffers": report}
+        illegal = {"illegal_actions": self._illegal} if self._examples.masks else {}
+        return {"held_out_samples": len(self.held_out), **illegal, "buffers": report}
 
     def snapshot(self) -> dict[str, Array]:
         cursor = self._cursor
@@ -167,6 +172,7 @@ class BatchLoader(Loader):
         held_out = self.held_out.rows[:0] if self._pinned else self.held_out.rows
         return self.buffers.snapshot() | {
             "place": place,
+            "illegal": np.array(self._illegal),
             "cid": np.frombuffer(cursor.cid, np.uint8),
             "phase": np.array(str(self.pace.phase)),
             "held_out": held_out.view(np.uint8),
@@ -187,6 +193,7 @@ class BatchLoader(Loader):
         if seq and not is_there and all(cid != gone for _, gone in self._catalog.removed()):
             raise MalformedError("the index of the datasets has been rebuilt")
         self.buffers.restore(snapshot)
+        self._illegal = int(snapshot.get("illegal", 0))
         self._plan(snapshot.get("ahead", np.empty(0, np.uint8)).view(self._examples.dtype))
         self.pace.phase = Phase(str(snapshot["phase"]))
         self.pace.note(0 * self.buffers.levels, self._clock())  # So that a wait ends even if nothing more arrives.
@@ -222,6 +229,12 @@ class BatchLoader(Loader):
         parts, judged = [], []
         for cid, rows in self._cursor.take(self._read_rows):
             held = self._examples.is_held_out(rows)
+            if (allowed := self._examples.allowed(rows)) is not None:
+                if not self._illegal:
+                    log.warning(
+                        "the mask %r forbids some recorded actions, which are left out", self._examples.spec.mask
+                    )
+                self._illegal += int(np.count_nonzero(~allowed))
             judged += [rows.compress(held)] if self._judges else []
             parts += [rows.compress(~held)] if self._is_ours(cid) else []
         rows = joined(parts, self._examples.dtype)

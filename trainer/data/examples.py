@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from peerloom.datavault.batch import Segment
 from peerloom.datavault.schema import Field, Stream, default_of
-from peerloom.node.releases.model_spec import ModelSpec, input_fields, key_count, key_fields, target_fields
+from peerloom.node.releases.model_spec import ModelSpec, input_fields, key_count, key_fields, mask_fields, target_fields
 
 Array = NDArray[Any]
+Column = TypeVar("Column", bound=Any)  # An array or a tensor.
 
 EPISODE, OFFSET, SOURCE, KEY, RETURN = "_episode", "_offset", "_source", "_key", "_return"
 GROUP = "_group"  # Only with `split_by`.
@@ -57,6 +58,9 @@ class Examples:
     def __init__(self, spec: ModelSpec, stream: Stream) -> None:
         self.spec, self.stream = spec, stream
         self.inputs, self.targets = input_fields(spec, stream), target_fields(spec, stream)
+        self.masks = mask_fields(spec, stream)
+        # The masks that are not among the inputs. A game passes them too, but the network does not see them.
+        self.other_masks = [field for field in dict.fromkeys(self.masks.values()) if field not in self.inputs]
         self.keys = key_fields(spec, stream)
         self.key_shape = tuple(key_count(spec, field) for field in self.keys)
         self._split_by = next((each for each in (*stream.fields, *stream.outcome) if each.name == spec.split_by), None)
@@ -66,7 +70,7 @@ class Examples:
                 *((EPISODE, "<u8"), (OFFSET, "<i8"), (SOURCE, "<i8"), (RETURN, "<f4"), (KEY, "<u2")),
                 *([(GROUP, "<u8")] if self._split_by else []),
                 *((field.name, field.storage, (*steps, *field.shape)) for field in self.inputs),
-                *((field.name, field.storage, field.shape) for field in self.targets),
+                *((field.name, field.storage, field.shape) for field in (*self.targets, *self.other_masks)),
             ]
         )
 
@@ -83,12 +87,34 @@ class Examples:
 
     def model_inputs(self, rows: Array) -> dict[str, Array]:
         """The inputs of the exported model, with the state that it would have carried up to each row."""
+        given = (*self.inputs, *self.other_masks)
+        feed = {field.name: np.ascontiguousarray(self.latest(field, rows[field.name])) for field in given}
         if self.spec.window == 1:
-            return {field.name: np.ascontiguousarray(rows[field.name]) for field in self.inputs}
-        feed = {field.name: np.ascontiguousarray(rows[field.name][:, -1]) for field in self.inputs}
+            return feed
         for field in self.inputs:
             feed[PREVIOUS + field.name] = rows[field.name][:, :-1].astype(exact_float(field))
         return feed | {STARTED: np.ones(len(rows), np.float32)}
+
+    def latest(self, field: Field, column: Column) -> Column:
+        """A field's values at the step that each example is of, without those of the steps before."""
+        return column[:, -1] if self.spec.window > 1 and field in self.inputs else column  # type: ignore[no-any-return]
+
+    def allowed(self, rows: Array) -> Array | None:
+        """Whether the masks allow each row's recorded action. None if they allow them all."""
+        allowed = None
+        for target in self.targets:
+            if mask := self.masks.get(target.name):
+                legal, chosen = self.latest(mask, rows[mask.name]) != 0, rows[target.name]
+                if target.dtype == "bool" and mask.shape == target.shape:
+                    fits = legal | ~chosen
+                else:
+                    places = chosen.astype(np.int64).reshape(
+                        *legal.shape[:-1], math.prod(chosen.shape[legal.ndim - 1 :])
+                    )
+                    fits = np.take_along_axis(legal, places, -1)
+                fits = fits.all(tuple(range(1, fits.ndim)))
+                allowed = fits if allowed is None else allowed & fits
+        return None if allowed is None or allowed.all() else allowed
 
     def samples(self, rows: Array) -> dict[str, Array]:
         """Enough inputs for measuring a diff's fidelity and each input's range."""
@@ -119,7 +145,7 @@ class Examples:
         rows[SOURCE], rows[RETURN] = source, values.get(RETURN, 0)
         if self._split_by and len(rows):
             rows[GROUP] = _group_hashes(self._split_by, values[self._split_by.name], rows[EPISODE])
-        for field in self.targets if self.spec.window > 1 else (*self.inputs, *self.targets):
+        for field in (*self.targets, *self.other_masks, *(() if self.spec.window > 1 else self.inputs)):
             rows[field.name] = values[field.name]
         key = np.zeros(len(rows), np.int64)
         for field, count in zip(self.keys, self.key_shape, strict=True):

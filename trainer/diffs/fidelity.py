@@ -15,7 +15,7 @@ import numpy as np
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session, Version
-from peerloom.node.models.version import Array, Arrays
+from peerloom.node.models.version import MODES, Array, Arrays
 from peerloom.trainer.diffs.runs import carried_state, play
 
 _GLANCE = 8  # One part in this many of the samples is enough to refuse a version that is far outside the gate.
@@ -138,7 +138,9 @@ def _kinds(outputs: Arrays) -> dict[str, Kind]:
         covered = any(best.shape == values.shape and (best == values).mean() > 0.98 for best in likeliest if best.size)
         if values.dtype.kind != "f" and values.size and not covered:
             kinds[name] = "labels"
-    return kinds
+    # A mixture's action leaps from mode to mode at a tie, and the mixture's parameters say all that there is of it.
+    drawn = {name.removeprefix(MODES).rpartition("_")[0] for name in outputs if name.startswith(MODES)}
+    return {name: kind for name, kind in kinds.items() if name not in drawn}
 
 
 def _deviations(values: Array) -> Array:

@@ -91,5 +91,5 @@ def _usable(target: Version, samples: Mapping[str, Any]) -> Arrays | None:
     rows = np.flatnonzero(np.logical_and.reduce([finite_rows(column) for column in inputs.values()]))
     if len(rows) < SAMPLES_MIN:
         return None
-    rows = rows[:SAMPLES_MAX] if target.signature.state else rows[:: -(-len(rows) // SAMPLES_MAX)]
+    rows = rows[:SAMPLES_MAX] if target.signature.episode_state else rows[:: -(-len(rows) // SAMPLES_MAX)]
     return {name: column[rows] for name, column in inputs.items()}

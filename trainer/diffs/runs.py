@@ -19,8 +19,8 @@ Chunk = list[dict[str, Array]]  # For each step, the inputs of several runs.
 
 
 def carried_state(signature: Signature, inputs: Arrays) -> dict[str, str]:
-    """The part of `signature.state` that these samples do not record."""
-    return {name: source for name, source in signature.state.items() if not inputs[name].any()}
+    """The part of `signature.episode_state` that these samples do not record."""
+    return {name: source for name, source in signature.episode_state.items() if not inputs[name].any()}
 
 
 def chunks(inputs: Arrays, carried: Mapping[str, str], runs_max: int = 512) -> list[Chunk]:

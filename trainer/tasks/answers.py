@@ -19,7 +19,7 @@ def answer_all(answer: Callable[[Array], Mapping[str, Array]], rows: Array) -> d
 
 def answers_of(version: Version, session: Session, examples: Examples, rows: Array) -> dict[str, Array]:
     """The version's outputs for each row, without its carried state."""
-    if set(version.signature.state) == set(examples.state_names):
+    if set(version.signature.episode_state) == set(examples.state_names):
         return answer_all(lambda part: _visible(version, session.run_batch(examples.model_inputs(part))), rows)
     return _play_through(examples, version, session, rows)
 

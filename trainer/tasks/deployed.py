@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from peerloom.node.models import Version
+from peerloom.node.models.version import SEED, TEMPERATURE
 from peerloom.trainer.data.examples import NEXT, PREVIOUS, STARTED, Array, Examples
+from peerloom.trainer.tasks.actions.noise import next_seeds
 from peerloom.trainer.tasks.example_objective import ExampleObjective
 
 if TYPE_CHECKING:
@@ -24,9 +26,12 @@ class Deployed(nn.Module):
         self._names, self._looks_back = examples.spec.inputs, examples.spec.window > 1
 
     def forward(self, /, **inputs: Tensor) -> dict[str, Tensor]:
+        windows, state = dict(inputs), dict[str, Tensor]()
+        if self.objective.draws:
+            state |= {NEXT + SEED: next_seeds(inputs[SEED]), NEXT + TEMPERATURE: inputs[TEMPERATURE]}
         if not self._looks_back:
-            return self.objective.answer(inputs)
-        windows, state = {}, {NEXT + STARTED: torch.ones_like(inputs[STARTED])}
+            return self.objective.answer(inputs) | state
+        state[NEXT + STARTED] = torch.ones_like(inputs[STARTED])
         for name in self._names:
             previous = inputs[PREVIOUS + name]
             now = inputs[name].to(previous.dtype).unsqueeze(1)
@@ -50,6 +55,9 @@ class Packager:
         example = {
             name: torch.from_numpy(value) for name, value in examples.model_inputs(np.zeros(2, examples.dtype)).items()
         }
+        if self._objective.draws:
+            example |= {SEED: torch.tensor([1, 2], dtype=torch.int32), TEMPERATURE: torch.ones(2)}
+            state = state | {name: NEXT + name for name in (SEED, TEMPERATURE)}
         outputs = [*self._objective.outputs, *state.values()]
         return Exporter(Deployed(self._objective, examples), example, outputs, state=state)
 

@@ -25,6 +25,7 @@ class ExampleObjective(Objective):
     """A subclass supplies `forward`, the loss of a `TrainingBatch`, and `answer`, which gives a game the `outputs`."""
 
     outputs: Sequence[str]
+    draws = False  # Whether `answer` also takes a seed and a temperature among its inputs.
 
     def __init__(self, examples: Examples, folder: Path) -> None:
         super().__init__()
@@ -52,7 +53,8 @@ class ExampleObjective(Objective):
         """Fit what depends on the finished weights."""
 
     def tensors(self, rows: Array) -> dict[str, Tensor]:
-        return {name: self._tensor(rows[name]) for name in (*self._spec.inputs, *self._spec.targets)}
+        masks = (field.name for field in self._examples.other_masks)
+        return {name: self._tensor(rows[name]) for name in (*self._spec.inputs, *self._spec.targets, *masks)}
 
     def _tensor(self, values: Array) -> Tensor:
         is_usable = values.flags.writeable and (

@@ -21,7 +21,7 @@ from peerloom.trainer.data.held_out import HeldOut, held_out_of
 from peerloom.trainer.tasks import load_task
 from peerloom.trainer.tasks.answers import answer_all, answers_of
 from peerloom.trainer.tasks.base import Packed, SettingsChange, Task, TrainingContext, Weights
-from peerloom.trainer.tasks.measures import guess_score
+from peerloom.trainer.tasks.measures import JOINT, guess_score
 from peerloom.trainer.tasks.schedules import EarlyStopping
 from peerloom.trainer.tasks.suspicion import suspect_episodes
 from peerloom.trainer.user_code import code_digest
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _NEW_MODEL = {"task", "stream", "inputs", "target", "history", "differences", "features", "network", "fields"}
 _NEW_MODEL |= {"benchmark", "training.held_out", "split_by", "where", "start_from"}
 _NEW_SAMPLES = {"reward", "discount", "bots", "buffers.by", "buffers.bins", "buffers.capacity", "buffers.memory_mb"}
-_NEW_SAMPLES |= {"buffer keys", "ranks", "examples", *_NEW_MODEL}
+_NEW_SAMPLES |= {"mask", "buffer keys", "ranks", "examples", *_NEW_MODEL}
 
 
 def _by_key(spec: ModelSpec) -> dict[str, Any]:
@@ -86,9 +86,11 @@ class ExampleTask(Task["ExampleObjective"]):
 
     def score(self, outputs: Mapping[str, Array], rows: Array) -> Score | None:
         """Totals by episode or, with `split_by`, by group, since those are what is independent."""
+        if (allowed := self.examples.allowed(rows)) is not None and allowed.any():
+            outputs, rows = {name: values[allowed] for name, values in outputs.items()}, rows.compress(allowed)
         if not (measures := self.measure(outputs, rows)):
             return None
-        spec, first, suspect = self.spec, next(iter(measures)), None
+        spec, first, suspect = self.spec, next(name for name in measures if name != JOINT), None
         groups, index = np.unique(self.examples.groups(rows), return_inverse=True)
         if spec.distrusts and not spec.benchmark and first in ("log_likelihood", "clipped_explained", "combined"):
             suspect = suspect_episodes(measures[first] - guess_score(self.examples, rows), index)
@@ -103,7 +105,9 @@ class ExampleTask(Task["ExampleObjective"]):
     def score_version(self, held_out: HeldOut, version: Version) -> Score | None:
         """None if nothing is held out, or the version reads or answers other fields than this model."""
         rows = held_out.rows
-        if not len(rows) or not {port.name for port in version.signature.required} <= set(self.spec.inputs):
+        if not len(rows) or not {p.name for p in version.signature.required} <= set(
+            self.examples.model_inputs(rows[:1])
+        ):
             return None
         session = Session(version)
         try:

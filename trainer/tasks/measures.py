@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from peerloom.datavault.schema import Field
+from peerloom.node.models.version import MODES
 from peerloom.node.releases.model_spec import ModelSpec, class_count
 from peerloom.trainer.data.examples import EPISODE, RETURN, Array, Examples
 from peerloom.trainer.tasks.suspicion import guess_loss
@@ -17,6 +19,9 @@ CLIP_DEVIATIONS = 10.0  # `clipped_explained` brings numbers this near to their 
 PROBABILITY_MIN = 1e-6
 WEIGHT_MAX = 20.0
 WEIGHTED = "weighted_"  # Before the name of a measure that is weighted by return.
+JOINT = "joint_log_likelihood"
+MODE_WEIGHTS = f"{MODES}probabilities"  # The output that holds the weights of a mixture's components.
+NEAR = 0.005  # In robust standard deviations. A number's likelihood is the probability of drawing one this near.
 FEW_RETURNS = 128  # With this many independent returns, their differences in an episode count by half. A guess.
 
 
@@ -64,6 +69,12 @@ def weighted_by_return(spec: ModelSpec, measures: Mapping[str, Array], rows: Arr
 
 def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> dict[str, Array]:
     """Every measure that these outputs allow, which is none for a model of something else."""
+    joint = _joint_log_likelihood(examples, outputs, rows)
+    measures = _marginal_measures(examples, outputs, rows)
+    return measures if joint is None else {JOINT: joint} | measures
+
+
+def _marginal_measures(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> dict[str, Array]:
     by_target = {}
     for field in examples.targets:
         truth, answer, classes = rows[field.name], outputs.get(field.name), class_count(field)
@@ -72,6 +83,8 @@ def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> di
             probabilities = outputs.get(probabilities_name(examples.spec, field.name))
             by_target[field.name] = _class_measures(truth, classes, answer, probabilities)
         elif answer is not None:
+            if (centres := _components(outputs, field, "centres")) is not None:  # R² is of the mean, not of a mode.
+                answer = (centres.clip(*_bounds(field)) * outputs[MODE_WEIGHTS][..., None]).sum(1)
             by_target[field.name] = {
                 "clipped_explained": _explained(truth, answer, clip=True),
                 "explained": _explained(truth, answer, clip=False),
@@ -85,6 +98,43 @@ def measure(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> di
     if set(firsts) <= set(measures):
         return {"combined": np.sum([measures[name] for name in firsts], 0)} | measures
     return measures
+
+
+def _bounds(field: Field) -> tuple[float, float]:
+    return -np.inf if field.min is None else field.min, np.inf if field.max is None else field.max
+
+
+def _components(outputs: Mapping[str, Array], field: Field, kind: str) -> Array | None:
+    """One kind of a mixture's parameters for this field, as (rows, components, values), if the outputs have it."""
+    weights, values = outputs.get(MODE_WEIGHTS), outputs.get(f"{MODES}{field.name}_{kind}")
+    classes = class_count(field)
+    if weights is None or values is None or values.shape != (*weights.shape, *field.shape, *[classes] * bool(classes)):
+        return None
+    return values.reshape(*weights.shape, -1)
+
+
+def _joint_log_likelihood(examples: Examples, outputs: Mapping[str, Array], rows: Array) -> Array | None:
+    """Of all the targets together, under the mixture that a model draws from. None if it is no mixture of these."""
+    if MODE_WEIGHTS not in outputs:
+        return None
+    logs = np.log(np.fmax(outputs[MODE_WEIGHTS], 1e-30), dtype=np.float64)
+    for field in examples.targets:
+        truth = rows[field.name].reshape(len(rows), 1, -1)
+        if classes := class_count(field):
+            if (table := _components(outputs, field, "probabilities")) is None:
+                return None
+            given = np.take_along_axis(table, truth.astype(np.int64) + classes * np.arange(truth.shape[2]), 2)
+        else:
+            centres, scales = (_components(outputs, field, kind) for kind in ("centres", "scales"))
+            if centres is None or scales is None:
+                return None
+            truth, (low, high), spread = truth.astype(np.float64), _bounds(field), robust_moments(truth[:, 0])[1]
+            reach = NEAR * np.where(spread > 0, spread, 1)
+            edges = np.where(truth <= low, -np.inf, truth - reach), np.where(truth >= high, np.inf, truth + reach)
+            below, up_to = (np.tanh((edge - centres) / scales / 2) / 2 for edge in edges)  # The logistic CDF, less ½.
+            given = up_to - below
+        logs += np.log(np.fmax(given, PROBABILITY_MIN)).sum(2)
+    return np.logaddexp.reduce(logs, axis=1)  # type: ignore[no-any-return]
 
 
 def guess_score(examples: Examples, rows: Array) -> Array:

@@ -6,30 +6,32 @@ from typing import TYPE_CHECKING
 from peerloom.trainer.data.examples import Array
 from peerloom.trainer.tasks.example_task import ExampleTask
 from peerloom.trainer.tasks.measures import measure, weighted_by_return
+from peerloom.trainer.tasks.schedules import Progress
+from peerloom.trainer.tasks.supervised.migration import with_heads
 
 if TYPE_CHECKING:
     from peerloom.trainer.tasks.example_objective import ExampleObjective
 
 
 class Imitation(ExampleTask):
-    """Behaviour cloning. A numeric target leans to the median, which false samples move less than the mean."""
+    """Behaviour cloning."""
 
-    huber_delta = 1.0
     has_critic = False
 
     def build(self) -> "ExampleObjective":
         from peerloom.trainer.tasks.supervised.objective import Supervised
 
-        return Supervised(self.examples, self.project_folder, huber_delta=self.huber_delta, critic=self.has_critic)
+        return Supervised(self.examples, self.project_folder, critic=self.has_critic)
 
     def measure(self, outputs: Mapping[str, Array], rows: Array) -> dict[str, Array]:
         return measure(self.examples, outputs, rows)
 
+    def restore(self, saved: Mapping[str, Array], fresh: Mapping[str, Array], progress: Progress) -> dict[str, Array]:
+        return with_heads(saved, fresh, progress)
+
 
 class Prediction(Imitation):
     """The target is the episode's outcome, and a number must be predicted by its mean."""
-
-    huber_delta = 5.0
 
 
 class RewardWeighted(Imitation):

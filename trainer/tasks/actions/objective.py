@@ -1,0 +1,71 @@
+"""The base of the networks that answer with their targets: preprocessing, the network and the heads, with no loss."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from peerloom.node.models.version import MODES, SEED, TEMPERATURE
+from peerloom.node.releases.model_spec import class_count
+from peerloom.trainer.data.examples import Examples
+from peerloom.trainer.tasks.actions.heads import Heads
+from peerloom.trainer.tasks.actions.mixture import Actions
+from peerloom.trainer.tasks.actions.parts import Classes
+from peerloom.trainer.tasks.example_objective import ExampleObjective
+from peerloom.trainer.tasks.measures import MODE_WEIGHTS, probabilities_name
+
+Tensors = Mapping[str, Tensor]
+
+CLASS_DROPOUT = 0.3
+
+
+class ActionObjective(ExampleObjective):
+    """A subclass supplies `forward`, the loss. `components` and `spread` are as for `Heads`."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        folder: Path,
+        components: int | None = None,
+        *,
+        spread: bool = True,
+        dropout: float | None = None,
+    ) -> None:
+        super().__init__(examples, folder)
+        self.draws = examples.spec.task_entry.is_policy
+        heads = Heads(examples.targets, components, spread=spread)
+        has_classes = any(class_count(field) for field in examples.targets)
+        self._build(heads.width, CLASS_DROPOUT * has_classes if dropout is None else dropout)
+        self.heads = heads  # After the network, whose parameters a checkpoint numbers from 0.
+        blank = {name: torch.ones(2, *field.shape) for name, field in examples.masks.items()}
+        with torch.no_grad():
+            self.outputs = list(self._outputs(heads(torch.zeros(2, heads.width), blank), {}))
+
+    def actions(self, inputs: Tensors, outputs: Tensor | None = None) -> Actions:
+        """The policy for these inputs and masks, as `tensors` gives them; from the network's `outputs`, if known."""
+        outputs = self._run(self.preprocessor(inputs)) if outputs is None else outputs
+        masks = {
+            target: self._examples.latest(field, inputs[field.name]) for target, field in self._examples.masks.items()
+        }
+        return self.heads(outputs, masks)  # type: ignore[no-any-return]
+
+    def answer(self, inputs: Tensors) -> dict[str, Tensor]:
+        return self._outputs(self.actions(inputs), inputs)
+
+    def _outputs(self, actions: Actions, inputs: Tensors) -> dict[str, Tensor]:
+        """The targets, drawn if the inputs hold a seed; the classes' probabilities; and a mixture's components."""
+        if SEED in inputs:
+            outputs = actions.draw(inputs[TEMPERATURE], self.heads.noise(inputs[SEED]))
+        else:
+            outputs = actions.likeliest()
+        modes = {} if actions.log_weights is None else {MODE_WEIGHTS: actions.log_weights.exp()}
+        for name, part in actions.parts.items():
+            if isinstance(part, Classes):
+                outputs[probabilities_name(self._spec, name)] = actions.probabilities(name)
+            if modes and isinstance(part, Classes):
+                modes[f"{MODES}{name}_probabilities"] = part.logits.exp()
+            elif modes and not isinstance(part, Classes) and part.scales is not None:
+                modes[f"{MODES}{name}_centres"] = part.in_field_units(part.centres)
+                modes[f"{MODES}{name}_scales"] = part.scales * part.units.spread.reshape(part.field.shape)
+        return outputs | modes
