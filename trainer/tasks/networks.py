@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from peerloom.trainer.tasks.list_encoder import ListEncoder, item_width
 from peerloom.trainer.tasks.preprocessing import VECTOR
 from peerloom.trainer.tasks.recurrent import Memory, RecurrentCore
 
@@ -25,13 +26,10 @@ def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Module, in
     return nn.Sequential(*layers, nn.Flatten()), channels * height * width
 
 
-def _encoder(shape: tuple[int, ...]) -> tuple[nn.Module, int]:
-    """What turns a preprocessed input of this shape into (rows, n) features, and n."""
-    return _convolutions(*shape)
-
-
 class DefaultNetwork(nn.Module):
     """`features` is the body, on which a task may put heads of its own. `forward` adds one linear layer.
+
+    `pointed` has the `max_items` of the lists that targets point at. Their encoded items follow the outputs, flattened.
 
     Checkpoints and versions name the weights by their places in `towers` and `layers`.
     """
@@ -45,12 +43,16 @@ class DefaultNetwork(nn.Module):
         bottleneck: int | None = None,
         *,
         recurrent: bool = False,
+        pointed: Mapping[str, int] | None = None,
     ) -> None:
         super().__init__()
-        self._encoded = [name for name in shapes if name != VECTOR]
-        towers = [_encoder(shapes[name]) for name in self._encoded]
+        self._encoded = [name for name, shape in shapes.items() if len(shape) == 3]
+        towers = [_convolutions(*shapes[name]) for name in self._encoded]
         self.towers = nn.ModuleList(tower for tower, _ in towers)
         features = shapes.get(VECTOR, (0,))[0] + sum(count for _, count in towers)
+        lists, self._pointed = {name: shape for name, shape in shapes.items() if len(shape) == 2}, dict(pointed or {})
+        self.lists = ListEncoder(lists, shapes[VECTOR][0], item_width(width)) if lists else None
+        features += self.lists.size if self.lists else 0
         middle = [nn.Linear(width, bottleneck)] if bottleneck else []
         self.layers = nn.Sequential(
             *(nn.Linear(features, width), nn.ReLU(), nn.Dropout(dropout), *middle),
@@ -61,14 +63,26 @@ class DefaultNetwork(nn.Module):
 
     def features(self, inputs: Mapping[str, Tensor], memory: Memory | None = None) -> Tensor:
         """(rows, width), from preprocessed inputs. A recurrent network needs `memory`, and advances its state."""
+        return self._body(inputs, memory)[0]
+
+    def forward(self, inputs: Mapping[str, Tensor], memory: Memory | None = None) -> Tensor:
+        hidden, items = self._body(inputs, memory)
+        parts = [self.layers[-1](hidden)]
+        for name, places in self._pointed.items():
+            newest = items[name][:, :places]
+            parts.append(nn.functional.pad(newest, (0, 0, 0, places - newest.shape[1])).flatten(1))
+        return torch.cat(parts, 1) if self._pointed else parts[0]
+
+    def _body(self, inputs: Mapping[str, Tensor], memory: Memory | None) -> tuple[Tensor, dict[str, Tensor]]:
         parts = [tower(inputs[name]) for name, tower in zip(self._encoded, self.towers, strict=True)]
         parts += [inputs[VECTOR]] if VECTOR in inputs else []
+        items = {}
+        if self.lists is not None:
+            pooled, items = self.lists(inputs, inputs[VECTOR])
+            parts.append(pooled)
         hidden = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         for place, layer in enumerate(list(self.layers)[:-1]):
             if place == CORE_PLACE and self.core is not None:
                 hidden = self.core(hidden, memory)
             hidden = layer(hidden)
-        return hidden
-
-    def forward(self, inputs: Mapping[str, Tensor], memory: Memory | None = None) -> Tensor:
-        return self.layers[-1](self.features(inputs, memory))  # type: ignore[no-any-return]
+        return hidden, items

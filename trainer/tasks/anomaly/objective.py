@@ -55,6 +55,12 @@ class Autoencoder(ExampleObjective):
     def _flat(prepared: Tensors) -> Tensor:
         parts = []
         for name, value in prepared.items():
-            patch = [max(1, side // THUMBNAIL_SIDE) for side in value.shape[2:]]
-            parts.append(value if name == VECTOR else functional.avg_pool2d(value, patch).flatten(1))
+            if name == VECTOR:
+                parts.append(value)
+            elif value.dim() == 3:  # A list has no order to rebuild, so it is its items' mean and root mean square.
+                items, count = value[:, :, 1:], value[:, :, :1].sum(1).clamp(min=1)
+                parts += [items.sum(1) / count, (items.square().sum(1) / count).sqrt()]
+            else:
+                patch = [max(1, side // THUMBNAIL_SIDE) for side in value.shape[2:]]
+                parts.append(functional.avg_pool2d(value, patch).flatten(1))
         return torch.cat(parts, 1)
