@@ -1,7 +1,7 @@
 """A game with a list of units and a mask: a hero holds a field among up to 32 allies and enemies.
 
-Each turn the hero shoots one enemy that is in range and has no shield. The list keeps an engine's order: a new unit goes
-at the end, and the last one takes a dead one's place.
+Each turn the hero shoots one enemy that is in range and has no shield. The list keeps an engine's order: a new unit
+goes at the end, and the last one takes a dead one's place.
 """
 
 import numpy as np

@@ -120,7 +120,7 @@ class _Encoding(nn.Module):
 
 
 class _Table(nn.Module):
-    """Lists that are columns of one table, as (batch, steps, places, features). The first feature says if it is used."""
+    """Lists that are columns of one table, as (batch, steps, places, features). The first says if a place is used."""
 
     def __init__(self, fields: Sequence[Field], spec: ModelSpec, blank: Tensors) -> None:
         super().__init__()
