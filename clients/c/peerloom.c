@@ -1136,6 +1136,19 @@ typedef struct {
     peerloom_model newest;
 } followed_model;
 
+enum { VALUE_DEFAULT, VALUE_NUMBER, VALUE_TEXT };
+
+#define VALUE_KEY_PREFIX "value:"
+
+typedef struct {
+    char key[72]; /* The name, behind the prefix that it has in a context. */
+    char text[PEERLOOM_VALUE_BYTES];
+    uint64_t kind, number; /* The bits of a double. */
+    uint8_t unit[64];
+    size_t unit_size;
+    bool counted; /* It has a unit, and the game has read it. */
+} assigned_value;
+
 typedef struct {
     os_file file;
     uint64_t size; /* How much may be written to it. */
@@ -1179,6 +1192,8 @@ struct peerloom_node {
     buffer rows, record, context;
     followed_model *models;
     size_t model_count;
+    assigned_value *values;
+    size_t value_count;
 
     /* The sidecar. Each request has a counter, and the sidecar names the last that it has met. */
     os_process process;
@@ -1512,6 +1527,7 @@ static const buffer *context_of(peerloom_node *n, bool bot) {
         assigned += m[i].assigned[0] != 0;
         units += m[i].unit_size != 0;
     }
+    for (size_t i = 0; i < n->value_count; i++) units += n->values[i].counted;
     clear(b);
     put_head(b, MP_MAP, 6);
     put_key_text(b, "build", n->build);
@@ -1528,6 +1544,8 @@ static const buffer *context_of(peerloom_node *n, bool bot) {
     put_key(b, "units", MP_MAP, units);
     for (size_t i = 0; i < n->model_count; i++)
         if (m[i].unit_size) put_key_bytes(b, m[i].name, m[i].unit, m[i].unit_size);
+    for (size_t i = 0; i < n->value_count; i++)
+        if (n->values[i].counted) put_key_bytes(b, n->values[i].key, n->values[i].unit, n->values[i].unit_size);
     return b;
 }
 
@@ -1790,6 +1808,40 @@ static void take_layout(reader *r, layout *l) {
     }
 }
 
+static assigned_value *find_value(const peerloom_node *n, const char *name) {
+    for (size_t i = 0; i < n->value_count; i++)
+        if (strcmp(n->values[i].key + strlen(VALUE_KEY_PREFIX), name) == 0) return &n->values[i];
+    return NULL;
+}
+
+/* The list replaces the one before. A value stays counted for as long as its unit is the same. */
+static void take_values(peerloom_node *n, reader *r) {
+    size_t count = take_count(r);
+    assigned_value *values = count ? (assigned_value *)calloc(count, sizeof *values) : NULL;
+    r->failed |= count && !values;
+    for (size_t i = 0; values && i < count && !r->failed; i++) {
+        assigned_value *v = &values[i];
+        const char *name = take_text(r);
+        const assigned_value *before = find_value(n, name);
+        snprintf(v->key, sizeof v->key, VALUE_KEY_PREFIX "%s", name);
+        v->kind = take_number(r);
+        v->number = take_number(r);
+        snprintf(v->text, sizeof v->text, "%s", take_text(r));
+        const char *unit = take_bytes(r, &v->unit_size);
+        if (v->unit_size > sizeof v->unit) v->unit_size = 0;
+        memcpy(v->unit, unit, v->unit_size);
+        v->counted = before && before->counted && memcmp(before->unit, v->unit, sizeof v->unit) == 0;
+    }
+    if (r->failed) {
+        free(values);
+        return;
+    }
+    n->epoch += n->value_count != 0;
+    free(n->values);
+    n->values = values;
+    n->value_count = count;
+}
+
 static void take_greeting(peerloom_node *n, reader *r) {
     size_t seed_size, largest_row = 0;
     r->failed |= !keep_text(&n->network, take_text(r));
@@ -1815,6 +1867,7 @@ static void take_greeting(peerloom_node *n, reader *r) {
     }
     /* At least 256 rows, so that a spare is ready long before a game that records frames needs it. */
     n->segment_bytes = LESSER(LESSER(GREATER(MIB, 256 * (uint64_t)largest_row), 32 * MIB), n->spool_bytes / 8);
+    take_values(n, r);
 }
 
 static void take_model(peerloom_node *n, reader *r) {
@@ -1849,6 +1902,7 @@ static void take_report(peerloom_node *n, reader *r) {
         snprintf(n->answer, sizeof n->answer, "%s", answer);
     }
     for (size_t count = take_count(r); count && !r->failed; count--) take_model(n, r);
+    take_values(n, r);
 }
 
 /* Skips whatever is printed while the sidecar starts. If no mark follows, the end of that says what went wrong. */
@@ -2131,6 +2185,7 @@ void peerloom_close(peerloom_node *n, uint32_t timeout_ms) {
     void *const owned[] = {n->network, n->sidecar,  n->home,   n->build,     n->ticket,      n->greeting,
                            n->streams, n->episodes, n->models, n->rows.data, n->record.data, n->context.data};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
+    free(n->values);
     os_destroy(&n->mutex, n->signals, SIGNALS);
     free(n);
 }
@@ -2335,6 +2390,26 @@ peerloom_result peerloom_use(peerloom_node *n, const char *name, const char *ver
     n->epoch += strcmp(m->in_use, version) != 0; /* The speaker tells the sidecar within a second. */
     snprintf(m->in_use, sizeof m->in_use, "%s", version);
     return leave(n, PEERLOOM_OK);
+}
+
+static peerloom_result read_value(peerloom_node *n, const char *name, uint64_t kind, void *into) {
+    if (!name || !into) return fail(PEERLOOM_BAD_USE, "a value needs a name, and a place that holds its default");
+    if (enter(n)) return PEERLOOM_BAD_USE;
+    assigned_value *v = find_value(n, name);
+    if (!v || (v->kind != kind && v->kind != VALUE_DEFAULT)) return leave(n, PEERLOOM_NOT_FOUND);
+    n->epoch += v->unit_size && !v->counted;
+    v->counted = v->unit_size != 0;
+    if (v->kind == VALUE_NUMBER) memcpy(into, &v->number, sizeof(double));
+    if (v->kind == VALUE_TEXT) memcpy(into, v->text, strlen(v->text) + 1);
+    return leave(n, v->kind == kind ? PEERLOOM_OK : PEERLOOM_NOT_FOUND);
+}
+
+peerloom_result peerloom_get_number(peerloom_node *n, const char *name, double *value) {
+    return read_value(n, name, VALUE_NUMBER, value);
+}
+
+peerloom_result peerloom_get_text(peerloom_node *n, const char *name, char text[PEERLOOM_VALUE_BYTES]) {
+    return read_value(n, name, VALUE_TEXT, text);
 }
 
 peerloom_result peerloom_get_status(peerloom_node *n, peerloom_status *status) {

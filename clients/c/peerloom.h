@@ -160,6 +160,17 @@ PEERLOOM_API peerloom_result peerloom_wait(peerloom_node *node, const char *name
 /* States which version plays from now on, or with NULL that the game's fallback does. Samples carry it. */
 PEERLOOM_API peerloom_result peerloom_use(peerloom_node *node, const char *name, const char *version);
 
+/* ---- Values that the studio sets or experiments with ---- */
+
+#define PEERLOOM_VALUE_BYTES 1024
+
+/* Each puts the value in place of the default that its last argument holds. After NOT_FOUND the default is untouched:
+ * there is no value, it is of the other kind, or this device's arm keeps the default. They never wait, and episodes
+ * count for an experiment once the game has read its value. A boolean is the number 0 or 1, and a list or an object
+ * is text, as JSON. */
+PEERLOOM_API peerloom_result peerloom_get_number(peerloom_node *node, const char *name, double *value);
+PEERLOOM_API peerloom_result peerloom_get_text(peerloom_node *node, const char *name, char text[PEERLOOM_VALUE_BYTES]);
+
 /* ---- Status ---- */
 
 typedef enum {

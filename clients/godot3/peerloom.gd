@@ -93,6 +93,15 @@ func fetch_onnx(model):
 	return request(HTTPClient.METHOD_GET, "/v1/models/%s/onnx" % model.http_escape())
 
 
+# What the studio has set, or what this device's arm of an experiment gets, or else `fallback`. Episodes that were
+# recorded before the call are sent first, so that they do not count for the experiment.
+func value(value_name, fallback):
+	_clock = SEND_EVERY_S
+	var path = "/v1/values/%s" % value_name.http_escape()
+	var answer = yield(_after_queue(HTTPClient.METHOD_POST, path, {"default": _plain(fallback)}, 2), "completed")
+	return answer.get("value", fallback)
+
+
 func flush(timeout = 30):
 	return _after_queue(HTTPClient.METHOD_POST, "/v1/flush", {"timeout": timeout}, timeout)
 

@@ -87,8 +87,10 @@ class ReleaseRelay:
         admitted, payloads = await self._receiver.admit(sender, update)
         self._payloads |= payloads
         if release := admitted.release:
-            trial = release.plan.trial and release.plan.trial.version  # Most devices have no use for its diff.
-            added = [step.cid for step in release.steps if step.cid not in known and step.target != trial]
+            plan = release.plan
+            for_some = {plan.trial.version} if plan.trial else set()  # Most devices have no use for their diffs.
+            for_some |= {arm.choice for arm in plan.experiment.arms} - {plan.stable} if plan.experiment else set()
+            added = [step.cid for step in release.steps if step.cid not in known and step.target not in for_some]
             self._fresh[release.model] = added
             self._payloads = {cid: self._payloads[cid] for cid in self._receiver.listed() if cid in self._payloads}
         if admitted.release or admitted.heartbeat or payloads:

@@ -153,6 +153,14 @@ class MicroNode:
 
         return self._generators.get(name) or self._generators.setdefault(name, Generator(self._loader.model(name)))
 
+    def value(self, name: str, default: Any = None) -> Any:
+        """What the studio has set under this name, or what this device's arm of an experiment gets. It never waits.
+
+        `default` answers while there is nothing, or only a value of another type. Episodes count for an experiment
+        once the game has read its value.
+        """
+        return self._loader.values.get(name, default)
+
     def flush(self, timeout: float | None = 30.0) -> bool:
         """True once all that was recorded, in open episodes too, is acknowledged. Sending goes on after a timeout."""
         self._check_open()

@@ -15,6 +15,7 @@ from peerloom.node.models.outputs import ExpectedOutputs, NamedOutputs
 from peerloom.node.models.session import onnx_runtime
 from peerloom.node.models.slot import CallCounter, Loaded, ModelSlot, PendingVersion
 from peerloom.node.models.store import Assignment, VersionStore, read_assignments
+from peerloom.node.models.values import GameValues
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class ModelLoader:
         self._epochs = itertools.count(1)
         self._context: tuple[int, dict[str, Any]] = (-1, {})
         self._loading = threading.RLock()
+        self.values = GameValues(folder, self._advance)
 
     def model(self, name: str, fallback: Fallback | None = None, outputs: NamedOutputs | None = None) -> Model:
         """The model of this name, with its last good version already loaded.
@@ -65,6 +67,7 @@ class ModelLoader:
     def refresh(self) -> None:
         """Load new assignments in the calling thread, then swap them in. On any failure the last good version stays."""
         with self._loading:
+            self.values.refresh()
             try:
                 assignments = read_assignments(self._folder) if self._slots else {}
             except (PeerloomError, OSError) as error:
@@ -77,10 +80,11 @@ class ModelLoader:
                     self._load(slot, assignment)
 
     def context(self) -> dict[str, Any]:
-        """The fields of a sample's Context that name model versions. The caller must not change them."""
+        """The fields of a sample's Context that name versions and experiments. The caller must not change them."""
         epoch = self.epoch
         if self._context[0] != epoch:
             context: dict[str, Any] = {"versions": {}, "assigned": {}, "fallback": (), "units": {}}
+            context["units"] |= self.values.units
             for name, slot in sorted(self._slots.items()):
                 with slot.changed:
                     running, assignment = slot.running, slot.current.assignment

@@ -16,6 +16,7 @@ from peerloom.netflow.base.wire import Bytes16, Count, Message, check_format, de
 from peerloom.netflow.charter import Trust
 from peerloom.netflow.signing import SigningKey, unverified_payload, verify
 from peerloom.node.models.version import Hash, Signature
+from peerloom.node.releases.experiment import VALUES_MAX, Experiment, ReleasedValue
 from peerloom.node.releases.model_spec import MODEL_NAME, MODELS_MAX
 
 RELEASE_FORMAT = 1
@@ -23,6 +24,7 @@ SIGNED_BYTES_MAX = 96 * 2**10  # A release with a full chain takes about 8 KiB.
 SMALL_BYTES_MAX = 256 * 2**10  # A payload up to this size travels with its release. A larger one is an artifact.
 STEPS_MAX = 256
 EARLIER_MAX = 3
+VERSIONS_MAX = 7  # In one plan. Their chains of diffs then stay within `STEPS_MAX`.
 
 ModelName = Annotated[str, Meta(pattern=rf"\A{MODEL_NAME.pattern}\Z")]
 Time = Annotated[float, Meta(ge=0, le=2**37)]  # Seconds since 1970, by the studio's clock.
@@ -62,22 +64,25 @@ class ReleasePlan(Message):
     trial: Trial | None = None
     scheduled: Scheduled | None = None
     earlier: Annotated[tuple[Hash, ...], Meta(max_length=EARLIER_MAX)] = ()  # For older inputs or outputs.
-    hidden: Annotated[tuple[Hash, ...], Meta(max_length=EARLIER_MAX + 3)] = ()  # From games of Peerloom 0.2.0.
+    hidden: Annotated[tuple[Hash, ...], Meta(max_length=VERSIONS_MAX)] = ()  # From games of Peerloom 0.2.0.
+    experiment: Experiment | None = None  # Over versions. A plan that has one has no trial and nothing scheduled.
+    values: Annotated[tuple[ReleasedValue, ...], Meta(max_length=VALUES_MAX)] = ()  # Only in `VALUES_RELEASE`.
 
     @property
     def versions(self) -> list[str]:
         named = (self.stable, self.trial and self.trial.version, self.scheduled and self.scheduled.version)
-        return list(dict.fromkeys(version for version in (*named, *self.earlier) if version))
+        arms = [arm.choice for arm in self.experiment.arms] if self.experiment else []
+        return list(dict.fromkeys(version for version in (*named, *arms, *self.earlier) if version))
 
     def for_0_2_0(self) -> "ReleasePlan":
-        """The plan without the versions whose outputs would break a game of 0.2.0, which takes any outputs."""
+        """The plan for games of 0.2.0: no experiment, and no version whose outputs they would take and break on."""
         stable, *earlier = [each for each in (self.stable, *self.earlier) if each not in self.hidden] or [None]
         trial = self.trial if self.trial and self.trial.version not in self.hidden and stable == self.stable else None
         scheduled = self.scheduled if self.scheduled and self.scheduled.version not in self.hidden else None
         return ReleasePlan(stable, trial, scheduled, tuple(filter(None, earlier)))
 
 
-Signatures = Annotated[dict[Hash, Signature], Meta(max_length=EARLIER_MAX + 3)]  # Of a plan's versions.
+Signatures = Annotated[dict[Hash, Signature], Meta(max_length=VERSIONS_MAX)]  # Of a plan's versions.
 
 
 class FullPlan(Message):
@@ -134,7 +139,7 @@ S = TypeVar("S", bound=Statement)
 
 def sign(statement: Statement, key: SigningKey, network: bytes) -> bytes:
     fields = asdict(statement)
-    if isinstance(statement, Release) and statement.plan.hidden:
+    if isinstance(statement, Release) and (statement.plan.hidden or statement.plan.experiment):
         plan = statement.plan.for_0_2_0()
         signatures = {version: statement.signatures[version] for version in plan.versions}
         fields |= {"plan": plan, "signatures": signatures, "full": FullPlan(statement.plan, statement.signatures)}

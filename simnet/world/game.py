@@ -70,6 +70,10 @@ class SimGame(Host):
         self.device.follower.report_running(self.loader.status())
         return model
 
+    def value(self, name: str, default: Any = None) -> Any:
+        """As `MicroNode.value`."""
+        return self.loader.values.get(name, default)
+
     async def flush(self) -> bool:
         """True once all that was recorded is acknowledged. False if the game goes down first."""
         return bool(await self.call(self._flush))

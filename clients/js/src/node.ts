@@ -11,6 +11,7 @@ import { codeOf, playerId, secretOf } from "./players.js";
 import { Episode } from "./recording/episode.js";
 import { Recorder, StreamCodecs } from "./recording/recorder.js";
 import { SpoolWriter } from "./recording/spool.js";
+import { GameValues } from "./values.js";
 import { within } from "./waiting.js";
 import type { Opened, Service, ServiceStatus } from "./worker/service.js";
 
@@ -57,6 +58,7 @@ export class MicroNode {
   readonly #loaders = new Map<string, ModelLoader>();
   readonly #closing = new AbortController();
   #isClosed = false;
+  #values?: GameValues;
   #modelContext: Omit<Context, "build" | "bot"> = { versions: {}, assigned: {}, fallback: [], units: {} };
 
   /** `network` is the URL of the `network.json` that ships with the game, or its parsed content. */
@@ -178,6 +180,19 @@ export class MicroNode {
     return new Model(loader, options.fallback);
   }
 
+  /**
+   * What the studio has set under this name, or what this browser's arm of an experiment gets. `fallback` answers while
+   * there is nothing, or only a value of another type. Episodes count for an experiment once the page has read its value.
+   */
+  value<T>(name: string, fallback: T): T {
+    if (!this.#values) {
+      const values = new GameValues(this.opened.values, () => this.#onModels());
+      this.#values = values;
+      if (!this.#isClosed) void this.service.followValues(proxy(values.assign.bind(values)));
+    }
+    return this.#values.get(name, fallback);
+  }
+
   /** Resolves once the browser has stored all that was recorded, which takes milliseconds. False if it could not. */
   async saved(): Promise<boolean> {
     this.#recorder.catchUp();
@@ -259,7 +274,8 @@ export class MicroNode {
   }
 
   #onModels(): void {
-    const context: Omit<Context, "build" | "bot"> = { versions: {}, assigned: {}, fallback: [], units: {} };
+    const units = { ...this.#values?.units };
+    const context: Omit<Context, "build" | "bot"> = { versions: {}, assigned: {}, fallback: [], units };
     for (const name of [...this.#loaders.keys()].sort()) {
       const { answering, assignment } = this.#loaders.get(name)!;
       if (answering) context.versions[name] = answering.hash;

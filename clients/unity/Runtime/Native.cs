@@ -10,7 +10,7 @@ namespace Peerloom
         const string Library = "peerloom";
         const CallingConvention C = CallingConvention.Cdecl;
 
-        public const int CodeBytes = 80, VersionBytes = 72, PathBytes = 4096, ProblemBytes = 508, Reasons = 6;
+        public const int CodeBytes = 80, ValueBytes = 1024, VersionBytes = 72, PathBytes = 4096, ProblemBytes = 508, Reasons = 6;
 
         static readonly UTF8Encoding Strict = new UTF8Encoding(false, true);
 
@@ -103,6 +103,12 @@ namespace Peerloom
 
         [DllImport(Library, CallingConvention = C)]
         public static extern int peerloom_use(IntPtr node, byte[] name, byte[] version);
+
+        [DllImport(Library, CallingConvention = C)]
+        public static extern int peerloom_get_number(IntPtr node, byte[] name, double* number);
+
+        [DllImport(Library, CallingConvention = C)]
+        public static extern int peerloom_get_text(IntPtr node, byte[] name, byte* text);
 
         [DllImport(Library, CallingConvention = C)]
         public static extern int peerloom_get_status(IntPtr node, Status* status);

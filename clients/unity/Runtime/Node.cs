@@ -151,6 +151,32 @@ namespace Peerloom
         }
 
         /// <summary>
+        /// What the studio has set under this name, or what this device's arm of an experiment gets, or else `fallback`.
+        /// Episodes count for an experiment once the game has read its value.
+        /// </summary>
+        public double Value(string name, double fallback)
+        {
+            var key = Native.Encode(name, "name");
+            using (var call = Enter())
+                if (call.IsOpen) Native.Check(Native.peerloom_get_number(call.Node, key, &fallback));
+            return fallback;
+        }
+
+        public bool Value(string name, bool fallback) => Value(name, fallback ? 1.0 : 0.0) != 0;
+
+        /// <summary>As for a number. A list or an object comes as JSON.</summary>
+        public string Value(string name, string fallback)
+        {
+            var key = Native.Encode(name, "name");
+            byte* text = stackalloc byte[Native.ValueBytes];
+            using (var call = Enter())
+            {
+                bool isFound = call.IsOpen && Native.Check(Native.peerloom_get_text(call.Node, key, text)) == Result.Ok;
+                return isFound ? Native.Decode(text) : fallback;
+            }
+        }
+
+        /// <summary>
         /// Waits for other threads' calls, abandons open episodes, and gives what was recorded up to timeoutMs to go
         /// out. What is left goes out in the next run.
         /// </summary>

@@ -25,6 +25,7 @@ from peerloom.netflow.trust_store import read_network_file
 from peerloom.node.daemon.native import pipe
 from peerloom.node.daemon.native.onnx_files import OnnxFiles
 from peerloom.node.daemon.native.pipe import Item, NativeState, pack_message, read_state
+from peerloom.node.daemon.native.values import value_items
 from peerloom.node.game.home import copy_network_file, game_home
 from peerloom.node.game.stand_in import is_read_only, stand_in_for
 from peerloom.node.releases.model_spec import model_names
@@ -77,6 +78,7 @@ class NativeSidecar:
         yield from (os.fsencode(path) for path in paths)
         yield from (self._read_only, secrets.token_bytes(32))
         yield from (self._options.spool_bytes, self._options.gather_bytes, *pipe.schema_items(self._schema))
+        yield from value_items(self.home.path / "models")
 
     def run(self, source: BinaryIO) -> None:
         """Returns once the game has left."""
@@ -163,6 +165,7 @@ class NativeSidecar:
             for name, (request, assignment, version, _) in offers.items():
                 items += [name, request, version, os.fsencode(self._files.path(version)) if version else b""]
                 items += [assignment.version, assignment.unit] if assignment else ["", ""]
+            items += value_items(self.home.path / "models")
             if (message := pack_message(items)) != self._reported:
                 self._reported = message
                 _send(self._output, message)

@@ -119,6 +119,14 @@ class Running(Body):
     version: VersionHash | None
 
 
+class ValueQuery(Body):
+    default: Annotated[Any, Meta(description="The answer while there is no value, or only one of another type.")] = None
+
+
+class ValueAnswer(msgspec.Struct):
+    value: Any
+
+
 class Flush(Body):
     """Wait until all that was recorded, in open episodes too, is acknowledged."""
 

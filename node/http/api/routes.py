@@ -169,6 +169,11 @@ async def onnx(call: Call) -> Response:
     return Response(data, media_type="application/octet-stream", headers={"Peerloom-Version": version})
 
 
+async def value(call: Call) -> messages.ValueAnswer:
+    """What the studio has set, or what this device's arm gets. From now on, episodes count for its experiment."""
+    return messages.ValueAnswer(call.host.loader.values.get(call.request.path_params["name"], call.body.default))
+
+
 async def openapi(call: Call) -> dict[str, Any]:
     """This document."""
     return document(OPERATIONS)
@@ -189,6 +194,7 @@ OPERATIONS = (
     Operation("POST", "/v1/models/{name}/generate", generate, messages.Generate),
     Operation("GET", "/v1/models/{name}/onnx", onnx),
     Operation("PUT", "/v1/models/{name}/running", set_running, messages.Running),
+    Operation("POST", "/v1/values/{name}", value, messages.ValueQuery),
     Operation("GET", "/v1/openapi.json", openapi),
 )
 

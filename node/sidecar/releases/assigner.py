@@ -1,4 +1,4 @@
-"""Makes a device run what its releases say: builds the versions that it lacks, and writes the assignments.
+"""Makes a device run what its releases say: builds the versions that it lacks, and writes the assignments and values.
 
 A model's assignment changes only to a version that is stored and checked. Until then the last good one stays.
 """
@@ -17,11 +17,13 @@ from peerloom.netflow.base.rate_limits import Backoff
 from peerloom.netflow.base.tasks import Signal, repeat
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import Assignment, read_assignments, write_assignments
+from peerloom.node.models.values import read_values, write_values
 from peerloom.node.models.version import Signature
+from peerloom.node.releases.experiment import VALUES_RELEASE
 from peerloom.node.releases.format import EARLIER_MAX, Release
 from peerloom.node.releases.receiver import ReleaseReceiver
 from peerloom.node.sidecar.releases.builder import Builder
-from peerloom.node.sidecar.releases.cohorts import choices
+from peerloom.node.sidecar.releases.cohorts import choices, values_of
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class Assigner:
             log.warning("the assignments are damaged, and will be written again: %s", error)
             self.assignments = {}
         self._releases = {name: release for name, (release, _) in self._trusted.releases.items()}
+        self._values = read_values(folder)
         self._secret = b""
         self._ready: dict[str, Signature] = {}  # Versions checked since this start.
         self._refused: dict[tuple[str, str], str] = {}  # Why, by model and version. A new release gets a new try.
@@ -86,7 +89,7 @@ class Assigner:
 
     def status(self) -> dict[str, Any]:
         report = {}
-        for name in dict.fromkeys([*self._releases, *self.assignments]):
+        for name in dict.fromkeys(each for each in (*self._releases, *self.assignments) if each != VALUES_RELEASE):
             release, assignment = self._releases.get(name), self.assignments.get(name)
             order = release and release.plan.scheduled
             report[name] = {
@@ -143,16 +146,22 @@ class Assigner:
         return replace(before, unit=b"") if before and before.release != release.number else before
 
     async def _assign(self) -> bool:
-        """Write the assignments if they have changed. False if the disk refused."""
+        """Write the assignments and the values if they have changed. False if the disk refused."""
         wanted = dict(self.assignments)
         wanted |= {release.model: each for release in self._current() if (each := self._assignment(release))}
         for release in self._current():
             if not self._choices(release):  # The studio has handed over to the game's fallback.
                 wanted.pop(release.model, None)
-        if wanted == self.assignments:
+        plans = {release.model: release.plan for release in self._current()}
+        values = values_of(plans[VALUES_RELEASE], self._secret) if VALUES_RELEASE in plans else self._values
+        if (wanted, values) == (self.assignments, self._values):
             return True
         if not self._receiver.is_saved and not await self._receiver.save():
             return False  # After a restart, the older saved state would put its release back.
+        if values != self._values:
+            if not await self._receiver.write(write_values, self._folder, self._peer.seams.disk, values):
+                return False
+            self._values = values
         if not await self._receiver.write(write_assignments, self._folder, self._peer.seams.disk, wanted):
             return False
         for name, before in self.assignments.items():

@@ -144,5 +144,5 @@ def test_cohorts_have_their_share_nest_and_differ_between_rollouts():
     assert (round(len(small), -2), round(len(large), -3), round(len(large & other) / len(other), 1)) in [
         (200, 1000, share) for share in (0.2, 0.3)
     ]
-    first, second = (unit_of(Trial(name(1), 5, bytes(16), stage * 16), secrets[0]) for stage in (b"1", b"2"))
+    first, second = (unit_of(stage * 16, secrets[0]) for stage in (b"1", b"2"))
     assert first[6:] != second[6:]

@@ -120,6 +120,16 @@ func fetch_onnx(model: String) -> Dictionary:
 	return await request(HTTPClient.METHOD_GET, "/v1/models/%s/onnx" % model.uri_encode())
 
 
+## What the studio has set, or what this device's arm of an experiment gets, or else the fallback.
+## Episodes that were recorded before the call are sent first, so that they do not count for it.
+func value(value_name: String, fallback: Variant) -> Variant:
+	_send_at_ms = 0
+	var path := "/v1/values/%s" % value_name.uri_encode()
+	var body := {"default": _plain(fallback)}
+	var answer: Dictionary = await _after_queue(HTTPClient.METHOD_POST, path, body, 2)
+	return answer.get("value", fallback)
+
+
 func flush(timeout := 30.0) -> Dictionary:
 	return await _after_queue(HTTPClient.METHOD_POST, "/v1/flush", {"timeout": timeout}, timeout)
 

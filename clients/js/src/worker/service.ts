@@ -6,16 +6,19 @@ import { type Database, openDatabase } from "../database.js";
 import { check, messageOf } from "../errors.js";
 import type { ModelHost } from "../models/signature.js";
 import { rowLayout, type Schema } from "../schema.js";
+import type { AssignedValues } from "../values.js";
 import { Cache, getOrMake } from "./cache.js";
 import { Edges } from "./network/edges.js";
 import { readNetworkFile, type Trust } from "./network/trust.js";
 import { Assigner } from "./releases/assigner.js";
+import { valuesOf } from "./releases/cohorts.js";
 import { Follower } from "./releases/follower.js";
 import { Ledger } from "./releases/ledger.js";
 import { Device } from "./uploads/device.js";
 import { Outbox } from "./uploads/outbox.js";
 
 const SCHEMA_FORMAT = 1;
+const VALUES_RELEASE = "peerloom-values";
 const RESERVE_BYTES = 2 ** 18; // Room to seal in when storage is full, besides that for the largest sample.
 
 export interface Opened {
@@ -28,6 +31,8 @@ export interface Opened {
   erasureKey?: Uint8Array;
   problem?: string;
   spoolBytes: number;
+  /** As of the last visit. */
+  values: AssignedValues;
 }
 
 export interface ServiceStatus {
@@ -44,11 +49,12 @@ export class Service {
   #follower!: Follower;
   #device?: Device;
   #opened!: Opened;
+  #cohortSecret?: Uint8Array;
 
   async open(networkFile: unknown, homeName: string, tab: string): Promise<Opened> {
     const shipped = readNetworkFile(networkFile);
     const home = `peerloom/${hex(shipped.network).slice(0, 16)}/${homeName}`;
-    const opened: Opened = { home, ...schemaOf(shipped), spoolBytes: 0 };
+    const opened: Opened = { home, ...schemaOf(shipped), spoolBytes: 0, values: new Map() };
     let outbox: Outbox | undefined;
     let db: Database | undefined;
     try {
@@ -67,6 +73,7 @@ export class Service {
     this.#follower = new Follower(this.#edges, this.#ledger);
     const rowBytes = Object.values(opened.schema.streams).map((stream) => rowLayout(stream.fields).rowBytes);
     this.#device = outbox && new Device(outbox, this.#edges, home, tab, RESERVE_BYTES + 2 * Math.max(0, ...rowBytes));
+    opened.values = (await this.#values()) ?? opened.values;
     this.#opened = opened;
     return opened;
   }
@@ -102,6 +109,23 @@ export class Service {
   follow(model: string, host: ModelHost): void {
     this.#follower.start();
     void new Assigner(model, host, this.#edges, this.#ledger, this.#cache).run();
+  }
+
+  /** Never ends. `assign` gets the values whenever they may have changed. */
+  async followValues(assign: (values: AssignedValues) => void): Promise<never> {
+    this.#follower.start();
+    for (;;) {
+      const [changed, values] = [this.#ledger.changed.next, await this.#values()];
+      if (values) await assign(values);
+      await changed;
+    }
+  }
+
+  async #values(): Promise<AssignedValues | undefined> {
+    const release = this.#ledger.release(VALUES_RELEASE);
+    if (!release) return undefined;
+    this.#cohortSecret ??= await this.#cache.cohortSecret();
+    return valuesOf(release.plan, this.#cohortSecret);
   }
 
   report(running: Record<string, string>): void {

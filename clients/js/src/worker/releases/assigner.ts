@@ -1,29 +1,17 @@
 // Makes a page run what one model's release says. The assignment changes only to a version that the page has loaded
 // and checked. Until then the last good one stays.
-import { hmacOf, join, viewOf } from "../../bytes.js";
 import { messageOf } from "../../errors.js";
 import type { Assignment, ModelHost } from "../../models/signature.js";
 import { Backoff, steadyTime, within } from "../../waiting.js";
 import type { Cache } from "../cache.js";
 import type { Edges } from "../network/edges.js";
 import { Builder, FetchError } from "./builder.js";
-import type { Ledger, Plan, Release } from "./ledger.js";
+import { type Choice, choicesOf } from "./cohorts.js";
+import type { Ledger, Release } from "./ledger.js";
 import { verifiedVersion } from "./version.js";
 
 const FORMER_KEPT = 2; // Versions kept after they stop running, so that a rollback needs no download.
 const OFFLINE_AFTER_S = 10; // Until then, a page waits for an edge to tell the time rather than trust its own clock.
-
-type Choice = Pick<Assignment, "version" | "unit">;
-
-/** Versions to run, best first. A page that has to take a later one is in neither group of a trial. */
-function choicesOf({ stable, trial, scheduled }: Plan, secret: Uint8Array, isDue: boolean): Choice[] {
-  const last = stable ? [{ version: stable }] : [];
-  if (scheduled && isDue) return [{ version: scheduled.version }, ...last];
-  if (!trial || !stable) return last;
-  const isInCohort = viewOf(hmacOf(secret, "cohort", trial.salt)).getBigUint64(0) < (trial.percent / 100) * 2 ** 64;
-  const unit = join([trial.stage_id.subarray(0, 6), hmacOf(secret, "unit", trial.stage_id).subarray(0, 10)]);
-  return [{ version: isInCohort ? trial.version : stable, unit }, ...last];
-}
 
 const versionsOf = (assignment?: Assignment) => (assignment ? [assignment.version, ...assignment.earlier] : []);
 

@@ -8,11 +8,19 @@ import { type Cache, isNewer, type Order } from "../cache.js";
 import type { Edges } from "../network/edges.js";
 import { cidOf, verified } from "../network/trust.js";
 
+export interface Experiment {
+  id: Uint8Array;
+  /** A choice is a version's hash, or a value as JSON. */
+  arms: { choice: string; percent: number }[];
+}
+
 export interface Plan {
   stable?: string | null;
   trial?: { version: string; percent: number; salt: Uint8Array; stage_id: Uint8Array } | null;
   scheduled?: { version: string; at: number } | null;
   earlier?: string[];
+  experiment?: Experiment | null;
+  values?: { name: string; json: string; experiment?: Experiment | null }[];
 }
 
 /** A payload that makes `target`: a diff from `base`, or a snapshot if there is none. */
