@@ -23,6 +23,7 @@ class Candidate:
     settings: dict[str, Any] = field(default_factory=dict)
     dataset_version: str = ""
     is_final: bool = True  # False while the trainer may still do better on the data that it has.
+    rollbacks: int | None = None  # How many of the model's rollbacks its training has followed, if it follows them.
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ def publish_candidate(home: Path, name: str, candidate: Candidate, terms: Terms)
         declared = models_of(studio.trust_store.current)
         _check_name(name, [*declared, *registry.models()], terms.force)
         spec = declared.get(name)
-        if spec is None or not spec.task or terms.force:
+        if spec is None or not spec.task or spec.evaluate or terms.force:
             return await registry.submit(peer, name, candidate, None, terms)
         await studio.vault.sync(peer)
 

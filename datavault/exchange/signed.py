@@ -2,6 +2,8 @@
 
 Only the current release key counts. After a rotation the studio signs its records and standing orders again, so what
 it really said stays valid, and whatever a thief signs with the old key does not. A record keeps its body's hash.
+
+A store keeps one record for each tag. A record in a slot has that slot's tag, so it replaces the one before it.
 """
 
 import hashlib
@@ -22,12 +24,23 @@ ORDER_BLOBS_MAX = 10_000
 _PURPOSES = {BlobKind.ORDER: "vault order", BlobKind.RECORD: "vault record"}
 
 Action = Literal["archive", "retire", "drop", "restore"]  # All but the last take blobs off the edges.
+Slot = tuple[Count, Count]  # Which slot, and the record's number in it.
 
 
 class SignedBlob(Message):
     epoch: Count  # The number of the root that brought in the signing key.
     body: bytes
     format: int = SIGNED_FORMAT
+    slot: Slot | None = None
+
+    @property
+    def tag(self) -> bytes:
+        return hashlib.sha256(b"peerloom/1/slot %d" % self.slot[0] if self.slot else self.body).digest()
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Of the records with one tag, the highest is kept."""
+        return self.epoch, self.slot[1] if self.slot else 0
 
 
 class VaultOrder(Message):
@@ -38,11 +51,12 @@ class VaultOrder(Message):
     blobs: Annotated[tuple[tuple[Cid, Bytes32], ...], Meta(max_length=ORDER_BLOBS_MAX)]  # CID and erasure tag.
 
 
-def sign(kind: BlobKind, body: bytes, key: SigningKey, trust: Trust) -> Blob:
+def sign(kind: BlobKind, body: bytes, key: SigningKey, trust: Trust, slot: Slot | None = None) -> Blob:
     if key.public != trust.root.release_key:
         raise UsageError("this home's release key is not the network's current one; restore the newest key backup")
-    data = key.sign(_PURPOSES[kind], trust.network, encode(SignedBlob(trust.release_epoch, body)))
-    return Blob(kind, cid_of(data), hashlib.sha256(body).digest(), data)
+    signed = SignedBlob(trust.release_epoch, body, slot=slot)
+    data = key.sign(_PURPOSES[kind], trust.network, encode(signed))
+    return Blob(kind, cid_of(data), signed.tag, data)
 
 
 def opened(data: bytes) -> SignedBlob:
@@ -60,4 +74,4 @@ def verified(kind: BlobKind, data: bytes, trust: Trust, *, replaced_keys: bool =
     verify(trust.roots[signed.epoch - 1].release_key, _PURPOSES[kind], trust.network, data)
     if kind == BlobKind.ORDER:
         decode(signed.body, VaultOrder)
-    return Blob(kind, cid_of(data), hashlib.sha256(signed.body).digest(), data)
+    return Blob(kind, cid_of(data), signed.tag, data)

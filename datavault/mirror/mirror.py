@@ -18,7 +18,7 @@ from peerloom.datavault.mirror.bundles import MANIFEST_LOG, BundleTable, Manifes
 from peerloom.datavault.mirror.clock import RetentionClock
 from peerloom.datavault.mirror.listing import ShardListing
 from peerloom.datavault.mirror.outbox import MirrorOutbox
-from peerloom.datavault.mirror.records import RecordTable, open_part, seal_record
+from peerloom.datavault.mirror.records import SLOT_LOGS, RecordTable, open_part, seal_record
 from peerloom.datavault.store.blobs import BlobStore
 from peerloom.datavault.store.index import LIST_MAX, StorageError, StoreIndex
 from peerloom.datavault.store.journal_reader import JournalCursors
@@ -153,6 +153,14 @@ class Mirror:
             bodies = seal_record(log, number, payload, trust, self.seams.hpke_sender)
             self.originate([sign(BlobKind.RECORD, body, self.keys.release, trust) for body in bodies])
 
+    def fill_slot(self, slot: int, payload: bytes) -> None:
+        """Store a record that replaces the slot's last one, here and on every edge. It must fit in one part."""
+        with self.index.writing():
+            log, trust = f"{SLOT_LOGS}{slot}", self.trust_store.current
+            number = self._next_number(self.records.last_number(log))
+            (body,) = seal_record(log, number, payload, trust, self.seams.hpke_sender)
+            self.originate([sign(BlobKind.RECORD, body, self.keys.release, trust, (slot, number))])
+
     def order(self, action: Action, blobs: Iterable[tuple[bytes, bytes]]) -> None:
         """Sign an order for these CIDs and tags, and carry it out here."""
         with self.index.writing():
@@ -194,7 +202,7 @@ class Mirror:
         with self.index.writing():
             for stored in self.blobs.of_kind(BlobKind.RECORD):
                 if (blob := self.blobs.load(stored)) and (signed := opened(blob.data)).epoch < trust.release_epoch:
-                    self.originate([sign(BlobKind.RECORD, signed.body, self.keys.release, trust)])
+                    self.originate([sign(BlobKind.RECORD, signed.body, self.keys.release, trust, signed.slot)])
             self._restate_orders(trust.release_epoch)
             self.index.set_setting("signed_epoch", trust.release_epoch)
 
@@ -269,7 +277,10 @@ class Mirror:
             logger.warning("a record of the studio's history cannot be read: %s", error)
             self.records.set_unopened(blob.cid, True)
             return
-        if manifest is None:
+        if part.log.startswith(SLOT_LOGS):
+            if self.blobs.among([blob.cid]):  # Otherwise a newer record has the slot.
+                self.records.replace(part)
+        elif manifest is None:
             self.records.add(part)
         elif self.bundles.add(manifest, self.tombstones.erased([tag for _, tag, _, _ in manifest.shards])):
             self._list(self.bundles.confirmed([cid for cid, _, _, _ in manifest.shards]))

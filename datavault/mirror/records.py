@@ -9,6 +9,7 @@ from peerloom.netflow.base.wire import Bytes32, Count, Label, Message, decode, e
 from peerloom.netflow.charter import Trust
 
 PART_BYTES = 2 * 2**20
+SLOT_LOGS = "slot/"  # Before a slot's index, to name the log that holds its one record.
 
 
 class RecordPart(Message):
@@ -47,6 +48,18 @@ class RecordTable:
     def add(self, part: RecordPart) -> None:
         row = (part.log, part.number, part.digest, part.place, part.parts, part.data)
         self._index.insert("INSERT OR IGNORE INTO parts", [row])
+
+    def replace(self, part: RecordPart) -> None:
+        self._index.change("DELETE FROM parts WHERE log = ?", part.log)
+        self.add(part)
+
+    def slots(self) -> dict[int, int]:
+        """The number of the record in each slot."""
+        rows = self._index.rows("SELECT log, number FROM parts WHERE log > ?1 AND log < ?1 || ':'", SLOT_LOGS)
+        return {int(log.removeprefix(SLOT_LOGS)): number for log, number in rows}
+
+    def in_slot(self, slot: int) -> bytes | None:
+        return next(iter(self.entries(f"{SLOT_LOGS}{slot}", 0)), None)
 
     def last_number(self, log: str) -> int:
         return self._index.value("SELECT max(number) FROM parts WHERE log = ?", log) or 0

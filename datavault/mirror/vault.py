@@ -23,6 +23,7 @@ from peerloom.datavault.mirror.archive import Archive, unreadable
 from peerloom.datavault.mirror.bundles import MANIFEST_LOG
 from peerloom.datavault.mirror.listing import Event
 from peerloom.datavault.mirror.mirror import Mirror, MirrorFullError
+from peerloom.datavault.mirror.records import SLOT_LOGS
 from peerloom.datavault.mirror.retention import Retention
 from peerloom.datavault.mirror.sync import METADATA, MirrorSync
 from peerloom.datavault.shard import read_header
@@ -118,7 +119,7 @@ class StudioVault:
 
     def add_record(self, log: str, payload: bytes) -> bytes:
         """Append to a log, and return the payload's CID."""
-        if len(log) > _LOG_NAME_MAX or log == MANIFEST_LOG:
+        if len(log) > _LOG_NAME_MAX or log == MANIFEST_LOG or log.startswith(SLOT_LOGS):
             raise UsageError(f"{log[:_LOG_NAME_MAX]!r} cannot name a log")
         self.mirror.add_record(log, payload)
         return cid_of(payload)

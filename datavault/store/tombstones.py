@@ -66,7 +66,7 @@ class Tombstones:
     def note(self, blob: Blob) -> list[bytes]:
         """Take note of a new blob, and remove what it supersedes. Returns the CIDs that it names, if it is an order."""
         if blob.kind == BlobKind.RECORD:
-            self._keep_newest_signature(blob)
+            self._keep_newest(blob)
         return self._note_order(blob) if blob.kind == BlobKind.ORDER else []
 
     def signed_before(self, epoch: int) -> list[tuple[bytes, bytes, Action]]:
@@ -91,8 +91,8 @@ class Tombstones:
                     self._blobs.remove([stored])
         return [cid for cid, _ in order.blobs]
 
-    def _keep_newest_signature(self, record: Blob) -> None:
+    def _keep_newest(self, record: Blob) -> None:
         twins = self._blobs.tagged([record.tag], BlobKind.RECORD)
         if len(twins) > 1:
-            epochs = [(opened(twin.data).epoch, stored) for stored in twins if (twin := self._blobs.load(stored))]
-            self._blobs.remove([stored for _, stored in sorted(epochs)[:-1]])
+            orders = [(opened(twin.data).order, stored) for stored in twins if (twin := self._blobs.load(stored))]
+            self._blobs.remove([stored for _, stored in sorted(orders)[:-1]])

@@ -9,6 +9,7 @@ EXTRAS = {  # By the name under which the library is imported. A test holds this
     **dict.fromkeys(["PIL", "duckdb", "fsspec", "h5py", "pyarrow", "rich"], "data"),
     **dict.fromkeys(["onnx", "onnxscript", "tensorboardX", "torch"], "trainer"),
     "gymnasium": "gym",
+    "mlflow": "mlflow",
     "pettingzoo": "pettingzoo",
     "PyInstaller": "sidecar",
     "packaging": "sidecar",

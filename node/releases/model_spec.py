@@ -74,6 +74,12 @@ class DiffSpec(Message):
     int8: bool = False
 
 
+class PlaytestSpec(Message):
+    games: Annotated[int, Meta(ge=2, le=10**6)] = 128  # The most that each version plays.
+    seconds: Seconds = 300.0  # After this long, the games played so far decide.
+    timeout_s: Annotated[float, Meta(gt=0, le=1e6)] = 60.0  # For one game. A guess.
+
+
 class ModelSpec(Message):
     task: Label | None = None  # A key of `TASKS`.
     stream: Label = ""
@@ -91,6 +97,7 @@ class ModelSpec(Message):
     loss: Reference | None = None
     start_from: Annotated[str, Meta(min_length=1, max_length=256)] | None = None  # A model, or a file of weights.
     benchmark: Label | None = None  # A dataset version that judges candidates, and is never trained on.
+    evaluate: Reference | None = None  # play(model, seed) -> a score. The gate then plays, in place of held-out data.
     split_by: Label | None = None  # A field or outcome. Episodes with an equal value of it are held out together.
     where: Annotated[str, Meta(max_length=4096)] | None = None  # SQL that picks the samples to learn from.
     opset: Annotated[int, Meta(ge=OPSET_MIN)] | None = None  # The newest ONNX opset that the game's runtime takes.
@@ -98,6 +105,7 @@ class ModelSpec(Message):
     buffers: BufferSpec = field(default_factory=BufferSpec)
     training: TrainingSpec = field(default_factory=TrainingSpec)
     diffs: DiffSpec = field(default_factory=DiffSpec)
+    playtest: PlaytestSpec = field(default_factory=PlaytestSpec)
     rollout: RolloutSpec = field(default_factory=RolloutSpec)
 
     @property
@@ -299,6 +307,8 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
         if (getattr(spec, key) is None) == (key in spec.task_entry.needs):
             tasks = " or ".join(f'"{name}"' for name, entry in TASKS.items() if key in entry.needs)
             raise UsageError(f"task = {tasks} and {written} go together")
+    if spec.evaluate is None and spec.playtest != PlaytestSpec():
+        raise UsageError('the playtest table needs evaluate = "module:function"')
     if spec.task is None and spec.where is not None:
         raise UsageError("where picks the samples to learn from, so it needs a task")
     if spec.task is None and not (spec.stream or spec.inputs or spec.targets or spec.mask or spec.rollout.metric):

@@ -7,13 +7,7 @@ from typing import Any
 import click
 
 from peerloom.node.cli.common import home_option, json_option, printable, report, require_trainer_extra
-
-
-def _interval(interval: dict[str, float | None], sign: str = "") -> str:
-    bounds = (
-        "no interval" if interval["low"] is None else f"{interval['low']:{sign}.3f} to {interval['high']:{sign}.3f}"
-    )
-    return f"{interval['mean']:{sign}.3f} ({bounds})"
+from peerloom.trainer.cli.scores import score_table
 
 
 def _text(result: dict[str, Any]) -> str:
@@ -21,13 +15,7 @@ def _text(result: dict[str, Any]) -> str:
     where = benchmark["version"] if benchmark["whole"] else f"the held-out episodes of {benchmark['version']}"
     budget = f"{result['steps']} steps, {result['seeds']} seeds"
     lines = [f"{result['model']}, {budget}, on {where} ({benchmark['samples']:,} samples)"]
-    table = [("", a["version"], b["version"], "difference")]
-    table += [
-        (name, _interval(a["scores"][name]), _interval(b["scores"][name]), _interval(difference, "+"))
-        for name, difference in result["difference"].items()
-    ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines += score_table([(side["version"], side["scores"]) for side in (a, b)], result["difference"])
     lines.append(
         f"Higher is better, and intervals are 95%. {b['version']} against {a['version']}: {result['verdict']}."
     )

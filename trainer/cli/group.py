@@ -10,8 +10,10 @@ import click
 from peerloom.netflow.base.errors import RefusedError, UnreachableError, UsageError
 from peerloom.node.cli.common import home_option, json_option, report
 from peerloom.trainer.cli.common import TIME_HELP, all_option, entry_text, hold_text, name_argument
+from peerloom.trainer.cli.play import play
 from peerloom.trainer.cli.publish import publish
 from peerloom.trainer.cli.refine import refine
+from peerloom.trainer.cli.trying import try_
 from peerloom.trainer.registry.rollout.times import seconds_of
 
 if TYPE_CHECKING:
@@ -52,8 +54,10 @@ def model() -> None:
     """
 
 
+model.add_command(play)
 model.add_command(publish)
 model.add_command(refine)
+model.add_command(try_)
 
 
 @model.command()

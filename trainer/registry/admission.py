@@ -1,5 +1,6 @@
 """How a candidate becomes a version: through the gate, into the log, and to its place in the plan. This blocks."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -7,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from peerloom.netflow.base.errors import UsageError
-from peerloom.netflow.base.seams import Seams
 from peerloom.node.models import check_version
 from peerloom.node.releases.format import Scheduled
 from peerloom.node.releases.model_spec import MODEL_NAME
 from peerloom.node.releases.spec import RolloutSpec
+from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate, Judge, Score
+from peerloom.trainer.playing.playtest import Playtest
 from peerloom.trainer.registry.erasures import erasure_note, honours_more
-from peerloom.trainer.registry.gate import OfflineGate
+from peerloom.trainer.registry.gate import compress, held_out_gate
 from peerloom.trainer.registry.model_log import VersionRecord
+from peerloom.trainer.registry.play_gate import Findings, play_gate
 from peerloom.trainer.registry.rollout.state import (
     ModelReleaseState,
     chosen_by_hand,
@@ -25,6 +28,7 @@ from peerloom.trainer.registry.rollout.state import (
     staged,
 )
 from peerloom.trainer.registry.signer import ReleaseSigner
+from peerloom.trainer.user_code import project_folder_of
 
 if TYPE_CHECKING:
     from peerloom.trainer.diffs import Diff
@@ -46,6 +50,7 @@ class Decision:
     released: bool = False
     retry: bool = False  # A rollout or a hold is in the way, or it is not final. Submit the newest candidate later.
     refused: bool = False  # It failed the offline gate, or was rolled back before.
+    failed_game: bool = False  # It was refused because the `evaluate` function failed, which may be the game's fault.
     version: str | None = None  # What nodes hold, which a lossy diff makes differ from the candidate's hash.
     release: int | None = None
     payload_bytes: int = 0
@@ -71,7 +76,7 @@ def check_future(at: float, now: float) -> None:
 
 
 def admit(
-    signer: ReleaseSigner, seams: Seams, model: str, candidate: Candidate, judge: Judge | None, terms: Terms | None
+    signer: ReleaseSigner, studio: Studio, model: str, candidate: Candidate, judge: Judge | None, terms: Terms | None
 ) -> Decision:
     """Put a candidate through the offline gate and, if it passes, log and sign its release.
 
@@ -79,9 +84,10 @@ def admit(
     """
     if not MODEL_NAME.fullmatch(model):
         raise UsageError(f"{model!r} cannot name a model: use 1 to 64 letters, digits, '_' or '-'")
+    seams, spec = studio.seams, signer.spec(model)
     if terms and terms.at is not None:
         check_future(terms.at, seams.now())
-    if opset := signer.spec(model).opset:
+    if opset := spec.opset:
         from peerloom.trainer.export.opsets import at_opset  # Imports onnx, which is slow.
 
         candidate = replace(candidate, version=at_opset(candidate.version, opset))
@@ -89,25 +95,39 @@ def admit(
         record = signer.history.find(model, candidate.version.hash)
         if early := _settled(signer, model, before, record, terms):
             return early
-    if terms is None and (twin := _withdrawn_twin(signer, model, candidate)):
+        if candidate.rollbacks not in (None, len(signer.history.withdrawn(model))):
+            return Decision("it was trained before the last rollback", retry=True)
+    if terms is None and not spec.task_entry.learns_by_playing and (twin := _withdrawn_twin(signer, model, candidate)):
         return Decision(f"version {twin[:12]}, from the same data and settings, was rolled back", refused=True)
     stable = before.plan.stable
     live = signer.weights.version(model, stable) if stable else None
-    judge = None if terms and terms.force else judge
     retrained = terms is None and honours_more(signer.history, model, candidate.settings, stable)
-    gate = OfflineGate(
-        judge, live is not None, judge(live) if judge and live else None, retrained and candidate.is_final
-    )
-    score = gate.score(signer.weights.version(model, record.hash) if record else candidate.version)
-    if not gate.passes(score):
-        waits = retrained and not candidate.is_final
-        return Decision(gate.reason(score), retry=waits, refused=not waits)
-    if record is None:
-        base = None if retrained else live  # A diff would keep part of the old weights.
-        hint = signer.history.record(model, stable).hint if stable else 1.0
-        diff, score = gate.compress(candidate, score, base, signer.spec(model).diffs, hint)
-        record = _recorded(signer, model, candidate, stable, diff, score)
-    verdict = gate.reason(score)
+    admits_worse, rival = retrained and candidate.is_final, None
+    with contextlib.ExitStack() as games:
+        if terms and terms.force:
+            gate = held_out_gate(None, live)
+        elif spec.evaluate is None:
+            gate = held_out_gate(judge, live, admits_worse=admits_worse)
+        else:
+            playtest = games.enter_context(contextlib.closing(Playtest(model, spec, project_folder_of(studio))))
+            rival = _rival(signer, model, stable) if stable and terms is None else stable
+            rival_name = "the stable version" if rival == stable else f"the earlier version {(rival or '')[:12]}"
+            opponent = signer.weights.version(model, rival) if rival else None
+            gate = play_gate(playtest, opponent, rival_name, Findings(studio, model), admits_worse=admits_worse)
+        judged = gate(signer.weights.version(model, record.hash) if record else candidate.version)
+        if not judged.passes:
+            waits = retrained and not candidate.is_final and not judged.failed_game
+            return Decision(judged.reason, retry=waits, refused=not waits, failed_game=judged.failed_game)
+        if record is None:
+            base = None if retrained else live  # A diff would keep part of the old weights.
+            hint = signer.history.record(model, stable).hint if stable else 1.0
+            diff, judged = compress(gate, candidate, judged, base, spec.diffs, hint)
+            if (record := signer.history.find(model, diff.version.hash)) is None:
+                record = _recorded(signer, model, candidate, stable, diff, judged.score)
+                if terms is None and stable:
+                    rival = rival if judged.gain < 0 and not retrained else None
+                    record = msgspec.structs.replace(record, rival=rival, transient=spec.task_entry.learns_by_playing)
+    verdict = judged.reason
     with signer.editing(model) as state:
         known = signer.history.find(model, record.hash)
         if early := _settled(signer, model, state, known, terms):
@@ -158,10 +178,16 @@ def _settled(
 def _withdrawn_twin(signer: ReleaseSigner, model: str, candidate: Candidate) -> str | None:
     """A rolled-back version with this candidate's data and settings, if any. More steps would not mend it."""
     for version in signer.history.withdrawn(model)[-16:] if candidate.dataset_version else ():
-        record = signer.history.record(model, version)
-        if (record.dataset_version, record.settings) == (candidate.dataset_version, _plain(candidate.settings)):
+        record, made_from = signer.history.find(model, version), (candidate.dataset_version, _plain(candidate.settings))
+        if record and (record.dataset_version, record.settings) == made_from:
             return version
     return None
+
+
+def _rival(signer: ReleaseSigner, model: str, stable: str) -> str:
+    """The version that the trainer's candidate must match in play."""
+    earlier = signer.history.record(model, stable).rival
+    return earlier if earlier and signer.history.find(model, earlier) else stable
 
 
 def _recorded(
@@ -169,8 +195,6 @@ def _recorded(
 ) -> VersionRecord:
     """`score` is that of the diff's result. It replaces what the candidate says of itself in the same measures."""
     version = diff.version
-    if known := signer.history.find(model, version.hash):
-        return known
     check_version(version)
     try:
         stated = {str(name): float(value) for name, value in candidate.scores.items()}

@@ -2,6 +2,7 @@
 
 A small payload is a record of its own, written before the entry that names it. A large one stays an artifact, until
 the edges are told to drop it. So a recovered registry has the whole log, but may lack the weights of old versions.
+Transient versions are left to `RecentBackup`.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from peerloom.node.releases.format import Step
 from peerloom.node.studio import Studio
 from peerloom.trainer.registry.model_log import LogEntry, parse_entry
 from peerloom.trainer.registry.publisher import ReleasePublisher
+from peerloom.trainer.registry.recent_backup import RecentBackup
 from peerloom.trainer.registry.signer import ReleaseSigner, release_in
 
 ENTRIES_LOG = "models"
@@ -30,6 +32,7 @@ class Backup:
         self._publisher = publisher
         self._offload = studio.seams.offload
         self._turn = trio.Lock()
+        self.recent = RecentBackup(studio.vault, signer)
         self._records_read = 0  # Of the vault's copy of the log.
         self._vault_size: int | None = None  # Its count of all records, at that time.
         self._in_vault: set[bytes] = set()  # The ids of the entries read.
@@ -44,8 +47,9 @@ class Backup:
         async with self._turn:
             entries = await self._offload(lambda: history.after(history.counter("copied")))
             heads = await self._offload(history.heads) if entries else {}
+            in_slots = await self._offload(self.recent.entries) if entries else {}
             for seq, entry in entries:
-                if entry.id in self._in_vault:
+                if entry.id in self._in_vault or entry.id in in_slots:
                     await self._offload(history.set_counter, "copied", seq)
                     continue
                 head = heads.get(entry.model)
@@ -62,17 +66,22 @@ class Backup:
         if (size := self._studio.vault.status()["records"]) != self._vault_size or self._unmerged:
             await self._offload(self._read_entries)
             self._vault_size = size
-        return list(self._unmerged.values())
+        history = self._signer.history
+        recent = await self._offload(lambda: [each for each in self.recent.entries().values() if not history.has(each)])
+        return [*self._unmerged.values(), *recent]
 
     async def fetch(self, peer: Peer) -> list[LogEntry]:
         """As `unmerged`, once the weights of their versions are here."""
         if entries := await self.unmerged():
             await self._offload(self._read_payloads)
+            entries = [*self._unmerged.values(), *await self._offload(self.recent.fetch, entries)]
             await self._fetch_payloads(peer, entries)
         return entries
 
     async def _fetch_payloads(self, peer: Peer, entries: list[LogEntry]) -> None:
-        if all([await self._fetch(peer, entry.record.origin) for entry in entries if entry.record]):
+        records = [entry.record for entry in entries if entry.record]
+        has_all_diffs = all([await self._fetch(peer, record.origin) for record in records])
+        if has_all_diffs and not any(record.transient for record in records):
             return
         for step in dict.fromkeys(step for entry in entries for step in entry.state.snapshots):
             try:
@@ -97,9 +106,13 @@ class Backup:
         history, vault = self._signer.history, self._studio.vault
         if seq <= history.counter("copied"):
             return
-        if entry.record and entry.record.origin.artifact is None:
-            vault.add_record(PAYLOADS_LOG, self._signer.weights.payload(entry.record.origin))
-        vault.add_record(ENTRIES_LOG, encode(entry))
+        is_transient = entry.record is not None and entry.record.transient
+        if is_transient or self._signer.spec(entry.model).task_entry.learns_by_playing:
+            self.recent.update(entry.model, entry.order)
+        if not is_transient:
+            if entry.record and entry.record.origin.artifact is None:
+                vault.add_record(PAYLOADS_LOG, self._signer.weights.payload(entry.record.origin))
+            vault.add_record(ENTRIES_LOG, encode(entry))
         if entry.record and entry.record.dataset_version:
             with contextlib.suppress(UsageError):  # A studio's own training loop may name data that is not here.
                 self._studio.catalog.note_training(entry.model, entry.record.hash, entry.record.dataset_version)

@@ -7,25 +7,27 @@ from peerloom.node.releases.format import Step
 
 CHAIN_MAX = 32  # With six live versions at most, a release stays within its limit of steps.
 
+OriginOf = Callable[[str], Step | None]  # None for a version that has been forgotten.
 
-def _chain(version: str, origin_of: Callable[[str], Step], budget_bytes: int) -> Iterator[Step]:
+
+def _chain(version: str, origin_of: OriginOf, budget_bytes: int) -> Iterator[Step]:
     """The steps that made `version` and its ancestors, newest first, while the diffs cost less than a snapshot."""
     step = origin_of(version)
     for _ in range(CHAIN_MAX):
-        if step.base is None:
+        if step is None or step.base is None:
             break
         budget_bytes -= step.size
         if budget_bytes < 0:
             return
         yield step
         step = origin_of(step.base)
-    if step.base is None:
+    if step and step.base is None:
         yield step
 
 
 def listed_steps(
     versions: Sequence[str],
-    origin_of: Callable[[str], Step],
+    origin_of: OriginOf,
     snapshot_bytes_of: Callable[[str], int],
     snapshots: Sequence[Step],
     make_snapshot: Callable[[str], Step],

@@ -1,10 +1,10 @@
-"""The offline gate. It scores the version that players would get, which a lossy diff makes differ from the candidate.
+"""The gate. It judges the version that players would get, which a lossy diff makes differ from the candidate.
 
 A diff's fidelity limits bound how far outputs move, and not what that does to the score. So a diff that costs too much
 of the score is made again under tighter limits, and in the end with no loss. This blocks.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -20,43 +20,48 @@ _TIGHTENINGS = (1, 3, 10)  # How many times smaller the error of each try is.
 
 
 @dataclass(frozen=True)
-class OfflineGate:
-    judge: Judge | None
-    has_stable: bool
-    stable_score: Score | None
-    admits_worse: bool = False
+class GateVerdict:
+    passes: bool
+    reason: str
+    score: Score | None = None
+    gain: float = 0.0  # Over the version that it was compared with.
+    is_played: bool = False  # The score is of games, which chance sways, and not of a fixed set of samples.
+    failed_game: bool = False  # It crashed, hung or could not be loaded. The fault may be the game's.
 
-    def score(self, version: Version) -> Score | None:
-        return self.judge(version) if self.judge else None
 
-    def passes(self, score: Score | None) -> bool:
-        if self.stable_score is None:
-            return True
-        return score is not None and (self.admits_worse or score.at_least(self.stable_score))
+Gate = Callable[[Version], GateVerdict]
 
-    def reason(self, score: Score | None) -> str:
-        if not self.has_stable:
-            return "the first version"
-        if self.stable_score is None:
-            return "not compared on held-out data"
+
+def held_out_gate(judge: Judge | None, stable: Version | None, *, admits_worse: bool = False) -> Gate:
+    stable_score = judge(stable) if judge and stable else None
+
+    def gate(version: Version) -> GateVerdict:
+        score = judge(version) if judge else None
+        if stable_score is None:
+            return GateVerdict(True, "not compared on held-out data" if stable else "the first version", score)
         if score is None:
-            return "it cannot be scored on held-out data, since its inputs or outputs are not the model's"
-        return f"held-out score {score.value:.4g} against the stable version's {self.stable_score.value:.4g}"
+            reason = "it cannot be scored on held-out data, since its inputs or outputs are not the model's"
+            return GateVerdict(False, reason)
+        reason = f"held-out score {score.value:.4g} against the stable version's {stable_score.value:.4g}"
+        gain = score.gain_over(stable_score)
+        return GateVerdict(admits_worse or score.at_least(stable_score), reason, score, gain.mean if gain else 0.0)
 
-    def compress(
-        self, candidate: Candidate, score: Score | None, base: Version | None, spec: DiffSpec, hint: float
-    ) -> tuple["Diff", Score | None]:
-        """The first diff that passes and keeps the gain of a candidate with this score, and the score of its result."""
-        gain = score.gain_over(self.stable_score) if score and self.stable_score else None
-        loss_max = max(MATCH_TOLERANCE, GAIN_LOST_MAX * gain.mean if gain else 0)
-        for diff in _diffs(candidate, base, spec, hint):
-            if diff.version.hash == candidate.version.hash:
-                return diff, score
-            shipped = self.score(diff.version)
-            loss = score.gain_over(shipped) if score and shipped else None
-            if self.passes(shipped) and (loss is None or loss.mean <= loss_max):
-                return diff, shipped
-        raise AssertionError("a lossless diff gives the candidate itself")
+    return gate
+
+
+def compress(
+    gate: Gate, candidate: Candidate, exact: GateVerdict, base: Version | None, spec: DiffSpec, hint: float
+) -> tuple["Diff", GateVerdict]:
+    """The first diff that passes and keeps the candidate's gain, and its verdict. `exact` is the candidate's own."""
+    loss_max = max(MATCH_TOLERANCE, GAIN_LOST_MAX * exact.gain)
+    for diff in _diffs(candidate, base, spec, hint):
+        if diff.version.hash == candidate.version.hash:
+            return diff, exact
+        shipped = gate(diff.version)
+        loss = exact.score.gain_over(shipped.score) if exact.score and shipped.score else None
+        if shipped.passes and (loss is None or (loss.low if shipped.is_played else loss.mean) <= loss_max):
+            return diff, shipped
+    raise AssertionError("a lossless diff gives the candidate itself")
 
 
 def _diffs(candidate: Candidate, base: Version | None, spec: DiffSpec, hint: float) -> Iterator["Diff"]:

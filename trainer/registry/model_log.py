@@ -1,4 +1,4 @@
-"""The model log, in SQLite. Entries are only added, and each holds the model's whole state after it.
+"""The model log, in SQLite. Each entry holds the model's whole state after it. Only transient ones are ever deleted.
 
 The database's write lock is the registry's lock, so the trainer and any number of commands never share a number.
 """
@@ -58,6 +58,8 @@ class VersionRecord(Message):
     scores: dict[str, float]
     fidelity: dict[str, float]
     hint: float = 1.0  # For the search for the next diff.
+    rival: Hash | None = None  # A version that played better, though not significantly, and is still the one to match.
+    transient: bool = False  # One of a stream of versions, which is forgotten once it is old.
 
     @property
     def hash(self) -> str:
@@ -127,6 +129,16 @@ class ModelLog:
         for step in entry.state.snapshots:
             self._run("INSERT OR IGNORE INTO snapshots VALUES (?, ?)", step.target, encode(step))
         return bool(self._run("INSERT OR IGNORE INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING 1", *values))
+
+    def forget(self, entry: LogEntry) -> list[Step]:
+        """Delete the entry of a transient version. Returns the steps whose payloads nothing else uses."""
+        assert entry.record is not None
+        version = entry.record.hash
+        self._run("DELETE FROM entries WHERE id = ?", entry.id)
+        if any(self.find(model, version) for model in self.models()):
+            return []
+        snapshots = self._run("DELETE FROM snapshots WHERE version = ? RETURNING step", version)
+        return [entry.record.origin, *(decode(step, Step) for (step,) in snapshots)]
 
     def has(self, entry: LogEntry) -> bool:
         return bool(self._run("SELECT 1 FROM entries WHERE id = ?", entry.id))

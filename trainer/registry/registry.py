@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError
+from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError, UsageError
 from peerloom.netflow.base.tasks import repeat
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import Version
@@ -24,10 +24,13 @@ from peerloom.trainer.candidate import Candidate, Judge
 from peerloom.trainer.registry import orders
 from peerloom.trainer.registry.admission import Decision, Terms, admit, obstacle
 from peerloom.trainer.registry.backup import Backup
+from peerloom.trainer.registry.collapse_guard import CollapseGuard
 from peerloom.trainer.registry.controller import Controller
 from peerloom.trainer.registry.erasures import unreleased_erasure
+from peerloom.trainer.registry.forgetting import FORGET_EVERY, forget_old_versions
 from peerloom.trainer.registry.model_log import LogEntry
 from peerloom.trainer.registry.older_builds import builds_left_behind
+from peerloom.trainer.registry.play_gate import Findings
 from peerloom.trainer.registry.publisher import ReleasePublisher
 from peerloom.trainer.registry.reconciler import Reconciler
 from peerloom.trainer.registry.reports import describe, describe_comparison, describe_record, describe_state
@@ -51,6 +54,8 @@ class Registry:
         self._backup = Backup(studio, self._signer, self._publisher)
         self._reconciler = Reconciler(studio, self._signer, self._backup)
         self._controller = Controller(studio, self._signer)
+        self._guard = CollapseGuard(studio, self._signer)
+        self._forgot_at: dict[str, int] = {}  # Each model's release number when old versions were last deleted.
         self._refreshing = trio.Lock()
         self._last: dict[str, LogEntry] = {}
         self._reports: dict[str, dict[str, Any]] = {}
@@ -69,7 +74,7 @@ class Registry:
 
         With no `terms` it is the trainer's, and gives way to a rollout or a hold. A person's replaces a rollout.
         """
-        decision = await self._change(peer, admit, self._studio.seams, name, candidate, judge, terms)
+        decision = await self._change(peer, admit, self._studio, name, candidate, judge, terms)
         self._decisions[name] = decision.reason
         left_behind = await self._offload(self._left_behind, name, decision.version) if decision.released else []
         return dataclasses.replace(decision, state=describe_state(self._last[name]) | {"left_behind": left_behind})
@@ -84,6 +89,11 @@ class Registry:
         """A warning if training with these settings honours an erasure that players' version does not. It blocks."""
         last = self._last.get(name)
         return unreleased_erasure(self._signer.history, name, settings, last.state) if last else None
+
+    def rollbacks(self, name: str) -> tuple[int, bool]:
+        """How often the model has been rolled back, and whether that is the last thing that happened. It blocks."""
+        last = self._last.get(name)
+        return len(self._signer.history.withdrawn(name)), bool(last and last.withdrawn)
 
     async def promote(
         self, peer: Peer, name: str, version: str | None = None, *, everyone: bool = False
@@ -116,9 +126,16 @@ class Registry:
 
     def log(self, name: str, *, at: float | None = None, limit: int | None = None) -> list[dict[str, Any]]:
         """Entries, newest first. With `at`, only the one that was in force then."""
-        self._signer.known(name)
-        entries = (entry for entry in self._signer.history.entries(name) if at is None or entry.at < at + 0.001)
-        return [describe(entry) for entry in itertools.islice(entries, limit if at is None else 1)]
+        later, entries = self._signer.known(name), self._signer.history.entries(name)
+        if at is None:
+            return [describe(entry) for entry in itertools.islice(entries, limit)]
+        for entry in entries:
+            if entry.at < at + 0.001:
+                if later.number > entry.number + 1 and self._signer.spec(name).task_entry.learns_by_playing:
+                    raise UsageError(f"the log no longer has the versions of {name!r} that were live then")
+                return [describe(entry)]
+            later = entry
+        return []
 
     def version(self, name: str, version: str | None = None) -> Version:
         """Any version, exactly as nodes held it. By default, the stable one."""
@@ -134,6 +151,7 @@ class Registry:
                 "adoption": self._publisher.adoption.get(name, {}),
                 "comparison": report["trial"] and describe_comparison(self._controller.comparisons.get(name)),
                 "last_candidate": self._decisions.get(name),
+                "playtest": Findings(self._studio, name).problems(),
                 "problems": list(dict.fromkeys(filter(None, [*self._problems.values(), self._signer.problem(name)]))),
             }
             for name, report in self._reports.items()
@@ -235,10 +253,22 @@ class Registry:
             in_touch_s = 0.0 if self._in_touch_since is None else trio.current_time() - self._in_touch_since
             await self._offload(self._controller.steer, entry, self._publisher.followers, in_touch_s)
             await self._push(peer)
+        for entry in steerable:
+            if self._signer.spec(entry.model).task_entry.learns_by_playing and self._reconciler.informed:
+                await self._offload(self._studio.catalog.refresh)
+                await self._offload(self._guard.check, entry.model)
+                await self._refresh()
+                await self._push(peer)
 
     async def _tidy(self, peer: Peer) -> None:
         live = [version for entry in self._last.values() for version in entry.state.plan.versions]
         await self._offload(self._signer.weights.keep_rebuilt, live)
+        for model, entry in self._last.items():
+            is_due = abs(entry.number - self._forgot_at.get(model, 0)) >= FORGET_EVERY
+            if is_due and entry.record and entry.record.transient:
+                self._forgot_at[model] = entry.number
+                backed_up = await self._offload(self._backup.recent.entries)
+                await self._offload(forget_old_versions, self._signer, model, backed_up)
         if await self._backup.copy(peer):
             await self._studio.vault.push(peer)  # At once, or other copies of the home see a release with no log entry.
         if self._reconciler.informed and not self._signer.unlogged:  # A release that is unknown here may list them.

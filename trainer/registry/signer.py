@@ -11,7 +11,7 @@ from peerloom.datavault.artifacts import Artifact
 from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.netflow.base.wire import decode
 from peerloom.netflow.signing import unverified_payload
-from peerloom.node.releases.format import Heartbeat, Release, ReleasePlan, Statement, opened, sign
+from peerloom.node.releases.format import Heartbeat, Release, ReleasePlan, Statement, Step, opened, sign
 from peerloom.node.releases.model_spec import MODELS_MAX, ModelSpec, models_of
 from peerloom.node.releases.protocol import HEARTBEAT_LIFETIME_S
 from peerloom.node.releases.trusted import SignedStatement
@@ -119,7 +119,7 @@ class ReleaseSigner:
             record_of = functools.partial(self._record, model, record)
             steps, snapshots = listed_steps(
                 state.plan.versions,
-                lambda version: record_of(version).origin,
+                functools.partial(self._origin, model, record),
                 lambda version: record_of(version).weight_bytes,
                 [step for step in state.snapshots if self.weights.has_payload(step)],
                 functools.partial(self.weights.add_snapshot, model),
@@ -265,6 +265,10 @@ class ReleaseSigner:
 
     def _record(self, model: str, new: VersionRecord | None, version: str) -> VersionRecord:
         return new if new and new.hash == version else self.history.record(model, version)
+
+    def _origin(self, model: str, new: VersionRecord | None, version: str) -> Step | None:
+        record = new if new and new.hash == version else self.history.find(model, version)
+        return record.origin if record and record.hash == version else None
 
     def _signed(self, statement: Statement) -> bytes:
         """Sign a release and check it as nodes will, so that nothing is logged that they would refuse."""

@@ -36,6 +36,9 @@ class WeightStore:
     def put_payload(self, payload: bytes) -> bytes:
         return self._payloads.put(payload)
 
+    def discard(self, steps: Iterable[Step]) -> None:
+        self._payloads.discard(step.cid for step in steps)
+
     def has_payload(self, step: Step) -> bool:
         return self._payloads.path(step.cid).exists()
 

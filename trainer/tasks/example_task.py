@@ -42,7 +42,7 @@ def _by_key(spec: ModelSpec) -> dict[str, Any]:
     settings: dict[str, Any] = msgspec.to_builtins(spec)
     for table in ("buffers", "training"):
         settings |= {f"{table}.{key}": value for key, value in settings.pop(table).items()}
-    del settings["rollout"], settings["diffs"]
+    del settings["rollout"], settings["diffs"], settings["evaluate"], settings["playtest"]
     return settings | {"training.weight_decay": spec.training.decay}
 
 

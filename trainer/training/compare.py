@@ -24,6 +24,8 @@ from peerloom.trainer.training.state import TrainState
 
 EVALUATIONS = 10  # Each run counts with its best score, so a small version is not punished for being overfitted.
 
+PlainInterval = dict[str, float | None]  # `mean`, `low` and `high`, as JSON holds them. None is unbounded.
+
 
 def compare_versions(
     catalog: Catalog,
@@ -56,9 +58,8 @@ def compare_versions(
                 raise UsageError(f"version {versions[side]}, outside the benchmark: {error}") from error
             best = max(scores, key=lambda score: score.value)
             runs[side].append(Score(best.episodes, best.weights, best.totals))
-    measures = list(runs[0][0].totals)
-    difference = {name: _over_seeds([b.gain_over(a, name) for a, b in zip(*runs, strict=True)]) for name in measures}
-    decisive = difference[measures[0]]
+    difference = paired_gains(list(zip(runs[1], runs[0], strict=True)))
+    verdict = verdict_of(next(iter(difference.values())))
     before = {cid for _, cid in readers[0].listing()}
     added = [cid for _, cid in readers[1].listing() if cid not in before and cid not in pinned]
     return {
@@ -70,17 +71,28 @@ def compare_versions(
         },
         "steps": steps,
         "seeds": seeds,
-        **{
-            side: {
-                "version": name,
-                "scores": {each: _plain(_over_seeds([run.interval(each) for run in scores])) for each in measures},
-            }
-            for side, name, scores in zip("ab", versions, runs, strict=True)
-        },
-        "difference": {name: _plain(interval) for name, interval in difference.items()},
-        "verdict": "worse" if decisive.high < 0 else "better" if decisive.low > 0 else "no clear difference",
-        "flagged": [cid_text(cid) for cid in added] if decisive.high < 0 else [],
+        "a": {"version": versions[0], "scores": mean_scores(runs[0])},
+        "b": {"version": versions[1], "scores": mean_scores(runs[1])},
+        "difference": difference,
+        "verdict": verdict,
+        "flagged": [cid_text(cid) for cid in added] if verdict == "worse" else [],
     }
+
+
+def mean_scores(runs: Sequence[Score]) -> dict[str, PlainInterval]:
+    """Each measure's interval, over the runs of several seeds."""
+    return {name: _over_seeds([run.interval(name) for run in runs]) for name in (runs[0].totals if runs else ())}
+
+
+def paired_gains(runs: Sequence[tuple[Score, Score]]) -> dict[str, PlainInterval]:
+    """The first score less the second, in each measure that both have on the same episodes."""
+    measures = [name for new, old in runs[:1] for name in new.totals if name in old.totals]
+    gains = {name: [gain for new, old in runs if (gain := new.gain_over(old, name))] for name in measures}
+    return {name: _over_seeds(intervals) for name, intervals in gains.items() if intervals}
+
+
+def verdict_of(gain: PlainInterval) -> str:
+    return "worse" if (gain["high"] or 0) < 0 else "better" if (gain["low"] or 0) > 0 else "no clear difference"
 
 
 def _shuffle_buffer(examples: Examples, reader: ExampleReader, pinned: Collection[bytes], seed: int) -> ShuffleBuffer:
@@ -91,13 +103,10 @@ def _shuffle_buffer(examples: Examples, reader: ExampleReader, pinned: Collectio
     return shuffle_buffer
 
 
-def _over_seeds(intervals: Sequence[Interval | None]) -> Interval:
+def _over_seeds(intervals: Sequence[Interval]) -> PlainInterval:
     """The mean of the seeds, with the benchmark's error and the seeds' added in quadrature."""
-    means, highs = np.array([(each.mean, each.high) for each in intervals if each]).T
+    means, highs = np.array([(each.mean, each.high) for each in intervals]).T
     between = t_95(len(means)) * means.std(ddof=1) / math.sqrt(len(means)) if len(means) > 1 else 0.0
     mean, half = float(means.mean()), math.hypot((highs - means).mean(), between)
-    return Interval(mean, mean - half, mean + half)
-
-
-def _plain(interval: Interval) -> dict[str, float | None]:
+    interval = Interval(mean, mean - half, mean + half)
     return {name: value if math.isfinite(value) else None for name, value in asdict(interval).items()}

@@ -16,12 +16,13 @@ import numpy as np
 from peerloom.datavault.datasets import Catalog
 from peerloom.netflow.base.errors import MalformedError, PeerloomError
 from peerloom.netflow.base.wire import decode, encode
+from peerloom.node.models import Version
 from peerloom.trainer.candidate import Candidate, Score
 from peerloom.trainer.data.examples import source_of
 from peerloom.trainer.data.loader import Loader
 from peerloom.trainer.tasks.base import Released, Task, TrainingContext
 from peerloom.trainer.tasks.schedules import Progress
-from peerloom.trainer.tasks.starting_weights import start_from
+from peerloom.trainer.tasks.starting_weights import load_weights, start_from
 from peerloom.trainer.training.checkpoint import CheckpointHeader, Checkpoints
 from peerloom.trainer.training.curves import Curves
 from peerloom.trainer.training.process_group import ProcessGroup
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 STEP_S = 0.3
 EXPORT_RETRY_S = 30.0
+PLAYING_COMMIT_EVERY_S = 3600.0  # Dataset versions stay for good, so candidates that come all the time make few.
 GAIN_MIN = 0.001  # A smaller rise of the score is not an improvement.
 
 
@@ -44,11 +46,16 @@ class Learner:
         seed: int = 0,
         clock: Callable[[], float] = time.monotonic,
         released: Released = lambda model, version=None: None,
+        dry_run: bool = False,
     ) -> None:
-        """`seed` counts unless the project file has one. `released` reads the registry, as for `start_from`."""
+        """`seed` counts unless the project file has one. `released` reads the registry, as for `start_from`.
+
+        A `dry_run` offers no candidate and writes no checkpoint.
+        """
         seed = seed if task.spec.training.seed is None else task.spec.training.seed
         self.task, self.name, self.spec, self._schedule = task, task.name, task.spec, task.schedule
-        self._catalog, self._clock = catalog, clock
+        self._catalog, self._clock, self._dry_run = catalog, clock, dry_run
+        self._committed_at = -math.inf
         self._group = group = ProcessGroup(alone=not task.is_distributed)
         self._settings = task.settings(group.size)
         self._checkpoints, self._curves = Checkpoints(folder, group), Curves(folder / "curves")
@@ -81,7 +88,7 @@ class Learner:
             while self._train(is_late=self._clock() > deadline):
                 pass
         stopped = self._schedule.evaluation_is_due(self.state.steps) and self.evaluate()
-        candidate = self._offer() if self._group.is_main else None
+        candidate = self._offer() if self._group.is_main and not self._dry_run else None
         waited = self._clock() - self._saved_at >= self.spec.training.checkpoint_every_s
         settled = self.idle and self._saved[0] and not progress.owes_candidate
         is_milestone = erased or stopped or settled or candidate is not None
@@ -121,11 +128,21 @@ class Learner:
         if self._best is None and (score := self.judge(version)):  # No evaluation of this run has scored the weights.
             progress.scores = score.means()
             self._add_to_curves(score)
-        dataset = self._catalog.commit(f"Training of {self.name}, at step {progress.improved_at}")
+        dataset = ""
+        if not self.spec.task_entry.learns_by_playing or self._clock() - self._committed_at >= PLAYING_COMMIT_EVERY_S:
+            dataset = self._catalog.commit(f"Training of {self.name}, at step {progress.improved_at}").name
+            self._committed_at = self._clock()
         progress.note_candidate()
         self._offered_at = self._clock()
         settings = self.task.describe(self._settings, self.state.steps)
-        return Candidate(version, samples, dict(progress.scores), settings, dataset.name)
+        return Candidate(version, samples, dict(progress.scores), settings, dataset)
+
+    def return_to(self, version: Version) -> None:
+        """Go on from a released version's weights. What no version holds, such as a value network, stays."""
+        load_weights(self.state.live, version.tensors, f"version {version.hash[:12]}")
+        self.state.copy_live()
+        self.progress.unoffered = self.progress.unsettled = False
+        self.checkpoint()
 
     def settle(self) -> None:
         """The last candidate has been released or refused. Until this is called, a restart offers it again."""
@@ -149,6 +166,8 @@ class Learner:
         }
 
     def checkpoint(self) -> None:
+        if self._dry_run:
+            return
         self._generation += 1
         header = CheckpointHeader(self._generation, self._settings, self.progress)
         self._checkpoints.write(header, self.state.snapshot() | self.task.snapshot(), self.loader.snapshot())

@@ -4,6 +4,7 @@ One model's failure stops no other. Under torchrun it stops the process, since t
 Torch is loaded only when a model needs it.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -18,22 +19,25 @@ import trio
 
 from peerloom.datavault.schema import Stream, schema_of
 from peerloom.datavault.store.index import StorageError
-from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError
-from peerloom.netflow.base.tasks import repeat
+from peerloom.netflow.base.errors import PeerloomError, RefusedError, UnreachableError, UsageError
+from peerloom.netflow.base.tasks import background, repeat
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.charter import Bundle
 from peerloom.netflow.peer import Peer
 from peerloom.node.releases.model_spec import ModelSpec, models_of, starting_models
 from peerloom.node.studio import Studio
-from peerloom.trainer.candidate import Candidate
-from peerloom.trainer.registry import Registry
+from peerloom.trainer import user_code
+from peerloom.trainer.candidate import Candidate, Judge
+from peerloom.trainer.registry import Decision, Registry
 from peerloom.trainer.registry.released import awaited_version, released_version
 from peerloom.trainer.tasks import load_task, task_class
+from peerloom.trainer.training.scratch import remove_abandoned_scratch
 from peerloom.trainer.user_code import project_folder_of
 
 if TYPE_CHECKING:
     from peerloom.trainer.training.learner import Learner
     from peerloom.trainer.training.process_group import ProcessGroup
+    from peerloom.trainer.training.recovery import Recovery
     from peerloom.trainer.training.retraining import Retraining
 
 log = logging.getLogger(__name__)
@@ -65,6 +69,10 @@ class TrainingScheduler:
         self._group: ProcessGroup | None = None
         self._in_turn = False
         self._too_early: set[str] = set()  # Models whose candidate waits for a better one, or to become final.
+        self._failed_game: dict[str, bytes | None] = {}  # The code of the game that a model's candidate failed in.
+        self._submitted: set[str] = set()  # Models whose candidate is with the registry.
+        self._decided: dict[str, tuple[Candidate, Decision | None]] = {}  # None if it must be submitted again.
+        self._recoveries: dict[str, Recovery] = {}
         self._unreleased_erasures: dict[str, str] = {}
         self._retrainings: dict[str, Retraining] = {}  # On the main rank, for each learner.
         self.learners: dict[str, Learner] = {}
@@ -77,8 +85,17 @@ class TrainingScheduler:
         async def step() -> None:
             busy = await self._studio.seams.offload(self._refresh_and_turn, registry)
             for name, candidate in list(self.candidates.items()):
-                if registry.accepts(name) and name not in self._too_early:
-                    await self._submit(peer, registry, name, candidate)
+                if registry.accepts(name) and self._is_due(name):
+                    learner, recovery = self.learners[name], self._recoveries.get(name)
+                    candidate = dataclasses.replace(candidate, rollbacks=recovery.rollbacks if recovery else None)
+                    self._submitted.add(name)
+                    if learner.spec.evaluate:  # Games take long and need nothing of the learner, so training goes on.
+                        nursery.start_soon(self._submit, peer, registry, name, candidate, learner.judge)
+                    else:
+                        await self._submit(peer, registry, name, candidate, learner.judge)
+            while self._decided:
+                name, decided = self._decided.popitem()
+                self._conclude(name, *decided)
             if not busy:
                 await trio.sleep(_IDLE_S)
 
@@ -87,9 +104,11 @@ class TrainingScheduler:
                 raise error
             log.warning("training waits for the disk: %s", error)
 
-        await repeat(
-            step, _DISK_RETRY_S, catch=(StorageError, OSError, sqlite3.OperationalError), on_error=on_disk_error
-        )
+        self._submitted, self._decided = set(), {}
+        async with background() as nursery:
+            await repeat(
+                step, _DISK_RETRY_S, catch=(StorageError, OSError, sqlite3.OperationalError), on_error=on_disk_error
+            )
 
     def status(self) -> dict[str, Any]:
         waiting = self._unreleased_erasures
@@ -157,23 +176,55 @@ class TrainingScheduler:
                 if reason != self._unreleased_erasures.get(name):
                     log.warning("model %r: %s", name, reason)
         self._unreleased_erasures = found
+        for name, recovery in self._recoveries.items():
+            if recovery.follow(registry, stable_is_erased=name in found):
+                self.candidates.pop(name, None)
+        remove_abandoned_scratch(self._studio.home)
         return busy
 
-    async def _submit(self, peer: Peer, registry: Registry, name: str, candidate: Candidate) -> None:
-        learner = self.learners[name]
+    async def _submit(self, peer: Peer, registry: Registry, name: str, candidate: Candidate, judge: Judge) -> None:
+        decision = None
         try:
-            if (await registry.submit(peer, name, candidate, judge=learner.judge)).retry:
-                if not candidate.is_final:
-                    self._too_early.add(name)
-                return
+            decision = await registry.submit(peer, name, candidate, judge=judge)
         except (UnreachableError, RefusedError) as error:
             log.info("the release of %r waits for the edges: %s", name, error)
             await trio.sleep(_IDLE_S)
-            return
+        except (StorageError, OSError, sqlite3.OperationalError) as error:
+            log.warning("the release of %r waits for the disk: %s", name, error)
+            await trio.sleep(_DISK_RETRY_S)
         except PeerloomError as error:
             log.warning("a candidate for %r was not released: %s", name, error)
-        del self.candidates[name]
-        learner.settle()
+            decision = Decision(str(error))
+        self._decided[name] = candidate, decision
+
+    def _conclude(self, name: str, candidate: Candidate, decision: Decision | None) -> None:
+        """Between turns. While the candidate played its games, a newer one may have taken its place."""
+        self._submitted.remove(name)
+        if decision is None:
+            return
+        if decision.failed_game:
+            log.warning("a candidate for %r was not released: %s", name, decision.reason)
+        if name in self._recoveries:
+            self._recoveries[name].note(decision)
+        if (waiting := self.candidates.get(name)) is None or waiting.version is not candidate.version:
+            return
+        if decision.failed_game:
+            self._failed_game[name] = self._game_code(name)
+        elif not decision.retry:
+            del self.candidates[name]
+            self.learners[name].settle()
+        elif not waiting.is_final:
+            self._too_early.add(name)
+
+    def _is_due(self, name: str) -> bool:
+        """Whether to submit the model's candidate. One that failed a game waits for an edit of the game's file."""
+        is_failed = name in self._failed_game and self._failed_game[name] == self._game_code(name)
+        return not (is_failed or name in self._too_early or name in self._submitted)
+
+    def _game_code(self, name: str) -> bytes | None:
+        with contextlib.suppress(UsageError):
+            return user_code.source(self.learners[name].spec.evaluate or "", project_folder_of(self._studio))[1]
+        return None
 
     def _agree(self, own: Models | None) -> Models | None:
         """Every rank follows the main rank's charter. None tells them to stop."""
@@ -232,6 +283,7 @@ class TrainingScheduler:
                 settings = candidate.settings | retraining.settings
                 self.candidates[name] = dataclasses.replace(candidate, settings=settings, is_final=False)
                 self._too_early.discard(name)
+                self._failed_game.pop(name, None)
             is_trained = report["state"] == "idle" or retraining.is_out_of_training_time
             if is_trained and (waiting := self.candidates.get(name)) and not waiting.is_final:
                 self.candidates[name] = dataclasses.replace(waiting, is_final=True)
@@ -245,6 +297,7 @@ class TrainingScheduler:
         """Returns False if the model must wait."""
         self.reports.setdefault(name, {"state": "starting"})
         from peerloom.trainer.training.learner import Learner
+        from peerloom.trainer.training.recovery import Recovery
         from peerloom.trainer.training.retraining import Retraining
 
         studio, folder, seed = self._studio, self._folder / name, self._studio.seams.rng.randrange(2**31)
@@ -262,6 +315,8 @@ class TrainingScheduler:
         task = load_task(name, spec, stream, project_folder_of(studio))
         released = functools.partial(released_version, studio)
         self.learners[name] = Learner(task, studio.catalog, folder, seed=seed, released=released)
+        if spec.task_entry.learns_by_playing:
+            self._recoveries[name] = Recovery(self.learners[name], released)
         return True
 
     def _sources(self, name: str) -> list[ModelSpec]:
@@ -300,6 +355,7 @@ class TrainingScheduler:
     def _stop(self, name: str, *, checkpoint: bool = True) -> None:
         self.candidates.pop(name, None)
         self._retrainings.pop(name, None)
+        self._recoveries.pop(name, None)
         if learner := self.learners.pop(name, None):
             learner.close(checkpoint=checkpoint)
 
