@@ -21,6 +21,7 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.wire import Label, Message, decode, encode
 from peerloom.netflow.charter import Trust
 from peerloom.node.models.generators.spec import GeneratorSpec
+from peerloom.node.releases.live_ops_spec import DifficultySpec, check_read_fields
 from peerloom.node.releases.spec import RolloutSpec
 from peerloom.node.releases.task_table import TASKS, TaskEntry
 
@@ -102,6 +103,9 @@ class ModelSpec(Message):
     where: Annotated[str, Meta(max_length=4096)] | None = None  # SQL that picks the samples to learn from.
     opset: Annotated[int, Meta(ge=OPSET_MIN)] | None = None  # The newest ONNX opset that the game's runtime takes.
     generator: GeneratorSpec | None = None  # For `levels`.
+    weight: Label | None = None  # For `recommendation`: a field, such as hours, that says how much an item counts.
+    repeats: bool = False  # For `recommendation`: whether to rank what the player has already played too.
+    difficulty: DifficultySpec | None = None
     buffers: BufferSpec = field(default_factory=BufferSpec)
     training: TrainingSpec = field(default_factory=TrainingSpec)
     diffs: DiffSpec = field(default_factory=DiffSpec)
@@ -311,6 +315,10 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
         raise UsageError('the playtest table needs evaluate = "module:function"')
     if spec.task is None and spec.where is not None:
         raise UsageError("where picks the samples to learn from, so it needs a task")
+    for key in ("weight", "repeats", "difficulty"):
+        if getattr(spec, key) and key not in (spec.task_entry.takes or ()):
+            owner = next(name for name, entry in TASKS.items() if key in (entry.takes or ()))
+            raise UsageError(f'{key} is only for task = "{owner}"')
     if spec.task is None and not (spec.stream or spec.inputs or spec.targets or spec.mask or spec.rollout.metric):
         return
     if spec.stream not in streams:
@@ -324,7 +332,7 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
         _check_levels(spec, spec.generator, stream)
     elif spec.task is not None:
         _check_task(spec, stream)
-        _check_buffers(spec, stream)
+        (_check_solved if spec.task_entry.takes else _check_buffers)(spec, stream)
 
 
 def _check_levels(spec: ModelSpec, generator: GeneratorSpec, stream: Stream) -> None:
@@ -336,6 +344,25 @@ def _check_levels(spec: ModelSpec, generator: GeneratorSpec, stream: Stream) -> 
     for name in generator.feedback:
         _find("feedback, an outcome field,", name, stream.outcome, scalar=True)
     generator.check(stream, spec.targets, input_fields(spec, stream))
+
+
+def _check_solved(spec: ModelSpec, stream: Stream) -> None:
+    read = {"task", "stream", "bots", "where", "split_by", "opset", "rollout", *(spec.task_entry.takes or ())}
+    read |= {"buffers", "training", "memory_mb", "held_out", "release_every_s", "checkpoint_every_s"}
+    for table in (spec, spec.buffers, spec.training):
+        for name in table.__struct_fields__:
+            if name not in read and getattr(table, name) != getattr(type(table)(), name):
+                raise UsageError(f"{name} has no effect on the {spec.task} task")
+    if len(spec.targets) > 1:
+        raise UsageError(f"the {spec.task} task takes one target")
+    fields = [*target_fields(spec, stream), *input_fields(spec, stream)]
+    if spec.weight:
+        fields.append(_find("weight", spec.weight, stream.fields))
+    if spec.task == "difficulty":
+        rules = spec.difficulty or DifficultySpec()
+        fields.append(_find("field of difficulty.result,", rules.result, stream.fields))
+        rules.check(fields[0], fields[-1], _find("field of difficulty.propensity,", rules.propensity, stream.fields))
+    check_read_fields(spec.task or "", fields)
 
 
 def _check_task(spec: ModelSpec, stream: Stream) -> None:

@@ -14,6 +14,8 @@ class TaskEntry(NamedTuple):
     learns_from_bots: bool = False  # The default of the key `bots`.
     # It releases every few seconds, with no held-out score. So its returns are watched, and old versions forgotten.
     learns_by_playing: bool = False
+    # For a task that is solved at once and has no network: the only keys that it reads, besides every model's.
+    takes: tuple[str, ...] | None = None
 
 
 TASKS = {
@@ -26,5 +28,12 @@ TASKS = {
         learns_from_bots=True,
     ),
     "anomaly": TaskEntry("peerloom.trainer.tasks.anomaly:Anomaly", target=None),
+    "recommendation": TaskEntry(
+        "peerloom.trainer.tasks.recommendation:Recommendation", needs=(), takes=("target", "weight", "repeats")
+    ),
+    "segments": TaskEntry("peerloom.trainer.tasks.segments:Segments", target=None, takes=("inputs",)),
+    "difficulty": TaskEntry(
+        "peerloom.trainer.tasks.difficulty:Difficulty", needs=(), takes=("target", "inputs", "difficulty")
+    ),
     "levels": TaskEntry("peerloom.trainer.tasks.levels.task:LevelGeneration", needs=("generator",)),
 }

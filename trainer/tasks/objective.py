@@ -12,6 +12,7 @@ class Objective(nn.Module):
     gradient_norm_max = 5.0
     average_steps_max = 500  # The EMA spans the last tenth of training, up to this many steps.
     may_leave_parameters_unused = False  # DistributedDataParallel must then look for them in every step.
+    has_weights = True
     device = torch.device("cpu")
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -32,3 +33,15 @@ class Objective(nn.Module):
     def move_to(self, device: torch.device) -> Self:
         self.device = device
         return self.to(device)
+
+
+class Solved(Objective):
+    """For a task that its loader solves. There is no gradient to follow, and a batch is the loss of a solution."""
+
+    has_weights = False
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return []
+
+    def forward(self, loss: float) -> torch.Tensor:
+        return torch.tensor(loss, requires_grad=True)

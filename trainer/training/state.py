@@ -34,7 +34,7 @@ class TrainState(Generic[ObjectiveT]):
         self.live = task.build().move_to(best_device())
         self.average, self.best = (copy.deepcopy(self.live).eval().requires_grad_(False) for _ in range(2))
         self._parameters, self._averaged = list(self.live.parameters()), list(self.average.parameters())
-        if not self._parameters:
+        if self.live.has_weights and not self._parameters:
             raise UsageError("the network has no parameters to train")
         self._optimizers, self._clipped_groups = self.live.optimizers(), self.live.parameter_groups()
         self._trained: nn.Module = self.live
