@@ -12,6 +12,13 @@ from peerloom.node.models.lists import list_ports, pad_columns
 from peerloom.node.models.version import Array, Port, Signature
 
 MISSING = object()
+OFFERED = "offered"  # The items that a recommendation ranks. Left out, it is [-1], which stands for all.
+_OFFERED_PORT = Port(OFFERED, "int64", (-1,))
+
+
+def is_column(port: Port) -> bool:
+    """Whether the input takes any number of values of one shape, such as a player's history."""
+    return port.shape[:1] == (-1,) and -1 not in port.shape[1:]
 
 
 def sample_converter(port: Port) -> Callable[[Any], Array]:
@@ -19,7 +26,7 @@ def sample_converter(port: Port) -> Callable[[Any], Array]:
     dtype, shape = np.dtype(port.dtype), port.shape
 
     def from_any(value: Any) -> Array:
-        array = _convert(port, dtype, value)
+        array = _convert(port, dtype, [-1] if value is MISSING and port == _OFFERED_PORT else value)
         if array.shape != shape and not port.fits(array.shape):
             raise UsageError(f"input {port.name!r} has shape {array.shape}, and the model takes {shape}")
         return array[None]
@@ -54,10 +61,13 @@ def sample_converter(port: Port) -> Callable[[Any], Array]:
 
 def convert_columns(signature: Signature, columns: Mapping[str, Any]) -> dict[str, Array]:
     """The inputs that a graph takes, from columns whose first axis counts samples. Other columns are ignored."""
-    feed, columns = {}, pad_columns(list_ports(signature), columns)
+    feed: dict[str, Array] = {}
+    columns = pad_columns(list_ports(signature), columns)
     for port in signature.inputs:
         if port.name in signature.state and port.name not in columns:
             continue
+        if feed and port == _OFFERED_PORT and OFFERED not in columns:
+            columns[OFFERED] = np.full((len(next(iter(feed.values()))), 1), -1)
         array = feed[port.name] = _convert(port, np.dtype(port.dtype), columns.get(port.name, MISSING))
         if array.shape != (0,) and (array.ndim == 0 or not port.fits(array.shape[1:])):
             raise UsageError(

@@ -16,6 +16,7 @@ from peerloom.node.models.session import onnx_runtime
 from peerloom.node.models.slot import CallCounter, Loaded, ModelSlot, PendingVersion
 from peerloom.node.models.store import Assignment, VersionStore, read_assignments
 from peerloom.node.models.values import GameValues
+from peerloom.node.spool.memory import DeviceMemory
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class ModelLoader:
                 path = self._folder / f"{hashlib.sha256(str(name).encode()).hexdigest()[:16]}.outputs"
                 calls = CallCounter() if name in self._not_policies else self.policy_calls
                 slot = ModelSlot(name, ExpectedOutputs(path, self._build, self._disk), calls, self._advance)
+                slot.memory = DeviceMemory(self._folder.parent)
             slot.has_fallback |= fallback is not None
             if outputs is not None and slot.expected.name(outputs) and slot.newest.assignment:
                 self._load(slot, slot.newest.assignment)

@@ -17,10 +17,11 @@ from numpy import ndarray, vdot
 
 from peerloom.netflow.base.errors import PeerloomError, UsageError
 from peerloom.node.models.drift import PERIOD, STRIKES
-from peerloom.node.models.inputs import MISSING, convert_columns
+from peerloom.node.models.inputs import MISSING, OFFERED, convert_columns, is_column
 from peerloom.node.models.lists import pad_sample
 from peerloom.node.models.slot import NOT_ARRIVED, Loaded, ModelSlot, PendingVersion
 from peerloom.node.models.version import Array, Arrays, BadModelError, NoModelError
+from peerloom.node.spool.players import player_id
 
 Fallback = Callable[..., Any]
 
@@ -28,10 +29,10 @@ Fallback = Callable[..., Any]
 class Model:
     """Any thread may call it. A model with carried state needs a handle for each player: see `for_player`."""
 
-    def __init__(self, slot: ModelSlot, fallback: Fallback | None = None) -> None:
+    def __init__(self, slot: ModelSlot, fallback: Fallback | None = None, player: Any = None) -> None:
         self.name = slot.name
         self.fallback = fallback
-        self._slot = slot
+        self._slot, self._player = slot, player
         self._state: dict[str, Array] = {}
         self._players: dict[Hashable, Model] = {}
         self._until_check = 0  # Calls until the next check for drift.
@@ -49,10 +50,15 @@ class Model:
         return next(iter(self._slot.current.choices), None)
 
     def __call__(self, /, **inputs: Any) -> Any:
-        """Answer one sample, given with no batch axis. Inputs that the model does not take are ignored."""
+        """Answer one sample, given with no batch axis. Inputs that the model does not take are ignored.
+
+        A call with no inputs, or with `offered` alone, gets them from the device's memory: see `remember`.
+        """
         slot = self._slot
         slot.calls.count += 1
         offer = slot.current
+        if len(inputs) < 2 and (not inputs or OFFERED in inputs):
+            inputs = self._history(offer) | inputs
         misfit: UsageError | None = None
         for loaded in offer.choices:
             try:
@@ -133,14 +139,28 @@ class Model:
         return outputs
 
     def for_player(self, player: Hashable) -> "Model":
-        """The handle that carries this player's state. It shares the version, and `reset(player)` drops it."""
-        return self._players.get(player) or self._players.setdefault(player, Model(self._slot, self.fallback))
+        """The handle that carries this player's state and memory. It shares the version; `reset(player)` drops it."""
+        return self._players.get(player) or self._players.setdefault(player, Model(self._slot, self.fallback, player))
 
     def reset(self, player: Hashable | None = None) -> None:
         """Set carried state back to zero, as at the start of an episode."""
         handle = self if player is None else self._players.pop(player, None)
         if handle:
             handle._state = {}
+
+    def remember(self, /, **values: Any) -> bool:
+        """Add one sample to this player's history, which stays on the device. False if the disk refused it."""
+        return self.remember_batch(**{name: [value] for name, value in values.items()})
+
+    def remember_batch(self, /, **columns: Any) -> bool:
+        """As `remember`, for values that have a batch axis in front."""
+        memory = self._slot.memory
+        return memory is not None and memory.remember(player_id(self._player), self.name, columns)
+
+    def recall(self) -> dict[str, Array]:
+        """The newest samples that were remembered, in this run or earlier ones, as columns. The oldest comes first."""
+        memory = self._slot.memory
+        return memory.recall(player_id(self._player), self.name) if memory else {}
 
     @contextlib.contextmanager
     def hold(self) -> Iterator["Model"]:
@@ -159,6 +179,11 @@ class Model:
 
     def status(self) -> dict[str, Any]:
         return self._slot.status()
+
+    def _history(self, offer: PendingVersion) -> dict[str, Array]:
+        """The player's memory or, for a new player, an empty column for each input of any length."""
+        ports = (port for loaded in offer.choices for port in loaded.required if port.name != OFFERED)
+        return self.recall() or {p.name: np.zeros((0, *p.shape[1:]), p.dtype) for p in ports if is_column(p)}
 
     def _feed_state(self, loaded: Loaded, inputs: Mapping[str, Any], feed: dict[str, Array]) -> None:
         """State outlives a swap unless its shape changed. State that the caller passes comes first."""

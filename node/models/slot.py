@@ -19,6 +19,7 @@ from peerloom.node.models.outputs import ExpectedOutputs
 from peerloom.node.models.session import Session
 from peerloom.node.models.store import Assignment
 from peerloom.node.models.version import Version
+from peerloom.node.spool.memory import DeviceMemory
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,7 @@ class ModelSlot:
         self.name = name
         self.expected = expected
         self.has_fallback = False
+        self.memory: DeviceMemory | None = None  # None where there is no home, as in the studio's own games.
         self.stated: tuple[str | None] | None = None  # What an engine that runs the model itself says that it runs.
         self.current = self.newest = PendingVersion()  # They differ while the game holds its version.
         self.answering: Loaded | None = None  # None while the fallback answers.

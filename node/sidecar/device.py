@@ -154,6 +154,7 @@ class Device:
     async def erase_here(self) -> None:
         """The part of each waiting erasure that needs no network."""
         for request, erasure in self._privacy.erasures().items():
+            self._privacy.memory.erase(erasure.player)  # The C library leaves that to its sidecar.
             await self._locked(self._outbox.erase, erasure, request.name)
             self._privacy.settle(request)
             self._searched = b""

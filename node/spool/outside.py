@@ -14,6 +14,7 @@ from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.wire import Count, Message, decode
 from peerloom.node.spool.erasure_key import DATABASE_NAME, read_sequences
+from peerloom.node.spool.memory import DeviceMemory
 from peerloom.node.spool.players import DEVICE_PLAYER, player_id
 from peerloom.node.spool.privacy import ErasureRequest, PrivacyRequests
 from peerloom.node.spool.reader import START, SpoolReader, SpoolRecord
@@ -74,7 +75,7 @@ def _tokens_wait(home: Path) -> bool:
 
 
 def knows_player(home: Path, player: str) -> bool:
-    """Whether anything was recorded under this name, even if it is erased by now."""
+    """Whether anything was recorded or remembered under this name, even if it is erased by now."""
     wanted = player_id(player)
     return _has_player(home, lambda found: found == wanted)
 
@@ -84,6 +85,8 @@ def has_named_players(home: Path) -> bool:
 
 
 def _has_player(home: Path, matches: Callable[[bytes | None], bool]) -> bool:
+    if any(map(matches, DeviceMemory(home).players())):
+        return True
     spool, scanned = SpoolReader(spool_folder(home), Disk()), None
     while True:
         try:

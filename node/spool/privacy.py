@@ -8,6 +8,7 @@ from pathlib import Path
 from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.wire import Message, check_format, decode, encode
+from peerloom.node.spool.memory import DeviceMemory
 from peerloom.node.spool.players import resolve_player_name
 from peerloom.node.spool.records import Position, spool_folder
 
@@ -28,7 +29,7 @@ class ErasureRequest(Message):
 
 class PrivacyRequests:
     def __init__(self, home: Path, disk: Disk) -> None:
-        self._disk = disk
+        self._disk, self.memory = disk, DeviceMemory(home)
         self._folder = spool_folder(home)
         self._consent_file = self._folder / "consent"
 
@@ -48,10 +49,11 @@ class PrivacyRequests:
             self._disk.sync(self._folder)
 
     def ask_erasure(self, erasure: ErasureRequest, rng: random.Random) -> str:
-        """Returns the request's name."""
+        """Returns the request's name. The device's memory of the player goes at once."""
         name = f"{rng.randbytes(8).hex()}.forget"
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._disk.write(self._folder / name, encode(erasure))
+        self.memory.erase(erasure.player)
         return name
 
     def erasures(self) -> dict[Path, ErasureRequest]:
