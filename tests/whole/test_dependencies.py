@@ -19,7 +19,7 @@ GROUPS = {None: PROJECT["dependencies"], **PROJECT["optional-dependencies"]}
 REQUIREMENTS = [
     (Requirement(line), extra) for extra, lines in GROUPS.items() for line in lines if not line.startswith("peerloom[")
 ]
-LOADED_BY_OTHERS = {"onnxscript", "s3fs"}  # By torch's exporter, and by fsspec.
+LOADED_BY_OTHERS = {"onnxscript", "s3fs", "alembic", "sqlalchemy"}  # By torch's exporter, fsspec and MLflow.
 OUTSIDE = {"peerloom", "pytest", *sys.stdlib_module_names}  # Only pytest itself loads simnet's plugin.
 
 
