@@ -18,6 +18,7 @@ from peerloom.simnet import simulate
 from peerloom.trainer.candidate import Candidate, Score
 from peerloom.trainer.export.onnx_files import from_model
 from peerloom.trainer.registry.rollout.comparison import Tally
+from peerloom.trainer.registry.rollout.intervals import MetricRange
 from peerloom.trainer.registry.rollout.state import ModelReleaseState, staged
 from tests.support.releasing import PROJECT, linear_onnx
 
@@ -54,7 +55,8 @@ def play_rules(
     for played in itertools.count(1) if pace else range(1, players * EPISODES + 1):
         now = played / players / pace * spec.stage_seconds if pace else 0.0
         if tally is None:
-            state, tally = staged(state, CANDIDATE, spec, lambda _: Signature((), ()), now, rng), Tally(spec)
+            state = staged(state, CANDIDATE, spec, lambda _: Signature((), ()), now, rng)
+            tally = Tally(spec, limits=MetricRange(0, 1))
             if state.plan.trial is None:
                 return Ending("everyone", played / players, 100)
             assigned = [choices(state.plan, secret, due=False)[0] for secret, _ in people]

@@ -11,7 +11,7 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Port, Signature
 from peerloom.node.releases.format import EARLIER_MAX
 from peerloom.node.releases.spec import RolloutSpec
-from peerloom.trainer.registry.rollout.comparison import Goal, StageVerdict, Tally, t_quantile
+from peerloom.trainer.registry.rollout.comparison import Goal, StageVerdict, Tally
 from peerloom.trainer.registry.rollout.state import ModelReleaseState, made_stable, rolled_back, staged
 from peerloom.trainer.registry.rollout.times import seconds_of, time_text
 from tests.support.releasing import PROJECT
@@ -114,11 +114,6 @@ def test_one_busy_player_does_not_widen_a_stage_in_a_large_network():
     assert tally.verdict(5, time_up=False, online=500)[0] is None
     assert tally.verdict(5, time_up=False, online=1)[0] is StageVerdict.NEEDS_PLAYERS
     assert tally.verdict(50, time_up=False, online=1)[0] is None
-
-
-@pytest.mark.parametrize(("tail", "freedom", "exact"), [(0.025, 2, 4.303), (0.025, 10, 2.228), (0.0005, 40, 3.551)])
-def test_t_quantiles_match_the_table(tail, freedom, exact):
-    assert 0.999 < t_quantile(tail, freedom) / exact < 1.05
 
 
 @given(st.lists(st.tuples(st.sampled_from(["stage", "everyone", "back", "back to"]), st.integers(0, 11)), max_size=40))

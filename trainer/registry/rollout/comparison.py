@@ -1,9 +1,7 @@
 """Compares a stage's cohort with its control group, and decides what follows.
 
-The unit is the player: one player's episodes are alike, so they are averaged into one number. Intervals are worked
-out only at fixed looks, each when the count of episodes has grown by 40%, and every look of every stage gets an
-equal share of alpha. By the union bound all of them hold together, however often anyone asks and whenever the
-stage stops. Each is a t interval, so it is exact only for normal means; the variance floor guards small cohorts.
+The intervals are those of `intervals.py`, and each stage gets an equal share of alpha. They are worked out each time
+that the count of episodes has grown by 40%, so that a verdict does not depend on when the trainer happened to ask.
 
 Large groups may also end a stage by Wald's sequential test of "as good" against "worse by the tolerance", which needs
 about half the episodes. A model that is worse by the tolerance ever passes it with a chance of 1 / `odds` at most.
@@ -11,19 +9,21 @@ about half the episodes. A model that is worse by the tolerance ever passes it w
 
 import enum
 import math
-from statistics import NormalDist
-
-import numpy as np
 
 from peerloom.netflow.base.wire import Message
 from peerloom.node.releases.spec import RolloutSpec
+from peerloom.trainer.registry.rollout.intervals import (
+    EPISODES_PER_PLAYER_MAX,
+    NOTABLE_DEVIATIONS,
+    UNBOUNDED,
+    GroupOutcomes,
+    MetricRange,
+    difference,
+)
 
-LOOKS = tuple(round(20 * 1.4**look) for look in range(40))  # From 20 episodes to 10 million.
-PLAYERS_MIN = 3  # In each group.
-EPISODES_PER_PLAYER_MAX = 100  # One busy or hostile player cannot use up the looks.
+LOOKS = frozenset(round(20 * 1.4**look) for look in range(40))  # From 20 episodes to 10 million.
 SEQUENTIAL_PLAYERS_MIN = 30  # In each group. From here their variance is known well enough for Wald's test.
 SATURATED_EPISODES = 4  # A player. From here, a wider stage narrows the interval sooner than more episodes would.
-TOLERANCE_DEVIATIONS = 0.1  # 5 points in an even game.
 RETRAINED_TOLERANCES = 2  # How much worse a model may be that was trained afresh after an erasure.
 # The last stage may outlast its time limit while the tolerance is less than `DECISIVE_ERRORS` standard errors.
 DECISIVE_ERRORS = 5
@@ -69,35 +69,24 @@ class Comparison(Message):
     standard_error: float = 0.0  # Of the difference.
 
 
-def t_quantile(tail: float, freedom: int) -> float:
-    """The value that Student's t exceeds with probability `tail`, by Wallace's approximation (1959)."""
-    z = -NormalDist().inv_cdf(tail) * (8 * freedom + 3) / (8 * freedom + 1)
-    return math.sqrt(freedom * math.expm1(z * z / freedom))
-
-
 class Tally:
     """One stage's outcomes. The same episodes in the same order give the same looks, so a restart changes nothing."""
 
-    def __init__(self, spec: RolloutSpec, goal: Goal = Goal.MATCH) -> None:
+    def __init__(self, spec: RolloutSpec, goal: Goal = Goal.MATCH, limits: MetricRange = UNBOUNDED) -> None:
         self.spec, self.goal = spec, goal
         self.episodes = 0
         self.comparison: Comparison | None = None  # At the latest look, or at the first that showed harm.
-        self._groups: tuple[dict[bytes, list[float]], ...] = ({}, {})  # Control, cohort: count, sum, sum of squares.
+        self._control, self._cohort = GroupOutcomes(limits), GroupOutcomes(limits)
 
     @property
     def players(self) -> int:
-        return sum(map(len, self._groups))
+        return self._control.players.count + self._cohort.players.count
 
     def add(self, unit: bytes, in_cohort: bool, value: float) -> None:
-        if not abs(value) < 1e100:  # Also NaN. Squares must stay finite.
-            return
-        sums = self._groups[in_cohort].setdefault(unit, [0, 0.0, 0.0])
-        if sums[0] >= EPISODES_PER_PLAYER_MAX:
-            return
-        sums[:] = sums[0] + 1, sums[1] + value, sums[2] + value * value
-        self.episodes += 1
-        if self.episodes in LOOKS and not self._harmful(self.comparison):
-            self.comparison = self._compare(self.spec.alpha / 2 / len(LOOKS) / max(1, len(self.spec.stages) - 1))
+        if (self._cohort if in_cohort else self._control).add(unit, value):
+            self.episodes += 1
+            if self.episodes in LOOKS and not self._harmful(self.comparison):
+                self.comparison = self._compare(self.spec.alpha / max(1, len(self.spec.stages) - 1))
 
     def time_limit_s(self, percent: float) -> float:
         """The stage before everyone goes on for longer where more episodes may still settle it."""
@@ -120,7 +109,7 @@ class Tally:
         if time_up and last:
             # One more test, made once, spends the half of alpha that the looks keep for errors in the other direction.
             # A loss that is nearer to none than to the tolerance does not count.
-            final = self._compare(self.spec.alpha / 2)
+            final = self._compare(self.spec.alpha, once=True)
             if final is not None and self._harmful(final) and sum(self._gains(final)) < -final.tolerance:
                 return StageVerdict.WORSE, final
         if time_up:
@@ -151,22 +140,12 @@ class Tally:
         odds = 4 / self.spec.alpha  # The test when time is up needs the rest of alpha.
         return seen.tolerance * ((low + high) / 2 + seen.tolerance / 2) > math.log(odds) * seen.standard_error**2
 
-    def _compare(self, tail: float) -> Comparison | None:
-        fewest = min(map(len, self._groups))
-        if fewest < PLAYERS_MIN:
+    def _compare(self, alpha: float, *, once: bool = False) -> Comparison | None:
+        if (found := difference(self._control, self._cohort, alpha, once=once)) is None:
             return None
-        tables = [np.array(list(group.values())) for group in self._groups]
-        control, cohort = (table[:, 1] / table[:, 0] for table in tables)
-        # A few players who happen to agree must not pass for certainty, so no group's variance is below everyone's.
-        floor = np.concatenate([control, cohort]).var(ddof=1)
-        error = math.sqrt(sum(max(means.var(ddof=1), floor) / len(means) for means in (control, cohort)))
-        rounding = 1e-9 * abs(control.mean())
-        difference, half = cohort.mean() - control.mean(), error * t_quantile(tail, fewest - 1) + rounding
-        tolerance = self.spec.tolerance
+        control, cohort, tolerance = self._control.players, self._cohort.players, self.spec.tolerance
         if tolerance is None:
-            count, total, squares = tables[0].sum(axis=0)
-            tolerance = TOLERANCE_DEVIATIONS * math.sqrt(max(0.0, squares / count - (total / count) ** 2))
-        means = float(cohort.mean()), float(control.mean())
-        bounds = float(difference - half), float(difference + half)
-        counts = len(cohort), len(control), self.episodes
-        return Comparison(self.spec.metric or "", *means, *bounds, tolerance, *counts, error)
+            tolerance = NOTABLE_DEVIATIONS * math.sqrt(self._control.episodes.variance)
+        figures = cohort.mean, control.mean, found.low, found.high, tolerance
+        counts = cohort.count, control.count, self.episodes
+        return Comparison(self.spec.metric or "", *figures, *counts, found.standard_error)

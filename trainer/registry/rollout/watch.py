@@ -5,6 +5,7 @@ from peerloom.node.releases.format import ReleasePlan
 from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.node.sidecar.releases.cohorts import unit_prefix
 from peerloom.trainer.registry.rollout.comparison import Goal, Tally
+from peerloom.trainer.registry.rollout.intervals import UNBOUNDED, MetricRange
 
 
 class Watch:
@@ -22,7 +23,8 @@ class Watch:
         if self._tally is None or self._watching != (trial.stage_id, spec, goal):
             if self._watching is None or self._watching[1:] != (spec, goal):
                 self._seq = 0  # Otherwise a new stage's episodes all lie ahead, and the past need not be read again.
-            self._watching, self._tally = (trial.stage_id, spec, goal), Tally(spec.rollout, goal)
+            limits = MetricRange.of(catalog.stream(spec.stream), metric) if metric else UNBOUNDED
+            self._watching, self._tally = (trial.stage_id, spec, goal), Tally(spec.rollout, goal, limits)
         prefix = unit_prefix(trial)
         for seq, _, context, outcome in catalog.endings(spec.stream, after=self._seq) if metric else ():
             self._seq = seq
