@@ -9,6 +9,7 @@ import msgspec
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import check_version
+from peerloom.node.releases.experiment import VALUES_RELEASE
 from peerloom.node.releases.format import Scheduled
 from peerloom.node.releases.model_spec import MODEL_NAME
 from peerloom.node.releases.spec import RolloutSpec
@@ -60,14 +61,16 @@ class Decision:
 def obstacle(model: str, state: ModelReleaseState, spec: RolloutSpec) -> str:
     """Why the trainer's candidates must wait, if they must. They may challenge what a person released, in play."""
     can_challenge = state.hold == "released" and spec.metric is not None and spec.stages[0] < 100
-    if not can_challenge and (reason := hold_reason(model, state)):
+    if (state.plan.experiment or not can_challenge) and (reason := hold_reason(model, state)):
         return reason
     return f"version {state.plan.trial.version[:12]} is still rolling out" if state.plan.trial else ""
 
 
-def check_unpinned(model: str, state: ModelReleaseState) -> None:
+def check_changeable(model: str, state: ModelReleaseState) -> None:
     if state.hold == "pinned":
         raise UsageError(f"{model!r} is pinned; `peerloom model pin {model} --off` lets it change again")
+    if state.plan.experiment:
+        raise UsageError(f"{model!r} is in an experiment; `peerloom experiment stop {model}` ends it")
 
 
 def check_future(at: float, now: float) -> None:
@@ -84,6 +87,8 @@ def admit(
     """
     if not MODEL_NAME.fullmatch(model):
         raise UsageError(f"{model!r} cannot name a model: use 1 to 64 letters, digits, '_' or '-'")
+    if model == VALUES_RELEASE:
+        raise UsageError(f"{model!r} cannot name a model, since the release of that name carries the plain values")
     seams, spec = studio.seams, signer.spec(model)
     if terms and terms.at is not None:
         check_future(terms.at, seams.now())
@@ -171,7 +176,7 @@ def _settled(
     if terms is None:
         return Decision(why, retry=True) if (why := obstacle(model, state, signer.spec(model).rollout)) else None
     if not terms.register_only:
-        check_unpinned(model, state)
+        check_changeable(model, state)
     return None
 
 

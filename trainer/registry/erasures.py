@@ -32,7 +32,7 @@ def unreleased_erasure(
     if not honours_more(history, model, settings, state.plan.stable):
         return None
     warning = "the stable version has learned from erased samples, and the retrained one has not replaced it yet"
-    return f"{warning}: {hold_reason(model, state)}" if state.hold else warning
+    return f"{warning}: {reason}" if (reason := hold_reason(model, state)) else warning
 
 
 def erasure_note(settings: Mapping[str, Any], *, everyone: bool) -> str:

@@ -24,7 +24,9 @@ from peerloom.trainer.registry.rollout.state import ModelReleaseState
 HISTORY_FORMAT = 1
 BACKUPS_MAX = 64  # Large payloads of one model on the edges, beside those that its release lists. Two whole chains.
 
-Action = Literal["publish", "register", "promote", "rollback", "pin", "unpin", "schedule", "activate", "re-sign"]
+Action = Literal[
+    "publish", "register", "promote", "rollback", "pin", "unpin", "schedule", "activate", "experiment", "re-sign"
+]
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS entries (

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.seams import Seams
 from peerloom.node.releases.format import Scheduled
-from peerloom.trainer.registry.admission import check_future, check_unpinned
+from peerloom.trainer.registry.admission import check_changeable, check_future
 from peerloom.trainer.registry.model_log import LogEntry
 from peerloom.trainer.registry.rollout.state import (
     FALLBACK,
@@ -28,7 +28,7 @@ def _hash(signer: ReleaseSigner, model: str, prefix: str | None) -> str | None:
 def promote(signer: ReleaseSigner, seams: Seams, model: str, version: str | None, everyone: bool) -> LogEntry:
     version = _hash(signer, model, version)
     with signer.editing(model) as state:
-        check_unpinned(model, state)
+        check_changeable(model, state)
         plan = state.plan
         version = version or (plan.trial.version if plan.trial else None)
         if version is None or version == plan.stable:
@@ -81,7 +81,7 @@ def schedule(signer: ReleaseSigner, seams: Seams, model: str, version: str | Non
             if order is None:
                 raise UsageError(f"no version of {model!r} is scheduled")
             return signer.append(model, "schedule", "cancelled", scheduled(state, None))
-        check_unpinned(model, state)
+        check_changeable(model, state)
         check_future(at, seams.now())
         if version is None:
             newest = signer.history.newest(model)

@@ -18,6 +18,7 @@ from peerloom.netflow.base.errors import PeerloomError, RefusedError, Unreachabl
 from peerloom.netflow.base.tasks import repeat
 from peerloom.netflow.peer import Peer
 from peerloom.node.models import Version
+from peerloom.node.releases.experiment import VALUES_RELEASE
 from peerloom.node.releases.protocol import HEARTBEAT_EVERY_S
 from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate, Judge
@@ -27,6 +28,10 @@ from peerloom.trainer.registry.backup import Backup
 from peerloom.trainer.registry.collapse_guard import CollapseGuard
 from peerloom.trainer.registry.controller import Controller
 from peerloom.trainer.registry.erasures import unreleased_erasure
+from peerloom.trainer.registry.experiments import orders as experiment_orders
+from peerloom.trainer.registry.experiments.design import ExperimentDesign
+from peerloom.trainer.registry.experiments.monitor import ExperimentMonitor
+from peerloom.trainer.registry.experiments.records import running_in
 from peerloom.trainer.registry.forgetting import FORGET_EVERY, forget_old_versions
 from peerloom.trainer.registry.model_log import LogEntry
 from peerloom.trainer.registry.older_builds import builds_left_behind
@@ -56,6 +61,7 @@ class Registry:
         self._controller = Controller(studio, self._signer)
         self._guard = CollapseGuard(studio, self._signer)
         self._forgot_at: dict[str, int] = {}  # Each model's release number when old versions were last deleted.
+        self.experiments = ExperimentMonitor(studio, self._signer)
         self._refreshing = trio.Lock()
         self._last: dict[str, LogEntry] = {}
         self._reports: dict[str, dict[str, Any]] = {}
@@ -116,9 +122,20 @@ class Registry:
         """Have nodes fetch a version now and run it from `at`, in seconds since 1970. None cancels."""
         return describe(await self._change(peer, orders.schedule, self._studio.seams, name, version, at))
 
+    async def start_experiment(self, peer: Peer, name: str, design: ExperimentDesign) -> None:
+        """Compare versions of the model `name`, or values that games read under it. `experiments` has the results."""
+        await self._change(peer, experiment_orders.start, self._studio, name, design)
+
+    async def stop_experiment(self, peer: Peer, name: str, keep: str | None = None) -> None:
+        """Give everyone the arm with the letter `keep`, or the "winner", or with None what was live before."""
+        await self._change(peer, lambda _: self.experiments.stop(name, keep))
+
+    async def set_value(self, peer: Peer, name: str, value: Any) -> None:
+        await self._change(peer, experiment_orders.set_value, self._studio, name, value)
+
     def models(self) -> list[str]:
         """The names of the models that have a log."""
-        return self._signer.history.models()
+        return [name for name in self._signer.history.models() if name != VALUES_RELEASE]
 
     def unsent(self) -> list[str]:
         """The models whose newest release no edge has taken."""
@@ -155,6 +172,7 @@ class Registry:
                 "problems": list(dict.fromkeys(filter(None, [*self._problems.values(), self._signer.problem(name)]))),
             }
             for name, report in self._reports.items()
+            if name != VALUES_RELEASE
         }
 
     @property
@@ -188,10 +206,11 @@ class Registry:
                 await self._offload(self._controller.tally, entry)
 
     async def run(self, peer: Peer) -> None:
-        """Send heartbeats and whatever is unsent, count adoption, steer rollouts, and keep the backup."""
+        """Send heartbeats and whatever is unsent, count adoption, steer rollouts and experiments, and back up."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._repeat, self._steer, peer, _TICK_S)
             nursery.start_soon(self._repeat, self._tidy, peer, _CENSUS_EVERY_S)
+            nursery.start_soon(self._repeat, self._guard_experiments, peer, _CENSUS_EVERY_S)
             nursery.start_soon(self._repeat, self._count, peer, _CENSUS_EVERY_S)
             nursery.start_soon(self._repeat, self._beat, peer, HEARTBEAT_EVERY_S)
 
@@ -259,6 +278,14 @@ class Registry:
                 await self._offload(self._guard.check, entry.model)
                 await self._refresh()
                 await self._push(peer)
+
+    async def _guard_experiments(self, peer: Peer) -> None:
+        """`_steer` sends the release that stops one."""
+        entries = [entry for model, entry in self._last.items() if model not in self._signer.unlogged]
+        if running := [record for entry in entries for record in running_in(entry)]:
+            await self._offload(self._studio.catalog.refresh)
+        if self._reconciler.informed:
+            await self._offload(self.experiments.guard, running)
 
     async def _tidy(self, peer: Peer) -> None:
         live = [version for entry in self._last.values() for version in entry.state.plan.versions]

@@ -14,7 +14,10 @@ from peerloom.trainer.registry.rollout.times import time_text
 def _shares(plan: ReleasePlan) -> dict[str, float]:
     """The percentage of players on each version."""
     on_trial = {plan.trial.version: plan.trial.percent} if plan.trial else {}
-    return {plan.stable: 100 - sum(on_trial.values()), **on_trial} if plan.stable else {}
+    for arm in plan.experiment.arms if plan.experiment else ():
+        if arm.choice != plan.stable:
+            on_trial[arm.choice] = on_trial.get(arm.choice, 0) + arm.percent
+    return {plan.stable: round(100 - sum(on_trial.values()), 9), **on_trial} if plan.stable else {}
 
 
 def describe_state(entry: LogEntry) -> dict[str, Any]:
@@ -31,6 +34,7 @@ def describe_state(entry: LogEntry) -> dict[str, Any]:
             "since": time_text(entry.state.stage_started),
         },
         "scheduled": plan.scheduled and {"version": plan.scheduled.version, "at": time_text(plan.scheduled.at)},
+        "experiment": plan.experiment and plan.experiment.id.hex(),
         "for_older_builds": list(plan.earlier),
         "hidden_from_0_2_0": list(plan.hidden),
         "hold": entry.state.hold,

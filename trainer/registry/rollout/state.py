@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.wire import Message
 from peerloom.node.models.version import Hash, Signature
+from peerloom.node.releases.experiment import Experiment
 from peerloom.node.releases.format import EARLIER_MAX, ReleasePlan, Scheduled, Step, Trial
 from peerloom.node.releases.spec import RolloutSpec
 
@@ -30,7 +31,9 @@ class ModelReleaseState(Message):
 
 
 def hold_reason(model: str, state: ModelReleaseState) -> str | None:
-    """What the hold means, and how to end it."""
+    """What a hold or an experiment means for the trainer's candidates, and how to end it."""
+    if state.plan.experiment:
+        return f"an experiment is running, so new versions wait; `peerloom experiment stop {model}` ends it"
     if state.hold is None:
         return None
     if state.hold == "released":
@@ -48,7 +51,10 @@ def chosen_by_hand(state: ModelReleaseState, version: str) -> ModelReleaseState:
 def made_stable(
     state: ModelReleaseState, version: str, signature_of: SignatureOf, *, discard: bool = False
 ) -> ModelReleaseState:
-    """Give `version` to everyone, which ends any trial. With `discard`, no build returns to the one replaced."""
+    """Give `version` to everyone, which ends any trial or experiment.
+
+    With `discard`, no build returns to the one replaced.
+    """
     plan = state.plan
     replaced = () if discard or plan.stable is None else (plan.stable,)
     earlier: list[str] = []
@@ -80,6 +86,10 @@ def without_trial(state: ModelReleaseState) -> ModelReleaseState:
     return replace(state, plan=replace(state.plan, trial=None))
 
 
+def with_experiment(state: ModelReleaseState, experiment: Experiment | None) -> ModelReleaseState:
+    return replace(state, plan=replace(state.plan, experiment=experiment))
+
+
 def scheduled(state: ModelReleaseState, order: Scheduled | None) -> ModelReleaseState:
     return replace(state, plan=replace(state.plan, scheduled=order))
 
@@ -91,6 +101,8 @@ def rolled_back(
     plan = state.plan
     if plan.trial and to in (None, plan.stable):
         return without_trial(state), plan.trial.version
+    if plan.experiment and to is None:
+        raise UsageError("an experiment is running: end it with `experiment stop`, or name a version with --to")
     target = to or next(iter(state.previous), None)
     if plan.stable is None or target is None:
         raise UsageError("there is no earlier version to roll back to; --to fallback hands over to the game's own code")

@@ -1,0 +1,1 @@
+"""Experiments over model versions and plain values: orders, the count of outcomes, and the report."""
