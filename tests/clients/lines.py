@@ -36,6 +36,8 @@ def words_of(step):
             return [do, episode, step["bot"]]
         case "forget":
             return [do, int(1000 * step.get("timeout_s", 120)), *player]
+        case "value":
+            return [do, step["name"], "text" if isinstance(step["default"], str) else "number", step["default"]]
         case "model":
             return [do, step["name"], *filter(None, [step["version"]])]
     return [do]

@@ -45,6 +45,7 @@ class Runner:
     def command(self, *arguments):
         result = CliRunner().invoke(cli, [*map(str, arguments), "--home", str(self.network.studio.path)])
         assert result.exit_code == 0, (result.output, result.exception)
+        return result.stdout
 
     def exported(self, stream):
         """This build's episodes, each as its rows."""
@@ -112,6 +113,28 @@ class Runner:
 
     def do_model(self, name, version):
         return self.ask(do="model", name=self.model_name(name), version=self.versions.get(version))
+
+    def do_experiment(self, name, values):
+        arms = [f"--value={json.dumps(value)}" for value in values]
+        self.command("experiment", "start", self.model_name(name), *arms, "--metric", "score")
+
+    def do_set(self, name, value):
+        self.command("experiment", "set", self.model_name(name), json.dumps(value))
+
+    def do_value(self, name, default, **expected):
+        def read():
+            text = self.ask(do="value", name=self.model_name(name), default=default)
+            return text if isinstance(default, str) else float(text)
+
+        if "becomes" in expected:
+            wait_for(lambda: read() == expected["becomes"], what="the value")
+        else:
+            assert read() == expected["is"]
+
+    def do_counted(self, name, episodes, score):
+        report = json.loads(self.command("experiment", "status", self.model_name(name), "--json"))
+        assert sum(arm["episodes"] for arm in report["arms"]) == episodes
+        assert {arm["mean"] for arm in report["metric"]["arms"].values()} == {score, None}
 
     def model_name(self, name):
         """Each case has models of its own, so that it starts with no release."""

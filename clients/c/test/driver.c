@@ -10,7 +10,7 @@
 
 static peerloom_node *node;
 static peerloom_episode episodes[128];
-static char line[1 << 16], text[1024];
+static char line[1 << 16], text[PEERLOOM_VALUE_BYTES];
 static const char *words[WORDS_MAX];
 static size_t word_count;
 static peerloom_value values[WORDS_MAX];
@@ -61,6 +61,15 @@ static peerloom_result play_with(const char *name, const char *version) {
     return peerloom_use(node, name, version);
 }
 
+static peerloom_result read_value(const char *name, const char *kind, const char *fallback) {
+    double number = strtod(fallback, NULL);
+    snprintf(text, sizeof text, "%.1000s", fallback);
+    peerloom_result result =
+        kind[0] == 't' ? peerloom_get_text(node, name, text) : peerloom_get_number(node, name, &number);
+    if (kind[0] != 't') snprintf(text, sizeof text, "%.17g", number);
+    return result == PEERLOOM_NOT_FOUND ? PEERLOOM_OK : result;
+}
+
 static peerloom_result describe(void) {
     peerloom_status s;
     peerloom_result result = peerloom_get_status(node, &s);
@@ -97,6 +106,7 @@ static peerloom_result step(peerloom_options *options) {
     if (is("forget")) return peerloom_forget(node, words[2], (uint32_t)first);
     if (is("code")) return peerloom_erasure_code(node, NULL, text, TIMEOUT_MS);
     if (is("model")) return play_with(words[1], words[2]);
+    if (is("value")) return read_value(words[1], words[2], words[3]);
     if (is("status")) return describe();
     if (!is("close")) abort();
     peerloom_close(node, TIMEOUT_MS);

@@ -91,6 +91,11 @@ static class Driver
                 break;
             case "begin": episodes[words[1]] = node.Begin(words[2], words.ElementAtOrDefault(4), words[3] == "1"); break;
             case "code": text = node.ErasureCode(null, TimeoutMs); break;
+            case "value":
+                var culture = CultureInfo.InvariantCulture;
+                if (words[2] == "text") text = node.Value(words[1], words[3]);
+                else text = node.Value(words[1], double.Parse(words[3], culture)).ToString("R", culture);
+                break;
             case "status": text = Describe(node.Status); break;
             case "close": node.Close(TimeoutMs); break;
             default: throw new ArgumentException(words[0]);

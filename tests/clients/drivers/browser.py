@@ -30,6 +30,7 @@ _STEP = """async step => {
         },
         code: () => ["ok", node.erasureCode()],
         status: async () => ["ok", JSON.stringify((await node.status()).capture)],
+        value: () => ["ok", String(node.value(step.name, step.default))],
         async model() {
             const model = node.model(step.name, {fallback: () => ({})});
             while (model.version !== step.version) await model.wait({newerThan: model.version});

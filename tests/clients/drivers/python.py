@@ -68,6 +68,9 @@ class Game:
         status = self.node.status()
         return json.dumps(status["capture"] | {"sidecar_pid": status["sidecar"]["pid"]})
 
+    def value(self, name, default):
+        return str(self.node.value(name, default))
+
     def model(self, name, version):
         model = self.node.model(name)
         while (running := model.version) != version:
