@@ -18,7 +18,7 @@ SQL_LENGTH_MAX = 2**16
 
 SyntaxNode = dict[str, Any]
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "temp_directory": "",
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
