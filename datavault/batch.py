@@ -102,6 +102,9 @@ class Batch:
 
     def split(self, rows_max: int) -> Iterator["Batch"]:
         """The same samples, in batches of at most `rows_max` rows."""
+        if self.segments and self.rows <= rows_max:
+            yield self
+            return
         cuts: list[Cut] = []
         room = rows_max
         for number, segment in enumerate(self.segments):

@@ -25,6 +25,8 @@ from peerloom.datavault.datasets.intake import StoredEnding
 from peerloom.datavault.datasets.records import VersionShard
 from peerloom.datavault.datasets.refresh import Refresher
 from peerloom.datavault.datasets.summaries import SUMMARIES, EpisodeSummary, last_segment
+from peerloom.datavault.exchange.batches import batches
+from peerloom.datavault.exchange.blob import Blob
 from peerloom.datavault.schema import RowCodec, Stream, schema_of
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.shard import open_shard
@@ -103,13 +105,10 @@ class Catalog:
         where = f"stream = ? AND seq > ? AND {self._held(version)}"
         return self._rows(f"SELECT seq, cid, samples FROM shards WHERE {where} ORDER BY seq", stream, after)
 
-    def entry(self, seq: int, version: Version = None, fields: Collection[str] | None = None) -> CatalogEntry | None:
-        """One shard, or None once it has been removed. Raises UnreachableError while its bytes cannot be had.
-
-        With `fields`, only those columns are decoded.
-        """
+    def entry(self, seq: int, version: Version = None) -> CatalogEntry | None:
+        """One shard, or None once it has been removed. Raises UnreachableError while its bytes cannot be had."""
         for shard, cid in self._rows(f"SELECT id, cid FROM shards WHERE seq = ? AND {self._held(version)}", seq):
-            if (batch := self._read(shard, fields)) is not None:
+            if (batch := self._read(shard)) is not None:
                 return CatalogEntry(seq, cid, batch)
         return None
 
@@ -120,13 +119,15 @@ class Catalog:
                 return open_shard(self._vault.read(cid), self._trust_store.current.network, self._data_keys).segments
         return ()
 
-    def batches(self, stream: str, *, after: int = 0, version: Version = None) -> Iterator[CatalogEntry]:
-        """Shard by shard, in the order that they joined the dataset."""
+    def batches(
+        self, stream: str, *, after: int = 0, version: Version = None, fields: Collection[str] | None = None
+    ) -> Iterator[CatalogEntry]:
+        """Shard by shard, in the order that they joined the dataset. With `fields`, only those columns are decoded."""
         where = f"stream = ? AND seq > ? AND {self._held(version)}"
         while page := self._rows(f"SELECT id, seq, cid FROM shards WHERE {where} ORDER BY seq LIMIT 64", stream, after):
-            for shard, seq, cid in page:
-                after = seq
-                if (batch := self._read(shard)) is not None:
+            after = page[-1][1]
+            for (_, seq, cid), batch in zip(page, self._read_each([row[0] for row in page], fields), strict=True):
+                if batch is not None:
                     yield CatalogEntry(seq, cid, batch)
 
     def removed(self, after: int = 0) -> list[tuple[int, bytes]]:
@@ -145,7 +146,7 @@ class Catalog:
         query = PLAN.format(held=self._held(version))
         with self._reading() as index:
             plan = np.fromiter(index.execute(query, (self.stream(stream).name,)), np.dtype((np.int64, 2)))
-        return in_order(plan, self._read, self._folder)
+        return in_order(plan, self._read_each, self._folder)
 
     def episodes(self, stream: str, version: Version = None) -> Iterator[RecordedEpisode]:
         return episodes_of(self.ordered(stream, version), self.stream(stream))
@@ -316,8 +317,12 @@ class Catalog:
             yield self._reader
 
     def _rows(self, sql: str, *parameters: object) -> list[Any]:
-        with self._reading() as index:
-            return index.rows(sql, *parameters)
+        with self._read_lock:  # As `_reading`, whose generators cost more than a small query.
+            try:
+                return self._reader.rows(sql, *parameters)
+            except sqlite3.DatabaseError:
+                with self._explained():
+                    raise
 
     def _held(self, version: Version) -> str:
         return held_by(None) if version is None else f"+state = 'indexed' AND {held_by(self.version(version).number)}"
@@ -331,8 +336,23 @@ class Catalog:
         return self._history.commit(added, removed, message, name, keep)
 
     def _read(self, shard: int, fields: Collection[str] | None = None) -> Batch | None:
-        for cid, verdict in self._rows("SELECT cid, cleaning FROM shards WHERE id = ? AND state = 'indexed'", shard):
-            with contextlib.suppress(RefusedError):  # It has just been erased or retired.
-                batch = open_shard(self._vault.read(cid), self._trust_store.current.network, self._data_keys, fields)
-                return upgraded(cleaned(batch, decode(verdict, Cleaning)), self.stream(batch.stream.name), fields)
-        return None
+        return next(self._read_each([shard], fields))
+
+    def _read_each(self, shards: Sequence[int], fields: Collection[str] | None = None) -> Iterator[Batch | None]:
+        """None for one that is gone. Small shards are looked up and loaded together, which is much faster."""
+        blobs = self._vault.mirror.blobs
+        for page in batches(shards):
+            where = f"id IN ({','.join('?' * len(page))}) AND +state = 'indexed'"
+            query = f"SELECT id, cid, cleaning FROM shards WHERE {where}"
+            known = {shard: (cid, verdict) for shard, cid, verdict in self._rows(query, *page)}
+            loaded = blobs.load_each(blobs.find_each([known[shard][0] for shard in page if shard in known]))
+            for shard in page:
+                yield self._open(*known[shard], next(loaded), fields) if shard in known else None
+
+    def _open(self, cid: bytes, verdict: bytes, blob: Blob | None, fields: Collection[str] | None) -> Batch | None:
+        try:
+            data = blob.data if blob else self._vault.read(cid)  # It may be in the archive.
+        except RefusedError:  # It has just been erased or retired.
+            return None
+        batch = open_shard(data, self._trust_store.current.network, self._data_keys, fields)
+        return upgraded(cleaned(batch, decode(verdict, Cleaning)), self.stream(batch.stream.name), fields)

@@ -48,7 +48,9 @@ def readable_values(codec: RowCodec, packed: dict[str, bytes]) -> dict[str, Arra
     return {name: readable(codec.fields[name], value) for name, value in codec.unpack_some(packed).items()}
 
 
-def _whole(batch: Batch, numbers: Iterable[int]) -> Batch:
+def _whole(batch: Batch, numbers: list[int]) -> Batch:
+    if numbers == list(range(len(batch.segments))):
+        return batch
     return batch.select(Cut(number, 0, batch.segments[number].rows, True) for number in numbers)
 
 
@@ -83,16 +85,18 @@ class _Waiting:
         return Batch(stream, schema_version, arrays, [segment])
 
 
-def in_order(plan: Array, read: Callable[[int], Batch | None], folder: Path) -> Iterator[Batch]:
-    """The segments that `plan` lists as rows of (shard, number). `read` gives None for a shard that is gone."""
+def in_order(plan: Array, read_each: Callable[[list[int]], Iterator[Batch | None]], folder: Path) -> Iterator[Batch]:
+    """The segments that `plan` lists as rows of (shard, number). `read_each` gives None for a shard that is gone."""
     with tempfile.TemporaryFile(dir=folder) as file:
         waiting = _Waiting(file)
         starts = [*np.flatnonzero(np.diff(plan[:, 0], prepend=-1)).tolist(), len(plan)]
+        unread = dict.fromkeys(plan[starts[:-1], 0].tolist(), True)
+        batches = read_each(list(unread))
         for start, stop in itertools.pairwise(starts):
             shard, numbers = int(plan[start, 0]), plan[start:stop, 1].tolist()
             if shard in waiting:
                 yield from (waiting.take(shard, number) for number in numbers)
-            elif (batch := read(shard)) is not None:
+            elif unread.pop(shard, False) and (batch := next(batches)) is not None:
                 if later := set(range(len(batch.segments))) - set(numbers):
                     waiting.put(shard, batch, later)
                 yield _whole(batch, numbers)

@@ -97,6 +97,11 @@ def _judge(index: CatalogIndex, batch: Batch, recorded: list[str], current: set[
     if np.count_nonzero(fit[:-1] & ~fit[1:]) > GAPS_MAX:
         raise FragmentedError(f"its unfit samples lie in more than {GAPS_MAX:,} places")
     replays = _replays(index, batch)
+    struck = tuple(unfit_values(batch))
+    dropped["unfit_ending"] = len({number for number, _, _ in struck})
+    episodes = {segment.episode for segment in batch.segments if segment.rows}
+    if len(episodes) == len(batch.segments) and not (current or replays) and fit.all():  # Nothing can overlap.
+        return Cleaning(None, struck, dict(+dropped))
     cuts: list[Cut] = []
     firsts: dict[bytes, int] = {}
     for segment in batch.segments:
@@ -117,8 +122,6 @@ def _judge(index: CatalogIndex, batch: Batch, recorded: list[str], current: set[
             overlap[:] = False
         cuts += cuts_of(number, keep, segment.end is not None and not episode.ended)
         episode.ended |= segment.end is not None
-    struck = tuple(unfit_values(batch))
-    dropped["unfit_ending"] = len({number for number, _, _ in struck})
     whole = [Cut(number, 0, segment.rows, segment.end is not None) for number, segment in enumerate(batch.segments)]
     return Cleaning(None if cuts == whole else tuple(cuts), struck, dict(+dropped))
 

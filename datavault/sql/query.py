@@ -129,14 +129,15 @@ class Query:
 
     def _samples(self, columns: StreamColumns, names: Sequence[str]) -> Iterator[Any]:
         catalog, version = self._catalog, self._version
-        seqs = [seq for seq, _, _ in catalog.listing(columns.stream.name, version=version) if seq <= self._last_seq]
         fields = {field.name for field in columns.stream.fields}.intersection(names)
+        count = len(catalog.listing(columns.stream.name, version=version))
 
         def opened() -> Iterator[Batch]:
-            for done, seq in enumerate(seqs):
-                self._progress(done / len(seqs))
-                if entry := catalog.entry(seq, version, fields):
-                    yield entry.batch
+            for done, entry in enumerate(catalog.batches(columns.stream.name, version=version, fields=fields)):
+                if entry.seq > self._last_seq:
+                    break
+                self._progress(done / count)
+                yield entry.batch
 
         for batch in merged(opened()):
             yield from columns.samples(batch, names, catalog, version)

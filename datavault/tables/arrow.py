@@ -1,4 +1,4 @@
-"""A batch's columns as Arrow arrays, for Parquet and for SQL."""
+"""Columns to and from Arrow arrays, for Parquet, CSV and SQL."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from peerloom.datavault.schema import Field
 from peerloom.datavault.schema.fields import COUNT
 from peerloom.datavault.schema.lists import items_of
 from peerloom.datavault.schema.values import Array
+from peerloom.datavault.tables.rows import CodedColumn
 
 
 def arrow_column(field: Field, column: Array) -> Any:
@@ -36,6 +37,14 @@ def packed_column(field: Field, values: Sequence[bytes | None]) -> Any:
     items, counts = ending_items(field, filter(None, values))
     array = _lists(field, counts, items) if field.max_items else arrow_column(field, items)
     return array.take(pa.array(given.cumsum() - 1, mask=~given))
+
+
+def coded_column(array: Any) -> CodedColumn:
+    """From an Arrow array of single values. A null is None."""
+    if array.null_count == len(array):
+        return CodedColumn([None], np.zeros(len(array), np.int32))
+    coded = array.dictionary_encode(null_encoding="encode")
+    return CodedColumn(coded.dictionary.to_pylist(), coded.indices.to_numpy())
 
 
 def row_places(segments: Sequence[Segment]) -> tuple[Array, Array]:

@@ -48,7 +48,7 @@ class Cells:
 
     def __init__(self, decimal: str | None, delimiter: str, *, is_export: bool = False) -> None:
         self.is_export = is_export  # Only our own files escape formulas, and are sure to count time in seconds.
-        self._decimal = decimal
+        self.decimal = decimal
         self._delimiter = delimiter
 
     def reader(self, field: Field, *, single: bool = False) -> Callable[[str], Any]:
@@ -79,12 +79,14 @@ class Cells:
 
         return guess
 
+    def holds_numbers(self, field: Field) -> bool:
+        """Whether digits in this field's cells mean just that number."""
+        return not field.is_text and (field.dtype != "timestamp" or self.is_export)
+
     def plain_numbers(self, field: Field, cells: Sequence[str]) -> list[Any] | None:
         """A whole column of single values, if each is spelled as in JSON and none has a mark that is unsettled."""
         text = ";".join(cells)
-        if field.is_text or (field.dtype == "timestamp" and not self.is_export):
-            return None
-        if any(mark in text for mark in ".," if mark != self._decimal):
+        if not self.holds_numbers(field) or any(mark in text for mark in ".," if mark != self.decimal):
             return None
         try:
             numbers = _PLAIN_NUMBERS.decode(f"[{text.replace(',', '.').replace(';', ',')}]")
@@ -106,23 +108,23 @@ class Cells:
         """A number or a truth value. Anything else stays text, for the field to refuse."""
         if cell.removeprefix("-").isdecimal() and len(cell) < 100:
             return int(cell)
-        if self._decimal == "." and _PLAIN_FRACTION.fullmatch(cell):
+        if self.decimal == "." and _PLAIN_FRACTION.fullmatch(cell):
             return float(cell)
         text = cell.translate(_SPELLING).strip()
         if text.lower() in (TRUTHS if field.dtype == "bool" else ("true", "false")):
             return TRUTHS[text.lower()]
         if re.fullmatch(r"[+-]?(nan|inf|infinity)", text.lower()):
             return float(text)
-        marks = [mark for mark in self._decimal or ".," if len(text) < 400 and _NUMBER[mark].fullmatch(text)]
+        marks = [mark for mark in self.decimal or ".," if len(text) < 400 and _NUMBER[mark].fullmatch(text)]
         if not marks:
             return cell
-        if _THOUSANDS.fullmatch(text) and not self._decimal:
+        if _THOUSANDS.fullmatch(text) and not self.decimal:
             if "," in text or self._delimiter == ";" or field.storage.kind != "f":
                 problem = f"holds {cell!r}, which may be thousands or a fraction; say which mark starts a fraction"
                 raise FieldError(field.name, problem + ", with --decimal . or --decimal ,")
             marks = ["."]
         if len(marks) == 1:
-            self._decimal = marks[0]
+            self.decimal = marks[0]
         digits = re.sub(r"[ ',]" if marks[0] == "." else r"[ '.]", "", text).replace(",", ".")
         if digits.lstrip("+-").isdecimal():
             return int(digits)

@@ -18,7 +18,7 @@ import xxhash
 
 from peerloom.datavault.schema import Stream
 from peerloom.datavault.tables.formats import read_rows
-from peerloom.datavault.tables.rows import Dialect, RowBlock
+from peerloom.datavault.tables.rows import CodedColumn, Dialect, RowBlock
 from peerloom.datavault.tables.text_files import LINE_LENGTH_MAX
 from peerloom.netflow.base.errors import UsageError
 
@@ -89,6 +89,9 @@ def _bytes_of(value: Any) -> bytes:
     """Values give the same bytes whether they come as one array, as a list or one by one."""
     if isinstance(value, bytes):
         return value
+    if isinstance(value, CodedColumn):
+        spelled = [repr(each).encode() if type(each) is str else _bytes_of(each) for each in value.values]
+        return b"".join(CodedColumn(spelled, value.codes).tolist())
     if isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= 64):
         return struct.pack("d", value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":

@@ -12,6 +12,7 @@ from peerloom.datavault.batch import Batch, Segment, merged
 from peerloom.datavault.datasets.episodes import readable_values
 from peerloom.datavault.schema import RowCodec, Stream
 from peerloom.datavault.schema.values import Array
+from peerloom.datavault.tables.outcomes import Outcomes
 
 _PART_BYTES = 2**20  # As Python's objects and then as text, a part takes some tens of times this.
 
@@ -43,6 +44,7 @@ class EpisodeKeys:
 
     def __init__(self, stream: Stream) -> None:
         self._codecs = {"_outcome": RowCodec(stream.outcome), "_final": RowCodec(stream.fields)}
+        self.outcomes = Outcomes(stream)
 
     def context(self, segment: Segment, schema_version: int) -> dict[str, Any]:
         """The keys that every row of the segment has."""
@@ -57,11 +59,17 @@ class EpisodeKeys:
         keys: dict[str, Any] = {"_end": segment.end} if segment.end else {}
         for key, packed in (("_outcome", segment.outcome), ("_final", segment.final)):
             if packed:
-                keys[key] = {
-                    name: json_values(each[None])[0]
-                    for name, each in readable_values(self._codecs[key], packed).items()
-                }
+                keys[key] = self._spelled(key, packed)
         return keys
+
+    def last_row(self, segment: Segment) -> dict[str, Any]:
+        """The ending, and each outcome again in a column of its own."""
+        values = self._spelled("_outcome", packed) if (packed := self.outcomes.packed(segment)) else {}
+        own = {name: values[field.name] for name, field in self.outcomes.columns.items() if field.name in values}
+        return self.ending(segment) | own
+
+    def _spelled(self, key: str, packed: dict[str, bytes]) -> dict[str, Any]:
+        return {name: json_values(each[None])[0] for name, each in readable_values(self._codecs[key], packed).items()}
 
 
 def with_endings_on_rows(batches: Iterable[Batch]) -> Iterator[Batch]:

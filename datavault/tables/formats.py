@@ -17,7 +17,7 @@ from peerloom.datavault.tables.delimited.writing import write_csv
 from peerloom.datavault.tables.jsonl import read_jsonl, write_jsonl
 from peerloom.datavault.tables.nesting import flattened
 from peerloom.datavault.tables.rows import Dialect, Progress, Row, RowBlock
-from peerloom.datavault.tables.text_files import read_lines
+from peerloom.datavault.tables.text_files import lines_of, read_text
 from peerloom.netflow.base.disk import sync_descriptor
 from peerloom.netflow.base.errors import UsageError
 
@@ -64,8 +64,9 @@ def read_rows(
         from peerloom.datavault.tables.parquet import read_parquet
 
         return flattened(read_parquet(path, stream, progress), stream)
-    lines = read_lines(path, dialect.encoding, progress)
-    return flattened(read_jsonl(lines) if format == "jsonl" else read_csv(lines, stream, dialect.decimal), stream)
+    pieces = read_text(path, dialect.encoding, progress)
+    rows = read_jsonl(lines_of(pieces)) if format == "jsonl" else read_csv(pieces, stream, dialect.decimal)
+    return flattened(rows, stream)
 
 
 def is_outlet(path: Path) -> bool:

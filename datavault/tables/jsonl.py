@@ -24,7 +24,7 @@ def _objects(batch: Batch, keys: EpisodeKeys) -> list[dict[str, Any]]:
             row["_episode"] = episode
             row["_offset"] = offset
             row.update(context)
-        rows[span.stop - 1].update(keys.ending(segment))
+        rows[span.stop - 1].update(keys.last_row(segment))
     return rows
 
 

@@ -14,7 +14,7 @@ from peerloom.datavault.batch import Batch, concatenate
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.schema import Stream
 from peerloom.datavault.schema.lists import split_items
-from peerloom.datavault.tables.arrow import arrow_column, row_places
+from peerloom.datavault.tables.arrow import arrow_column, coded_column, packed_column, row_places
 from peerloom.datavault.tables.exporting import EpisodeKeys, json_text, small_parts
 from peerloom.datavault.tables.rows import BLOCK_ROWS_MAX, CONTEXT_KEYS, ENDING_KEYS, JSON_KEYS, Progress, RowBlock
 from peerloom.netflow.base.errors import UsageError
@@ -28,14 +28,16 @@ def _table(batch: Batch, schema_versions: list[int], keys: EpisodeKeys) -> Any:
     """`schema_versions` has an item for each segment."""
     columns = {field.name: arrow_column(field, batch.columns[field.name]) for field in batch.stream.fields}
     owners, offsets = row_places(batch.segments)
-    is_last = np.diff(owners, append=-1) != 0
+    lasts = pa.array(owners, mask=np.diff(owners, append=-1) == 0)  # Null but on a segment's last row.
     columns["_episode"] = pa.array([segment.episode.hex() for segment in batch.segments], pa.string()).take(owners)
     columns["_offset"] = pa.array(offsets)
     spelled = [keys.context(*pair) | keys.ending(pair[0]) for pair in zip(batch.segments, schema_versions, strict=True)]
     for key in (*CONTEXT_KEYS, *ENDING_KEYS):
         values = [json_text(each[key]) if key in JSON_KEYS and key in each else each.get(key) for each in spelled]
-        places = pa.array(owners, mask=~is_last if key in ENDING_KEYS else None)
-        columns[key] = pa.array(values, _KEY_TYPES.get(key, pa.string())).take(places)
+        columns[key] = pa.array(values, _KEY_TYPES.get(key, pa.string())).take(lasts if key in ENDING_KEYS else owners)
+    outcomes = list(map(keys.outcomes.packed, batch.segments))
+    for name, field in keys.outcomes.columns.items():
+        columns[name] = packed_column(field, [each.get(field.name) for each in outcomes]).take(lasts)
     return pa.table(columns)
 
 
@@ -74,6 +76,14 @@ def values_of(array: Any) -> Any:
     return array.to_pylist(maps_as_pydicts="lossy" if pa.types.is_nested(array.type) else None)  # It is slow.
 
 
+def _column_of(array: Any) -> Any:
+    """Text is coded, and so are numbers with blanks among them, as an outcome's are."""
+    is_text = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
+    is_sparse = array.null_count and array.type in (pa.bool_(), pa.float32(), pa.float64())
+    is_sparse = is_sparse or (array.null_count and pa.types.is_integer(array.type))
+    return coded_column(array) if is_text or is_sparse else values_of(array)
+
+
 def _leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
     """A struct is a column for each of its members."""
     if pa.types.is_struct(array.type) and not name.startswith("_"):
@@ -103,7 +113,7 @@ def read_parquet(path: Path, stream: Stream | None, progress: Progress) -> Itera
                 for name, times in Counter(name for name, _ in leaves).most_common(1):
                     if times > 1:
                         raise UsageError(f"{path} has two columns named {name!r}")
-                columns = {name: values_of(array) for name, array in leaves}
+                columns = {name: _column_of(array) for name, array in leaves}
                 yield RowBlock(range(count + 1, count + 1 + len(batch)), columns)
                 count += len(batch)
                 progress(count / file.metadata.num_rows)

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from peerloom.datavault.schema.values import Array
 from peerloom.netflow.base.errors import UsageError
 
 Row = tuple[int, dict[str, Any]]  # Its line or row number, from 1, and its values by column.
@@ -18,7 +21,7 @@ CONTEXT_KEYS = ("_schema", "_build", "_bot", "_versions", "_assigned", "_fallbac
 ENDING_KEYS = ("_end", "_outcome", "_final")
 JSON_KEYS = ("_versions", "_assigned", "_fallback", "_units", "_outcome", "_final")  # JSON text in CSV and Parquet.
 
-BLOCK_ROWS_MAX = 4096
+BLOCK_ROWS_MAX = 16384
 
 # What D4RL, LeRobot, Minari and RLlib call the three parts of a step.
 _SYNONYMS = {"observations": "observation", "obs": "observation", "actions": "action", "rewards": "reward",
@@ -26,8 +29,25 @@ _SYNONYMS = {"observations": "observation", "obs": "observation", "actions": "ac
 _SYNONYM = re.compile(rf"^({'|'.join(map(re.escape, _SYNONYMS))})(?=$|[./\[]|_?\d+$)")
 
 
+@dataclass(frozen=True, slots=True)
+class CodedColumn:
+    """A column as its distinct values and each row's place among them, so that work on a value is done once."""
+
+    values: list[Any]
+    codes: Array
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: slice | Array) -> "CodedColumn":
+        return CodedColumn(self.values, self.codes[rows])
+
+    def tolist(self) -> list[Any]:
+        return list(np.fromiter(self.values, object, len(self.values))[self.codes].tolist())
+
+
 class RowBlock(NamedTuple):
-    """Consecutive rows that have the same keys. A column is a list or an array."""
+    """Consecutive rows that have the same keys. A column is a list, an array or a `CodedColumn`."""
 
     numbers: Sequence[int]
     columns: dict[str, Any]

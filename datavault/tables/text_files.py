@@ -1,20 +1,30 @@
-"""The lines of a text file, gzipped or not."""
+"""The text of a file, gzipped or not, in pieces that are whole lines."""
 
 import gzip
 import io
+import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from peerloom.datavault.tables.rows import Progress, RowError
 from peerloom.netflow.base.errors import UsageError
 
 LINE_LENGTH_MAX = 64 * 2**20  # The largest sample and its final observation, as text.
+_PIECE_LENGTHS = (2**10, 2**13, 2**16, 2**19, 2**21)  # Small at first, as a CSV file's first rows are slow to read.
 
 
-def read_lines(path: Path, encoding: str, progress: Progress) -> Iterator[str]:
+def lines_of(pieces: Iterable[str]) -> Iterator[str]:
     """Each line with its own ending."""
-    size, number = max(path.stat().st_size, 1), 0
+    return itertools.chain.from_iterable(io.StringIO(piece, newline="") for piece in pieces)
+
+
+def _line_breaks(text: str) -> int:
+    return text.count("\n") or text.count("\r")
+
+
+def read_text(path: Path, encoding: str, progress: Progress) -> Iterator[str]:
+    size, number = max(path.stat().st_size, 1), 1  # That of the next piece's first line.
     with path.open("rb") as file:
         data = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
         try:
@@ -23,18 +33,23 @@ def read_lines(path: Path, encoding: str, progress: Progress) -> Iterator[str]:
         except LookupError:
             raise UsageError(f"{encoding!r} is not a known text encoding") from None
         try:
-            while line := text.readline(LINE_LENGTH_MAX + 1):
-                number += 1
-                if len(line) > LINE_LENGTH_MAX:
+            for length in itertools.chain(_PIECE_LENGTHS, itertools.repeat(_PIECE_LENGTHS[-1])):
+                if not (start := text.read(length)):
+                    break
+                piece = start + text.readline(LINE_LENGTH_MAX + 1)
+                last = max(start.rfind("\n"), start.rfind("\r")) + 1
+                if len(piece) - last > LINE_LENGTH_MAX:
+                    number += _line_breaks(start)
                     raise RowError(number, f"it is longer than the limit of {LINE_LENGTH_MAX:,} characters")
-                if not line.isascii():
-                    line.encode()
-                if number % 1024 == 0 or len(line) > 2**16:
-                    progress(file.tell() / size)
-                yield line
-        except UnicodeError:
+                if not piece.isascii():
+                    piece.encode()
+                progress(file.tell() / size)
+                yield piece
+                number += _line_breaks(piece)
+        except UnicodeError as error:
+            number += _line_breaks(error.object[: error.start]) if isinstance(error, UnicodeEncodeError) else 0
             name = encoding.upper().removesuffix("-SIG")
             problem = f"it is not {name} text; name the file's encoding with --encoding, such as cp1252 or utf-16"
-            raise RowError(max(number, 1), problem) from None
+            raise RowError(number, problem) from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise RowError(number + 1, f"the gzip file is damaged or cut short: {error}") from None
+            raise RowError(number, f"the gzip file is damaged or cut short: {error}") from None

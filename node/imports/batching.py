@@ -1,6 +1,5 @@
 """Turns a file's rows into batches that each hold one player's episodes, in bounded memory."""
 
-import array
 import bisect
 import dataclasses
 from collections import Counter
@@ -21,7 +20,8 @@ from peerloom.node.imports.packing import FilePacker
 from peerloom.node.spool.repeats import RepeatFilter
 
 _HELD_BYTES_MAX = 128 * 2**20
-_RUN_BYTES, _ROW_BYTES = 600, 48  # What Python spends on each, beside the samples.
+_RUN_BYTES, _STRETCH_BYTES, _ROW_BYTES = 600, 100, 40  # What Python spends on each, beside the samples.
+_NO_CONTEXT = Context()
 
 
 @dataclasses.dataclass(slots=True)
@@ -30,7 +30,8 @@ class _Run:
 
     segment: Segment
     rows: list[bytes] = dataclasses.field(default_factory=list)
-    numbers: "array.array[int]" = dataclasses.field(default_factory=lambda: array.array("q"))
+    numbers: list[Sequence[int]] = dataclasses.field(default_factory=list)  # Of the rows' lines, in stretches.
+    count: int = 0
 
 
 @dataclasses.dataclass(slots=True)
@@ -41,7 +42,7 @@ class _Episode:
     repeats: RepeatFilter | None
     unended: End | None  # How it ends if the file does not say.
     offset: int = 0
-    context: Context = dataclasses.field(default_factory=Context)
+    context: Context = _NO_CONTEXT
     outcome: dict[str, bytes] = dataclasses.field(default_factory=dict)
     run: _Run | None = None
     has_rows: bool = False  # Whether this import has kept any.
@@ -110,14 +111,16 @@ class RowBatcher:
             raise RowError(self._unlabelled, f"field {self.columns['episode']!r} names the episode, and is blank")
         episode = self._open.get((player, label)) or self._start(player, label, layout)
         final: dict[str, bytes] = {}
-        if layout.outcomes:
-            given = {name: row[key] for name, key in layout.outcomes.items() if row[key] is not None}
-            episode.outcome |= self._checked(self._outcomes, given)
         if layout.metadata:
             episode.context = self._contexts.of(row)
             episode.offset = offset_of(row, episode.offset)
-            episode.outcome |= self._checked(self._outcomes, table_of(row, "_outcome"))
-            final = self._checked(self._codec, table_of(row, "_final"))
+            if row.get("_outcome") is not None:
+                episode.outcome |= self._checked(self._outcomes, table_of(row, "_outcome"))
+            if row.get("_final") is not None:
+                final = self._checked(self._codec, table_of(row, "_final"))
+        if layout.outcomes:  # After `_outcome`, which an export has too, so that an edit to the plain column counts.
+            given = {name: row[key] for name, key in layout.outcomes.items() if row[key] is not None}
+            episode.outcome |= self._checked(self._outcomes, given)
         if player is not None and self._is_erased(player):  # It is still numbered, so later episodes keep their ids.
             self.counts["erased"] += len(numbers)
         elif episode.repeats or episode.held:
@@ -143,9 +146,10 @@ class RowBatcher:
     def _keep(self, episode: _Episode, numbers: Sequence[int], packed: bytes) -> None:
         run = self._run(episode)
         run.rows.append(packed)
-        run.numbers.extend(numbers)
+        run.numbers.append(numbers)
+        run.count += len(numbers)
         episode.offset += len(numbers)
-        self._grow(episode.player, len(packed) + _ROW_BYTES * len(numbers))
+        self._grow(episode.player, len(packed) + _STRETCH_BYTES + _ROW_BYTES * len(numbers))
 
     def _checked(self, codec: RowCodec, values: dict[str, Any]) -> dict[str, bytes]:
         packed = codec.pack_some(values) if values else {}
@@ -167,8 +171,8 @@ class RowBatcher:
         run = episode.run
         if (
             run is None
-            or run.segment.offset + len(run.numbers) != episode.offset
-            or run.segment.context != episode.context
+            or run.segment.offset + run.count != episode.offset
+            or (run.segment.context is not episode.context and run.segment.context != episode.context)
         ):
             run = episode.run = _Run(Segment(episode.id, episode.offset, 0, episode.context))
             self._runs.setdefault(episode.player, []).append((episode, run))
@@ -194,7 +198,7 @@ class RowBatcher:
             runs.append(run)
         self._size -= self._sizes.pop(player)
         columns = self._codec.unpack(b"".join([row for run in runs for row in run.rows]))
-        segments = [msgspec.structs.replace(run.segment, rows=len(run.numbers)) for run in runs]
+        segments = [msgspec.structs.replace(run.segment, rows=run.count) for run in runs]
         batch = Batch(self._stream, self._schema_version, columns, segments)
         self.counts["samples"] += batch.rows
         if self._refuse_unfit:
@@ -207,7 +211,7 @@ class RowBatcher:
             mask for field in batch.stream.fields for mask in unfit_rows(field, batch.columns[field.name]).values()
         ]
         if masks:
-            numbers = np.concatenate([np.asarray(run.numbers, np.int64) for run in runs])
+            numbers = np.array([number for run in runs for stretch in run.numbers for number in stretch])
             row = min(np.flatnonzero(np.any(masks, axis=0)), key=numbers.__getitem__)
             values = {each: batch.columns[each.name][row : row + 1].tobytes() for each in batch.stream.fields}
             try:

@@ -9,6 +9,7 @@ import numpy as np
 from peerloom.datavault.batch import End
 from peerloom.datavault.schema import FieldError, Stream
 from peerloom.datavault.tables.cells import TRUTHS
+from peerloom.datavault.tables.outcomes import outcome_columns
 from peerloom.datavault.tables.rows import CONTEXT_KEYS, ENDING_KEYS, plain_name, standard_name
 from peerloom.node.imports.metadata import label_of
 
@@ -50,7 +51,6 @@ class ColumnLayout:
             self._by_name.setdefault(standard_name(each), []).append(each)
         self._fields = {plain_name(field.name): field for field in stream.fields}
         self.fields = {field.name: key for field in stream.fields if (key := self._find(field.name))}
-        self.outcomes = {field.name: key for field in stream.outcome if (key := self._find(field.name))}
         self._defaulted = [field.name for field in stream.fields if field.default is not None]
         self._lacks_required = any(field.default is None and field.name not in self.fields for field in stream.fields)
         self._is_plain = not self._defaulted and all(name == key for name, key in self.fields.items())
@@ -58,6 +58,14 @@ class ColumnLayout:
         self.is_export = self.episode == "_episode" and "_offset" in self._keys  # Written by `data export`.
         self.end = self._role("end", "_end" if self.is_export and roles.end is None else roles.end)
         self.player = self._role("player", roles.player)
+        shares = not self.is_export and "_outcome" not in self._keys  # One column, for a field and an outcome.
+        self.outcomes = {
+            field.name: key
+            for name, field in outcome_columns(stream).items()
+            if (key := self._find(name) or (self._find(field.name) if shares else None))
+        }
+        if self.is_export and roles.player is None and self.player in self.outcomes.values():
+            self.player = None
         # RLlib's agents share an episode's id, and each has a trajectory of its own.
         self.agent = self._find("agent_id") if plain_name(self.episode or "") == "eps_id" else None
         self.truncated = self.done = None
@@ -92,7 +100,12 @@ class ColumnLayout:
 
     def ending(self, row: dict[str, Any]) -> End | None:
         """A column such as `done` is true for either kind of ending, so there the one for timeouts decides."""
-        end = _end(self.end, row[self.end]) if self.end else None
+        value = row[self.end] if self.end else None
+        if type(value) is str and value in _ENDS:
+            return _ENDS[value]
+        if value is None and not self.truncated and not self.done:
+            return None
+        end = _end(self.end, value) if self.end else None
         if end and (self._end_is_exact or str(row[self.end or ""]).strip().lower() in _ENDS):
             return end
         timed_out = any(_end(key, row[key]) for key in (self.truncated, self.done) if key)

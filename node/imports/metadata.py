@@ -1,6 +1,7 @@
 """Reads the columns that are not fields: labels, and the keys that an export writes about each episode."""
 
 import math
+import operator
 from typing import Any
 
 import msgspec
@@ -18,8 +19,10 @@ _CONTEXT_KEYS = [key for key in CONTEXT_KEYS if key != "_schema"]
 def label_of(row: dict[str, Any], column: str | None) -> str | None:
     """An episode's or a player's name, as it would be typed."""
     value = row[column] if column else None
+    if value is None or type(value) is str:
+        return (value or "").strip() or None
     value = value.item() if isinstance(value, np.generic) else value
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if isinstance(value, float) and math.isnan(value):
         return None
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
@@ -63,7 +66,7 @@ def offset_of(row: dict[str, Any], expected: int) -> int:
     text = label_of(row, "_offset") or ""
     if not text.isdecimal() or len(text) > 15 or int(text) < expected:
         raise FieldError(
-            "_offset", f"is {value!r:.40}, and must be {expected} or more: keep an episode's rows in order"
+            "_offset", f"is {text!r:.40}, and must be {expected} or more: keep an episode's rows in order"
         )
     return int(text)
 
@@ -81,13 +84,15 @@ class Contexts:
     """Remembers the last row's context, which the next one mostly shares."""
 
     def __init__(self) -> None:
-        self._spelled = repr([None] * len(_CONTEXT_KEYS))
+        self._spelled: tuple[Any, ...] = (None,) * len(_CONTEXT_KEYS)
         self._context = Context()
 
     def of(self, row: dict[str, Any]) -> Context:
-        spelled = repr([row.get(key) for key in _CONTEXT_KEYS])
-        if spelled != self._spelled:
-            self._spelled, self._context = spelled, self._parse(row)
+        spelled = tuple(map(row.get, _CONTEXT_KEYS))
+        if not all(map(operator.is_, spelled, self._spelled)):  # A block's rows share their very objects.
+            if repr(spelled) != repr(self._spelled):
+                self._context = self._parse(row)
+            self._spelled = spelled
         return self._context
 
     def _parse(self, row: dict[str, Any]) -> Context:

@@ -3,7 +3,9 @@
 Both ways give the same bytes. Only the second reads numbers that are written as text, or explains an error.
 """
 
+import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from peerloom.datavault.schema import Field, FieldError, RowCodec, Stream, as_co
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.tables import Row, RowBlock, RowError
 from peerloom.datavault.tables.cells import Cells
-from peerloom.datavault.tables.rows import as_list
+from peerloom.datavault.tables.rows import CodedColumn, as_list
 from peerloom.node.imports.columns import ColumnLayout, Roles
 
 _LAYOUTS_MAX = 1024
@@ -45,12 +47,15 @@ class FilePacker:
             return
         layout = self._layout(part.numbers[0], tuple(part.columns))
         if len(part.numbers) >= _BLOCK_ROWS_MIN and (packed := self._columns(part, layout)):
-            labels, size = {key: as_list(part.columns[key]) for key in layout.labels}, self._codec.size
-            for key in layout.outcomes.values():  # Lists of uneven length may come as arrays, which do not compare.
-                labels[key] = [each.tolist() if type(each) is np.ndarray else each for each in labels[key]]
-            for start, stop in _spans(labels, len(part.numbers), layout):
-                row = {key: column[start] for key, column in labels.items()}
-                yield part.numbers[start:stop], row, packed[start * size : stop * size], layout
+            labels, size = {key: part.columns[key] for key in layout.labels}, self._codec.size
+            starts = _starts(labels, rows)
+            stops = [*starts[1:].tolist(), rows]
+            for start, stop, row in zip(starts.tolist(), stops, _rows_at(labels, starts), strict=True):
+                if stop - start == 1 or _goes_on(row, layout):
+                    yield part.numbers[start:stop], row, packed[start * size : stop * size], layout
+                else:  # Each of them ends an episode.
+                    for place, each in enumerate(_rows_at(labels, np.arange(start, stop)), start):
+                        yield part.numbers[place : place + 1], each, packed[place * size : (place + 1) * size], layout
         else:
             yield from itertools.starmap(self._row, part.rows())
 
@@ -96,39 +101,70 @@ class FilePacker:
 
 
 def _column(field: Field, pack: Callable[[Any], Any], values: Any) -> Array:
+    if isinstance(values, CodedColumn):
+        if len(values.values) > len(values):  # A slice keeps all the values of its block.
+            return _column(field, pack, values.tolist())
+        return _column(field, pack, values.values)[values.codes]
     if not isinstance(values, list):
         return as_column(field, values)
     if field.default is not None:
         default = default_of(field) if field.shape or field.max_items else field.default
         values = [default if value is None else value for value in values]
-    if not field.shape and not field.max_items and set(map(type, values)) <= {int, float, bool}:
+    types = None if field.shape or field.max_items else set(map(type, values))
+    if types and types <= {int, float, bool}:
         return as_column(field, values)
+    if types == {str} and field.dtype == "text" and (texts := _texts(field, values)) is not None:
+        return texts
     return np.frombuffer(b"".join(map(pack, values)), field.value_dtype)
 
 
-def _spans(labels: dict[str, list[Any]], rows: int, layout: ColumnLayout) -> Iterator[tuple[int, int]]:
-    """The stretches of a block. A row that ends an episode stands alone, and so do rows whose offsets have a gap."""
-    offsets = labels.get("_offset")
-    compared = [column for key, column in labels.items() if key != "_offset"]
-    start = 0
-    for _, group in itertools.groupby(zip(*compared, strict=True) if compared else [()] * rows):
-        stop = start + len(list(group))
-        if stop - start == 1 or (_goes_on(labels, start, layout) and (not offsets or _count_up(offsets[start:stop]))):
-            yield start, stop
-        else:
-            yield from itertools.pairwise(range(start, stop + 1))
-        start = stop
+def _texts(field: Field, values: list[str]) -> Array | None:
+    """None if one of them does not fit."""
+    with contextlib.suppress(UnicodeEncodeError):
+        encoded = "\0".join(values).encode().split(b"\0")
+        if len(encoded) == len(values) and max(map(len, encoded)) <= field.size:
+            return np.array(encoded, field.storage)
+    return None
 
 
-def _goes_on(labels: dict[str, list[Any]], place: int, layout: ColumnLayout) -> bool:
+def _starts(labels: dict[str, Any], rows: int) -> Array:
+    """Where a block's stretches start: at each change of a label, and at each gap in the offsets."""
+    changed = np.zeros(rows - 1, bool)
+    for key, column in labels.items():
+        changed |= _gaps(column) if key == "_offset" else _changes(column)
+    return np.flatnonzero(np.append(True, changed))
+
+
+def _changes(column: Any) -> Array:
+    """For each row but the first, whether it differs from the one before."""
+    if isinstance(column, list):
+        values = [each.tolist() if type(each) is np.ndarray else each for each in column]  # Arrays do not compare.
+        return np.array(list(map(operator.ne, values, values[1:])), bool)
+    values = column.codes if isinstance(column, CodedColumn) else column
+    return np.asarray((values[1:] != values[:-1]).any(axis=tuple(range(1, values.ndim))))
+
+
+def _gaps(offsets: Any) -> Array:
+    if isinstance(offsets, np.ndarray) and offsets.ndim == 1 and offsets.dtype.kind in "iu":
+        return np.asarray((np.diff(offsets) != 1) | (offsets[1:] >= 10**15))
+    offsets = as_list(offsets)
+    if offsets.count(None) == len(offsets):
+        return np.zeros(len(offsets) - 1, bool)
+    return _gaps(np.array([int(text) if text.isdecimal() and len(text) < 16 else -2 for text in map(str, offsets)]))
+
+
+def _rows_at(labels: dict[str, Any], places: Array) -> list[dict[str, Any]]:
+    columns = [
+        list(map(column.__getitem__, places.tolist())) if isinstance(column, list) else column[places].tolist()
+        for column in labels.values()
+    ]
+    return (
+        list(map(dict, map(zip, itertools.repeat(labels), zip(*columns, strict=True)))) if columns else [{}]
+    )  # One stretch.
+
+
+def _goes_on(row: dict[str, Any], layout: ColumnLayout) -> bool:
     try:
-        return not layout.ending({key: column[place] for key, column in labels.items()})
+        return not layout.ending(row)
     except FieldError:
         return False
-
-
-def _count_up(offsets: list[Any]) -> bool:
-    if not str(offsets[0]).isdecimal() or len(str(offsets[0])) > 15:
-        return offsets.count(None) == len(offsets)
-    expected = range(int(offsets[0]), int(offsets[0]) + len(offsets))
-    return offsets == list(map(type(offsets[0]), expected))

@@ -1,6 +1,5 @@
 """Writes CSV a column at a time. With the `csv` module, an export takes three to five times as long."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
@@ -18,7 +17,9 @@ def _quoted(text: str) -> bytes:
 
 
 def _cell(value: object) -> bytes:
-    return b"%d" % value if type(value) is int else _quoted(value if isinstance(value, str) else json_text(value))
+    if type(value) in (int, float):
+        return json_bytes(value)
+    return _quoted(value if isinstance(value, str) else json_text(value))
 
 
 def _cells(field: Field, column: Array) -> list[bytes]:
@@ -31,21 +32,26 @@ def _cells(field: Field, column: Array) -> list[bytes]:
 
 
 def write_csv(file: IO[bytes], stream: Stream, batches: Iterable[Batch], delimiter: str = ",") -> None:
-    header = [*(field.name for field in stream.fields), "_episode", "_offset", *CONTEXT_KEYS, *ENDING_KEYS]
-    file.write(delimiter.join(header).encode() + b"\r\n")
     keys, join = EpisodeKeys(stream), delimiter.encode().join
+    last_keys = [*ENDING_KEYS, *keys.outcomes.columns]
+    header = [*(field.name for field in stream.fields), "_episode", "_offset", *CONTEXT_KEYS, *last_keys]
+    file.write(delimiter.join(header).encode() + b"\r\n")
 
     def spelled(values: dict[str, Any], names: Sequence[str]) -> bytes:
-        return join([_cell(values.get(name, "")) for name in names])
+        return join([_cell(values[name]) if name in values else b'""' for name in names])
 
-    unended = spelled({}, ENDING_KEYS)
+    unended = spelled({}, last_keys) + b"\r\n"
     for batch in small_parts(batches):
         rows = list(map(join, zip(*(_cells(field, batch.columns[field.name]) for field in stream.fields), strict=True)))
+        lines, context, context_cells = list[bytes](), None, b""
         for segment, span in batch.spans():
-            episode = _quoted(segment.episode.hex())
-            context = spelled(keys.context(segment, batch.schema_version), CONTEXT_KEYS)
-            endings = [unended] * (segment.rows - 1) + [spelled(keys.ending(segment), ENDING_KEYS)]
-            file.writelines(
-                join((row, episode, b"%d" % offset, context, ending)) + b"\r\n"
-                for row, offset, ending in zip(rows[span], itertools.count(segment.offset), endings)
-            )
+            if segment.context != context:
+                context = segment.context
+                context_cells = spelled(keys.context(segment, batch.schema_version), CONTEXT_KEYS)
+            episode = b'"%b"' % segment.episode.hex().encode()
+            lines += [
+                join((row, episode, b"%d" % offset, context_cells, unended))
+                for offset, row in enumerate(rows[span], segment.offset)
+            ]
+            lines[-1] = lines[-1].removesuffix(unended) + spelled(keys.last_row(segment), last_keys) + b"\r\n"
+        file.writelines(lines)

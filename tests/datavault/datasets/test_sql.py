@@ -135,6 +135,7 @@ def test_a_shard_that_cannot_be_read_fails_the_query(played, monkeypatch):
     def read(cid):
         raise UnreachableError("the archive is offline")
 
+    monkeypatch.setattr(played.vault.mirror.blobs, "find_each", lambda cids: [None] * len(cids))
     monkeypatch.setattr(played.vault, "read", read)
     assert rows(played, "SELECT max(score) FROM play_episodes") == [(7,)]
     with pytest.raises(UnreachableError, match=r"^the archive is offline$"):

@@ -8,6 +8,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -113,6 +114,40 @@ def test_other_programs_read_the_exports(source, tmp_path):
     assert lines[0]["frame"] == sample(0)["frame"].tolist()
     assert [row["_offset"] for row in lines[:7]] == [row["_offset"] for row in table[:7]] == [0, 1, 2, 4, 5, 6, 0]
     assert (lines[5]["_end"], lines[5]["_outcome"]) == ("terminated", {"won": True, "note": "=x"})
+
+
+OUTCOMES = """
+[streams.play.fields]
+score = "int8"
+[streams.play.outcome]
+score = "float32"
+player = "text"
+won = { dtype = "bool", default = false }
+loot = { dtype = "uint8", max_items = 3 }
+"""
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])
+def test_outcomes_have_columns_of_their_own_that_an_import_reads(tmp_path, name):
+    first = {"score": 0.5, "player": "ann", "won": True, "loot": [1, 2]}
+    rows = [{"score": 1}, {"score": 2, "_end": "terminated", "_outcome": first}, {"score": 3, "_end": "truncated"}]
+    keys = [{"_episode": episode_id(episode).hex(), "_offset": offset} for episode, offset in ("a0", "a1", "b0")]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(row | key) for row, key in zip(rows, keys, strict=True)))
+    with new_studio(tmp_path, OUTCOMES) as studio:
+        import_file(studio, tmp_path / "a.jsonl", "play")
+        path = export(studio, tmp_path / name)
+    table = duckdb.sql(f"SELECT * EXCLUDE (_outcome) REPLACE (loot::int[] AS loot) FROM '{path}'")
+    assert table.select("_outcome_score, nullif(player, ''), won, loot").fetchall() == [
+        (None, None, None, None),
+        (0.5, "ann", True, [1, 2]),
+        (None, None, False, None),
+    ]
+    pq.write_table(table.to_arrow_table(), tmp_path / "plain.parquet")
+    for each in (path, tmp_path / "plain.parquet"):
+        with new_studio(tmp_path, OUTCOMES) as studio:
+            assert import_file(studio, each, "play").players == 0
+            outcomes = [episode.outcome for episode in studio.catalog.episodes("play")]
+        assert [{key: value.tolist() for key, value in each.items()} for each in outcomes] == [first, {"won": False}]
 
 
 def test_small_shards_keep_their_schema_versions_and_their_order(tmp_path):

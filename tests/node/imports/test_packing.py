@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from peerloom.datavault.schema import Field, Stream
 from peerloom.datavault.tables import Dialect, RowBlock, RowError, read_rows
 from peerloom.datavault.tables.cells import Cells
+from peerloom.datavault.tables.delimited.header import CsvHeader
 from peerloom.datavault.tables.delimited.reading import read_csv
-from peerloom.datavault.tables.rows import each_row
+from peerloom.datavault.tables.rows import CodedColumn, each_row
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.imports import Roles, packing
 from peerloom.node.imports.batching import RowBatcher
@@ -89,13 +90,66 @@ def test_a_column_of_plain_numbers_reads_as_its_cells_do(rows, decimal, delimite
     def read():
         lines = [f'"{x}"{delimiter}"{n}"\n' for x, n in [("x", "n"), *rows]]
         try:
-            return repr(list(each_row(read_csv(iter(lines), STREAM, decimal))))
+            return repr(list(each_row(read_csv(iter(["".join(lines)]), STREAM, decimal))))
         except RowError as error:
             return error.number, str(error)
 
     with mock.patch.object(Cells, "plain_numbers", return_value=None):
         expected = read()
     assert read() == expected
+
+
+def coded(column):
+    spelled = list(map(repr, column))
+    distinct = dict(zip(spelled, column, strict=True))
+    return CodedColumn(list(distinct.values()), np.array([list(distinct).index(each) for each in spelled]))
+
+
+@settings(max_examples=100)
+@given(blocks())
+def test_coded_columns_give_what_lists_give(block):
+    other = RowBlock(block.numbers, {key: coded(column) for key, column in block.columns.items()})
+    with mock.patch.object(packing, "_BLOCK_ROWS_MIN", 1):
+        assert gathered([other]) == gathered([block])
+
+
+CELLS = {  # The first two of each are plain.
+    "x": ["1", "2.5", "-0.0", "+.5e1", '"1,5"', "1.500", "1e999", "0x10", "nan", "", " 2", "1-", "x", "9" * 20],
+    "n": ["3", "-4", "3.0", "3.5", "", "1e2", "40000", "true", '"1"2', "n"],
+    "pos": ['"[1,2]"', '"[3, 4.0]"', "1 2", '"[1,2"', '"[[1,2]]"', '"[1 2,3]"', '"[,2]"', '"1[,2]"', '"[1,256]"', ""],
+    "say": ["a", '"é,"', '""""', 'a"b', '"a\nb"', '"a\r"', "", " ", "'=1", '"a', "\ufeff", "toolong"],
+    "at": ["2024-03-31", "1700000000", "20240331", "45000", "31.03.2024", ""],
+    "game": ["a", "a", "b", ""],
+    "done": ["false", "0", "1", ""],
+    "won": ["", "true", "0", "2"],
+    "_offset": [None, None, "", "1.0", "007", "-1", "1e1"],
+}
+
+
+@settings(max_examples=300)
+@given(st.randoms(use_true_random=True), st.sampled_from([None, ".", ","]), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_a_regular_piece_of_csv_reads_as_its_rows_do(rng, decimal, ending):
+    keys = ["x", *rng.sample(list(CELLS)[1:], rng.randrange(5))]
+    rng.shuffle(keys)
+    rows = [{key: rng.choice(CELLS[key][:2]) for key in keys} for _ in range(5)]
+    key = rng.choice(keys)
+    rng.choice(rows)[key] = rng.choice(CELLS[key])
+    lines = [
+        ",".join(str(number) if cell is None else cell for cell in row.values()) for number, row in enumerate(rows)
+    ]
+    lines.insert(rng.randrange(6), rng.choices([lines[0], "", ",".join(keys), "," * len(keys[1:])], [9, 1, 1, 1])[0])
+    pieces = [ending.join(part) + ending for part in ([",".join(keys)], lines[:4], lines[4:])]
+    with mock.patch.object(CsvHeader, "regular_block", return_value=None):
+        expected = gathered(read_csv(iter(pieces), STREAM, decimal))
+    with mock.patch.object(packing, "_BLOCK_ROWS_MIN", rng.choice([1, 16])):
+        assert gathered(read_csv(iter(pieces), STREAM, decimal)) == expected
+
+
+def test_plain_csv_is_read_by_column_and_keeps_its_line_numbers():
+    pieces = ["Title\nx,pos,say\n0.5,1 2,a\n", '1.5,"[1,2]",a\n2,"[3,4]",b\n', '3,1 2,"two\n', 'lines"\n4,1 2,c\n']
+    blocks = list(read_csv(iter(pieces), STREAM, None))
+    assert [list(block.numbers) for block in blocks] == [[3], [4, 5], [6, 8]]
+    assert list(map(type, blocks[1].columns.values())) == [np.ndarray, np.ndarray, CodedColumn]
 
 
 def test_parquet_is_read_in_small_blocks_however_wide_its_undeclared_columns_are(tmp_path):
