@@ -62,7 +62,7 @@ def parse(connection: duckdb.DuckDBPyConnection, sql: str) -> SyntaxNode:
     if len(sql) > SQL_LENGTH_MAX or "\0" in sql or sql != sql.encode(errors="replace").decode():
         raise UsageError(f"SQL is UTF-8 text of at most {SQL_LENGTH_MAX:,} characters")
     if [statement.type for statement in connection.extract_statements(sql)] != [duckdb.StatementType.SELECT]:
-        raise UsageError("a query is one SELECT statement, and changes nothing")
+        raise UsageError("a query is one SELECT statement, and changes nothing; a PIVOT must list its values with IN")
     tree: SyntaxNode = json.loads(connection.execute("SELECT json_serialize_sql(?)", [sql]).fetchall()[0][0])
     if tree["error"]:
         raise UsageError(tree["error_message"])

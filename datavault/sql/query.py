@@ -19,7 +19,7 @@ from peerloom.datavault.datasets.catalog import Version
 from peerloom.datavault.sql.columns import CONTEXT, StreamColumns
 from peerloom.datavault.sql.engine import MEMORY_MB, connect, explained, with_builds_ordered
 from peerloom.datavault.tables.rows import Progress
-from peerloom.netflow.base.errors import PeerloomError
+from peerloom.netflow.base.errors import PeerloomError, UsageError
 
 Scan = Callable[[Sequence[str]], Iterator[Any]]  # Gives record batches with the columns that are named.
 
@@ -99,8 +99,9 @@ class Query:
             (f"{each.stream.name}_episodes", each.episode_schema, functools.partial(self._episodes, each))
             for each in streams
         ]
+        self._table_names = _distinct(table[0] for table in tables)
         with self._running():
-            for name, (_, schema, scan) in zip(_distinct(table[0] for table in tables), tables, strict=True):
+            for name, (_, schema, scan) in zip(self._table_names, tables, strict=True):
                 self._connection.register(name, _Table(schema, scan, self._failures))
             self._connection.execute(with_builds_ordered(self._connection, sql))
             self.columns = _distinct(column[0] for column in self._connection.description)
@@ -125,6 +126,8 @@ class Query:
                 yield
         except PeerloomError as error:
             self.close()
+            if str(error).startswith("Catalog Error: Table with name"):  # DuckDB would suggest its own, as pg_views.
+                error = UsageError(f"{str(error).splitlines()[0]} The tables are: {', '.join(self._table_names)}")
             raise (self._failures or [error])[0] from None
 
     def _samples(self, columns: StreamColumns, names: Sequence[str]) -> Iterator[Any]:

@@ -22,6 +22,7 @@ from peerloom.netflow.base.errors import UsageError
 
 log = logging.getLogger(__name__)
 
+_PATIENCE_SAMPLES = 1000  # If none of so many is picked, the trainer says why it has nothing to learn from.
 _CHANCE_OR_CLOCK = re.compile(
     r"random|(gen_random_)?uuid(v\d)?|now|today|ago|(get_)?current_(local)?(date|time\w*)|localtime\w*|transaction_\w+"
 )
@@ -37,6 +38,7 @@ class SampleFilter:
     def __init__(self, stream: Stream, where: str, *, for_training: bool = False) -> None:
         self._columns, self._where, self._for_training = StreamColumns(stream), where, for_training
         self._connection, self._lock, self._has_warned = connect(), threading.Lock(), False
+        self._patience = _PATIENCE_SAMPLES  # It falls until a sample is picked.
         self._table = f'"{stream.name}"'
         try:
             with explained():
@@ -49,7 +51,11 @@ class SampleFilter:
         """Whether each row is picked."""
         with self._lock, explained():
             parts = self._columns.samples(batch, self._names, catalog, version)
-            return np.concatenate([np.empty(0, bool), *map(self._evaluate, parts)])
+            picked = np.concatenate([np.empty(0, bool), *map(self._evaluate, parts)])
+            before, self._patience = self._patience, 0 if picked.any() else self._patience - len(picked)
+            if self._for_training and before > 0 > self._patience:
+                log.warning("where = %r has picked none of the first %d samples", self._where, _PATIENCE_SAMPLES)
+            return picked
 
     def picked(self, ordered: Iterable[Batch], catalog: Catalog, version: Version = None) -> Iterator[Batch]:
         """The picked samples of batches that are in episode order. An episode that keeps any also keeps its ending."""

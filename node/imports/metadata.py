@@ -65,9 +65,7 @@ def offset_of(row: dict[str, Any], expected: int) -> int:
         return expected
     text = label_of(row, "_offset") or ""
     if not text.isdecimal() or len(text) > 15 or int(text) < expected:
-        raise FieldError(
-            "_offset", f"is {text!r:.40}, and must be {expected} or more: keep an episode's rows in order"
-        )
+        raise FieldError("_offset", f"is {text!r:.40}, and must be {expected} or more: keep an episode's rows in order")
     return int(text)
 
 

@@ -138,8 +138,8 @@ def _starts(labels: dict[str, Any], rows: int) -> Array:
 def _changes(column: Any) -> Array:
     """For each row but the first, whether it differs from the one before."""
     if isinstance(column, list):
-        values = [each.tolist() if type(each) is np.ndarray else each for each in column]  # Arrays do not compare.
-        return np.array(list(map(operator.ne, values, values[1:])), bool)
+        items = [each.tolist() if type(each) is np.ndarray else each for each in column]  # Arrays do not compare.
+        return np.array(list(map(operator.ne, items, items[1:])), bool)
     values = column.codes if isinstance(column, CodedColumn) else column
     return np.asarray((values[1:] != values[:-1]).any(axis=tuple(range(1, values.ndim))))
 

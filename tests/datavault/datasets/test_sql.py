@@ -269,3 +269,16 @@ def test_a_sample_on_which_where_fails_stops_an_export_and_not_training(studio):
     assert SampleFilter(batch.stream, where, for_training=True).mask(batch, studio.catalog).tolist() == [0, 0, 1]
     with pytest.raises(UsageError, match="out of range"):
         SampleFilter(batch.stream, where).mask(batch, studio.catalog)
+
+
+@pytest.mark.parametrize(("where", "warnings"), [("x < 0", 1), ("x = 1", 0)])
+def test_training_warns_once_of_a_condition_that_picks_nothing(studio, caplog, where, warnings):
+    condition = SampleFilter(studio.catalog.stream("play"), where, for_training=True)
+    for value in (1, 2, 3):
+        condition.mask(play(studio, "a", [value] * 600), studio.catalog)
+    assert caplog.text.count("picked none") == warnings
+
+
+def test_a_table_that_does_not_exist_is_answered_with_those_that_do(studio):
+    with pytest.raises(UsageError, match=r"moves does not exist! The tables are: play, play_episodes$"):
+        rows(studio, "FROM moves")
