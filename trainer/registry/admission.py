@@ -107,6 +107,8 @@ def admit(
     stable = before.plan.stable
     live = signer.weights.version(model, stable) if stable else None
     retrained = terms is None and honours_more(signer.history, model, candidate.settings, stable)
+    if retrained and not candidate.is_final and spec.task_entry.learns_by_playing and spec.evaluate is None:
+        return Decision("it is trained afresh, and nothing shows yet that it plays as well as before", retry=True)
     admits_worse, rival = retrained and candidate.is_final, None
     with contextlib.ExitStack() as games:
         if terms and terms.force:

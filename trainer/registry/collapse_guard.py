@@ -33,7 +33,8 @@ class CollapseGuard:
             return
         good = line[collapse.last_good]
         with signer.editing(model) as state:
-            if state.hold in ("pinned", "rolled back") or state.plan.stable != line[-1] or good == line[-1]:
+            is_chosen = state.hold in ("pinned", "rolled back") or state.plan.experiment
+            if is_chosen or state.plan.stable != line[-1] or good == line[-1]:
                 return  # A person has chosen, or a newer version has just come and the next report will settle it.
             after, withdrawn = rolled_back(state, signer.signature_of(model), good)
             if good not in state.previous:

@@ -284,7 +284,8 @@ class TrainingScheduler:
                 self.candidates[name] = dataclasses.replace(candidate, settings=settings, is_final=False)
                 self._too_early.discard(name)
                 self._failed_game.pop(name, None)
-            is_trained = report["state"] == "idle" or retraining.is_out_of_training_time
+            has_finished = report["state"] == "idle" and not spec.task_entry.learns_by_playing  # It waits for play.
+            is_trained = has_finished or retraining.is_out_of_training_time
             if is_trained and (waiting := self.candidates.get(name)) and not waiting.is_final:
                 self.candidates[name] = dataclasses.replace(waiting, is_final=True)
                 self._too_early.discard(name)

@@ -21,6 +21,7 @@ from tests.support.networks import until
 from tests.support.releasing import linear, open_world
 from tests.support.toy import project
 from tests.support.training import OfflineStudio
+from tests.trainer.registry.test_gate import OLD, RETRAINED
 from tests.trainer.registry.test_registry import lose_and_recover
 from tests.trainer.registry.test_restores import act_as
 
@@ -47,7 +48,7 @@ async def release(world, numbers):
 
 def stored(world):
     """How many things each part holds."""
-    records = [part.status()["records"] for part in (world.studio.vault, *(edge.part.vault for edge in world.edges))]
+    records = [part.status()["records"] for part in (world.studio.vault, *(edge.part.edge_vault for edge in world.edges))]
     files = [path for kind in ("*.bin", "*.version") for path in world.folder.rglob(kind)]
     return np.array([len(world.registry.log("bot")), len(files), *records])
 
@@ -84,15 +85,16 @@ async def test_nothing_fills_up_and_what_is_recent_or_a_persons_stays(tmp_path, 
 async def test_another_home_goes_on_from_the_newest_version(tmp_path, autojump_clock, mishap):
     async with open_world(tmp_path, project=playing()) as world:
         await release(world, range(3))
-        shutil.copytree(tmp_path / "studio", tmp_path / "backup")
+        shutil.copytree(tmp_path / "studio", tmp_path / "old")
         await release(world, range(3, 20))
         if mishap == "lost after a new key":
-            await rotate_keys(world.studio, world.trainer.peer, root_keys_beside(world.studio.home), ["release"])
+            (root,) = root_keys_beside(world.studio.home)
+            await rotate_keys(world.studio.home, ["release"], root, seams=world.seams("studio"))
             await trio.sleep(20)
             await release(world, range(20, 22))
         await trio.sleep(10)
         live, before = (entry["stable"] for entry in world.registry.log("bot", limit=2))
-        await (act_as(world, "backup") if mishap == "restored" else lose_and_recover(world))
+        await (act_as(world, "old") if mishap == "restored" else lose_and_recover(world))
         device = await world.device()
         await world.registry.catch_up(world.trainer.peer)
         assert (world.registry.version("bot").hash, world.registry.status()["bot"]["problems"]) == (live, [])
@@ -119,9 +121,9 @@ async def test_a_collapse_is_rolled_back_and_one_liar_is_not_believed(tmp_path, 
     async with open_world(tmp_path, 1, project=playing(reward)) as world:
         room = OfflineStudio(tmp_path, world.studio)
 
-        async def play(number, level):
+        async def play(number, level, shards=8):
             await release(world, [number])
-            for _ in range(8):
+            for _ in range(shards):
                 report(room, linear(number), [level + room.rng.gauss(0, 5) for _ in range(3)])
             await trio.sleep(3)
 
@@ -131,8 +133,7 @@ async def test_a_collapse_is_rolled_back_and_one_liar_is_not_believed(tmp_path, 
         report(room, linear(5), [-1e30] * 500)
         await play(6, 100)
         assert world.registry.rollbacks("bot") == (0, False)
-        await play(7, 20)
-        await play(8, 20)
+        await play(8, 20, shards=14)
         await until(lambda: world.registry.rollbacks("bot") == (1, True), 30)
         entry = world.registry.log("bot")[0]
         assert entry["stable"] in [linear(number).hash for number in range(7)]
@@ -143,6 +144,18 @@ async def test_a_collapse_is_rolled_back_and_one_liar_is_not_believed(tmp_path, 
         assert (await world.submit(linear(10), rollbacks=1)).released
         await trio.sleep(5)
         assert world.registry.rollbacks("bot") == (1, False)
+
+
+async def test_a_policy_that_is_trained_afresh_waits_and_is_not_rolled_back(tmp_path, autojump_clock):
+    async with open_world(tmp_path, 1, project=playing()) as world:
+        room = OfflineStudio(tmp_path, world.studio)
+        await world.submit(linear(0), settings=OLD)
+        assert (await world.submit(linear(1), settings=RETRAINED, is_final=False)).retry
+        assert (await world.submit(linear(1), settings=RETRAINED)).released
+        for number, level in [(0, 100), (1, 20)] * 20:
+            report(room, linear(number), [level])
+        await trio.sleep(5)
+        assert world.registry.log("bot")[0]["stable"] == linear(1).hash
 
 
 def first_collapse(chances, seed):
