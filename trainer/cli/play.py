@@ -46,14 +46,14 @@ def play(name: str, version: str | None, seed: int, games: int, home: Path, as_j
     from peerloom.trainer.playing.match import score_of
     from peerloom.trainer.playing.playtest import Playtest
     from peerloom.trainer.registry import Registry
-    from peerloom.trainer.registry.play_gate import Findings
+    from peerloom.trainer.registry.play_gate import PlaytestRecord
     from peerloom.trainer.user_code import project_folder_of
 
     with Studio(home) as studio, contextlib.closing(Registry(studio)) as registry:
         if name not in (models := models_of(studio.trust_store.current)):
             raise UsageError(f"the project declares no model {name!r}; {suggest(name, models)}")
         with contextlib.closing(Playtest(name, models[name], project_folder_of(studio))) as playtest:
-            found = (version and Findings(studio, name).version(version)) or registry.version(name, version)
+            found = (version and PlaytestRecord(studio, name).version(version)) or registry.version(name, version)
             results = [playtest.play(found, each) for each in range(seed, seed + games)]
     score, first = score_of(results), next((game for game in results if game.problem), None)
     lines = [line for game in results for line in _lines(game, with_output=game is first)]

@@ -19,7 +19,7 @@ from peerloom.trainer.playing.playtest import Playtest
 from peerloom.trainer.registry.erasures import erasure_note, honours_more
 from peerloom.trainer.registry.gate import compress, held_out_gate
 from peerloom.trainer.registry.model_log import VersionRecord
-from peerloom.trainer.registry.play_gate import Findings, play_gate
+from peerloom.trainer.registry.play_gate import PlaytestRecord, play_gate
 from peerloom.trainer.registry.rollout.state import (
     ModelReleaseState,
     chosen_by_hand,
@@ -120,7 +120,7 @@ def admit(
             rival = _rival(signer, model, stable) if stable and terms is None else stable
             rival_name = "the stable version" if rival == stable else f"the earlier version {(rival or '')[:12]}"
             opponent = signer.weights.version(model, rival) if rival else None
-            gate = play_gate(playtest, opponent, rival_name, Findings(studio, model), admits_worse=admits_worse)
+            gate = play_gate(playtest, opponent, rival_name, PlaytestRecord(studio, model), admits_worse=admits_worse)
         judged = gate(signer.weights.version(model, record.hash) if record else candidate.version)
         if not judged.passes:
             waits = retrained and not candidate.is_final and not judged.failed_game

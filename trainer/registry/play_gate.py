@@ -25,7 +25,7 @@ def game_text(game: GameResult) -> str:
     return f"seed {game.seed} {_WORDS[game.problem or '']} ({game.detail})"
 
 
-class Findings:
+class PlaytestRecord:
     """What went wrong in a model's newest playtest, and the newest versions that it went wrong with.
 
     A refused version is in no log, so this is where `model play` finds it.
@@ -70,14 +70,14 @@ class Findings:
 
 
 def play_gate(
-    playtest: Playtest, rival: Version | None, rival_name: str, findings: Findings, *, admits_worse: bool = False
+    playtest: Playtest, rival: Version | None, rival_name: str, record: PlaytestRecord, *, admits_worse: bool = False
 ) -> Gate:
     def gate(version: Version) -> GateVerdict:
         try:
             match = play_match(playtest, version, rival)
         except BrokenFunctionError as error:
             return GateVerdict(False, str(error), failed_game=True)
-        problems = findings.note([(version, match.games), *([(rival, match.rival_games)] if rival else [])])
+        problems = record.note([(version, match.games), *([(rival, match.rival_games)] if rival else [])])
         sentences = [] if match.failure else [_comparison(match, rival_name if rival else None)]
         for problem in problems:
             whose = "this version" if problem["version"] == version.hash else rival_name

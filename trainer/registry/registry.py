@@ -35,7 +35,7 @@ from peerloom.trainer.registry.experiments.records import running_in
 from peerloom.trainer.registry.forgetting import FORGET_EVERY, forget_old_versions
 from peerloom.trainer.registry.model_log import LogEntry
 from peerloom.trainer.registry.older_builds import builds_left_behind
-from peerloom.trainer.registry.play_gate import Findings
+from peerloom.trainer.registry.play_gate import PlaytestRecord
 from peerloom.trainer.registry.publisher import ReleasePublisher
 from peerloom.trainer.registry.reconciler import Reconciler
 from peerloom.trainer.registry.reports import describe, describe_comparison, describe_record, describe_state
@@ -168,7 +168,7 @@ class Registry:
                 "adoption": self._publisher.adoption.get(name, {}),
                 "comparison": report["trial"] and describe_comparison(self._controller.comparisons.get(name)),
                 "last_candidate": self._decisions.get(name),
-                "playtest": Findings(self._studio, name).problems(),
+                "playtest": PlaytestRecord(self._studio, name).problems(),
                 "problems": list(dict.fromkeys(filter(None, [*self._problems.values(), self._signer.problem(name)]))),
             }
             for name, report in self._reports.items()

@@ -17,7 +17,7 @@ from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Score
 from peerloom.trainer.playing.match import play_match
 from peerloom.trainer.playing.playtest import Playtest
-from peerloom.trainer.registry.play_gate import Findings, game_text
+from peerloom.trainer.registry.play_gate import PlaytestRecord, game_text
 from peerloom.trainer.registry.released import released_version
 from peerloom.trainer.tasks import load_task
 from peerloom.trainer.training.compare import PlainInterval, mean_scores, paired_gains, verdict_of
@@ -104,5 +104,5 @@ def _play(
     with contextlib.closing(Playtest(name, spec, project_folder_of(studio))) as playtest:
         match = play_match(playtest, version, live, stops_early=False)
     if game := match.failure:
-        raise UsageError(f"{game_text(game)}; `{Findings(studio, name).keep(version, game.seed)}` repeats it")
+        raise UsageError(f"{game_text(game)}; `{PlaytestRecord(studio, name).keep(version, game.seed)}` repeats it")
     return match.score, match.rival_score

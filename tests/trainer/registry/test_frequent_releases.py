@@ -48,7 +48,8 @@ async def release(world, numbers):
 
 def stored(world):
     """How many things each part holds."""
-    records = [part.status()["records"] for part in (world.studio.vault, *(edge.part.edge_vault for edge in world.edges))]
+    vaults = [world.studio.vault, *(edge.part.edge_vault for edge in world.edges)]
+    records = [vault.status()["records"] for vault in vaults]
     files = [path for kind in ("*.bin", "*.version") for path in world.folder.rglob(kind)]
     return np.array([len(world.registry.log("bot")), len(files), *records])
 
