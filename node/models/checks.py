@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from peerloom.node.models.drawing import has_random_operators
 from peerloom.node.models.graph import check_graph
 from peerloom.node.models.session import Session
 from peerloom.node.models.version import Array, Arrays, BadModelError, Port, Ranges, Version
@@ -46,8 +47,7 @@ def with_probes(version: Version) -> tuple[Version, Session]:
     """The version, checked and with its known answers filled in; and the session that gave them."""
     session = _load_checked(version)
     outputs = _answer_probes(version, session)
-    draws = any(word in version.graph for word in (b"Random", b"Multinomial", b"Bernoulli"))
-    again = [_answer_probes(version, session) for _ in range(16 if draws else 0)]
+    again = [_answer_probes(version, session) for _ in range(16 if has_random_operators(version) else 0)]
     probes = {
         name: _excerpt(values).tobytes()
         for name, values in outputs.items()

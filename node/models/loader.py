@@ -4,12 +4,13 @@ import hashlib
 import itertools
 import logging
 import threading
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
 from peerloom.netflow.base.disk import Disk
 from peerloom.netflow.base.errors import PeerloomError
+from peerloom.node.models.episodes import OpenEpisodes
 from peerloom.node.models.model import Fallback, Model
 from peerloom.node.models.outputs import ExpectedOutputs, NamedOutputs
 from peerloom.node.models.session import onnx_runtime
@@ -27,6 +28,8 @@ class ModelLoader:
     ) -> None:
         """Expected outputs are remembered for each `build`. Calls to `not_policies` are not in `policy_calls`."""
         self.policy_calls, self._not_policies = CallCounter(), not_policies
+        self.episodes = OpenEpisodes()  # Whoever begins an episode says so here, and carried state then ends with it.
+        self.streams: Mapping[str, str] = {}  # By model, where it is known.
         self.epoch = 0  # Changes whenever `context()` does.
         self._folder, self._build, self._disk = folder, build, disk or Disk()
         self._store = VersionStore(folder)
@@ -53,6 +56,7 @@ class ModelLoader:
                 path = self._folder / f"{hashlib.sha256(str(name).encode()).hexdigest()[:16]}.outputs"
                 calls = CallCounter() if name in self._not_policies else self.policy_calls
                 slot = ModelSlot(name, ExpectedOutputs(path, self._build, self._disk), calls, self._advance)
+                slot.episodes, slot.stream = self.episodes, self.streams.get(name, "")
                 slot.memory = DeviceMemory(self._folder.parent)
             slot.has_fallback |= fallback is not None
             if outputs is not None and slot.expected.name(outputs) and slot.newest.assignment:

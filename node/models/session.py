@@ -52,15 +52,18 @@ class Session:
     def bind(self, feed: Arrays) -> Callable[[], Sequence[Array]]:
         """A function that runs one sample on whatever `feed` then holds. Its next call may overwrite its results.
 
-        Where every shape is fixed, the arrays are bound once, which saves a few microseconds on every call.
+        They are the signature's `answer_outputs`. Where every shape is fixed, the arrays are bound once, which saves a
+        few microseconds on every call.
         """
-        if any(-1 in port.shape for port in (*self.signature.inputs, *self.signature.outputs)):
-            return functools.partial(self.run, self.output_names, feed, None)
-        results = [np.zeros((1, *port.shape), port.dtype) for port in self.signature.outputs]
+        ports = self.signature.answer_outputs
+        names = [port.name for port in ports]
+        if any(-1 in port.shape for port in (*self.signature.inputs, *ports)):
+            return functools.partial(self.run, names, feed, None)
+        results = [np.zeros((1, *port.shape), port.dtype) for port in ports]
         binding, run = self.loaded.io_binding(), self.loaded.run_with_iobinding
         for name, array in feed.items():
             binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-        for name, array in zip(self.output_names, results, strict=True):
+        for name, array in zip(names, results, strict=True):
             binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         return lambda: run(binding) or results
 

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from peerloom.node.models.drawing import has_random_operators, heads_of
 from peerloom.node.models.drift import Bounds
+from peerloom.node.models.episodes import OpenEpisodes
 from peerloom.node.models.inputs import sample_converter
 from peerloom.node.models.lists import list_ports
 from peerloom.node.models.outputs import ExpectedOutputs
@@ -49,10 +51,13 @@ class Loaded:
         self.required, self.lists = signature.required, list_ports(signature)
         self.bounds = Bounds({p.name: version.ranges[p.name] for p in self.required if p.name in version.ranges})
         self.buffers = InputBuffers(self.session)
-        self.outputs = [(port.name, not port.shape, "float" in port.dtype) for port in signature.outputs]
-        self.state = [
-            (p, signature.state[p.name], sample_converter(p)) for p in signature.inputs if p.name in signature.state
-        ]
+        self.outputs = [(port.name, not port.shape, "float" in port.dtype) for port in signature.answer_outputs]
+        state = signature.episode_state
+        self.state = [(p, state[p.name], sample_converter(p)) for p in signature.inputs if p.name in state]
+        self.input_names = frozenset(port.name for port in self.required)
+        # How `act` gets an action: the graph draws from a seed, or it is drawn from `heads`, or the graph is random.
+        self.draws, self.is_random = signature.draws, has_random_operators(version)
+        self.heads = [] if self.draws else heads_of(signature)
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class ModelSlot:
         self.name = name
         self.expected = expected
         self.has_fallback = False
+        self.episodes, self.stream = OpenEpisodes(), ""  # The game's episodes, and the stream that the model plays.
         self.memory: DeviceMemory | None = None  # None where there is no home, as in the studio's own games.
         self.stated: tuple[str | None] | None = None  # What an engine that runs the model itself says that it runs.
         self.current = self.newest = PendingVersion()  # They differ while the game holds its version.

@@ -83,3 +83,25 @@ def assign(folder, version, *earlier, release=1, unit=b""):
     for each in (version, *earlier):
         VersionStore(folder, Disk()).put(each)
     write_assignments(folder, Disk(), {"bot": Assignment(version.hash, release, unit, tuple(e.hash for e in earlier))})
+
+
+def drawing_policy():
+    """It draws "action" from the logits "x" as a trained policy's graph does, but with a simpler hash of the seed."""
+    nodes = [
+        node("Mod", ["_seed", "prime"], ["row"]),
+        node("Gather", ["noise", "row"], ["gumbel"]),
+        node("Unsqueeze", ["_temperature", "axis"], ["heat"]),
+        node("Mul", ["gumbel", "heat"], ["scaled"]),
+        node("Add", ["x", "scaled"], ["noisy"]),
+        node("ArgMax", ["noisy"], ["action"], axis=1, keepdims=0),
+        node("Softmax", ["x"], ["probabilities"]),
+        node("Identity", ["_seed"], ["_next_seed"]),
+        node("Identity", ["_temperature"], ["_next_temperature"]),
+    ]
+    inputs = {"x": (FLOAT, (4,)), "_seed": (TensorProto.INT32, ()), "_temperature": (FLOAT, ())}
+    outputs = {"action": TensorProto.INT64, "probabilities": FLOAT}
+    outputs |= {"_next_seed": TensorProto.INT32, "_next_temperature": FLOAT}
+    noise = np.random.default_rng(0).gumbel(size=(20_011, 4)).astype(np.float32)
+    tensors = {"prime": np.int32(len(noise)), "noise": noise, "axis": np.array([1])}
+    state = {name: f"_next{name}" for name in ("_seed", "_temperature")}
+    return version_of(onnx_model(nodes, inputs, outputs, tensors), state)

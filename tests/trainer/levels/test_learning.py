@@ -12,7 +12,7 @@ from peerloom.node.models.checks import with_probes
 from peerloom.node.models.generators.generator import Generator, Sampler
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.tasks.levels import diffusion
-from peerloom.trainer.tasks.levels.network import TRIALS, Heads
+from peerloom.trainer.tasks.levels.network import TRIALS, LevelLogits
 from tests.node.models.examples import scaled_sum
 from tests.support.training import OfflineStudio
 from tests.trainer.levels.conftest import PROJECT, columns, is_rich, rated, sketches
@@ -131,7 +131,7 @@ def test_the_loss_is_least_when_pieces_stop_as_often_as_in_the_examples():
     masked = diffusion.mask(grids, [1], np.random.default_rng(0))
     has_one = (masked == 1).sum(axis=(1, 2)) == 1
     count, upcoming = has_one.sum(), torch.zeros(2, requires_grad=True)
-    heads = Heads(torch.zeros(count, 6, 2), upcoming.expand(count, 2), torch.zeros(count, 6, 2, TRIALS))
+    heads = LevelLogits(torch.zeros(count, 6, 2), upcoming.expand(count, 2), torch.zeros(count, 6, 2, TRIALS))
     batch = diffusion.DiffusionBatch(masked[has_one], grids[has_one], np.ones(count), np.full((count, TRIALS), np.nan))
     diffusion.loss(heads, batch, [1]).backward()
     assert upcoming.grad.abs().max() < 0.1  # Half stop at one piece, as the logits say. Edits account for a little.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from peerloom.node.models.generators.sampling import GROUND, HIDDEN, OPEN, Array
-from peerloom.trainer.tasks.levels.network import Heads
+from peerloom.trainer.tasks.levels.network import LevelLogits
 
 TERRAIN_SHARE = 0.3  # Of samples, when there are pieces. Terrain gives many labels a sample, and needs fewer.
 KEEP_SHARE = 0.15  # Of samples, which have a part fixed from the start, as an edit does.
@@ -53,7 +53,7 @@ def _kept(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     return np.asarray((inside ^ (rng.random((count, 1, 1)) < 0.5)) & (rng.random((count, 1, 1)) < KEEP_SHARE))
 
 
-def loss(heads: Heads, batch: DiffusionBatch, pieces: Sequence[int]) -> Tensor:
+def loss(heads: LevelLogits, batch: DiffusionBatch, pieces: Sequence[int]) -> Tensor:
     """Cross-entropy of every action still to come, and of whether the level passed each trial after it."""
     tiles = heads.cells.shape[2]
     masked, grids = batch.masked.reshape(len(batch.grids), -1), batch.grids.reshape(len(batch.grids), -1)

@@ -24,7 +24,7 @@ _REACH_MAX = 24  # Steps. What is farther looks out of reach.
 _WHOLE_WIDTH = 96
 
 
-class Heads(NamedTuple):
+class LevelLogits(NamedTuple):
     cells: Tensor  # Logits by cell and tile.
     upcoming: Tensor  # Logits of the next piece.
     success: Tensor  # By cell, tile and trial, the logit that the level passes after that action.
@@ -139,7 +139,7 @@ class LevelNetwork(nn.Module):
             for weights in (self.actions[tiles:], *self.overall[-1].parameters()):
                 weights.zero_()
 
-    def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> Heads:
+    def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> LevelLogits:
         cells, whole, counts = self.features(grid, context)
         phrases = functional.embedding(prompt, self.phrases)
         asked = (phrases * (prompt > 0)[..., None]).sum(1)
@@ -154,4 +154,4 @@ class LevelNetwork(nn.Module):
             cells = block(cells, whole)
         scores = cells @ self.actions.T + self.overall(torch.cat([whole, cells.mean(1)], 1))[:, None]
         tiles = upcoming.shape[1]
-        return Heads(scores[..., :tiles], upcoming, scores[..., tiles:].unflatten(2, (tiles, TRIALS)))
+        return LevelLogits(scores[..., :tiles], upcoming, scores[..., tiles:].unflatten(2, (tiles, TRIALS)))
