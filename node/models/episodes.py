@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from typing import Protocol
 
 
-class Ending(Protocol):
-    """An episode, as far as a model knows it."""
+class Owner(Protocol):
+    """What state can belong to: an episode, or a `Span` of them."""
 
     @property
     def ended(self) -> bool: ...
@@ -22,7 +22,7 @@ class Ending(Protocol):
 class Span:
     """The time until all of some episodes are over or, if there are none, until `close`."""
 
-    def __init__(self, episodes: Iterable[Ending]) -> None:
+    def __init__(self, episodes: Iterable[Owner]) -> None:
         self._episodes = [weakref.ref(episode) for episode in episodes]
         self._over = 0  # How many of the first episodes are known to be over.
         self._is_between = not self._episodes
@@ -44,11 +44,11 @@ class OpenEpisodes:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._episodes: dict[str, weakref.WeakSet[Ending]] = defaultdict(weakref.WeakSet)
-        self._named: weakref.WeakValueDictionary[tuple[str, str], Ending] = weakref.WeakValueDictionary()
+        self._episodes: dict[str, weakref.WeakSet[Owner]] = defaultdict(weakref.WeakSet)
+        self._named: weakref.WeakValueDictionary[tuple[str, str], Owner] = weakref.WeakValueDictionary()
         self._spans: dict[str, Span] = {}
 
-    def begin(self, episode: Ending, stream: str, player: str | None) -> None:
+    def begin(self, episode: Owner, stream: str, player: str | None) -> None:
         with self._lock:
             for key in (stream, ""):
                 self._episodes[key].add(episode)
@@ -57,7 +57,7 @@ class OpenEpisodes:
                 if span := self._spans.pop(key, None):
                     span.close()
 
-    def owner(self, stream: str, player: str | None, last: Ending | None) -> Ending:
+    def owner(self, stream: str, player: str | None, last: Owner | None) -> Owner:
         """What state belongs to now. It is `last` for as long as the state that began under that may be kept."""
         if player is not None and (own := self._named.get((stream, player))) is not None and not own.ended:
             return own

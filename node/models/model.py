@@ -20,7 +20,7 @@ from numpy import ndarray, vdot
 from peerloom.netflow.base.errors import PeerloomError, UsageError
 from peerloom.node.models import drawing
 from peerloom.node.models.drift import PERIOD, STRIKES
-from peerloom.node.models.episodes import Ending
+from peerloom.node.models.episodes import Owner
 from peerloom.node.models.inputs import MISSING, OFFERED, convert_columns, is_column
 from peerloom.node.models.lists import pad_sample
 from peerloom.node.models.slot import NOT_ARRIVED, Loaded, ModelSlot, PendingVersion
@@ -40,7 +40,7 @@ class Model:
         self._slot, self._player = slot, player
         self._state = CarriedState(slot, player)
         self._players: dict[Hashable, Model] = {}
-        self._episodes: weakref.WeakKeyDictionary[Ending, Model] = weakref.WeakKeyDictionary()
+        self._episodes: weakref.WeakKeyDictionary[Owner, Model] = weakref.WeakKeyDictionary()
         self._rng = random.Random()  # For draws with no seed. The handles of players share it.
         self._until_check = 0  # Calls until the next check for drift.
         self._strikes = 0
@@ -216,7 +216,7 @@ class Model:
         if (handle := handles.get(player)) is None:
             handle = type(self)(self._slot, self.fallback, player if handles is self._players else self._player)
             if handles is self._episodes:
-                handle._state = CarriedState(self._slot, episode=cast(Ending, player))
+                handle._state = CarriedState(self._slot, episode=cast(Owner, player))
             handle._rng = self._rng
             handle = handles.setdefault(player, handle)
         return handle  # type: ignore[no-any-return]

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from peerloom.node.models.episodes import Ending, Span
+from peerloom.node.models.episodes import Owner, Span
 from peerloom.node.models.slot import ModelSlot
 from peerloom.node.models.version import Array, Port
 
@@ -12,11 +12,11 @@ from peerloom.node.models.version import Array, Port
 class CarriedState:
     """It outlives a swap unless its shape changed, and never outlives its episode. See `episodes.py`."""
 
-    def __init__(self, slot: ModelSlot, player: Hashable | None = None, episode: Ending | None = None) -> None:
+    def __init__(self, slot: ModelSlot, player: Hashable | None = None, episode: Owner | None = None) -> None:
         self.values: dict[str, Array] = {}  # By input, each as a batch of one.
         self._slot, self._player = slot, None if player is None else str(player)
         self._episode = None if episode is None else Span([episode])
-        self._owner: Ending | None = self._episode
+        self._owner: Owner | None = self._episode
 
     def reset(self) -> None:
         self.values, self._owner = {}, self._episode
