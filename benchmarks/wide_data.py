@@ -6,6 +6,7 @@ only reads or writes the same file: it checks no schema, and seals, stores and o
 rows, for the median shape and for the worst.
 """
 
+import dataclasses
 import gc
 import json
 import subprocess
@@ -35,7 +36,13 @@ from peerloom.node.studio import create_network
 _FILES = {"jsonl": "out.jsonl", "csv": "out.csv", "parquet": "out.parquet", "minari": "out-v0"}
 _BLOCK_BYTES = 2**23  # pyarrow needs a whole line in one.
 _PLAYER = "player-0001@example.org"
-_FLOOR_TARGET = 0.1  # A guess at what checking, sealing and storing may fairly add to parsing.
+_TIMES_PYARROW = {  # The most that the median shape and the worst may take.
+    "export csv": (10, 15),
+    "export parquet": (10, 15),
+    "import jsonl": (10, 10),
+    "import csv": (5, 15),
+    "import parquet": (5, 15),
+}
 
 Times = dict[str, float]
 
@@ -135,12 +142,16 @@ def run() -> list[Row]:
                 grown[job].append(growth(f"wide_data: {job}, {name}, {shape.rows:,} samples", usual[job], large[job]))
             for job, floor in _pyarrow(folders[1]).items():
                 title, peer = f"wide_data: {job}, {name}, {sizes[1]:,} samples", f"pyarrow {pa.__version__} alone"
-                floors[job].append(Row(title, "ms", 1e3 * large[job], peer, 1e3 * floor, _FLOOR_TARGET))
+                floors[job].append(Row(title, "ms", 1e3 * large[job], peer, 1e3 * floor, 1))
             if name == "Hanabi":
                 usual, large = map(_through_commands, folders)
                 title = f"wide_data: peerloom {{}}, Hanabi, {shape.rows:,} samples"
                 commands = [growth(title.format(job), usual[job], large[job]) for job in usual]
     gc.unfreeze()
     by_ratio = partial(sorted, key=lambda row: row.ratio)
-    middles_and_worsts = [by_ratio(rows)[place] for rows in floors.values() for place in (len(rows) // 2, 0)]
+    middles_and_worsts = [
+        dataclasses.replace(by_ratio(rows)[place], target=1 / times)
+        for job, rows in floors.items()
+        for place, times in zip((len(rows) // 2, 0), _TIMES_PYARROW[job], strict=True)
+    ]
     return [*(by_ratio(rows)[0] for rows in grown.values()), *commands, *middles_and_worsts]

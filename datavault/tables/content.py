@@ -18,9 +18,11 @@ import xxhash
 
 from peerloom.datavault.schema import Stream
 from peerloom.datavault.tables.formats import read_rows
-from peerloom.datavault.tables.rows import CodedColumn, Dialect, RowBlock
+from peerloom.datavault.tables.rows import CodedColumn, Dialect, Row, RowBlock
 from peerloom.datavault.tables.text_files import LINE_LENGTH_MAX
 from peerloom.netflow.base.errors import UsageError
+
+TEXT_FORMATS = ("csv", "jsonl")
 
 
 def file_digest(path: Path) -> bytes:
@@ -46,36 +48,46 @@ def line_digests(path: Path) -> Iterator[tuple[int, bytes]]:
                 yield number, hashlib.sha256(digest.digest()).digest()
 
 
-def content_digests(path: Path, format: str, stream: Stream, sizes: Collection[int]) -> tuple[int, dict[int, bytes]]:
-    """The content's size, and by size the digests of the whole and of those beginnings that it has."""
-    hashes: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)  # By column, so blocks may be of any length.
-    wanted, digests, size = sorted(sizes, reverse=True), {}, 0
+class ContentDigest:
+    """Of the rows that it has been given. It hashes by column, so blocks may be of any length."""
 
-    def add(block: RowBlock) -> None:
+    def __init__(self) -> None:
+        self._hashes: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+        self.size = 0
+
+    def add(self, part: Row | RowBlock) -> None:
+        block = _as_block(part)
+        self.size += len(block.numbers)
         for name, column in block.columns.items():
             if name == "_episode" or not name.startswith("_"):  # An export's other keys tell nothing more.
-                hashes[name].update(_bytes_of(column))
+                self._hashes[name].update(_bytes_of(column))
 
-    def digest() -> bytes:
-        return xxhash.xxh3_128_digest(b"".join(repr(name).encode() + hashes[name].digest() for name in sorted(hashes)))
+    def digest(self) -> bytes:
+        named = (repr(name).encode() + hash.digest() for name, hash in sorted(self._hashes.items()))
+        return xxhash.xxh3_128_digest(b"".join(named))
 
+
+def content_digests(
+    path: Path, format: str, stream: Stream, sizes: Collection[int]
+) -> tuple[ContentDigest, dict[int, bytes]]:
+    """The whole content's digest, and by size the digests of the whole and of those beginnings that it has."""
+    whole, wanted, digests = ContentDigest(), sorted(sizes, reverse=True), {}
     for block in _blocks(path, format, stream):
-        done, length = 0, len(block.numbers)
-        while wanted and (cut := wanted[-1] - size) <= length:
-            add(block.slice(done, done := cut))
-            digests[wanted.pop()] = digest()
-        add(block.slice(done, length))
-        size += length
-    return size, digests | {size: digest()}
+        before, done, length = whole.size, 0, len(block.numbers)
+        while wanted and (cut := wanted[-1] - before) <= length:
+            whole.add(block.slice(done, done := cut))
+            digests[wanted.pop()] = whole.digest()
+        whole.add(block.slice(done, length))
+    return whole, digests | {whole.size: whole.digest()}
+
+
+def _as_block(part: Row | RowBlock) -> RowBlock:
+    return part if isinstance(part, RowBlock) else RowBlock(part[:1], {key: [each] for key, each in part[1].items()})
 
 
 def _blocks(path: Path, format: str, stream: Stream) -> Iterator[RowBlock]:
-    if format not in ("csv", "jsonl"):
-        for part in read_rows(path, format, stream, Dialect(), lambda share: None):
-            if isinstance(part, RowBlock):
-                yield part
-            else:
-                yield RowBlock(part[:1], {key: [each] for key, each in part[1].items()})
+    if format not in TEXT_FORMATS:
+        yield from map(_as_block, read_rows(path, format, stream, Dialect(), lambda share: None))
         return
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         try:

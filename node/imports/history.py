@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from peerloom.datavault.tables import Row, RowBlock
-from peerloom.datavault.tables.content import content_digests, file_digest, line_digests
+from peerloom.datavault.tables.content import TEXT_FORMATS, ContentDigest, content_digests, file_digest, line_digests
 from peerloom.netflow.base.wire import Bytes16, Bytes32, Count, Message, check_format, decode, encode
 from peerloom.node.imports.columns import Roles
 from peerloom.node.imports.erasure import derive, import_salts
@@ -61,8 +61,12 @@ class FileHistory:
         parts = [part for part in recorded if part.reading == self._reading]
         stored = studio.vault.mirror.known_tags([part.tag for part in parts])
         parts = [part for part in parts if part.tag in stored]
-        self._size, digests = content_digests(path, format, studio.catalog.stream(stream), {p.size for p in parts})
-        self._digest = digests[self._size]
+        # With no earlier import to compare them with, rows are hashed as they are imported, and so are read once.
+        self._hashes_rows = not parts and format not in TEXT_FORMATS
+        self._content, digests = ContentDigest(), dict[int, bytes]()
+        if not self._hashes_rows:
+            sizes = {part.size for part in parts}
+            self._content, digests = content_digests(path, format, studio.catalog.stream(stream), sizes)
         # Two logs may well begin with the same row, so under another name one row proves nothing.
         self._matches = [
             part
@@ -70,7 +74,7 @@ class FileHistory:
             if part.file == self._file
             or (
                 digests.get(part.size) == part.digest
-                and (part.rows > 1 or part.name == self._name or part.size == self._size)
+                and (part.rows > 1 or part.name == self._name or part.size == self._content.size)
             )
         ]
         self.start = self._find_start()
@@ -79,6 +83,8 @@ class FileHistory:
     def new_rows(self, parts: Iterable[Row | RowBlock]) -> Iterator[Row | RowBlock]:
         """The rows that no earlier import has read. The others are counted as `skipped`."""
         for part in parts:
+            if self._hashes_rows:
+                self._content.add(part)
             numbers = part.numbers if isinstance(part, RowBlock) else (part[0],)
             old = sum(number <= self.start.after for number in numbers) if numbers[0] <= self.start.after else 0
             self.skipped += old
@@ -89,15 +95,16 @@ class FileHistory:
 
     def record(self, salt: bytes, tag: bytes) -> None:
         """Call it once every row has been read, and before the shards are stored."""
+        content = self._content
         part = ImportedPart(
-            PART_FORMAT, self._reading, self._name, self._source, self._size, self._digest, self.start.after,
+            PART_FORMAT, self._reading, self._name, self._source, content.size, content.digest(), self.start.after,
             self._last, self._rows, salt, tag,
         )  # fmt: skip
         self._studio.vault.add_record(_LOG, encode(part))
 
     def _find_start(self) -> ImportStart:
         self._source, after = self._file, 0
-        if same := [part for part in self._matches if part.file == self._file or part.size == self._size]:
+        if same := [part for part in self._matches if part.file == self._file or part.size == self._content.size]:
             # Nothing is new. Its last part is read again, which brings back what a rollback has taken out.
             self._source, after = same[0].file, same[0].after
         elif self._matches:
@@ -118,6 +125,6 @@ class FileHistory:
 
         if was_imported(self._file, _EPISODES_TRIED_MAX):
             return sys.maxsize
-        if not held or self._format not in ("csv", "jsonl") or self._path.suffix.lower() == ".gz":
+        if not held or self._format not in TEXT_FORMATS or self._path.suffix.lower() == ".gz":
             return 0
         return max((line for line, file in line_digests(self._path) if was_imported(file, _EPISODES_TRIED)), default=0)

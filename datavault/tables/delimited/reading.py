@@ -16,7 +16,7 @@ from peerloom.datavault.tables.text_files import LINE_LENGTH_MAX, lines_of
 _DELIMITERS = ",;\t|"
 _TITLE_LINES_MAX = 30
 _BLOCK_LENGTH = 2**19
-_NAME = re.compile(r"[^\W\d_][\w ./()\[\]%#-]{0,99}")
+_NAME = re.compile(r"[^\W\d][\w ./()\[\]%#-]{0,99}")
 
 
 def _find_header(lines: list[str], stream: Stream | None) -> tuple[int, str]:

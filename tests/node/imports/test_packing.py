@@ -152,6 +152,11 @@ def test_plain_csv_is_read_by_column_and_keeps_its_line_numbers():
     assert list(map(type, blocks[1].columns.values())) == [np.ndarray, np.ndarray, CodedColumn]
 
 
+def test_an_exports_header_is_not_mistaken_for_a_title_above_rows_of_words():
+    (block,) = read_csv(iter(["say,_episode,_bot\ngo,abc,false\n"]), None, None)
+    assert list(block.columns) == ["say", "_episode", "_bot"]
+
+
 def test_parquet_is_read_in_small_blocks_however_wide_its_undeclared_columns_are(tmp_path):
     frames = pa.FixedSizeListArray.from_arrays(np.zeros(5 * 2**20, np.uint8), 2**20)
     pq.write_table(pa.table({"x": [0] * 5, "frame": frames}), path := tmp_path / "a.parquet")
