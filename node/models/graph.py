@@ -4,11 +4,12 @@ A version's graph uses its tensors by name and does not declare them. They are a
 Field numbers are those of onnx.proto.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 from peerloom.netflow.base.errors import MalformedError
 from peerloom.netflow.base.protobuf import fields, nested, varint
-from peerloom.node.models.version import Array, BadModelError, Version, raw_bytes
+from peerloom.node.models.version import DRAW_INPUTS, Array, BadModelError, Version, raw_bytes
 
 INLINE_BYTES_MAX = 1024  # Shape inference reads small tensors, such as axes, and can only do so inside the graph.
 NESTING_MAX = 48
@@ -52,8 +53,15 @@ def _check_message(kind: str, message: memoryview, depth: int) -> None:
             _check_message(_CHILDREN[kind][number], value, depth + 1)
 
 
-def to_onnx(version: Version) -> bytes:
-    """A plain ONNX file with the weights inside. Carried state and input ranges are not part of it."""
+def to_onnx(version: Version, *, seed_required: bool = False) -> bytes:
+    """A plain ONNX file with the weights inside. Carried state and input ranges are not part of it.
+
+    The seed and the temperature of a graph that draws default to 0, which gives the likeliest action. Some runtimes
+    take an input with a default for a constant, and for those there is `seed_required`.
+    """
+    if version.signature.draws and not seed_required:
+        zeros = version.signature.zero_state(1)
+        version = dataclasses.replace(version, tensors={**version.tensors, **{n: zeros[n] for n in DRAW_INPUTS}})
     return with_tensors(version, inline_bytes_max=version.size_bytes)
 
 

@@ -28,7 +28,7 @@ SAMPLE_VALUES_MAX = 2**24  # In the inputs of one sample. A 1080p colour frame h
 _LEGEND = ("legend", "uint8")  # A level generator's vocabulary. It grows with training, and only Peerloom reads it.
 # A graph that draws its actions takes these two as carried state. A caller that knows nothing of them feeds zeros, and
 # a temperature of 0 gives the likeliest action.
-SEED, TEMPERATURE = "_seed", "_temperature"
+DRAW_INPUTS = SEED, TEMPERATURE = "_seed", "_temperature"
 MODES = "_modes_"  # Begins the names of a mixture's parameters, which are outputs for the gate and not for a game.
 
 Dtype = Literal[
@@ -78,7 +78,7 @@ class Signature(wire.Message):
     @property
     def episode_state(self) -> dict[str, str]:
         """The carried state that remembers an episode: all but the seed and the temperature."""
-        return {n: source for n, source in self.state.items() if not (self.draws and n in (SEED, TEMPERATURE))}
+        return {n: source for n, source in self.state.items() if not (self.draws and n in DRAW_INPUTS)}
 
     @property
     def answer_outputs(self) -> tuple[Port, ...]:

@@ -17,7 +17,7 @@ from peerloom.node.models.checks import PROBES, check_weights, run_probes, with_
 from peerloom.node.models.drift import measure_ranges
 from peerloom.node.models.graph import ELEMENT_TYPES, check_graph
 from peerloom.node.models.inputs import convert_columns
-from peerloom.node.models.version import Arrays, Ranges
+from peerloom.node.models.version import DRAW_INPUTS, Arrays, Ranges
 from peerloom.trainer.export.batch_axes import BatchAxes, Shapes
 from peerloom.trainer.export.lifting import split_model
 
@@ -42,6 +42,12 @@ def from_onnx(
     memory, source = _ML_AGENTS_MEMORY
     if not state and memory in _names(model.graph.input) and source in _names(model.graph.output):
         state = {memory: source}
+    draws = {name: f"_next{name}" for name in DRAW_INPUTS}
+    if draws.keys() <= set(_names(model.graph.input)) and set(draws.values()) <= set(_names(model.graph.output)):
+        state = {**(state or {}), **draws}  # A policy that Peerloom exported. Its defaults are not weights.
+        for index in reversed(range(len(model.graph.initializer))):
+            if model.graph.initializer[index].name in draws:
+                del model.graph.initializer[index]
     try:
         version = from_model(model, state or {}, samples)
     except (ValueError, TypeError, KeyError) as error:  # How onnx reports a tensor that contradicts itself.

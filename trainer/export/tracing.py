@@ -12,7 +12,7 @@ import onnx
 import torch
 
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.models.version import Array, Arrays
+from peerloom.node.models.version import DRAW_INPUTS, Array, Arrays
 from peerloom.trainer.export.lifting import rename
 
 _EXAMPLE_SAMPLES = 3  # torch.export takes a batch of one to be fixed.
@@ -87,9 +87,11 @@ class Traceable(torch.nn.Module):
         ports = [*self.example, *self._outputs]
         rename(model.graph, {name: f"inner/{name}" for name in ports} | {f"port/{name}": name for name in ports})
         for port in (*model.graph.input, *model.graph.output):
+            # One seed and temperature may stand for a whole batch, and a runtime takes equal names for equal lengths.
+            first = f"{port.name}_0" if port.name.removeprefix("_next") in DRAW_INPUTS else "batch"
             for index, axis in enumerate(port.type.tensor_type.shape.dim):
                 if axis.dim_param:
-                    axis.dim_param = f"{port.name}_{index}" if index else "batch"
+                    axis.dim_param = f"{port.name}_{index}" if index else first
         return model
 
     def _tensors(self, inputs: Arrays) -> list[torch.Tensor]:

@@ -14,6 +14,7 @@ from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.errors import PeerloomError
 from peerloom.node.daemon.native.pipe import ModelRequest
 from peerloom.node.models import Assignment, Port, Signature, VersionStore, read_assignments, to_onnx
+from peerloom.node.models.version import DRAW_INPUTS
 
 _WORD = re.compile(r"(?:[^\s,\[]|\[[^\]]*\]?)+")
 _PORT = re.compile(r"(?P<name>.+?)(?::(?P<dtype>bool|u?int\d+|float\d+)?(?:\[(?P<shape>[\d,\s]*)\])?)?", re.DOTALL)
@@ -40,10 +41,17 @@ def _describe(port: Port) -> str:
     return f"{port.name}:{port.dtype}[{','.join(map(str, port.shape))}]"
 
 
+def _draws(request: ModelRequest) -> bool:
+    """A game that names neither the seed nor the temperature gets a file that does without them."""
+    return not _ports(request.inputs).keys().isdisjoint(DRAW_INPUTS)
+
+
 def misfit(signature: Signature, request: ModelRequest) -> str | None:
     """Why the game could not run a version with this signature, if it could not."""
     inputs, outputs = _ports(request.inputs), {port.name: port for port in signature.outputs}
     for port in signature.inputs:
+        if signature.draws and port.name in DRAW_INPUTS and not _draws(request):
+            continue
         if port.name not in inputs or not _agrees(port, inputs[port.name]):
             return f"it takes {_describe(port)}, which the game does not give"
     for name, stated in _ports(request.outputs).items():
@@ -82,7 +90,7 @@ class OnnxFiles:
             if why := misfit(version.signature, request):
                 problem = problem or f"this build does not follow version {version_hash[:12]} of {name!r}: {why}"
                 continue
-            path, data = self.path(version_hash), to_onnx(version)
+            path, data = self.path(version_hash), to_onnx(version, seed_required=_draws(request))
             if not path.exists() or patiently(path.read_bytes) != data:
                 Disk().write(path, data, durable=False)
             return OfferedFile(request.request, assignment, version_hash, problem)

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from peerloom.datavault.schema import Field
-from peerloom.node.models import Session
+from peerloom.node.models import Session, to_onnx
+from peerloom.node.models.session import onnx_runtime
 from peerloom.node.models.version import SEED, TEMPERATURE
 from peerloom.trainer.diffs import make_diff
+from peerloom.trainer.export import from_onnx
 from peerloom.trainer.export.opsets import at_opset
 from peerloom.trainer.tasks.actions.heads import Heads
 from peerloom.trainer.tasks.actions.noise import GumbelNoise, next_seeds
@@ -81,6 +83,12 @@ def test_a_pad_is_drawn_legally_and_consistently_with_all_its_modes(offline_stud
     likeliest = Session(version).run_batch(samples)
     assert (likeliest["stick"] > 0.95).mean() > 0.9
     assert (likeliest["aim"] == (likeliest["move"] + 1) % 4).all()
+    plain = onnx_runtime().InferenceSession(to_onnx(version))  # The file, with no seed and with one for the batch.
+    assert [port.name for port in plain.get_inputs()] == ["seen", "legal"]
+    assert (plain.run(["aim"], samples)[0] == likeliest["aim"]).all()
+    assert (plain.run(["aim"], samples | {TEMPERATURE: np.ones(1, np.float32)})[0] != likeliest["aim"]).any()
+    (room.folder / "bot.onnx").write_bytes(to_onnx(version))
+    assert from_onnx(room.folder / "bot.onnx").signature == version.signature
     hot = draws(version, 5000, 1e6, seen=[0.0, 0.0], legal=[False, True, False, True])
     assert set(hot["move"]) == {1, 3}
     assert not draws(version, 1, seen=[0.0, 0.0], legal=[False] * 4)["move_probabilities"].any()
