@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 Tensors = Mapping[str, Tensor]
 
-HEADS = 4
+HEADS = 2
+FIRST_LAYER_FACTOR = 4  # An item has few features, so a wide first layer is cheap, and it speeds learning most.
 PAIRS_ITEMS_MAX = 128  # With room for more, items attend to summaries of the lists, whose cost is not quadratic.
 SUMMARIES = 8
 ABSENT = -1e4  # The attention logit of a place that holds no item.
@@ -20,7 +21,7 @@ ABSENT = -1e4  # The attention logit of a place that holds no item.
 
 def item_width(width: int) -> int:
     """The length of an encoded item, in a network of this width. It is a multiple of HEADS."""
-    return HEADS * max(4, width // 32)
+    return HEADS * max(8, width // 16)
 
 
 class _Attention(nn.Module):
@@ -46,9 +47,10 @@ class ListEncoder(nn.Module):
         super().__init__()
         self.names, self.width = list(shapes), width
         self.size = 2 * width * len(shapes)  # Of the pooled features.
-        self.embeddings = nn.ModuleList(nn.Linear(features, width) for _, features in shapes.values())
-        self.context = nn.Linear(context, width, bias=False)
-        self.mixing = nn.Linear(width, width)
+        first = FIRST_LAYER_FACTOR * width
+        self.embeddings = nn.ModuleList(nn.Linear(features, first) for _, features in shapes.values())
+        self.context = nn.Linear(context, first, bias=False)
+        self.mixing = nn.Sequential(nn.ReLU(), nn.Linear(first, width), nn.LayerNorm(width))
         self.attention = _Attention(width)
         is_long = sum(places for places, _ in shapes.values()) > PAIRS_ITEMS_MAX
         self.summaries = nn.Parameter(torch.randn(1, SUMMARIES, width)) if is_long else None
@@ -62,7 +64,7 @@ class ListEncoder(nn.Module):
         present = torch.cat([each[:, :, 0] for each in lists], 1)
         bias = ABSENT * (1 - present)
         items = torch.cat([embed(each) for embed, each in zip(self.embeddings, lists, strict=True)], 1)
-        items = self.mixing((items + self.context(context)[:, None]).relu()).relu()
+        items = self.mixing(items + self.context(context)[:, None])
         if self.summaries is None or self.summarizing is None:
             items = items + self.attention(items, items, bias)
         else:
