@@ -22,6 +22,7 @@ class Runner:
     def __init__(self, network, driver, build):
         self.network, self.driver, self.build = network, driver, build
         self.versions = {}  # By label.
+        self.values = {}  # As last read, by name.
         self.code = None
         self.patient = False
 
@@ -114,8 +115,9 @@ class Runner:
     def do_model(self, name, version):
         return self.ask(do="model", name=self.model_name(name), version=self.versions.get(version))
 
-    def do_experiment(self, name, values):
+    def do_experiment(self, name, values=(), versions=()):
         arms = [f"--value={json.dumps(value)}" for value in values]
+        arms += [f"--version={self.versions[label]}" for label in versions]
         self.command("experiment", "start", self.model_name(name), *arms, "--metric", "score")
 
     def do_set(self, name, value):
@@ -129,12 +131,14 @@ class Runner:
         if "becomes" in expected:
             wait_for(lambda: read() == expected["becomes"], what="the value")
         else:
-            assert read() == expected["is"]
+            self.values[name] = read()
+            assert self.values[name] in expected["among"]
 
     def do_counted(self, name, episodes, score):
         report = json.loads(self.command("experiment", "status", self.model_name(name), "--json"))
-        assert sum(arm["episodes"] for arm in report["arms"]) == episodes
-        assert {arm["mean"] for arm in report["metric"]["arms"].values()} == {score, None}
+        [arm] = [arm for arm in report["arms"] if arm["episodes"]]
+        assert (arm["episodes"], report["metric"]["arms"][arm["arm"]]["mean"]) == (episodes, score)
+        assert arm.get("value") == self.values.get(name)
 
     def model_name(self, name):
         """Each case has models of its own, so that it starts with no release."""

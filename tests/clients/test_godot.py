@@ -113,6 +113,28 @@ def test_a_refusal_holds_though_the_daemon_has_not_started(chase, tmp_path):
     assert (episode.columns["move"].tolist(), episode.context.versions) == ([1], {"chaser": "a" * 64})
 
 
+READING = """extends Node
+onready var peerloom = preload("res://peerloom.gd").new()
+func _ready():
+	peerloom.home = OS.get_environment("PEERLOOM_HOME")
+	add_child(peerloom)
+	print("unknown ", yield(peerloom.value("unknown", "mine"), "completed"))
+	var speed = 0
+	while speed == 0:
+		speed = yield(peerloom.value("speed", 0), "completed")
+	print("speed ", speed)
+	get_tree().quit()
+"""
+
+
+def test_the_game_reads_a_value_or_its_default(chase, tmp_path):
+    command, home = godot(tmp_path, READING), tmp_path / "home"
+    run_cli("experiment", "set", "speed", "2.5", "--home", chase.studio.path)
+    environment = os.environ | {"PEERLOOM_HOME": str(home), "XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    with micro(chase, home):
+        assert "unknown mine\nspeed 2.5\n" in subprocess.check_output(command, env=environment, text=True, timeout=200)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_game_launches_the_frozen_daemon_which_leaves_with_it(frozen, tmp_path):

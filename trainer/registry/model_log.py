@@ -165,7 +165,9 @@ class ModelLog:
 
     def newest(self, model: str) -> str:
         """The version that was added last."""
-        return next(entry.record.hash for entry in self.entries(model) if entry.record)
+        if newest := next((entry.record.hash for entry in self.entries(model) if entry.record), None):
+            return newest
+        raise UsageError(f"{model!r} has no versions")
 
     def count(self, model: str) -> int:
         return int(self._run("SELECT count(*) FROM entries WHERE model = ?", model)[0][0])

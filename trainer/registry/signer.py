@@ -11,6 +11,7 @@ from peerloom.datavault.artifacts import Artifact
 from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.netflow.base.wire import decode
 from peerloom.netflow.signing import unverified_payload
+from peerloom.node.releases.experiment import VALUES_RELEASE
 from peerloom.node.releases.format import Heartbeat, Release, ReleasePlan, Statement, Step, opened, sign
 from peerloom.node.releases.model_spec import MODELS_MAX, ModelSpec, models_of
 from peerloom.node.releases.protocol import HEARTBEAT_LIFETIME_S
@@ -59,7 +60,7 @@ class ReleaseSigner:
 
     def known(self, model: str) -> LogEntry:
         if (entry := self.history.last(model)) is None:
-            names = ", ".join(self.history.models()) or "none yet"
+            names = ", ".join(name for name in self.history.models() if name != VALUES_RELEASE) or "none yet"
             raise UsageError(f"no version of a model named {model!r} has been published; the registry has: {names}")
         return entry
 

@@ -31,7 +31,7 @@ def test_t_quantiles_match_the_table(tail, freedom, exact):
         (Field("m", "uint8", classes=5), (0, 4)),
         (Field("m", "uint16", max=500), (0, 500)),
         (Field("m", "float32", min=0), (0, math.inf)),
-        (Field("other", "bool"), UNBOUNDED),
+        (Field("m", "float32"), UNBOUNDED),
     ],
 )
 def test_a_range_comes_from_the_declaration(field, limits):

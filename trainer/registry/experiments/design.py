@@ -49,7 +49,8 @@ class ExperimentDesign:
         if len(set(names)) < len(names) or len(self.guardrails) > GUARDRAILS_MAX:
             raise UsageError(f"name each metric once, and at most {GUARDRAILS_MAX} guardrails")
         stream = self.stream or _stream_with(self.metric.name, schema, usual_stream)
-        numbers = [field.name for field in schema.stream(stream).outcome if not field.is_text and not field.shape]
+        outcomes = schema.stream(stream).outcome
+        numbers = [field.name for field in outcomes if not (field.is_text or field.shape or field.max_items)]
         for name in names:
             if name not in numbers:
                 hint = suggest(name, numbers)

@@ -37,7 +37,7 @@ class ExperimentMonitor:
 
     def reports(self, *, stopped: bool = False) -> list[dict[str, Any]]:
         """One for each running experiment, and with `stopped` for every other. The newest comes first."""
-        return [self._describe(each) for each in all_experiments(self._signer.history) if stopped or not each.ending]
+        return [self._describe(each) for each in all_experiments(self._signer.history, stopped=stopped)]
 
     def values(self) -> dict[str, Any]:
         """The values that are set, which devices get if they are in no experiment's arm."""

@@ -51,9 +51,11 @@ def experiments_of(history: ModelLog, release: str) -> Iterator[ExperimentRecord
         later = entry
 
 
-def all_experiments(history: ModelLog) -> list[ExperimentRecord]:
-    """The newest comes first."""
-    records = (record for release in history.models() for record in experiments_of(history, release))
+def all_experiments(history: ModelLog, *, stopped: bool = True) -> list[ExperimentRecord]:
+    """The newest comes first. Without `stopped`, only the log's last entries are read."""
+    records: list[ExperimentRecord] = []
+    for release in history.models():
+        records += experiments_of(history, release) if stopped else running_in(next(history.entries(release)))
     return sorted(records, key=lambda record: -record.experiment.started)
 
 

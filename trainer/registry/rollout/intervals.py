@@ -28,8 +28,7 @@ class MetricRange(NamedTuple):
     @classmethod
     def of(cls, stream: Stream, metric: str) -> "MetricRange":
         """What the dtype, `classes`, `min` and `max` of an outcome field allow."""
-        if (field := next((field for field in stream.outcome if field.name == metric), None)) is None:
-            return cls()  # The project file has dropped it.
+        field = next(field for field in stream.outcome if field.name == metric)  # A schema never loses one.
         least, greatest = integer_range(field) if field.storage.kind in "biu" else cls()
         return cls(
             float(least if field.min is None else max(least, field.min)),
