@@ -102,7 +102,8 @@ class TorchGraph:
 
     def _find_layers(self) -> set[str]:
         views = {name: {name} for name in self.leaves if is_matrix(self._tensors[name].shape)}
-        layers, others = set(), set()
+        layers: set[str] = set()
+        others: set[str] = set()
         for node, a in self._nodes:
             moved = node.input if node.op_type == "Concat" else node.input[:1]
             if node.op_type in REARRANGING and all(value in views for value in moved):
