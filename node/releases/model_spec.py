@@ -56,6 +56,8 @@ class TrainingSpec(Message):
     seed: Annotated[int, Meta(ge=0, lt=2**31)] | None = None  # None draws one at each start.
     width: Annotated[int, Meta(ge=4, le=8192)] = 256  # Of the default network's hidden layers.
     dropout: Fraction | None = None  # None is 0.3 where a class is predicted, and 0 otherwise.
+    sparsity: Annotated[float, Meta(ge=0, le=100)] | None = None  # An L1 penalty. None is 0.5 with `memory`.
+    sequence_steps: Annotated[int, Meta(ge=2, le=2**14)] = 256  # With `memory`, longer episodes are cut for training.
     held_out: Annotated[float, Meta(gt=0, le=0.5)] = 0.08  # The share of episodes that is never trained on.
     distrust: bool = True  # Whether episodes that look false count for little.
     first_release_steps: Annotated[int, Meta(ge=1)] = 256  # Sooner if the data is used up.
@@ -92,6 +94,8 @@ class ModelSpec(Message):
     temperature: Positive = 0.5  # An advantage of this many standard deviations of returns weighs e times as much.
     bots: bool | None = None  # Whether to learn from bots' play. None is yes for `reward` only.
     history: Annotated[int, Meta(ge=1, le=64)] = 1  # How many steps of each input the network sees.
+    memory: bool = False  # Whether the network is recurrent, and so can remember any earlier step of the episode.
+    previous_action: bool = False  # Whether each target of the step before is also an input.
     differences: Names = ()  # Inputs whose change since the last step is also given.
     features: Annotated[tuple[Reference, ...], Meta(max_length=32)] = ()
     network: Reference | None = None
@@ -184,7 +188,7 @@ def _check_start(name: str, models: Mapping[str, ModelSpec]) -> None:
     elif name in starting_models(name, models):
         raise UsageError(f"{where} makes the model start from itself")
     elif source.task:
-        for key in ("inputs", "history", "differences"):
+        for key in ("inputs", "history", "differences", "previous_action"):
             if getattr(spec, key) != getattr(source, key):
                 raise UsageError(f"{where} needs the same {key} as that model, in the same order")
         if spec.rollout.erase_within_days < source.rollout.erase_within_days:
@@ -235,6 +239,11 @@ def trained_model(trust: Trust, name: str | None) -> tuple[str, ModelSpec]:
 def class_count(field: Field) -> int | None:
     """How many classes a field has. A bool has two."""
     return 2 if field.dtype == "bool" else field.classes
+
+
+def previous_name(target: str) -> str:
+    """With `previous_action`, the name of the input that holds a target's value at the step before."""
+    return f"previous_{target}"
 
 
 def input_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
@@ -384,6 +393,7 @@ def _check_task(spec: ModelSpec, stream: Stream) -> None:
         _find("reward", spec.reward, (*stream.outcome, *stream.fields), scalar=True)
     if (optimizer := spec.training.optimizer) not in OPTIMIZERS and not re.search(REFERENCE, optimizer):
         raise UsageError(f'the optimizer {optimizer!r} is not "module:name"; {suggest(optimizer, OPTIMIZERS)}')
+    _check_memory(spec)
     for name in spec.differences:
         if class_count(_find("difference", name, tuple(inputs))):
             raise UsageError(f"{name!r} holds classes, which have no difference; use history instead")
@@ -392,6 +402,16 @@ def _check_task(spec: ModelSpec, stream: Stream) -> None:
         raise UsageError(
             f"split_by = {spec.split_by!r} is not a field or an outcome of the stream; {suggest(spec.split_by, splits)}"
         )
+
+
+def _check_memory(spec: ModelSpec) -> None:
+    if spec.memory and spec.network and spec.history > 1:
+        raise UsageError("with memory = true your own network's time axis is the episode, so it takes no history")
+    if spec.previous_action and not spec.task_entry.is_policy:
+        raise UsageError(f"previous_action is for a model that acts, and the {spec.task} task does not")
+    for name in map(previous_name, spec.targets if spec.previous_action else ()):
+        if name in (*spec.inputs, *spec.targets):
+            raise UsageError(f"previous_action adds an input {name!r}, and the model has a field of that name")
 
 
 def _check_buffers(spec: ModelSpec, stream: Stream) -> None:

@@ -2,7 +2,7 @@
 
 Balancing on inputs needs nothing. For a class target, log(share in the batch / share in play) is added to its logits
 in training only (Menon and others, "Long-tail learning via logit adjustment", 2021), so rare classes keep their
-full weight. In any other case, each sample is weighted by how many were thinned in its place.
+full weight. In any other case, as with `memory`, each sample is weighted by how many were thinned in its place.
 """
 
 from dataclasses import dataclass, field
@@ -36,11 +36,11 @@ def balanced_batch(examples: Examples, rows: Array, arrived: Array, kept: Array)
     """`arrived` and `kept` count each key's samples, before and after thinning."""
     spec, keys = examples.spec, rows[KEY]
     hidden = [axis for axis, key in enumerate(examples.keys) if key.name not in spec.inputs]
-    if not hidden and spec.targets:  # With no target, what is learned is the distribution of the inputs itself.
+    if not hidden and spec.targets and not spec.memory:  # With no target, the inputs' own distribution is learned.
         return TrainingBatch(rows)
     weights = (arrived[keys] + 1) / (kept[keys] + 1) * (kept.sum() + 1) / (arrived.sum() + 1)
     key = examples.keys[hidden[0]] if len(hidden) == 1 else None
-    if key is None or key not in examples.targets or key.name in spec.buffers.bins or spec.loss:
+    if key is None or key not in examples.targets or key.name in spec.buffers.bins or spec.loss or spec.memory:
         return TrainingBatch(rows, {}, weights.astype(np.float32))
     drawn = np.bincount(keys, minlength=len(arrived))
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -21,7 +21,9 @@ from peerloom.trainer.data.examples import KEY, SOURCE, Array, Examples, joined,
 from peerloom.trainer.data.held_out import HeldOut, held_out_of
 from peerloom.trainer.data.loader import Loader
 from peerloom.trainer.data.reading import ExampleReader
-from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
+from peerloom.trainer.data.sequence_buffers import SequenceBuffers, with_joint_sources
+from peerloom.trainer.data.sequence_shuffle import shuffle_buffer_of
+from peerloom.trainer.data.sequences import BATCH_SEQUENCES_MIN, dealt
 
 log = logging.getLogger(__name__)
 
@@ -49,18 +51,19 @@ class BatchLoader(Loader):
         self._reader = ExampleReader(examples, catalog)
         memory = spec.buffers.memory_mb * 2**20
         keys = math.prod(examples.key_shape)
-        self.buffers = BalancedBuffers(
-            folder, examples.dtype, keys, spec.buffers.capacity, memory_bytes=memory, seed=seed
+        layout, self._length = (folder, examples.dtype, keys, spec.buffers.capacity), examples.sequence_length
+        self.buffers = (
+            SequenceBuffers(*layout, self._length, memory_bytes=memory, seed=seed)
+            if self._length
+            else BalancedBuffers(*layout, memory_bytes=memory, seed=seed)
         )
-        self.pace = Pace(spec.buffers.capacity, spec.buffers.wait_s)
-        self.shuffle_buffer = ShuffleBuffer(examples.dtype, memory, self._reader.read_training, seed)
+        self.pace = Pace(self.buffers.capacity, spec.buffers.wait_s)
+        self.shuffle_buffer = shuffle_buffer_of(examples, memory, self._reader.read_training, seed)
         self._removed_seq = max((seq for seq, _ in catalog.removed()), default=0)
         self._pinned = self._reader.pinned()
         self.held_out = held_out_of(examples, catalog) if spec.benchmark and rank == 0 else HeldOut(examples)
         self._judges = rank == 0 and not self._pinned
         self._cursor = ShardCursor(self._reader, lambda cid: self._judges or self._is_ours(cid), self._enlist)
-        room = max(keys * spec.buffers.capacity // 20, 4 * spec.training.batch_size)
-        self._read_rows = max(1, min(READ_BYTES // examples.dtype.itemsize, room))
         self._ahead: list[TrainingBatch] = []  # Drawn, and not yet trained on.
         self._last_rows = np.zeros(2, examples.dtype)
         self._illegal = 0  # Samples read whose action their own mask forbids. The loss and the scores leave them out.
@@ -78,12 +81,18 @@ class BatchLoader(Loader):
         return self.pace.phase is Phase.FILLING
 
     @property
+    def batch_samples(self) -> int:
+        """About how many samples a batch has. With long sequences, that is more than `batch_size`."""
+        fewest = round(BATCH_SEQUENCES_MIN * self.buffers.samples_each) if self._length else 0
+        return max(self._examples.spec.training.batch_size, fewest)
+
+    @property
     def evaluation_rows(self) -> Array:
         """The held-out rows or, until an episode is held out, some of those that the model trains on."""
         if len(self.held_out.rows):
             return self.held_out.rows
         others = self.shuffle_buffer.rows if len(self.shuffle_buffer.rows) else self._last_rows
-        return others[:: len(others) // STAND_IN_ROWS + 1]
+        return self._examples.thinned(others, STAND_IN_ROWS)
 
     def follow(self) -> bool:
         self._cursor.look_for_more()  # First, or a shard that leaves and comes back could be dropped once read.
@@ -111,7 +120,8 @@ class BatchLoader(Loader):
     def saved_holders(self, snapshot: Mapping[str, Array]) -> dict[str, Array]:
         """The sources of the rows in a snapshot, and of those in the buffers' files that it names."""
         rows = [snapshot[name].view(self._examples.dtype)[SOURCE] for name in ("held_out", "ahead")]
-        return {"checkpoint": np.concatenate([*rows, snapshot["places"]["source"], snapshot["file_sources"]])}
+        sources = np.concatenate([*rows, snapshot["places"]["source"], snapshot["file_sources"]])
+        return {"checkpoint": with_joint_sources(sources, snapshot["joint_sources"]) if self._length else sources}
 
     def next(self, *, may_repeat: bool) -> TrainingBatch | None:
         if batch := self._draw(may_repeat):
@@ -122,12 +132,14 @@ class BatchLoader(Loader):
         return TrainingBatch(self._last_rows)
 
     def _draw(self, may_repeat: bool) -> TrainingBatch | None:
-        buffers, size = self.buffers, self._examples.spec.training.batch_size
         self.is_repeating = False
         if self._ahead:
             return self._ahead.pop()
+        buffers, batch_size = self.buffers, self._examples.spec.training.batch_size
+        size = round(self.batch_samples / buffers.samples_each)  # In the buffers' unit, which may be a sequence.
         if self._cursor and (len(buffers) < size or self.pace.wants_more(buffers.levels, buffers.arrived)):
             self._read_on()
+            size = round(self.batch_samples / buffers.samples_each)
         self.busy = bool(self._cursor)
         phase = self.pace.advance(buffers.levels, self._clock())
         if phase is Phase.FULL or (phase is Phase.SHORT and len(buffers) >= size):
@@ -138,11 +150,12 @@ class BatchLoader(Loader):
         if phase is Phase.FILLING or self.busy or not may_repeat:
             return None
         self.is_repeating = True
-        again = self.shuffle_buffer.draw(size)
+        again = self.shuffle_buffer.draw(batch_size)
         self.busy = self.shuffle_buffer.loading
         is_alone = not (self.busy or self._pinned or len(self.shuffle_buffer.rows)) and self._ranks == 1
         if is_alone and len(self.held_out):
-            again = self.held_out.rows[np.arange(size) * 7919 % len(self.held_out.rows)]  # There is nothing else.
+            rows = self.held_out.rows  # There is nothing else.
+            again = rows[: self.batch_samples] if self._length else rows[np.arange(size) * 7919 % len(rows)]
         return None if again is None else TrainingBatch(again)
 
     def status(self) -> dict[str, Any]:
@@ -210,7 +223,10 @@ class BatchLoader(Loader):
         self._ahead = []
         if len(rows):
             whole = balanced_batch(self._examples, rows, self.buffers.arrived, self.buffers.kept)
-            self._ahead = whole.split(max(1, round(len(rows) / self._examples.spec.training.batch_size)))
+            if self._length:
+                self._ahead = [whole.take(part) for part in dealt(rows, self._length, self.batch_samples)]
+            else:
+                self._ahead = whole.split(max(1, round(len(rows) / self.batch_samples)))
 
     def _rows_ahead(self) -> Array:
         """The rows that were drawn and not yet trained on, sorted by key as the buffers give them."""
@@ -226,8 +242,9 @@ class BatchLoader(Loader):
 
     def _read_on(self) -> None:
         """Each rank trains on its share of the shards. The first also takes held-out rows from all of them."""
-        parts, judged = [], []
-        for cid, rows in self._cursor.take(self._read_rows):
+        buffers, parts, judged = self.buffers, [], []
+        room = max(int(len(buffers.levels) * buffers.capacity * buffers.samples_each) // 20, 4 * self.batch_samples)
+        for cid, rows in self._cursor.take(max(1, min(READ_BYTES // self._examples.dtype.itemsize, room))):
             held = self._examples.is_held_out(rows)
             if (allowed := self._examples.allowed(rows)) is not None:
                 if not self._illegal:
@@ -239,7 +256,6 @@ class BatchLoader(Loader):
             parts += [rows.compress(~held)] if self._is_ours(cid) else []
         rows = joined(parts, self._examples.dtype)
         self.held_out.add(joined(judged, self._examples.dtype))
-        self.pace.note(np.bincount(rows[KEY], minlength=len(self.buffers.levels)), self._clock())
-        self.buffers.add(rows, rows[KEY], rows[SOURCE])
+        self.pace.note(buffers.add(rows, rows[KEY], rows[SOURCE]), self._clock())
         self.shuffle_buffer.add(rows)
         self.samples += len(rows)

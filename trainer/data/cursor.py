@@ -38,7 +38,7 @@ class ShardCursor:
             self._queue.extend(self._reader.listing(self.seq))
 
     def take(self, count: int) -> Iterator[tuple[bytes, Array]]:
-        """Up to `count` rows, in slices, each with the CID of the shard that brought it."""
+        """`count` rows, and the rest of the last one's sequence. They come in slices, each with its shard's CID."""
         begun = 0
         while count > 0 and len(self) and begun <= SHARDS_AT_ONCE:
             if self.taken < 0:
@@ -47,7 +47,8 @@ class ShardCursor:
             if self._rows is None or not len(self._rows):
                 self._read_on()
             else:
-                rows, self._rows = self._rows[:count], self._rows[count:]
+                cut = self._reader.cut_after(self._rows, count)
+                rows, self._rows = self._rows[:cut], self._rows[cut:]
                 self.taken, count = self.taken + len(rows), count - len(rows)
                 yield self.cid, rows.compress(~np.isin(rows[SOURCE], self._erased)) if len(self._erased) else rows
 

@@ -6,18 +6,30 @@ from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from peerloom.datavault.batch import Segment
 from peerloom.datavault.schema import Field, Stream, default_of
-from peerloom.node.releases.model_spec import ModelSpec, input_fields, key_count, key_fields, mask_fields, target_fields
+from peerloom.node.releases.model_spec import (
+    ModelSpec,
+    input_fields,
+    key_count,
+    key_fields,
+    mask_fields,
+    previous_name,
+    target_fields,
+)
 
 Array = NDArray[Any]
 Column = TypeVar("Column", bound=Any)  # An array or a tensor.
 
 EPISODE, OFFSET, SOURCE, KEY, RETURN = "_episode", "_offset", "_source", "_key", "_return"
 GROUP = "_group"  # Only with `split_by`.
+PICKED = "_picked"  # Only with `memory`, which also sees the steps that `where` and `bots` do not pick.
+STATE = "_memory"  # A recurrent network's state, in the exported graph.
 STARTED, PREVIOUS, NEXT = "_started", "_previous_", "_next"
+SEQUENCE_BYTES_MAX = 16 * 2**20
 SAMPLES_MAX = 4096
 SAMPLE_BYTES_MAX = 8 * 2**20
 
@@ -58,6 +70,11 @@ class Examples:
     def __init__(self, spec: ModelSpec, stream: Stream) -> None:
         self.spec, self.stream = spec, stream
         self.inputs, self.targets = input_fields(spec, stream), target_fields(spec, stream)
+        # With `previous_action`, more inputs: each holds the target of the step before, and 0 at an episode's start.
+        fed_back = {replace(each, name=previous_name(each.name)): each for each in self.targets if spec.previous_action}
+        self.fed_back = {field.name: target.name for field, target in fed_back.items()}
+        self.inputs += fed_back
+        self.lookback = spec.window - 1 + spec.previous_action  # How many steps before its own an example needs.
         self.masks = mask_fields(spec, stream)
         # The masks that are not among the inputs. A game passes them too, but the network does not see them.
         self.other_masks = [field for field in dict.fromkeys(self.masks.values()) if field not in self.inputs]
@@ -69,10 +86,13 @@ class Examples:
             [
                 *((EPISODE, "<u8"), (OFFSET, "<i8"), (SOURCE, "<i8"), (RETURN, "<f4"), (KEY, "<u2")),
                 *([(GROUP, "<u8")] if self._split_by else []),
+                *([(PICKED, "?")] if spec.memory else []),
                 *((field.name, field.storage, (*steps, *field.shape)) for field in self.inputs),
                 *((field.name, field.storage, field.shape) for field in (*self.targets, *self.other_masks)),
             ]
         )
+        fitting = max(2, SEQUENCE_BYTES_MAX // self.dtype.itemsize)
+        self.sequence_length = min(spec.training.sequence_steps, fitting) if spec.memory else 0
 
     @property
     def revision(self) -> int | None:
@@ -83,10 +103,10 @@ class Examples:
     def state_names(self) -> dict[str, str]:
         """The exported model's carried state: each input, and the output that feeds it. All start at zero."""
         names = [STARTED, *(PREVIOUS + field.name for field in self.inputs)] if self.spec.window > 1 else []
-        return {name: NEXT + name for name in names}
+        return {name: f"{NEXT}_{name.lstrip('_')}" for name in (*names, *self.fed_back, *[STATE] * self.spec.memory)}
 
     def model_inputs(self, rows: Array) -> dict[str, Array]:
-        """The inputs of the exported model, with the state that it would have carried up to each row."""
+        """The inputs of the exported model, with the state but for `STATE` that it would have at each row."""
         given = (*self.inputs, *self.other_masks)
         feed = {field.name: np.ascontiguousarray(self.latest(field, rows[field.name])) for field in given}
         if self.spec.window == 1:
@@ -116,6 +136,17 @@ class Examples:
                 allowed = fits if allowed is None else allowed & fits
         return None if allowed is None or allowed.all() else allowed
 
+    def counted(self, rows: Array) -> Array | None:
+        """Whether each row counts in the loss and the scores. None if all do."""
+        allowed = self.allowed(rows)
+        if not self.spec.memory or rows[PICKED].all():
+            return allowed
+        return rows[PICKED].copy() if allowed is None else allowed & rows[PICKED]
+
+    def thinned(self, rows: Array, count: int) -> Array:
+        """At most `count` of the rows: evenly spread or, since memory needs consecutive steps, the first."""
+        return rows[:count] if self.spec.memory else rows[:: len(rows) // count + 1]
+
     def samples(self, rows: Array) -> dict[str, Array]:
         """Enough inputs for measuring a diff's fidelity and each input's range."""
         return self.model_inputs(rows[: min(SAMPLES_MAX, max(64, SAMPLE_BYTES_MAX // rows.itemsize))])
@@ -143,6 +174,8 @@ class Examples:
         offsets = np.array([segment.offset for segment in segments], np.int64) - counts.cumsum() + counts
         rows[EPISODE], rows[OFFSET] = episodes.repeat(counts), offsets.repeat(counts) + np.arange(len(rows))
         rows[SOURCE], rows[RETURN] = source, values.get(RETURN, 0)
+        if self.spec.memory:
+            rows[PICKED] = values[PICKED]
         if self._split_by and len(rows):
             rows[GROUP] = _group_hashes(self._split_by, values[self._split_by.name], rows[EPISODE])
         for field in (*self.targets, *self.other_masks, *(() if self.spec.window > 1 else self.inputs)):

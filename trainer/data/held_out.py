@@ -11,17 +11,17 @@ from peerloom.trainer.data.reading import ExampleReader
 
 ROWS_MAX = 8192
 BYTES_MAX = 32 * 2**20
-STRETCH = 64  # Rows of one episode that stay or go together.
+STRETCH = 64  # Rows of one episode that stay or go together. With `memory`, a sequence does.
 
 
-def _priority(rows: Array) -> Array:
-    mixed = (rows[EPISODE] + (rows[OFFSET] // STRETCH).astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+def _priority(rows: Array, stretch: int) -> Array:
+    mixed = (rows[EPISODE] + (rows[OFFSET] // stretch).astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
     return (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)  # type: ignore[no-any-return]
 
 
 class HeldOut:
     def __init__(self, examples: Examples) -> None:
-        self._examples = examples
+        self._examples, self._stretch = examples, examples.sequence_length or STRETCH
         self._rows_max = int(np.clip(BYTES_MAX // examples.dtype.itemsize, 16, ROWS_MAX))
         self._parts: list[Array] = []
         self._count = 0
@@ -46,14 +46,14 @@ class HeldOut:
         if len(self._parts) != 1:
             rows = joined(self._parts, self._examples.dtype)
             if len(rows) > self._rows_max:
-                priority = _priority(rows)
+                priority = _priority(rows, self._stretch)
                 kept = np.lexsort((rows[OFFSET], priority))[: self._rows_max]
                 rows, self._priority_max = rows.take(kept), priority[kept[-1]]
             self._parts, self._count = [rows.take(np.lexsort((rows[OFFSET], rows[EPISODE])))], len(rows)
         return self._parts[0]
 
     def add(self, rows: Array) -> None:
-        rows = rows.compress(_priority(rows) <= self._priority_max)
+        rows = rows.compress(_priority(rows, self._stretch) <= self._priority_max)
         if len(rows):
             self._parts = [*(self._parts or [rows[:0]]), rows]
             self._count += len(rows)

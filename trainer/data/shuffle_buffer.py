@@ -59,7 +59,7 @@ class ShuffleBuffer:
         erased = np.isin(self.rows[SOURCE], sources)
         if erased.any():
             size = self._size - int(erased.sum())
-            self._raw[np.flatnonzero(erased[:size])] = self._raw[size + np.flatnonzero(~erased[size:])]
+            self._close_up(erased)
             self._raw[size : self._size] = np.zeros(1, self._raw.dtype)
             self._size, self._order = size, self._order[:0]
         self._erased = np.union1d(self._erased, sources)
@@ -71,16 +71,32 @@ class ShuffleBuffer:
                 self._stream_on()
             if self._credit < size or not self._size:
                 return None
-            self._credit -= size
-            return self._pool.take(self._rng.integers(self._size, size=size))
+            rows = self._sample(size)
+            self._credit -= len(rows)
+            return rows
         if self.loading:
             self._stream_on()
         if self.loading or not self._size:
             return None
+        return self._next_of_epoch(size)
+
+    def _next_of_epoch(self, size: int) -> Array:
         if len(self._order) < size:
             self._order = self._rng.permutation(self._size)
         chosen, self._order = self._order[:size], self._order[size:]
         return self._pool.take(chosen)
+
+    def _sample(self, size: int) -> Array:
+        return self._pool.take(self._rng.integers(self._size, size=size))
+
+    def _replace(self, rows: Array) -> None:
+        """Put rows into the pool, which is full."""
+        self._raw[self._rng.integers(len(self._pool), size=len(rows))] = rows
+
+    def _close_up(self, erased: Array) -> None:
+        """Move the rows that are not erased to the front."""
+        size = self._size - int(erased.sum())
+        self._raw[np.flatnonzero(erased[:size])] = self._raw[size + np.flatnonzero(~erased[size:])]
 
     def _stream_on(self) -> None:
         if not self._unread and not self._streamed and self._overflowed:
@@ -97,6 +113,5 @@ class ShuffleBuffer:
         if rows is not None:
             rows, room = rows.compress(~np.isin(rows[SOURCE], self._erased)), len(self._pool) - self._size
             self.add(rows)
-            extra = rows[room:].view(self._raw.dtype)
-            self._raw[self._rng.integers(len(self._pool), size=len(extra))] = extra
+            self._replace(rows[room:].view(self._raw.dtype))
             self._credit += len(rows) * self._overflowed

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from peerloom.node.models import Version
 from peerloom.node.models.version import SEED, TEMPERATURE
-from peerloom.trainer.data.examples import NEXT, PREVIOUS, STARTED, Array, Examples
+from peerloom.trainer.data.examples import NEXT, PREVIOUS, STARTED, STATE, Array, Examples
 from peerloom.trainer.tasks.actions.noise import next_seeds
 from peerloom.trainer.tasks.example_objective import ExampleObjective
+from peerloom.trainer.tasks.recurrent import Memory
 
 if TYPE_CHECKING:
     from peerloom.trainer.export import Exporter
@@ -23,22 +24,25 @@ class Deployed(nn.Module):
     def __init__(self, objective: ExampleObjective, examples: Examples) -> None:
         super().__init__()
         self.objective = objective
-        self._names, self._looks_back = examples.spec.inputs, examples.spec.window > 1
+        self._windowed = [field.name for field in examples.inputs if examples.spec.window > 1]
+        self._fed_back = examples.fed_back
 
     def forward(self, /, **inputs: Tensor) -> dict[str, Tensor]:
         windows, state = dict(inputs), dict[str, Tensor]()
         if self.objective.draws:
             state |= {NEXT + SEED: next_seeds(inputs[SEED]), NEXT + TEMPERATURE: inputs[TEMPERATURE]}
-        if not self._looks_back:
-            return self.objective.answer(inputs) | state
-        state[NEXT + STARTED] = torch.ones_like(inputs[STARTED])
-        for name in self._names:
+        if self._windowed:
+            state[NEXT + STARTED] = torch.ones_like(inputs[STARTED])
+        for name in self._windowed:
             previous = inputs[PREVIOUS + name]
             now = inputs[name].to(previous.dtype).unsqueeze(1)
             started = (inputs[STARTED] > 0).reshape(-1, *[1] * (now.dim() - 1))
             window = torch.cat([torch.where(started, previous, now), now], 1)
             windows[name], state[NEXT + PREVIOUS + name] = window.to(inputs[name].dtype), window[:, 1:]
-        return self.objective.answer(windows) | state
+        memory = Memory(inputs[STATE]) if STATE in inputs else None
+        outputs = self.objective.answer(windows, memory)
+        state |= {f"{NEXT}_{name}": outputs[target].to(inputs[name].dtype) for name, target in self._fed_back.items()}
+        return outputs | state | ({NEXT + STATE: memory.state} if memory else {})
 
 
 class Packager:
@@ -55,6 +59,8 @@ class Packager:
         example = {
             name: torch.from_numpy(value) for name, value in examples.model_inputs(np.zeros(2, examples.dtype)).items()
         }
+        if examples.spec.memory:
+            example[STATE] = torch.linspace(-1, 1, 2 * self._objective.state_size).reshape(2, -1)
         if self._objective.draws:
             example |= {SEED: torch.tensor([1, 2], dtype=torch.int32), TEMPERATURE: torch.ones(2)}
             state = state | {name: NEXT + name for name in (SEED, TEMPERATURE)}

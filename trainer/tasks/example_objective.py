@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,10 +11,14 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.trainer import user_code
 from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.examples import Array, Examples
+from peerloom.trainer.data.sequences import chunks_of_runs, run_edges, sequence_edges
+from peerloom.trainer.tasks.answers import answer_all, chunk_rows, joined_answers
 from peerloom.trainer.tasks.networks import DefaultNetwork
 from peerloom.trainer.tasks.objective import Objective
 from peerloom.trainer.tasks.optimizers import build_optimizer
+from peerloom.trainer.tasks.own_network import named_inputs, run_own_network, shapes_of, state_size_of
 from peerloom.trainer.tasks.preprocessing import Preprocessor
+from peerloom.trainer.tasks.recurrent import Memory
 from peerloom.trainer.tasks.suspicion import Suspicion
 
 Tensors = Mapping[str, Tensor]
@@ -21,10 +26,15 @@ Tensors = Mapping[str, Tensor]
 OUTPUTS_MAX = 2**18
 
 
+def _arrays(tensors: Tensors) -> dict[str, Array]:
+    return {name: value.numpy(force=True) for name, value in tensors.items()}
+
+
 class ExampleObjective(Objective):
     """A subclass supplies `forward`, the loss of a `TrainingBatch`, and `answer`, which gives a game the `outputs`."""
 
     outputs: Sequence[str]
+    state_size = 0  # Of a recurrent network's state.
     draws = False  # Whether `answer` also takes a seed and a temperature among its inputs.
 
     def __init__(self, examples: Examples, folder: Path) -> None:
@@ -36,12 +46,28 @@ class ExampleObjective(Objective):
         self.may_leave_parameters_unused = bool(self._spec.network or features)
         self._loss = user_code.load(self._spec.loss, folder) if self._spec.loss else None
 
-    def answer(self, inputs: Tensors) -> dict[str, Tensor]:
+    def answer(self, inputs: Tensors, memory: Memory | None = None) -> dict[str, Tensor]:
         raise NotImplementedError
 
     @torch.no_grad()
     def answer_rows(self, rows: Array) -> dict[str, Array]:
-        return {name: value.numpy(force=True) for name, value in self.answer(self.tensors(rows)).items()}
+        """The answers for any number of rows. Memory runs on through each episode, as it does in a game."""
+        if not self._spec.memory:
+            return answer_all(lambda part: _arrays(self.answer(self.tensors(part))), rows)
+        answers, memory, start = [], self._new_memory([1]), 0
+        for lengths, goes_on in chunks_of_runs(run_edges(rows, self._examples.sequence_length), chunk_rows(rows)):
+            memory = Memory(memory.state, lengths) if goes_on else self._new_memory(lengths)
+            answers.append(_arrays(self.answer(self.tensors(rows[start : start + sum(lengths)]), memory)))
+            start += sum(lengths)
+        return joined_answers(answers)
+
+    def memory_of(self, rows: Array) -> Memory | None:
+        """For a batch of sequences, each of which starts with a state of zero. None if the model has no memory."""
+        length = self._examples.sequence_length
+        return self._new_memory(np.diff(sequence_edges(rows, length)).tolist()) if length else None
+
+    def _new_memory(self, lengths: list[int]) -> Memory:
+        return Memory(torch.zeros(len(lengths), self.state_size, device=self.device), lengths)
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [build_optimizer(self.parameters(), self._spec.training, self._folder)]
@@ -53,8 +79,9 @@ class ExampleObjective(Objective):
         """Fit what depends on the finished weights."""
 
     def tensors(self, rows: Array) -> dict[str, Tensor]:
-        masks = (field.name for field in self._examples.other_masks)
-        return {name: self._tensor(rows[name]) for name in (*self._spec.inputs, *self._spec.targets, *masks)}
+        examples = self._examples
+        fields = (*examples.inputs, *examples.targets, *examples.other_masks)
+        return {field.name: self._tensor(rows[field.name]) for field in fields}
 
     def _tensor(self, values: Array) -> Tensor:
         is_usable = values.flags.writeable and (
@@ -80,15 +107,20 @@ class ExampleObjective(Objective):
         self._width = outputs
         dropout = dropout if spec.training.dropout is None else spec.training.dropout
         if spec.network:
-            self.network = self._module(spec.network, dict(shapes), outputs)
+            blank = self.tensors(np.zeros(2, self._examples.dtype))
+            named = named_inputs(self.preprocessor, self._examples, blank, self.preprocessor(blank))
+            self.network = self._module(spec.network, shapes_of(named), outputs)
         else:
-            self.network = DefaultNetwork(shapes, outputs, spec.training.width, dropout, bottleneck)
+            width = spec.training.width
+            self.network = DefaultNetwork(shapes, outputs, width, dropout, bottleneck, recurrent=spec.memory)
+        self.state_size = state_size_of(self.network, spec.network or "") if spec.memory else 0
 
-    def _run(self, prepared: Tensors) -> Tensor:
-        result = self.network(prepared)
-        if not isinstance(result, Tensor) or result.shape[1:] != (self._width,):
-            raise UsageError(f"{self._spec.network!r} must return a tensor of shape (batch, {self._width})")
-        return result
+    def _run(self, inputs: Tensors, prepared: Tensors, memory: Memory | None) -> Tensor:
+        """The network's outputs, from the inputs as recorded and as preprocessed."""
+        if not self._spec.network:
+            return self.network(prepared, memory)  # type: ignore[no-any-return]
+        named = named_inputs(self.preprocessor, self._examples, inputs, prepared)
+        return run_own_network(self.network, self._spec.network, named, memory, self._width)
 
     def _own_loss(self, outputs: Tensors, truth: Tensors, weights: Tensor | None) -> Tensor:
         """The studio's loss may reduce as it likes, so weights are applied by drawing the batch again."""

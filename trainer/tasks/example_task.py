@@ -19,7 +19,7 @@ from peerloom.trainer.data.batch_loader import BatchLoader
 from peerloom.trainer.data.examples import Array, Examples
 from peerloom.trainer.data.held_out import HeldOut, held_out_of
 from peerloom.trainer.tasks import load_task
-from peerloom.trainer.tasks.answers import answer_all, answers_of
+from peerloom.trainer.tasks.answers import answers_of
 from peerloom.trainer.tasks.base import Packed, SettingsChange, Task, TrainingContext, Weights
 from peerloom.trainer.tasks.measures import JOINT, guess_score
 from peerloom.trainer.tasks.schedules import EarlyStopping
@@ -32,9 +32,9 @@ if TYPE_CHECKING:
 
 # The held-out share is among these because a model must not be judged on episodes that it has trained on.
 _NEW_MODEL = {"task", "stream", "inputs", "target", "history", "differences", "features", "network", "fields"}
-_NEW_MODEL |= {"benchmark", "training.held_out", "split_by", "where", "start_from"}
+_NEW_MODEL |= {"benchmark", "training.held_out", "split_by", "where", "start_from", "memory", "previous_action"}
 _NEW_SAMPLES = {"reward", "discount", "bots", "buffers.by", "buffers.bins", "buffers.capacity", "buffers.memory_mb"}
-_NEW_SAMPLES |= {"mask", "buffer keys", "ranks", "examples", *_NEW_MODEL}
+_NEW_SAMPLES |= {"mask", "training.sequence_steps", "buffer keys", "ranks", "examples", *_NEW_MODEL}
 
 
 def _by_key(spec: ModelSpec) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class ExampleTask(Task["ExampleObjective"]):
 
     def __init__(self, name: str, spec: ModelSpec, stream: Stream, project_folder: Path) -> None:
         super().__init__(name, spec, stream, project_folder)
-        self.examples, self.schedule = Examples(spec, stream), EarlyStopping(spec.training)
+        self.examples, self.schedule = Examples(spec, stream), EarlyStopping(spec.training, self._batch_samples)
         self._loader: BatchLoader | None = None
         self._packager: Packager | None = None
 
@@ -80,14 +80,14 @@ class ExampleTask(Task["ExampleObjective"]):
 
     def evaluate(self, objective: "ExampleObjective", rows: Array | None = None) -> Score:
         rows = self._evaluation_rows if rows is None else rows
-        score = self.score(answer_all(objective.answer_rows, rows), rows)
+        score = self.score(objective.answer_rows(rows), rows)
         assert score is not None, "a task measures its own network's outputs"
         return score
 
     def score(self, outputs: Mapping[str, Array], rows: Array) -> Score | None:
         """Totals by episode or, with `split_by`, by group, since those are what is independent."""
-        if (allowed := self.examples.allowed(rows)) is not None and allowed.any():
-            outputs, rows = {name: values[allowed] for name, values in outputs.items()}, rows.compress(allowed)
+        if (counted := self.examples.counted(rows)) is not None and counted.any():
+            outputs, rows = {name: values[counted] for name, values in outputs.items()}, rows.compress(counted)
         if not (measures := self.measure(outputs, rows)):
             return None
         spec, first, suspect = self.spec, next(name for name in measures if name != JOINT), None
@@ -144,6 +144,9 @@ class ExampleTask(Task["ExampleObjective"]):
 
     def status(self, objective: "ExampleObjective") -> dict[str, Any]:
         return {"suspect_share": round(objective.suspicion.share, 3)}
+
+    def _batch_samples(self) -> int:
+        return self._loader.batch_samples if self._loader else self.spec.training.batch_size
 
     @property
     def _evaluation_rows(self) -> Array:

@@ -73,6 +73,12 @@ class DefaultNetwork(nn.Module):
             parts.append(nn.functional.pad(newest, (0, 0, 0, places - newest.shape[1])).flatten(1))
         return torch.cat(parts, 1) if self._pointed else parts[0]
 
+    def hidden_weights(self) -> list[Tensor]:
+        """The matrices that feed the hidden layers. A GRU's recurrent weights are not among them."""
+        layers = [layer for layer in list(self.layers)[:-1] if isinstance(layer, nn.Linear)]
+        core = [] if self.core is None else [self.core.recall.weight, next(self.core.gru.parameters())]
+        return [*(layer.weight for layer in layers), *core]
+
     def _body(self, inputs: Mapping[str, Tensor], memory: Memory | None) -> tuple[Tensor, dict[str, Tensor]]:
         parts = [tower(inputs[name]) for name, tower in zip(self._encoded, self.towers, strict=True)]
         parts += [inputs[VECTOR]] if VECTOR in inputs else []

@@ -5,6 +5,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+REGULARIZE_EVERY = 4  # Steps.
+
 
 class Objective(nn.Module):
     """A network with its loss: `forward` takes one of the loader's batches, and returns the number to minimize."""
@@ -21,6 +23,9 @@ class Objective(nn.Module):
 
     def observe(self, batch: Any) -> None:
         """Update the streaming statistics, which are kept in buffers. Only some batches are given."""
+
+    def regularize(self, batch_share: float) -> None:
+        """Change the weights after every few steps, each of which has seen this share of the dataset."""
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         """Each group's gradients are clipped apart from the others'."""

@@ -42,8 +42,10 @@ class RecurrentCore(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.state_size = max(4, width // 2)
+        self.state_size = max(8, width // 4)
         self.gru = nn.GRU(width, self.state_size, batch_first=True)
+        with torch.no_grad():  # The update gates start out keeping their values for 2 to 250 steps ("chrono").
+            self.gru.get_parameter("bias_hh_l0").view(3, -1)[1] = torch.linspace(0, 5.5, self.state_size)
         self.recall = nn.Linear(self.state_size, width)
 
     def forward(self, features: Tensor, memory: Memory) -> Tensor:

@@ -1,6 +1,7 @@
 """When to train on samples again, when to evaluate, and when to offer a candidate."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -79,8 +80,9 @@ class Schedule(abc.ABC):
 class EarlyStopping(Schedule):
     """Runs epochs until the held-out score stops rising, and again whenever the dataset has grown."""
 
-    def __init__(self, settings: TrainingSpec) -> None:
-        self._settings = settings
+    def __init__(self, settings: TrainingSpec, batch_samples: Callable[[], int] | None = None) -> None:
+        """`batch_samples` says how large batches are, where that is not `batch_size`."""
+        self._settings, self._batch_samples = settings, batch_samples or (lambda: settings.batch_size)
         self.progress = Progress(evaluate_every=min(EVALUATION_STEPS_MIN, settings.first_release_steps))
 
     def may_repeat(self, steps: int) -> bool:
@@ -88,7 +90,7 @@ class EarlyStopping(Schedule):
 
     def notice(self, samples: int, steps: int, repeated_batches: int) -> None:
         progress = self.progress
-        progress.epochs += repeated_batches * self._settings.batch_size / max(samples, 1)
+        progress.epochs += repeated_batches * self._batch_samples() / max(samples, 1)
         if not progress.in_epochs and samples > GROWTH_MIN * progress.epoch_samples:
             progress.in_epochs, progress.epoch_samples, progress.epochs_from = True, samples, steps
 
@@ -101,7 +103,7 @@ class EarlyStopping(Schedule):
     def plan(self, steps: int, samples: int, ranks: int, evaluated: int, *, held_out: bool) -> bool:
         """Evaluates often at first and on a small dataset, which is soon overfitted, and otherwise as often as is
         cheap. The longer that epochs have helped, the more patience they get."""
-        progress, step_samples = self.progress, self._settings.batch_size * ranks
+        progress, step_samples = self.progress, self._batch_samples() * ranks
         cheap = max(EVALUATION_STEPS_MIN, min(TRAINED_PER_JUDGED * evaluated, samples) // step_samples)
         progress.evaluate_every = min(cheap, max(steps, self._settings.first_release_steps - steps))
         unjudged_steps_max = max(PATIENCE_STEPS_MIN, UNJUDGED_EPOCHS_MAX * samples / step_samples)

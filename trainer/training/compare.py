@@ -17,6 +17,7 @@ from peerloom.trainer.candidate import Interval, Score, t_95
 from peerloom.trainer.data.examples import EPISODE, Examples, source_of
 from peerloom.trainer.data.held_out import HeldOut
 from peerloom.trainer.data.reading import ExampleReader
+from peerloom.trainer.data.sequence_shuffle import shuffle_buffer_of
 from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
 from peerloom.trainer.tasks.example_task import ExampleTask
 from peerloom.trainer.training.fitting import fit
@@ -96,7 +97,7 @@ def verdict_of(gain: PlainInterval) -> str:
 
 
 def _shuffle_buffer(examples: Examples, reader: ExampleReader, pinned: Collection[bytes], seed: int) -> ShuffleBuffer:
-    shuffle_buffer = ShuffleBuffer(examples.dtype, examples.spec.buffers.memory_mb * 2**20, reader.read_training, seed)
+    shuffle_buffer = shuffle_buffer_of(examples, examples.spec.buffers.memory_mb * 2**20, reader.read_training, seed)
     for seq, cid in reader.listing():
         if cid not in pinned:
             shuffle_buffer.enlist(seq, source_of(cid), read=True)

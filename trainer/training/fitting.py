@@ -17,7 +17,7 @@ def fit(
         while (rows := shuffle_buffer.draw(batch_size)) is None:
             if not len(shuffle_buffer.rows) and not shuffle_buffer.loading:
                 raise UsageError("there is no sample to train on")
-        state.train(TrainingBatch(rows))
+        state.train(TrainingBatch(rows), samples=len(shuffle_buffer.rows))
         if step * evaluations // steps > (step - 1) * evaluations // steps:
             state.sync_statistics()
             state.average.calibrate(shuffle_buffer.rows)

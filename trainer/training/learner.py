@@ -212,7 +212,9 @@ class Learner:
             shares = ready * (samples + 1 if self._all_repeat else 1)  # Or a rank with few shards would count more.
             weight = float(shares[group.rank] * group.size / shares.sum())
             self._losses.append(
-                self.state.train(loader.filler() if batch is None else batch, weight, int(ready.argmax()))
+                self.state.train(
+                    loader.filler() if batch is None else batch, weight, int(ready.argmax()), self._samples
+                )
             )
         return not (self.idle or late[0] or schedule.evaluation_is_due(self.state.steps))
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from peerloom.netflow.base.errors import UsageError
 from peerloom.trainer.data.examples import Array
 from peerloom.trainer.tasks.base import ObjectiveT, Task
+from peerloom.trainer.tasks.objective import REGULARIZE_EVERY
 from peerloom.trainer.training.checkpoint import pack_arrays, unpack_arrays
 from peerloom.trainer.training.process_group import ProcessGroup, best_device
 
@@ -39,6 +40,7 @@ class TrainState(Generic[ObjectiveT]):
         self._optimizers, self._clipped_groups = self.live.optimizers(), self.live.parameter_groups()
         self._trained: nn.Module = self.live
         self.steps = self._failures = 0
+        self._step_samples = task.spec.training.batch_size * self._group.size
         self._observes = True
         self._random = torch.get_rng_state()
 
@@ -69,8 +71,11 @@ class TrainState(Generic[ObjectiveT]):
                 self.live, broadcast_buffers=False, find_unused_parameters=self.live.may_leave_parameters_unused
             )
 
-    def train(self, batch: Any, weight: float = 1.0, observer: int = 0) -> float:
-        """One step, and its loss. Every rank takes the statistics of the rank `observer`."""
+    def train(self, batch: Any, weight: float = 1.0, observer: int = 0, samples: int = 0) -> float:
+        """One step, and its loss. Every rank takes the statistics of the rank `observer`.
+
+        `samples` is the size of the dataset over all ranks, where it is known.
+        """
         if self._observes and (self.steps < WARM_UP_STEPS or self.steps % OBSERVE_EVERY == 0):
             self.live.observe(batch)
             self._group.copy(self.live.buffers(), observer)
@@ -85,6 +90,8 @@ class TrainState(Generic[ObjectiveT]):
         if not self._failures:
             for optimizer in self._optimizers:
                 optimizer.step()
+        if samples and self.steps % REGULARIZE_EVERY == 0:
+            self.live.regularize(self._step_samples / samples)
         self._update_average()
         return float(loss.detach())
 

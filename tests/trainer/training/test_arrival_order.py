@@ -6,17 +6,22 @@ import numpy as np
 import pytest
 
 from peerloom.datavault.batch import Cut, concatenate
-from peerloom.trainer.data.examples import RETURN, joined
+from peerloom.trainer.data.examples import OFFSET, RETURN, joined
 from peerloom.trainer.data.reading import ExampleReader
+from peerloom.trainer.data.sequences import sequence_edges
 from tests.support.toy import STREAM, games, project
 
 DISCOUNT = 0.9
+MEMORY = "memory = true\ntraining.sequence_steps = 4"
 MODELS = {
     "history": ("imitation", 'target = "move"', 4),
     "outcome": ("prediction", 'target = "won"', 3),
     "returns": ("reward", f'target = "move"\nreward = "reward"\ndiscount = {DISCOUNT}', 1),
     "both": ("reward", f'target = "move"\nreward = "reward"\ndiscount = {DISCOUNT}', 3),
     "won": ("reward", 'target = "move"\nreward = "won"', 2),
+    "memory": ("imitation", f'target = "move"\n{MEMORY}', 1),
+    "memory_and_all": ("reward", f'target = "move"\nreward = "reward"\ndiscount = {DISCOUNT}\n{MEMORY}', 3),
+    "memory_and_history": ("imitation", f'target = "move"\n{MEMORY}', 3),
 }
 PROJECT = STREAM + "".join(
     f'[models.{name}]\ntask = "{task}"\nstream = "play"\ninputs = ["step"]\nhistory = {history}\n{rest}\n'
@@ -58,6 +63,7 @@ def expected(played, name):
             total = sum(DISCOUNT**ahead * reward for ahead, reward in enumerate((columns["reward"] * fit)[at:]))
             if fit[window].all():
                 value = {"history": 0, "outcome": outcome["won"], "won": outcome["won"]}.get(name, total)
+                value = 0 if MODELS[name][0] == "imitation" else value
                 found.append([*(steps[index] for index in window), value])
     return np.array(sorted(found))
 
@@ -85,6 +91,21 @@ def test_examples_do_not_depend_on_how_shards_are_cut_or_ordered(offline_studio,
         found = np.column_stack([rows["step"], rows["won" if name == "outcome" else RETURN]])
         np.testing.assert_allclose(sorted(found.tolist()), expected(played, name), rtol=0, atol=1e-5, err_msg=name)
         assert Follower(room, name).follow().tobytes() == rows.tobytes(), "a later pass reads other examples"
+        if "memory" in name:  # Each sequence came in one piece, and in order.
+            assert len(sequence_edges(rows, 4)) - 1 == len(set(zip(rows["_episode"], rows[OFFSET] // 4, strict=True)))
+
+
+@pytest.mark.parametrize("history", [1, 3])
+def test_the_previous_action_crosses_shards_and_never_episodes(offline_studio, history):
+    room = offline_studio(project(f"previous_action = true\nhistory = {history}", inputs='["step"]'))
+    played, follower = games(5, steps=12), Follower(room, "bot")
+    for shard in scattered(room.batch(played), np.random.default_rng(history)):
+        room.store([shard])
+        rows = follower.follow()
+    rows = rows[rows["step"].reshape(60, -1)[:, -1].argsort()]
+    before = [np.append([0] * history, columns["move"][:-1]) for columns, _ in played]
+    windows = np.concatenate([np.lib.stride_tricks.sliding_window_view(each, history) for each in before])
+    np.testing.assert_array_equal(rows["previous_move"].reshape(60, -1), windows)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))

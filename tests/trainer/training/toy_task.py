@@ -14,7 +14,7 @@ class Line(ExampleObjective):
         (self.target,) = self.outputs = examples.spec.targets
         self.line = nn.Linear(self.preprocessor.shapes[VECTOR][0], 1)
 
-    def answer(self, inputs):
+    def answer(self, inputs, memory=None):
         return {self.target: self.line(self.preprocessor(inputs)[VECTOR])[:, 0]}
 
     def forward(self, batch):

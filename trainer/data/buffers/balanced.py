@@ -26,6 +26,8 @@ def _ranks(counts: Array) -> Array:
 class BalancedBuffers:
     """To save them, store `snapshot()` durably and then call `rotate()`. `restore` takes it back after a crash."""
 
+    samples_each = 1.0  # How many samples a row stands for, on average.
+
     def __init__(
         self,
         folder: Path,
@@ -54,7 +56,8 @@ class BalancedBuffers:
     def __len__(self) -> int:
         return int(self.levels.sum())
 
-    def add(self, rows: Array, keys: Array, sources: Array | int) -> None:
+    def add(self, rows: Array, keys: Array, sources: Array | int) -> Array:
+        """Returns how many have arrived for each buffer."""
         counts = np.bincount(keys, minlength=len(self.levels))
         admitted = np.minimum(counts, self.capacity - self.levels)
         order = np.argsort(keys.astype(np.uint16), kind="stable") if len(self.levels) <= 2**16 else keys.argsort()
@@ -77,6 +80,7 @@ class BalancedBuffers:
         fading = np.exp(-len(rows) / (_FILLS_REMEMBERED * len(self._table)))
         self.arrived = self.arrived * fading + counts
         self.kept = self.kept * fading + admitted
+        return counts
 
     def draw(self, size: int) -> tuple[Array, Array]:
         """About `size` rows and their keys: an equal share from each buffer, or all that a shorter one has."""

@@ -14,6 +14,7 @@ from peerloom.trainer.tasks.actions.mixture import Actions
 from peerloom.trainer.tasks.actions.parts import Classes
 from peerloom.trainer.tasks.example_objective import ExampleObjective
 from peerloom.trainer.tasks.measures import MODE_WEIGHTS, probabilities_name
+from peerloom.trainer.tasks.recurrent import Memory
 
 Tensors = Mapping[str, Tensor]
 
@@ -42,16 +43,16 @@ class ActionObjective(ExampleObjective):
         with torch.no_grad():
             self.outputs = list(self._outputs(heads(torch.zeros(2, heads.width), blank), {}))
 
-    def actions(self, inputs: Tensors, outputs: Tensor | None = None) -> Actions:
+    def actions(self, inputs: Tensors, outputs: Tensor | None = None, memory: Memory | None = None) -> Actions:
         """The policy for these inputs and masks, as `tensors` gives them; from the network's `outputs`, if known."""
-        outputs = self._run(self.preprocessor(inputs)) if outputs is None else outputs
+        outputs = self._run(inputs, self.preprocessor(inputs), memory) if outputs is None else outputs
         masks = {
             target: self._examples.latest(field, inputs[field.name]) for target, field in self._examples.masks.items()
         }
         return self.heads(outputs, masks)  # type: ignore[no-any-return]
 
-    def answer(self, inputs: Tensors) -> dict[str, Tensor]:
-        return self._outputs(self.actions(inputs), inputs)
+    def answer(self, inputs: Tensors, memory: Memory | None = None) -> dict[str, Tensor]:
+        return self._outputs(self.actions(inputs, memory=memory), inputs)
 
     def _outputs(self, actions: Actions, inputs: Tensors) -> dict[str, Tensor]:
         """The targets, drawn if the inputs hold a seed; the classes' probabilities; and a mixture's components."""

@@ -10,6 +10,7 @@ from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.examples import Array, Examples
 from peerloom.trainer.tasks.example_objective import ExampleObjective, Tensors
 from peerloom.trainer.tasks.preprocessing import VECTOR, Normalizer
+from peerloom.trainer.tasks.recurrent import Memory
 
 THUMBNAIL_SIDE = 8
 CALIBRATION_ROWS = 2048
@@ -29,18 +30,21 @@ class Autoencoder(ExampleObjective):
 
     @torch.no_grad()
     def calibrate(self, rows: Array) -> None:
-        rows = rows[:: len(rows) // CALIBRATION_ROWS + 1]
+        errors = self.answer_rows(self._examples.thinned(rows, CALIBRATION_ROWS))["error"]
         self.errors.batches.zero_()
-        self.errors.observe(self._log(self.answer(self.tensors(rows))["error"]))
+        self.errors.observe(self._log(self._tensor(errors)))
 
-    def answer(self, inputs: Tensors) -> dict[str, Tensor]:
+    def answer(self, inputs: Tensors, memory: Memory | None = None) -> dict[str, Tensor]:
         prepared = self.preprocessor(inputs)
-        error = (self._run(prepared) - self._flat(prepared)).square().mean(1)
+        error = (self._run(inputs, prepared, memory) - self._flat(prepared)).square().mean(1)
         return {"anomaly": self.errors(self._log(error)).abs()[:, 0], "error": error}
 
     def forward(self, batch: TrainingBatch) -> Tensor:
-        prepared = self.preprocessor(self.tensors(batch.rows))
-        rebuilt, wanted = self._run(prepared), self._flat(prepared).detach()
+        inputs = self.tensors(batch.rows)
+        prepared = self.preprocessor(inputs)
+        rebuilt, wanted = self._run(inputs, prepared, self.memory_of(batch.rows)), self._flat(prepared).detach()
+        if (counted := self._examples.counted(batch.rows)) is not None and counted.any():
+            batch, rebuilt, wanted = batch.take(counted), rebuilt[self._tensor(counted)], wanted[self._tensor(counted)]
         weights = None if batch.weights is None else self._tensor(batch.weights)
         if self._loss:
             return self._own_loss({"inputs": rebuilt}, {"inputs": wanted}, weights)

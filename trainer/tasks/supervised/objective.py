@@ -15,7 +15,9 @@ from peerloom.trainer.tasks.actions.objective import ActionObjective
 from peerloom.trainer.tasks.actions.parts import Classes
 from peerloom.trainer.tasks.example_objective import Tensors
 from peerloom.trainer.tasks.measures import WEIGHTED, return_weights
+from peerloom.trainer.tasks.networks import DefaultNetwork
 from peerloom.trainer.tasks.preprocessing import Normalizer
+from peerloom.trainer.tasks.sparsity import shrink
 from peerloom.trainer.tasks.supervised.critic import Critic, clusters_of
 from peerloom.trainer.tasks.suspicion import guess_loss
 
@@ -45,6 +47,10 @@ class Supervised(ActionObjective):
         policy = [each for name, each in self.named_parameters() if not name.startswith("critic.")]
         return [policy] if self.critic is None else [policy, list(self.critic.parameters())]
 
+    def regularize(self, batch_share: float) -> None:
+        if isinstance(self.network, DefaultNetwork):
+            shrink(self.network.hidden_weights(), self._spec, batch_share)
+
     def stopping_measure(self, first: str) -> str:
         """While returns have no say in training, weighting the score by them would only add noise."""
         return first if self.critic is None or self.critic.is_valid else first.removeprefix(WEIGHTED)
@@ -52,11 +58,11 @@ class Supervised(ActionObjective):
     def forward(self, batch: TrainingBatch) -> Tensor:
         columns = self.tensors(batch.rows)
         prepared = self.preprocessor(columns)
-        joined = self._run(prepared)
-        if (allowed := self._examples.allowed(batch.rows)) is not None:  # Only now, so that memory sees every step.
-            if not allowed.any():
+        joined = self._run(columns, prepared, self.memory_of(batch.rows))
+        if (counted := self._examples.counted(batch.rows)) is not None:  # Only now, so that memory sees every step.
+            if not counted.any():
                 return 0 * self.actions(columns, joined).log_prob(columns).clamp(-1, 1).sum()
-            batch, kept = batch.take(allowed), self._tensor(allowed)
+            batch, kept = batch.take(counted), self._tensor(counted)
             columns, prepared = ({name: value[kept] for name, value in each.items()} for each in (columns, prepared))
             joined = joined[kept]
         actions, count = self.actions(columns, joined), len(batch.rows)

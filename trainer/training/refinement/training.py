@@ -11,7 +11,7 @@ from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.node.models import apply_update
 from peerloom.node.models.checks import with_probes
 from peerloom.trainer.data.balance import TrainingBatch
-from peerloom.trainer.data.shuffle_buffer import ShuffleBuffer
+from peerloom.trainer.data.sequence_shuffle import shuffle_buffer_of
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.tasks.deployed import TENSOR_PREFIX
 from peerloom.trainer.tasks.example_task import ExampleTask
@@ -42,7 +42,7 @@ def refine(job: Job, task: ExampleTask) -> Iterator[int | bytes]:
     if missing := [name for name in released if name not in shared]:
         raise UsageError(f"the live version has no weight {missing[0]!r}, so it is not this model's network in float")
     state.start_from(shared, TrainingBatch(rows[:: len(rows) // 1024 + 1]))
-    shuffle_buffer = ShuffleBuffer(examples.dtype, rows.nbytes, lambda _: (), job.seed)
+    shuffle_buffer = shuffle_buffer_of(examples, rows.nbytes, lambda _: (), job.seed)
     shuffle_buffer.add(rows)
     yield from fit(state, shuffle_buffer, job.steps, examples.spec.training.batch_size, job.steps // STEPS_A_REPORT + 1)
     trained = {TENSOR_PREFIX + name: value.numpy(force=True) for name, value in state.average.state_dict().items()}
