@@ -96,7 +96,7 @@ class SimGame(Host):
                 yield clone
         finally:
             self._clones -= 1
-            if clone._erasing:
+            if clone._erasing or self._erasing:  # A request covers what any copy sends until it is accepted.
                 self.ledger.waive()
 
     @property
