@@ -1201,6 +1201,8 @@ struct peerloom_node {
     uint64_t wakes, flushes, erasures, questions, leave_within_ms;
     uint64_t flushes_done, flushes_withheld, erasures_done, questions_done;
     const char *question, *question_player;
+    const buffer *question_details;
+    buffer recalled; /* The last answer, as bytes. */
     int64_t answer_result;
     char answer[sizeof last_error];
 };
@@ -1705,7 +1707,7 @@ static void put_key_raw_text(buffer *b, const char *key, const char *text) {
 static void put_state(buffer *b, const peerloom_node *n, const peerloom_status *status) {
     clear(b);
     extend(b, 4);
-    put_head(b, MP_MAP, 21);
+    put_head(b, MP_MAP, 22);
     put_key(b, "format", MP_UINT, PIPE_FORMAT);
     put_key(b, "pid", MP_UINT, (uint64_t)os_pid());
     put_key_raw_text(b, "network", n->network);
@@ -1722,6 +1724,8 @@ static void put_state(buffer *b, const peerloom_node *n, const peerloom_status *
     put_key(b, "questions", MP_UINT, n->questions);
     put_key_text(b, "question", n->question);
     put_key_text(b, "player", n->question_player);
+    const buffer *details = n->question_details;
+    put_key_bytes(b, "details", details ? details->data : NULL, details ? details->size : 0);
     put_key_flag(b, "consent", status->consent);
     put_key(b, "restarts", MP_UINT, status->sidecar_restarts);
     put_key(b, "counts", MP_ARRAY, 2);
@@ -1895,8 +1899,11 @@ static void take_report(peerloom_node *n, reader *r) {
     n->sidecar_erasing = take_number(r);
     snprintf(n->status.problem, sizeof n->status.problem, "%s", take_text(r));
     uint64_t question = take_number(r), result = take_number(r);
-    const char *answer = take_text(r);
+    size_t answer_size;
+    const char *answer = take_bytes(r, &answer_size);
     if (question > n->questions_done) {
+        clear(&n->recalled);
+        put(&n->recalled, answer, answer_size);
         n->questions_done = question;
         n->answer_result = (int64_t)result;
         snprintf(n->answer, sizeof n->answer, "%s", answer);
@@ -2001,19 +2008,23 @@ static THREAD_FUNCTION(supervise) {
 }
 
 /* Asks the sidecar about a player, one thread at a time. The answer's text is in `n->answer`. */
-static peerloom_result ask(peerloom_node *n, const char *question, const char *player, uint64_t deadline_ms) {
+static peerloom_result ask(peerloom_node *n, const char *question, const char *player, const buffer *details,
+                           uint64_t deadline_ms) {
     while (n->asking)
         if (!await_change(n, deadline_ms)) return PEERLOOM_PENDING;
     n->asking = true;
     n->question = question;
     n->question_player = player;
+    n->question_details = details;
     uint64_t asked = ask_for(n, &n->questions);
     while (n->questions_done < asked && await_change(n, deadline_ms)) continue;
     n->asking = false;
     n->question = n->question_player = NULL;
+    n->question_details = NULL;
     os_wake(&n->signals[CHANGED]);
     if (n->questions_done < asked) return PEERLOOM_PENDING;
-    return n->answer_result < 0 ? fail(PEERLOOM_SYSTEM_ERROR, "%s", n->answer) : (peerloom_result)n->answer_result;
+    peerloom_result result = (peerloom_result)n->answer_result;
+    return result < 0 ? fail(result, "%s", n->answer) : result;
 }
 
 /* ======== Forks: a child has none of the threads, and must not keep its parent's home locked ======== */
@@ -2183,7 +2194,8 @@ void peerloom_close(peerloom_node *n, uint32_t timeout_ms) {
         free(n->models[i].outputs);
     }
     void *const owned[] = {n->network, n->sidecar,  n->home,   n->build,     n->ticket,      n->greeting,
-                           n->streams, n->episodes, n->models, n->rows.data, n->record.data, n->context.data};
+                           n->streams, n->episodes, n->models, n->rows.data, n->record.data,
+                           n->recalled.data, n->context.data};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
     free(n->values);
     os_destroy(&n->mutex, n->signals, SIGNALS);
@@ -2320,7 +2332,7 @@ peerloom_result peerloom_forget(peerloom_node *n, const char *player, uint32_t t
     uint64_t asked = ask_for(n, &n->erasures);
     while (n->erasures_done < asked)
         if (!await_change(n, deadline_ms)) return leave(n, PEERLOOM_PENDING);
-    return leave(n, ask(n, "forgotten", player, deadline_ms));
+    return leave(n, ask(n, "forgotten", player, NULL, deadline_ms));
 }
 
 peerloom_result peerloom_erasure_code(peerloom_node *n, const char *player, char code[PEERLOOM_CODE_BYTES],
@@ -2328,9 +2340,69 @@ peerloom_result peerloom_erasure_code(peerloom_node *n, const char *player, char
     if (!code) return fail(PEERLOOM_BAD_USE, "code is NULL");
     code[0] = 0;
     if (check_text("a player's name", player, PLAYER_LENGTH_MAX) || enter(n)) return PEERLOOM_BAD_USE;
-    peerloom_result result = ask(n, "code", player, os_now_ms() + timeout_ms);
+    peerloom_result result = ask(n, "code", player, NULL, os_now_ms() + timeout_ms);
     if (!result) snprintf(code, PEERLOOM_CODE_BYTES, "%.*s", PEERLOOM_CODE_BYTES - 1, n->answer);
     return leave(n, result);
+}
+
+/* Asks the sidecar, which keeps the device's memory, and frees `details`. */
+static peerloom_result ask_memory(peerloom_node *n, const char *question, const char *player, buffer *details,
+                                  uint32_t timeout_ms) {
+    peerloom_result result = details->failed ? out_of_memory() : ask(n, question, player, details, os_now_ms() + timeout_ms);
+    free(details->data);
+    return result;
+}
+
+/* Takes the node's mutex, unless the result is an error. */
+static peerloom_result enter_memory(peerloom_node *n, const char *model, const char *player) {
+    if (!model) return fail(PEERLOOM_BAD_USE, "the model's name is NULL");
+    if (check_text("a model's name", model, 64) || check_text("a player's name", player, PLAYER_LENGTH_MAX))
+        return PEERLOOM_BAD_USE;
+    return enter(n);
+}
+
+peerloom_result peerloom_remember(peerloom_node *n, const char *model, const char *player, const peerloom_value *values,
+                                  size_t count, size_t samples, uint32_t timeout_ms) {
+    size_t first = samples - LESSER(samples, PEERLOOM_MEMORY_SAMPLES), numbers = 0;
+    if (count && !values) return fail(PEERLOOM_BAD_USE, "values is NULL");
+    for (const peerloom_value *v = values; v && v < values + count; v++) {
+        if (!v->name || check_text("a value's name", v->name, 64)) return fail(PEERLOOM_BAD_USE, "a value has no usable name");
+        if (v->type < PEERLOOM_BOOL || v->type >= PEERLOOM_TEXT || !v->count || (samples && !v->data))
+            return fail(PEERLOOM_BAD_VALUE, "only numbers can be remembered, and '%s' has none", v->name);
+        if ((numbers += LESSER(v->count, 1025)) > 1024)
+            return fail(PEERLOOM_BAD_VALUE, "a remembered sample may hold 1,024 numbers");
+    }
+    if (enter_memory(n, model, player)) return PEERLOOM_BAD_USE;
+    buffer details = {0};
+    put_head(&details, MP_ARRAY, 2);
+    put_text(&details, model);
+    put_head(&details, MP_ARRAY, count);
+    for (const peerloom_value *v = values; v && v < values + count; v++) {
+        size_t size = v->count * type_bytes[v->type];
+        put_head(&details, MP_ARRAY, 4);
+        put_key(&details, v->name, MP_UINT, (uint64_t)v->type);
+        put_head(&details, MP_UINT, v->count);
+        put_head(&details, MP_BIN, (samples - first) * size);
+        for (size_t row = first; row < samples; row++)
+            put(&details, (const uint8_t *)v->data + row * (v->stride ? v->stride : size), size);
+    }
+    return leave(n, ask_memory(n, "remember", player, &details, timeout_ms));
+}
+
+peerloom_result peerloom_recall(peerloom_node *n, const char *model, const char *player, const char *name,
+                                double *numbers, size_t capacity, size_t *count, uint32_t timeout_ms) {
+    if (!name || !count || (capacity && !numbers)) return fail(PEERLOOM_BAD_USE, "name, numbers or count is NULL");
+    *count = 0;
+    if (check_text("a value's name", name, 64) || enter_memory(n, model, player)) return PEERLOOM_BAD_USE;
+    buffer details = {0};
+    put_head(&details, MP_ARRAY, 2);
+    put_key_text(&details, model, name);
+    peerloom_result result = ask_memory(n, "recall", player, &details, timeout_ms);
+    if (result || n->recalled.failed) return leave(n, result ? result : out_of_memory());
+    *count = n->recalled.size / sizeof *numbers;
+    if (*count > capacity) return leave(n, fail(PEERLOOM_BAD_USE, "'%s' needs room for %zu numbers", name, *count));
+    if (*count) memcpy(numbers, n->recalled.data, n->recalled.size);
+    return leave(n, PEERLOOM_OK);
 }
 
 /* Models are kept in the order of their names, as in any other client's context. */

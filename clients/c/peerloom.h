@@ -171,6 +171,22 @@ PEERLOOM_API peerloom_result peerloom_use(peerloom_node *node, const char *name,
 PEERLOOM_API peerloom_result peerloom_get_number(peerloom_node *node, const char *name, double *value);
 PEERLOOM_API peerloom_result peerloom_get_text(peerloom_node *node, const char *name, char text[PEERLOOM_VALUE_BYTES]);
 
+/* ---- The device's memory ---- */
+
+#define PEERLOOM_MEMORY_SAMPLES 1000 /* The newest are kept, for each model and player. */
+
+/* Adds samples of numbers to a player's history for a model. It outlasts the run, never leaves the device, and is
+ * erased by peerloom_forget. DROPPED if the disk refused them. After PENDING they may not have been stored. */
+PEERLOOM_API peerloom_result peerloom_remember(peerloom_node *node, const char *model, const char *player,
+                                               const peerloom_value *values, size_t count, size_t samples,
+                                               uint32_t timeout_ms);
+
+/* Gives one value of every remembered sample, oldest first, to feed to the model's input of that name. *count is how
+ * many numbers that makes: 0 for a new player. If they are more than `capacity`, none is written, and it is BAD_USE. */
+PEERLOOM_API peerloom_result peerloom_recall(peerloom_node *node, const char *model, const char *player,
+                                             const char *name, double *numbers, size_t capacity, size_t *count,
+                                             uint32_t timeout_ms);
+
 /* ---- Status ---- */
 
 typedef enum {

@@ -82,6 +82,18 @@ func infer(model, inputs):
 	return request(HTTPClient.METHOD_POST, "/v1/models/%s/infer" % model.http_escape(), body)
 
 
+# Adds a sample to the player's history, which stays on this machine. Once it has completed,
+# `infer` with no inputs answers from that history.
+func remember(model, sample):
+	var body = {"sample": _plain(sample)}
+	return request(HTTPClient.METHOD_POST, "/v1/models/%s/remember" % model.http_escape(), body)
+
+
+# The history is in "columns", oldest first.
+func recall(model):
+	return request(HTTPClient.METHOD_POST, "/v1/models/%s/recall" % model.http_escape(), {})
+
+
 # Answers when "version" is neither null nor `newer_than`, or after `timeout` seconds.
 func wait_for_version(model, newer_than = "", timeout = 60):
 	var path = "/v1/models/%s?newer_than=%s&timeout=%d" % [model.http_escape(), newer_than, timeout]

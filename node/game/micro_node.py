@@ -24,6 +24,8 @@ from peerloom.node.game.supervisor import Supervisor, sidecar_command
 from peerloom.node.models import Model, ModelLoader
 from peerloom.node.models.outputs import NamedOutputs
 from peerloom.node.releases.model_spec import model_names, models_of
+from peerloom.node.spool.memory import DeviceMemory
+from peerloom.node.spool.players import player_id
 from peerloom.node.spool.records import secrets_lost
 from peerloom.node.spool.writer import DISK_FULL, READ_ONLY
 
@@ -181,7 +183,7 @@ class MicroNode:
         raise AssertionError("the flush awaited something")
 
     def forget(self, timeout: float | None = 30.0, *, player: str | None = None) -> bool:
-        """Erase all that this device, or one named player on it, has contributed.
+        """Erase all that this device, or one named player on it, has contributed, and the device's memory of them.
 
         True once the network has accepted it. After a timeout the request stands, through restarts too. A name that
         has never played here gives False, and a logged warning.
@@ -190,6 +192,8 @@ class MicroNode:
         if not isinstance(timeout, Real | None):  # `forget("ada")` must not erase everyone.
             raise UsageError(f"timeout must be a number of seconds; name a player as forget(player={timeout!r})")
         try:
+            if self._sidecar_home is not self._home:  # A stand-in for a read-only home holds the memory.
+                DeviceMemory(self._sidecar_home.path).erase(None if player is None else player_id(player))
             accepted, found = (self._forget_from_outside if self._capture.blocked else self._forget)(timeout, player)
         except OSError as error:
             log.warning("the request to be forgotten could not be stored, and must be made again: %s", error)
@@ -245,7 +249,9 @@ class MicroNode:
         """Whether the network has accepted the erasure, and whether the player is known."""
         request = self._capture.ask_erasure(player)
         accepted = self._supervisor.erase(timeout_s)
-        return accepted, player is None or request not in self._supervisor.unmatched
+        return accepted, player is None or request not in self._supervisor.unmatched or DeviceMemory(self.home).knows(
+            player
+        )
 
     def _forget_from_outside(self, timeout_s: float | None, player: str | None) -> tuple[bool, bool]:
         """For an instance that does not have the home. The owner's sidecar erases, or ours once we take over."""

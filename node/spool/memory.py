@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.errors import UsageError
+from peerloom.node.spool.players import player_id
 from peerloom.node.spool.records import spool_folder
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,9 @@ class DeviceMemory:
         """Those who have a memory, or have had one."""
         return [bytes.fromhex(folder.name) for folder in self._folder.glob("[0-9a-f]" * 32)]
 
+    def knows(self, name: str | None) -> bool:
+        return (self._folder / player_id(name).hex()).exists()
+
     def erase(self, player: bytes | None) -> None:
         """Delete one player's memory, or with None everyone's."""
         with _writing:
@@ -94,7 +98,7 @@ class DeviceMemory:
 def _samples(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     arrays = {}
     for name, values in columns.items():
-        with contextlib.suppress(ValueError, TypeError):
+        with contextlib.suppress(ValueError, TypeError, RuntimeError):
             arrays[name] = np.asarray(values)
         if name not in arrays or arrays[name].dtype.kind not in "biuf" or not np.isfinite(arrays[name]).all():
             raise UsageError(f"only finite numbers can be remembered, and {name!r} is {values!r:.60}")

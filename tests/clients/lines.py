@@ -34,6 +34,11 @@ def words_of(step):
             return ["end", episode, 2 if do == "abandon" else step.get("truncated", 0), *_values(step.get("final", {}))]
         case "bot":
             return [do, episode, step["bot"]]
+        case "remember":
+            samples = len(next(iter(step["values"].values())))
+            return [do, step["name"], samples, step.get("player", ""), *_values(step["values"])]
+        case "recall":
+            return [do, step["name"], step["value"], *player]
         case "forget":
             return [do, int(1000 * step.get("timeout_s", 120)), *player]
         case "value":

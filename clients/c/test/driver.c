@@ -84,6 +84,17 @@ static peerloom_result describe(void) {
     return result;
 }
 
+static peerloom_result recall(void) {
+    double numbers[32];
+    size_t count, used = 1;
+    peerloom_result result = peerloom_recall(node, words[1], words[3], words[2], numbers, 32, &count, TIMEOUT_MS);
+    text[0] = '[';
+    for (size_t i = 0; !result && i < count; i++)
+        used += (size_t)snprintf(text + used, sizeof text - used, i ? " %g" : "%g", numbers[i]);
+    snprintf(text + used, sizeof text - used, "]");
+    return result;
+}
+
 static int is(const char *step) { return strcmp(words[0], step) == 0; }
 
 static peerloom_result step(peerloom_options *options) {
@@ -104,6 +115,10 @@ static peerloom_result step(peerloom_options *options) {
     if (is("end")) return peerloom_end(node, *episode, second, values, read_values(3, 1));
     if (is("flush")) return peerloom_flush(node, TIMEOUT_MS);
     if (is("forget")) return peerloom_forget(node, words[2], (uint32_t)first);
+    if (is("remember"))
+        return peerloom_remember(node, words[1], words[3][0] ? words[3] : NULL, values, read_values(4, (size_t)second),
+                                 (size_t)second, TIMEOUT_MS);
+    if (is("recall")) return recall();
     if (is("code")) return peerloom_erasure_code(node, NULL, text, TIMEOUT_MS);
     if (is("model")) return play_with(words[1], words[2]);
     if (is("value")) return read_value(words[1], words[2], words[3]);

@@ -4,6 +4,7 @@ import { Consent, type Notice } from "./consent.js";
 import { type Context, type Database, EVERYONE, openDatabase, tabLock } from "./database.js";
 import { check, checkOptions, messageOf, UsageError } from "./errors.js";
 import { ModelLoader } from "./models/loader.js";
+import { eraseMemory, Memory } from "./models/memory.js";
 import { Model, type ModelOptions } from "./models/model.js";
 import type { Runtime } from "./models/session.js";
 import type { ModelStatus } from "./models/signature.js";
@@ -163,7 +164,7 @@ export class MicroNode {
   /** A handle on the newest verified version of a model. Only the models that a page asks for are downloaded. */
   model(name: string, options: ModelOptions = {}): Model {
     this.#checkOpen();
-    checkOptions("model", options, ["fallback", "outputs"]);
+    checkOptions("model", options, ["fallback", "outputs", "player"]);
     const { runtime } = this.settings;
     check(runtime, "to run a model, pass onnxruntime-web to MicroNode.open as `runtime`", UsageError);
     let loader = this.#loaders.get(name);
@@ -177,7 +178,7 @@ export class MicroNode {
     const { outputs } = options;
     if (Array.isArray(outputs)) loader.expect(outputs.map((name) => ({ name })));
     else if (outputs) loader.expect(Object.entries(outputs).map(([name, shape]) => ({ name, shape })));
-    return new Model(loader, options.fallback);
+    return new Model(loader, new Memory(this.db, playerId(options.player), name), options.fallback);
   }
 
   /**
@@ -224,12 +225,16 @@ export class MicroNode {
     this.#recorder.forget(player);
     this.#spool?.append({ forget: player });
     this.#spool?.writeNow();
-    if (!(await this.#spool?.saved())) {
+    const hadMemory = this.db && (await eraseMemory(this.db, player).catch(() => undefined));
+    if (!(await this.#spool?.saved()) || hadMemory === undefined) {
       console.warn("peerloom: the request to be forgotten could not be stored, and must be made again");
       return false;
     }
     this.#channel.postMessage({ forget: player } satisfies Notice);
-    const wasKnown = await within(options.timeoutS ?? 30, this.service.forgotten(player));
+    const wasKnown = await within(
+      options.timeoutS ?? 30,
+      this.service.forgotten(player).then((played) => played || hadMemory),
+    );
     if (wasKnown === false) console.warn("peerloom: nobody has played under that name, so nothing was erased");
     return wasKnown ?? false;
   }

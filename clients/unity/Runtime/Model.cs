@@ -1,3 +1,5 @@
+using System;
+
 namespace Peerloom
 {
     /// <summary>A model whose versions the game follows, from Node.Follow. It is for one thread at a time.</summary>
@@ -39,6 +41,45 @@ namespace Peerloom
         {
             using (var call = node.Enter())
                 if (call.IsOpen) Native.Check(Native.peerloom_use(call.Node, name, Native.Encode(version, "version")));
+        }
+
+        /// <summary>
+        /// Adds samples of numbers to a player's history for this model. It outlasts the run, never leaves the device,
+        /// and is erased by Node.Forget. After Pending they may not have been stored.
+        /// </summary>
+        public Result Remember(Values values, int samples = 1, string player = null, uint timeoutMs = 1000)
+        {
+            if (values == null || samples < 1) throw new PeerloomException(Failure.BadUse, "give at least one sample");
+            var who = Native.Encode(player, "player");
+            using (var call = node.Enter())
+            fixed (byte* bytes = values.Bytes)
+            fixed (Native.Value* bound = values.Bound)
+            {
+                if (!call.IsOpen) return Result.Dropped;
+                values.Bind(bytes, samples);
+                var count = (IntPtr)values.Count;
+                return Native.Check(Native.peerloom_remember(call.Node, name, who, bound, count, (IntPtr)samples, timeoutMs));
+            }
+        }
+
+        /// <summary>One value of every remembered sample, oldest first and flat. Null if the sidecar does not answer.</summary>
+        public double[] Recall(string value, string player = null, uint timeoutMs = 1000)
+        {
+            byte[] who = Native.Encode(player, "player"), key = Native.Encode(value, "value");
+            for (var numbers = new double[1000]; ; )
+            {
+                IntPtr count;
+                int result;
+                using (var call = node.Enter())
+                fixed (double* first = numbers)
+                {
+                    if (!call.IsOpen) return null;
+                    result = Native.peerloom_recall(call.Node, name, who, key, first, (IntPtr)numbers.Length, &count, timeoutMs);
+                }
+                bool fits = (int)count <= numbers.Length;
+                Array.Resize(ref numbers, (int)count);
+                if (fits) return Native.Check(result) == Result.Ok ? numbers : null;
+            }
         }
 
         bool IsVersion(byte* digits)

@@ -96,6 +96,14 @@ namespace Peerloom
         public static extern int peerloom_erasure_code(IntPtr node, byte[] player, byte* code, uint timeoutMs);
 
         [DllImport(Library, CallingConvention = C)]
+        public static extern int peerloom_remember(
+            IntPtr node, byte[] model, byte[] player, Value* values, IntPtr count, IntPtr samples, uint timeoutMs);
+
+        [DllImport(Library, CallingConvention = C)]
+        public static extern int peerloom_recall(
+            IntPtr node, byte[] model, byte[] player, byte[] name, double* numbers, IntPtr capacity, IntPtr* count, uint timeoutMs);
+
+        [DllImport(Library, CallingConvention = C)]
         public static extern int peerloom_follow(IntPtr node, byte[] name, byte[] inputs, byte[] outputs);
 
         [DllImport(Library, CallingConvention = C)]

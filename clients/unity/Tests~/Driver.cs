@@ -85,6 +85,13 @@ static class Driver
             case "flush": return node.Flush(TimeoutMs);
             case "forget": return node.Forget(words.ElementAtOrDefault(2), uint.Parse(words[1]));
             case "model": return PlayWith(words[1], words.ElementAtOrDefault(2));
+            case "remember":
+                var player = words[3] == "" ? null : words[3];
+                return node.Follow(words[1], "", "").Remember(Read(words, 4), int.Parse(words[2]), player, TimeoutMs);
+            case "recall":
+                var numbers = node.Follow(words[1], "", "").Recall(words[2], words.ElementAtOrDefault(3), TimeoutMs);
+                text = "[" + string.Join(" ", numbers.Select(number => number.ToString(CultureInfo.InvariantCulture))) + "]";
+                break;
             case "open":
                 options.Consent = words[1] == "1";
                 node = new Node(options);

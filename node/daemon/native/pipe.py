@@ -19,10 +19,10 @@ from peerloom.node.spool.repeats import is_compared
 PIPE_FORMAT = 1
 MARK = b"PEERLOOM PIPE 1\n"  # What the sidecar prints before it is not a message.
 REFUSAL, GREETING, REPORT = 1, 2, 3
-OK, NOT_FOUND, SYSTEM_ERROR = 0, 3, -3  # As peerloom_result numbers them.
+OK, DROPPED, NOT_FOUND, BAD_VALUE, SYSTEM_ERROR = 0, 1, 3, -1, -3  # As peerloom_result numbers them.
 
 # In the order of peerloom_type, from 1, and of peerloom_reason.
-_DTYPES = (
+DTYPES = (
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float16", "float32", "float64", "text", "identifier", "timestamp",
 )  # fmt: skip
@@ -54,13 +54,14 @@ class NativeState(msgspec.Struct):
     erasures: int
     leave_within_ms: int
     questions: int
-    question: Literal["code", "forgotten"] | None
+    question: Literal["code", "forgotten", "remember", "recall"] | None
     player: str | None  # Whom the question is about.
     consent: bool
     restarts: int
     counts: tuple[int, int]  # Samples, and open episodes.
     dropped: list[int]
     models: dict[str, ModelRequest]
+    details: bytes | None = None  # The rest of a question about the device's memory, as MessagePack.
 
     @property
     def options(self) -> DeviceOptions:
@@ -120,7 +121,7 @@ def _field_items(fields: Sequence[Field], stream: Stream | None) -> Iterator[Ite
     yield len(fields)
     for field in fields:
         element_bytes = field.storage.itemsize
-        yield from (field.name, _DTYPES.index(field.dtype) + 1, field.size // element_bytes, element_bytes)
+        yield from (field.name, DTYPES.index(field.dtype) + 1, field.size // element_bytes, element_bytes)
         if field.dtype == "timestamp":
             yield from (0, TIMESTAMP_MAX_S, True)
         elif field.storage.kind in "biu":

@@ -23,6 +23,7 @@ from peerloom.netflow.base.errors import PeerloomError
 from peerloom.netflow.home import Home
 from peerloom.netflow.trust_store import read_network_file
 from peerloom.node.daemon.native import pipe
+from peerloom.node.daemon.native.memory import answer_memory
 from peerloom.node.daemon.native.onnx_files import OnnxFiles
 from peerloom.node.daemon.native.pipe import Item, NativeState, pack_message, read_state
 from peerloom.node.daemon.native.values import value_items
@@ -62,7 +63,7 @@ class NativeSidecar:
         self.home: Home = self._writable or self._game_home  # Where this process runs, and the models are.
         self._files = OnnxFiles(self.home.path / "models")
         self._done = SidecarMessage()
-        self._answer: tuple[int, int, str] = (0, pipe.OK, "")
+        self._answer: tuple[int, int, str | bytes] = (0, pipe.OK, "")
         self._changed, self._reporting, self._work_due = threading.Condition(), threading.Lock(), threading.Event()
         self._heard: NativeState | None = None
         self._gone = False
@@ -133,13 +134,18 @@ class NativeSidecar:
             self._work_due.clear()
             state = self._state
             if state.question and state.questions > self._answer[0]:
-                self._answer = (state.questions, *self._reply(state.question, state.player))
+                self._answer = (state.questions, *self._reply(state.question, state.player, state.details))
             self._files.refresh(state.models)
             self._report()
             self._work_due.wait(_INTERVAL_S)
 
-    def _reply(self, question: str, player: str | None) -> tuple[int, str]:
+    def _reply(self, question: str, player: str | None, details: bytes | None) -> tuple[int, str | bytes]:
         home = self._game_home.path
+        if details is not None:
+            try:
+                return answer_memory(home, question, player, details)
+            except (PeerloomError, OSError) as error:
+                return pipe.SYSTEM_ERROR if isinstance(error, OSError) else pipe.BAD_VALUE, str(error)
         try:
             if question == "code":
                 return pipe.OK, erasure_code(home, player)

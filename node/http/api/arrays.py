@@ -36,7 +36,7 @@ def shaped_columns(columns: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]
 def _column(values: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
     if not shape or not isinstance(values, list) or not values or isinstance(values[0], int | float):
         return _shaped(values, dtype, (-1, *shape))
-    return _unpadded([_shaped(value, dtype, shape) for value in values])
+    return unpadded([_shaped(value, dtype, shape) for value in values])
 
 
 def _holds_text(values: list[Any]) -> bool:
@@ -50,7 +50,7 @@ def _holds_text(values: list[Any]) -> bool:
     return False
 
 
-def _unpadded(value: Any) -> Any:
+def unpadded(value: Any) -> Any:
     """NumPy would pad each value of a list to the size of the longest text in it, which can take gigabytes."""
     if isinstance(value, list) and _holds_text(value):
         with contextlib.suppress(ValueError):
@@ -68,4 +68,4 @@ def _shaped(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
                 exact = dtype.kind in "iu" and dtype.itemsize == 8  # NumPy may round a list of large integers.
                 if -1 in shape or len(value) == math.prod(shape):
                     return np.array(value, dtype=object if exact or _holds_text(value) else None).reshape(shape)
-    return _unpadded(value)
+    return unpadded(value)

@@ -12,9 +12,18 @@ import trio
 
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.base.errors import MalformedError, UsageError
-from peerloom.node.http.api.arrays import input_shapes, shaped_columns, shaped_sample
+from peerloom.node.http.api.arrays import input_shapes, shaped_columns, shaped_sample, unpadded
 from peerloom.node.http.api.game_host import GameHost
-from peerloom.node.http.api.messages import Generate, Generated, Infer, Inferred, ModelState
+from peerloom.node.http.api.messages import (
+    Generate,
+    Generated,
+    Infer,
+    Inferred,
+    ModelState,
+    Recalled,
+    Remember,
+    Remembered,
+)
 from peerloom.node.models import Model, NoModelError, Signature, VersionStore, read_assignments, to_onnx
 from peerloom.node.models.generators.generator import Generator
 from peerloom.node.releases.model_spec import model_names
@@ -54,6 +63,18 @@ class Models:
         model = self._for_player(await self._model(name, request.fallback), request.player)
         async with self._turns[name]:  # Calls that overlapped would hold one version for ever.
             return await self._offload(self._answer, model, request)
+
+    async def remember(self, name: str, request: Remember) -> Remembered:
+        if (request.sample is None) == (request.columns is None):
+            raise UsageError("give either `sample`, for one, or `columns`, for many")
+        model = self._for_player(await self._model(name), request.player)
+        add = model.remember if request.columns is None else model.remember_batch
+        values = {key: unpadded(value) for key, value in (request.sample or request.columns or {}).items()}
+        return Remembered(await self._offload(functools.partial(add, **values)))
+
+    async def recall(self, name: str, player: str | None) -> Recalled:
+        columns = await self._offload(self._for_player(await self._model(name), player).recall)
+        return Recalled({name: column.tolist() for name, column in columns.items()})
 
     async def generate(self, name: str, request: Generate) -> Generated:
         generator = self._generators.setdefault(name, Generator(await self._model(name)))

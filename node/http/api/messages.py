@@ -71,7 +71,7 @@ class Infer(Body):
 
     inputs: Values | None = None
     columns: Columns | None = None
-    player: Annotated[Name | None, Meta(description="Whose carried state to use.")] = None
+    player: Annotated[Name | None, Meta(description="Whose carried state and memory to use.")] = None
     reset: Annotated[bool, Meta(description="Zero the carried state first.")] = False
     fallback: Annotated[
         bool, Meta(description="The game has a fallback: when the model should not answer, `outputs` is null.")
@@ -82,6 +82,22 @@ class Inferred(msgspec.Struct):
     version: str | None
     outputs: dict[str, Any] | None
     reason: Annotated[str | None, Meta(description="Why the model does not answer, or is in doubt.")]
+
+
+class Remember(Body):
+    """One `sample`, or many in `columns`. The values are numbers, or lists of them."""
+
+    sample: dict[str, Any] | None = None
+    columns: Columns | None = None
+    player: Name | None = None
+
+
+class Remembered(msgspec.Struct):
+    kept: Annotated[bool, Meta(description="False if the disk refused it.")]
+
+
+class Recalled(msgspec.Struct):
+    columns: Columns
 
 
 class Generate(Body):

@@ -29,6 +29,7 @@ from peerloom.node.http.api.openapi import JSON, MSGPACK, Operation, document
 from peerloom.node.http.api.recording import pack
 from peerloom.node.models import BadModelError, NoModelError
 from peerloom.node.spool import erasure_key
+from peerloom.node.spool.memory import DeviceMemory
 from peerloom.node.spool.outside import has_named_players
 from peerloom.node.spool.records import secrets_lost
 
@@ -122,7 +123,7 @@ async def forget(call: Call) -> messages.Forgotten:
         await host.device.forgotten()
         if lost := secrets_lost(host.home):
             raise MalformedError(lost)
-        found = request not in host.device.unmatched
+        found = request not in host.device.unmatched or DeviceMemory(host.home).knows(player)
         if player and not found:
             raise UnknownPlayerError("no player of that name has played here; letter case counts")
         return messages.Forgotten(True, found)
@@ -158,6 +159,16 @@ async def infer(call: Call) -> messages.Inferred:
     return await call.models.infer(call.request.path_params["name"], call.body)
 
 
+async def remember(call: Call) -> messages.Remembered:
+    """Add to a player's history, which stays on this machine. `infer` reads it when `inputs` is empty."""
+    return await call.models.remember(call.request.path_params["name"], call.body)
+
+
+async def recall(call: Call) -> messages.Recalled:
+    """A player's history, for a fallback or for an engine that runs the model itself."""
+    return await call.models.recall(call.request.path_params["name"], call.body.player)
+
+
 async def generate(call: Call) -> messages.Generated:
     """Generate a level."""
     return await call.models.generate(call.request.path_params["name"], call.body)
@@ -191,6 +202,8 @@ OPERATIONS = (
     Operation("POST", "/v1/erasure-code", erasure_code, messages.PlayerQuery),
     Operation("GET", "/v1/models/{name}", model, query=(("newer_than", "string"), ("timeout", "number"))),
     Operation("POST", "/v1/models/{name}/infer", infer, messages.Infer),
+    Operation("POST", "/v1/models/{name}/remember", remember, messages.Remember),
+    Operation("POST", "/v1/models/{name}/recall", recall, messages.PlayerQuery),
     Operation("POST", "/v1/models/{name}/generate", generate, messages.Generate),
     Operation("GET", "/v1/models/{name}/onnx", onnx),
     Operation("PUT", "/v1/models/{name}/running", set_running, messages.Running),

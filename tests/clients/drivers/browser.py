@@ -9,15 +9,20 @@ from tests.clients.browser.site import Site
 _STEP = """async step => {
     const episodes = (window.episodes ??= {}), episode = episodes[step.episode];
     const answer = (yes, no) => [yes ? "ok" : no, ""];
+    const samples = () => {
+        const columns = Object.entries(step.values);
+        return columns[0][1].map((_, row) => Object.fromEntries(columns.map(([name, column]) => [name, column[row]])));
+    };
     const steps = {
         close: () => node.close({timeoutS: 60}),
         consent() { node.consent = step.given; },
         begin() { episodes[step.episode] = node.episode(step.stream, {player: step.player, bot: step.bot}); },
         record: () => answer(episode.record(step.values), "dropped"),
-        batch() {
-            const columns = Object.entries(step.values);
-            const sample = (_, row) => Object.fromEntries(columns.map(([name, column]) => [name, column[row]]));
-            return answer(episode.recordBatch(columns[0][1].map(sample)), "dropped");
+        batch: () => answer(episode.recordBatch(samples()), "dropped"),
+        remember: async () => answer(await node.model(step.name, {player: step.player}).remember(samples()), "dropped"),
+        async recall() {
+            const columns = await node.model(step.name, {player: step.player}).recall();
+            return ["ok", `[${(columns[step.value] ?? []).flat().join(" ")}]`];
         },
         outcome: () => episode.outcome(step.values),
         bot() { episode.bot = step.bot; },

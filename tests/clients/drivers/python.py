@@ -61,6 +61,13 @@ class Game:
     def forget(self, timeout_s=TIMEOUT_S, player=None):
         return self.node.forget(timeout_s, player=player)
 
+    def remember(self, name, values, player=None):
+        return self.node.model(name).for_player(player).remember_batch(**values)
+
+    def recall(self, name, value, player=None):
+        column = self.node.model(name).for_player(player).recall().get(value)
+        return f"[{' '.join(f'{number:g}' for number in ([] if column is None else column.ravel().tolist()))}]"
+
     def code(self):
         return self.node.erasure_code()
 

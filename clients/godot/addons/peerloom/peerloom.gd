@@ -109,6 +109,18 @@ func infer(model: String, inputs: Dictionary) -> Dictionary:
 	return await request(HTTPClient.METHOD_POST, "/v1/models/%s/infer" % model.uri_encode(), body)
 
 
+## Adds a sample to the player's history, which stays on this machine. Await it: from then on,
+## [method infer] with no inputs answers from that history.
+func remember(model: String, sample: Dictionary) -> Dictionary:
+	var path := "/v1/models/%s/remember" % model.uri_encode()
+	return await request(HTTPClient.METHOD_POST, path, {"sample": _plain(sample)})
+
+
+## The history is in "columns", oldest first.
+func recall(model: String) -> Dictionary:
+	return await request(HTTPClient.METHOD_POST, "/v1/models/%s/recall" % model.uri_encode(), {})
+
+
 ## Answers when "version" is neither null nor the given one, or after the timeout in seconds.
 func wait_for_version(model: String, newer_than := "", timeout := 60.0) -> Dictionary:
 	var path := "/v1/models/%s?newer_than=%s&timeout=%d" % [model.uri_encode(), newer_than, timeout]

@@ -5,7 +5,8 @@ import { BadModelError, check, messageOf, NoModelError, UsageError } from "../er
 import type { Values } from "../schema.js";
 import { within } from "../waiting.js";
 import { inTurn, type ModelLoader } from "./loader.js";
-import { type Answer, answerOf, type Session, type Tensors } from "./session.js";
+import type { Memory, Remembered } from "./memory.js";
+import { type Answer, answerOf, OFFERED, type Session, type Tensors } from "./session.js";
 import { fits, type ModelStatus } from "./signature.js";
 
 const STRIKES = 3; // Play has drifted when this many samples in a row are far. One spike is honest play.
@@ -18,18 +19,22 @@ export interface ModelOptions {
   fallback?: Fallback;
   /** Only a version that gives these is used: names, or each name with the shape of one sample. */
   outputs?: readonly string[] | Record<string, number[]>;
+  /** Whose memory this handle has, where several share a browser. */
+  player?: string;
 }
 
 /** A model as a game sees it. Each handle carries its own state, so take one for each character. */
 export class Model {
   readonly #loader: ModelLoader;
+  readonly #memory: Memory;
   readonly #fallback?: Fallback;
   /** The last call's outputs that feed the next. A reset replaces the holder, so that calls under way miss it. */
   #carried: { state: Tensors } = { state: new Map() };
   #strikes = 0;
 
   /** @internal */
-  constructor(loader: ModelLoader, fallback?: Fallback) {
+  constructor(loader: ModelLoader, memory: Memory, fallback?: Fallback) {
+    this.#memory = memory;
     this.#loader = loader;
     this.#fallback = fallback;
   }
@@ -39,9 +44,25 @@ export class Model {
     return this.#loader.answering?.hash ?? null;
   }
 
-  /** Answers one sample. Its values are copied at once, and those that the model does not take are ignored. */
-  async run(inputs: Values): Promise<Answer> {
-    return (await this.#answer([inputs], this.#carried))[0];
+  /**
+   * Answers one sample. Its values are copied at once, and those that the model does not take are ignored.
+   * A call with no inputs, or with `offered` alone, gets them from the device's memory: see `remember`.
+   */
+  async run(inputs: Values = {}): Promise<Answer> {
+    const carried = this.#carried;
+    const usesMemory = Object.keys(inputs).every((name) => name === OFFERED);
+    const sample = usesMemory ? { ...structuredClone(inputs), ...(await this.#history()) } : inputs;
+    return (await this.#answer([sample], carried))[0];
+  }
+
+  /** Adds one sample, or many, to this player's history, which stays in the browser. False if it was not stored. */
+  remember(samples: Values | readonly Values[]): Promise<boolean> {
+    return this.#memory.remember(Array.isArray(samples) ? samples : [samples]);
+  }
+
+  /** The newest samples that were remembered, in this visit or earlier ones, as columns. The oldest comes first. */
+  recall(): Promise<Record<string, Remembered[]>> {
+    return this.#memory.recall();
   }
 
   /** Answers many samples in one call. State is not carried: pass it as an input, or it starts at zero. */
@@ -99,6 +120,18 @@ export class Model {
       }
     }
     return this.#giveWay(samples, misfit ?? new NoModelError(loader.whyNoChoice));
+  }
+
+  /** The player's memory, flat where the graph takes more axes. A new player has an empty column for each input. */
+  async #history(): Promise<Values> {
+    const columns = await this.recall();
+    const history: Record<string, unknown> = { ...columns };
+    for (const { name, shape } of this.#loader.choices.flatMap((session) => session.signature.inputs)) {
+      if (name === OFFERED || shape[0] !== -1 || (Object.keys(columns).length && !columns[name])) continue;
+      const column = columns[name] ?? [];
+      history[name] = shape.length > 1 ? Float64Array.from(column.flat()) : column;
+    }
+    return history as Values;
   }
 
   /** The reason that play has drifted, if it has. A batch counts as far when most of it is. */

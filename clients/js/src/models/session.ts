@@ -19,6 +19,9 @@ export interface Tensor {
 
 export type Tensors = Map<string, Tensor>;
 
+/** The items that a recommendation ranks. Left out, it is [-1], which stands for all. */
+export const OFFERED = "offered";
+
 const DRIFT_MARGIN = 4; // An input is far when it lies more than this many of its training ranges outside that range.
 
 /** A version, loaded in ONNX Runtime. */
@@ -49,8 +52,10 @@ export class Session {
     for (const { name, dtype, shape: wanted } of this.signature.inputs) {
       if (sample[name] === undefined && Object.hasOwn(this.signature.state, name)) continue;
       try {
-        check(sample[name] !== undefined, "is missing");
-        const { items, shape } = flatten(sample[name], wanted);
+        const isOffer = name === OFFERED && dtype === "int64" && `${wanted}` === "-1";
+        const value = isOffer && sample[name] === undefined ? [-1] : sample[name];
+        check(value !== undefined, "is missing");
+        const { items, shape } = flatten(value, wanted);
         inputs.set(name, { data: cast(items, dtype), shape });
       } catch (error) {
         throw new UsageError(`input '${name}' ${messageOf(error)}`);
