@@ -13,6 +13,7 @@ from peerloom.trainer.cli.common import TIME_HELP, all_option, entry_text, hold_
 from peerloom.trainer.cli.play import play
 from peerloom.trainer.cli.publish import publish
 from peerloom.trainer.cli.refine import refine
+from peerloom.trainer.cli.segments import segments
 from peerloom.trainer.cli.trying import try_
 from peerloom.trainer.registry.rollout.times import seconds_of
 
@@ -57,6 +58,7 @@ def model() -> None:
 model.add_command(play)
 model.add_command(publish)
 model.add_command(refine)
+model.add_command(segments)
 model.add_command(try_)
 
 
