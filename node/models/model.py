@@ -260,9 +260,13 @@ class Model:
         return self._slot.status()
 
     def _history(self, offer: PendingVersion) -> dict[str, Array]:
-        """The player's memory or, for a new player, an empty column for each input of any length."""
-        ports = (port for loaded in offer.choices for port in loaded.required if port.name != OFFERED)
-        return self.recall() or {p.name: np.zeros((0, *p.shape[1:]), p.dtype) for p in ports if is_column(p)}
+        """The player's memory, in the graph's shapes. A new player has an empty column for each input."""
+        ports = [p for loaded in offer.choices for p in loaded.required if is_column(p) and p.name != OFFERED]
+        history = self.recall() or {port.name: np.zeros(0, port.dtype) for port in ports}
+        for port in ports:
+            with contextlib.suppress(KeyError, ValueError):  # The call then finds what does not fit.
+                history[port.name] = history[port.name].reshape(len(history[port.name]), *port.shape[1:])
+        return history
 
     def _states_of(self, players: Iterable[Hashable] | None) -> list[CarriedState] | None:
         if players is None:
