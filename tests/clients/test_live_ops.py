@@ -70,7 +70,8 @@ def test_python_answers_from_the_memory_of_an_earlier_run_until_it_is_erased(net
             assert node.model(name).for_player("ada").remember_batch(**history)
     with MicroNode(network.network_file, tmp_path) as node:
         for name, (history, output, expected, for_newcomer) in models.items():
-            assert (model := node.model(name)).wait(120)
+            model = node.model(name)
+            assert model.wait(120)
             np.testing.assert_allclose(model.for_player("ada")()[output], expected, atol=1e-5)
             np.testing.assert_allclose(model(**history)[output], expected, atol=1e-5)
             np.testing.assert_allclose(model()[output], for_newcomer, atol=1e-5)
@@ -106,9 +107,13 @@ def test_over_http(network, models, tmp_path):
 
 def test_in_a_browser(network, models, tmp_path):
     script = """const {history, output} = argument, columns = Object.entries(history);
-        const ask = async inputs => { const value = (await model.run(inputs))[output]; return value.length ? [...value] : value; };
+        const ask = async inputs => {
+            const value = (await model.run(inputs))[output];
+            return value.length ? [...value] : value;
+        };
         const first = await ask();
-        await model.remember(columns[0][1].map((_, row) => Object.fromEntries(columns.map(([key, all]) => [key, all[row]]))));
+        const sample = (_, row) => Object.fromEntries(columns.map(([key, all]) => [key, all[row]]));
+        await model.remember(columns[0][1].map(sample));
         return [first, await ask(), await ask(history)];"""
     with Site(tmp_path, network.network_file) as site:
         page = site.open(models=True)
