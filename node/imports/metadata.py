@@ -82,15 +82,15 @@ class Contexts:
     """Remembers the last row's context, which the next one mostly shares."""
 
     def __init__(self) -> None:
-        self._spelled: tuple[Any, ...] = (None,) * len(_CONTEXT_KEYS)
-        self._context = Context()
+        self._values: tuple[Any, ...] = (None,) * len(_CONTEXT_KEYS)
+        self._spelled, self._context = repr(self._values), Context()
 
     def of(self, row: dict[str, Any]) -> Context:
-        spelled = tuple(map(row.get, _CONTEXT_KEYS))
-        if not all(map(operator.is_, spelled, self._spelled)):  # A block's rows share their very objects.
-            if repr(spelled) != repr(self._spelled):
-                self._context = self._parse(row)
-            self._spelled = spelled
+        values = tuple(map(row.get, _CONTEXT_KEYS))
+        is_same = all(map(operator.is_, values, self._values))  # A coded column's rows share their very objects.
+        if not is_same and (spelled := repr(values)) != self._spelled:
+            self._spelled, self._context = spelled, self._parse(row)
+        self._values = values
         return self._context
 
     def _parse(self, row: dict[str, Any]) -> Context:
