@@ -85,9 +85,7 @@ def size_times(home: Path, width: int) -> dict[str, float]:
 def history_times(home: Path, releases: int) -> dict[str, float]:
     name, file = f"history-{releases}", home.parent / "next.onnx"
     with Studio(home) as studio, contextlib.closing((signer := ReleaseSigner(studio)).history):
-        versions = [
-            admit(signer, studio.seams, name, Candidate(linear(n)), None, Terms()).version for n in range(releases)
-        ]
+        versions = [admit(signer, studio, name, Candidate(linear(n)), None, Terms()).version for n in range(releases)]
     order(home, "deliver")
     onnx.save(linear_onnx(weight(releases)), file)
     return {

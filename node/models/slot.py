@@ -44,10 +44,10 @@ class InputBuffers(threading.local):
 class Loaded:
     """A version's session, with what a call needs worked out ahead. It keeps no second copy of the weights."""
 
-    def __init__(self, version: Version, session: Session | None = None) -> None:
+    def __init__(self, version: Version) -> None:
         signature = version.signature
         self.hash = version.hash
-        self.session = session or Session(version)
+        self.session = Session(version)
         self.required, self.lists = signature.required, list_ports(signature)
         self.bounds = Bounds({p.name: version.ranges[p.name] for p in self.required if p.name in version.ranges})
         self.buffers = InputBuffers(self.session)

@@ -42,7 +42,7 @@ class ReleasingTrainer:
         while (report := self.turn())["state"] != "idle":
             assert report["state"] != "failed", report
         self.candidate = self.scheduler.candidates.pop(self.name)
-        decision = admit(self.signer, self.clock, self.name, self.candidate, self.learner.judge, None)
+        decision = admit(self.signer, self.room.studio, self.name, self.candidate, self.learner.judge, None)
         self.learner.settle()
         assert decision.released, decision.reason
         return self.signer.known(self.name)

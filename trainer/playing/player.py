@@ -19,11 +19,12 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.wire import Message, decode, encode
 from peerloom.node.models import Model, Version
 from peerloom.node.models.session import onnx_runtime
+from peerloom.node.models.slot import ModelSlot
 from peerloom.node.models.store import unpack_version
 from peerloom.trainer import user_code
 from peerloom.trainer.playing.process import ParentConnection
 from peerloom.trainer.playing.slots import empty_slot, load_into
-from peerloom.trainer.playing.watching import CallWatcher, WatchedSession
+from peerloom.trainer.playing.watching import CallWatcher, watched_model
 
 _DETAIL_LETTERS_MAX = 300
 
@@ -54,19 +55,17 @@ def main(name: str, reference: str, folder: str, timeout_s: str) -> None:
         parent.send(str(error).encode(errors="replace"))
         return
     parent.send(b"" if callable(play) else f"{reference!r} is not a function".encode())
-    versions: dict[str, Version] = {}
-    sessions: dict[str, WatchedSession] = {}
+    slots: dict[str, tuple[Version, ModelSlot]] = {}
     while (message := parent.receive()) is not None:
         order = decode(message, GameOrder)
         if order.weights:
-            versions[order.version] = unpack_version(order.weights, "the version")
-        version, slot, watcher = versions[order.version], empty_slot(name), CallWatcher()
+            slots[order.version] = unpack_version(order.weights, "the version"), empty_slot(name)
+        (version, slot), watcher = slots[order.version], CallWatcher()
         _seed_all(order.seed)
         if order.weights or b"Random" in version.graph or b"Multinomial" in version.graph:
-            sessions[order.version] = WatchedSession(version)  # An operator that draws is seeded as it is loaded.
-        sessions[order.version].watcher = watcher
-        load_into(slot, version, sessions[order.version])
-        model = Model(slot)
+            load_into(slot, version)  # An operator that draws is seeded as it is loaded.
+        model = watched_model(slot, watcher)
+        model.seed(order.seed)
         timer = threading.Timer(float(timeout_s), _give_up, (parent, watcher, order.seed, float(timeout_s)))
         timer.start()
         result = _play(play, model, watcher, order.seed)

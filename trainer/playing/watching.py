@@ -1,13 +1,18 @@
 """Notices a bot that is stuck, from nothing but its calls to the model."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from peerloom.node.models import Session, Version
-from peerloom.node.models.version import Array, Arrays
+import numpy as np
+
+from peerloom.node.models import Model
+from peerloom.node.models.slot import ModelSlot
 
 STUCK_CALLS_MIN = 30  # A guess.
 CYCLE_MAX = 4  # How many situations a bot may go round in: two characters, each stepping to and fro.
+
+Answer = dict[str, Any]
 
 
 class CallWatcher:
@@ -24,14 +29,14 @@ class CallWatcher:
     def silent_s(self) -> float:
         return time.monotonic() - self._called_at
 
-    def note(self, inputs: Iterable[Array], outputs: Iterable[Array]) -> None:
+    def note(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> None:
         self.calls, self._called_at = self.calls + 1, time.monotonic()
-        situation = hash(tuple(array.tobytes() for array in inputs))
+        situation = hash(tuple(each.tobytes() if isinstance(each, np.ndarray) else repr(each) for each in inputs))
         self._same_situations = self._same_situations + 1 if situation in self._situations else 0
         self._situations[situation] = None
         if len(self._situations) > CYCLE_MAX:
             del self._situations[next(iter(self._situations))]
-        choices = tuple(array.tobytes() for array in outputs if array.dtype.kind in "biu")
+        choices = tuple(array.tobytes() for array in map(np.asarray, outputs) if array.dtype.kind in "biu")
         action = hash(choices) if choices else None
         self._same_action = self._same_action + 1 if action is not None and action == self._action else 0
         self._action = action
@@ -45,28 +50,20 @@ class CallWatcher:
         return None
 
 
-class WatchedSession(Session):
-    """Tells its `watcher` of every call, whichever handle makes it."""
+def watched_model(slot: ModelSlot, watcher: CallWatcher) -> Model:
+    """A `Model` that tells `watcher` of every call, and so do the handles of its players."""
+    signature = slot.current.choices[0].session.signature
+    names, state = [port.name for port in signature.required], set(signature.state.values())
 
-    def __init__(self, version: Version) -> None:
-        super().__init__(version)
-        self.watcher = CallWatcher()
-        self._inputs = [port.name for port in version.signature.required]
-        self._state = set(version.signature.state.values())
+    def noted(inputs: Mapping[str, Any], answer: Answer) -> Answer:
+        watcher.note(map(inputs.get, names), (value for name, value in answer.items() if name not in state))
+        return answer
 
-    def bind(self, feed: Arrays) -> Callable[[], Sequence[Array]]:
-        run = super().bind(feed)
+    class WatchedModel(Model):
+        def _answer(self, inputs: Mapping[str, Any], draw: bool) -> Any:
+            return noted(inputs, super()._answer(inputs, draw))
 
-        def watched() -> Sequence[Array]:
-            self._note(feed, results := run())
-            return results
+        def _answer_batch(self, columns: Mapping[str, Any], *others: Any) -> Answer:  # type: ignore[override]
+            return noted(columns, super()._answer_batch(columns, *others))
 
-        return watched
-
-    def run_feed(self, feed: Arrays) -> dict[str, Array]:
-        self._note(feed, (outputs := super().run_feed(feed)).values())
-        return outputs
-
-    def _note(self, feed: Arrays, results: Iterable[Array]) -> None:
-        outputs = (array for name, array in zip(self.output_names, results, strict=True) if name not in self._state)
-        self.watcher.note((feed[name] for name in self._inputs), outputs)
+    return WatchedModel(slot)

@@ -24,7 +24,7 @@ import numpy as np
 def play(model, seed):
     print("noise on standard output")
     seen = np.random.default_rng(seed).normal(size=(20, 3)).astype(np.float32)
-    return sum(model(seen=each)["move"] == each.argmax() for each in seen)
+    return sum(model.act(seen=each)["move"] == each.argmax() for each in seen)
 """
 
 
