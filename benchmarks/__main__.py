@@ -17,7 +17,7 @@ NAMES = sorted(
     if not module.ispkg and module.name not in ("__main__", "harness")
 )
 # Each of these takes from five minutes to over half an hour.
-LONG = [name for name in NAMES if name.startswith("training_") or name in ("export", "learning", "levels", "soak")]
+LONG = ["export", "learning", "levels", "reinforcement", "soak", *(n for n in NAMES if n.startswith("training_"))]
 KEYS = ("name", "unit", "ours", "peer_name", "peer", "ratio", "target", "met")
 
 

@@ -3,10 +3,12 @@
 import contextlib
 import importlib
 import json
+import pkgutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 from tests.support.environments import ROOT, SHARED_DATA
 
@@ -43,6 +45,17 @@ class Row:
 def rows_of(name: str) -> list[Row]:
     with contextlib.redirect_stdout(sys.stderr):
         return importlib.import_module(f"benchmarks.{name}").run()
+
+
+def rows_of_parts(package: ModuleType) -> list[Row]:
+    """The rows of every module in a package of benchmarks. One whose data is absent is skipped."""
+    rows = []
+    for part in pkgutil.iter_modules(package.__path__):
+        try:
+            rows += rows_of(f"{package.__name__.removeprefix('benchmarks.')}.{part.name}")
+        except SkippedError as reason:
+            print(f"skipped {part.name}: {reason}", file=sys.stderr)
+    return rows
 
 
 def shared_data(name: str) -> Path:

@@ -27,7 +27,7 @@ from peerloom.datavault.datasets.refresh import Refresher
 from peerloom.datavault.datasets.summaries import SUMMARIES, EpisodeSummary, last_segment
 from peerloom.datavault.exchange.batches import batches
 from peerloom.datavault.exchange.blob import Blob
-from peerloom.datavault.schema import RowCodec, Stream, schema_of
+from peerloom.datavault.schema import RowCodec, Schema, Stream, schema_of
 from peerloom.datavault.schema.values import Array
 from peerloom.datavault.shard import open_shard
 from peerloom.datavault.store.index import StorageError
@@ -87,8 +87,12 @@ class Catalog:
             with self._writing():
                 passed = self._refresher.step(passed)
 
+    @property
+    def schema(self) -> Schema:
+        return schema_of(self._trust_store.current)
+
     def stream(self, name: str) -> Stream:
-        return schema_of(self._trust_store.current).stream(name)
+        return self.schema.stream(name)
 
     def streams(self) -> list[Stream]:
         return list(schema_of(self._trust_store.current).streams.values())

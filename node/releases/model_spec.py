@@ -14,6 +14,7 @@ from pathlib import PureWindowsPath
 from typing import Annotated, Any
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from peerloom.datavault.schema import Field, Stream
 from peerloom.datavault.settings import convert, suggest
@@ -36,6 +37,7 @@ OPTIMIZERS = ("adamw", "sgd", "rmsprop")
 Names = Annotated[tuple[Label, ...], Meta(max_length=256)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Weight = Annotated[float, Meta(ge=0, le=100)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Reference = Annotated[str, Meta(pattern=REFERENCE, max_length=256)]  # "module:name", beside the project file.
 
@@ -83,13 +85,22 @@ class PlaytestSpec(Message):
     timeout_s: Annotated[float, Meta(gt=0, le=1e6)] = 60.0  # For one game. A guess.
 
 
+class ReinforcementSpec(Message):
+    kl_weight: Weight = 0.05  # What a nat from the clone costs, in standard deviations of the advantage.
+    entropy_weight: Weight | None = (
+        None  # In the same unit. None is 0 with a clone, and else higher if rewards are rare.
+    )
+    actor_processes: Annotated[int, Meta(ge=1, le=256)] = 1
+    practice_samples: Annotated[int, Meta(ge=1)] | None = None  # After this many, the actors stop. None is never.
+
+
 class ModelSpec(Message):
     task: Label | None = None  # A key of `TASKS`.
     stream: Label = ""
     inputs: Names = ()
     target: Label | Names = ()  # Fields of the stream; for `prediction`, of its outcome.
     mask: Label | dict[Label, Label] | None = None  # The field that says which classes are legal; or one by target.
-    reward: Label | None = None  # For `reward`: an outcome field, or a field of each sample.
+    reward: Label | None = None  # For `reward` and `reinforcement`: an outcome field, or a field of each sample.
     discount: Annotated[float, Meta(ge=0, le=1)] = 0.99  # For a reward in each sample.
     temperature: Positive = 0.5  # An advantage of this many standard deviations of returns weighs e times as much.
     bots: bool | None = None  # Whether to learn from bots' play. None is yes for `reward` only.
@@ -101,6 +112,7 @@ class ModelSpec(Message):
     network: Reference | None = None
     loss: Reference | None = None
     start_from: Annotated[str, Meta(min_length=1, max_length=256)] | None = None  # A model, or a file of weights.
+    actors: Reference | None = None  # For `reinforcement`: practise(node, seed), with which the studio also plays.
     benchmark: Label | None = None  # A dataset version that judges candidates, and is never trained on.
     evaluate: Reference | None = None  # play(model, seed) -> a score. The gate then plays, in place of held-out data.
     split_by: Label | None = None  # A field or outcome. Episodes with an equal value of it are held out together.
@@ -112,6 +124,7 @@ class ModelSpec(Message):
     difficulty: DifficultySpec | None = None
     buffers: BufferSpec = field(default_factory=BufferSpec)
     training: TrainingSpec = field(default_factory=TrainingSpec)
+    reinforcement: ReinforcementSpec = field(default_factory=ReinforcementSpec)
     diffs: DiffSpec = field(default_factory=DiffSpec)
     playtest: PlaytestSpec = field(default_factory=PlaytestSpec)
     rollout: RolloutSpec = field(default_factory=RolloutSpec)
@@ -161,7 +174,18 @@ def parse_models(tables: Any, streams: Mapping[str, Stream]) -> dict[str, ModelS
             raise UsageError(f"models.{name}: {error}") from error
     for name in models:
         _check_start(name, models)
+    for name in sorted(models, key=lambda name: len(starting_models(name, models))):
+        models[name] = _with_task_defaults(models[name], tables[name].get("training", {}), models)
     return models
+
+
+def _with_task_defaults(spec: ModelSpec, given: Mapping[str, Any], models: Mapping[str, ModelSpec]) -> ModelSpec:
+    """The task's own defaults for the `training` keys that are not given. A model is as wide as one it starts from."""
+    defaults = dict(spec.task_entry.training)
+    if spec.start_from and "width" in defaults:
+        defaults["width"] = models.get(spec.start_from, ModelSpec()).training.width
+    unset = {key: value for key, value in defaults.items() if key not in given}
+    return replace(spec, training=replace(spec.training, **unset))
 
 
 def starting_models(name: str, models: Mapping[str, ModelSpec]) -> list[str]:
@@ -320,6 +344,7 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
         if (getattr(spec, key) is None) == (key in spec.task_entry.needs):
             tasks = " or ".join(f'"{name}"' for name, entry in TASKS.items() if key in entry.needs)
             raise UsageError(f"task = {tasks} and {written} go together")
+    _check_reinforcement(spec)
     if spec.evaluate is None and spec.playtest != PlaytestSpec():
         raise UsageError('the playtest table needs evaluate = "module:function"')
     if spec.task is None and spec.where is not None:
@@ -342,6 +367,19 @@ def _check(spec: ModelSpec, streams: Mapping[str, Stream]) -> None:
     elif spec.task is not None:
         _check_task(spec, stream)
         (_check_solved if spec.task_entry.takes else _check_buffers)(spec, stream)
+
+
+def _check_reinforcement(spec: ModelSpec) -> None:
+    plain = ModelSpec()
+    if not spec.task_entry.learns_by_playing:
+        if spec.actors or spec.reinforcement != plain.reinforcement:
+            raise UsageError('actors and the reinforcement table need task = "reinforcement"')
+        return
+    for name in ("loss", "bots", "temperature", "benchmark", "split_by", "buffers"):
+        if getattr(spec, name) != getattr(plain, name):
+            raise UsageError(f"{name} has no effect on the reinforcement task")
+    if spec.diffs.int8:
+        raise UsageError("reinforcement reads the weights of the versions that were played, so it takes no diffs.int8")
 
 
 def _check_levels(spec: ModelSpec, generator: GeneratorSpec, stream: Stream) -> None:

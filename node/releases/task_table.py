@@ -3,6 +3,7 @@
 A line holds what is needed without the trainer: the project file is checked against it, and torch is not loaded.
 """
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 
@@ -14,6 +15,7 @@ class TaskEntry(NamedTuple):
     learns_from_bots: bool = False  # The default of the key `bots`.
     # It releases every few seconds, with no held-out score. So its returns are watched, and old versions forgotten.
     learns_by_playing: bool = False
+    training: Mapping[str, float] = {}  # Its own defaults for keys of the `training` table.
     # For a task that is solved at once and has no network: the only keys that it reads, besides every model's.
     takes: tuple[str, ...] | None = None
 
@@ -26,6 +28,14 @@ TASKS = {
         needs=("inputs", "reward"),
         is_policy=True,
         learns_from_bots=True,
+    ),
+    "reinforcement": TaskEntry(
+        "peerloom.trainer.tasks.reinforcement.task:Reinforcement",
+        needs=("inputs", "reward"),
+        is_policy=True,
+        learns_from_bots=True,
+        learns_by_playing=True,
+        training={"width": 128, "learning_rate": 3e-3, "weight_decay": 0.0, "release_every_s": 5.0},
     ),
     "anomaly": TaskEntry("peerloom.trainer.tasks.anomaly:Anomaly", target=None),
     "recommendation": TaskEntry(

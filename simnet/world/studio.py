@@ -42,6 +42,11 @@ class SimStudio(Host):
     def superseded(self) -> str | None:
         return self._trainer.superseded
 
+    @property
+    def training(self) -> dict[str, Any]:
+        """Each model's training, as `peerloom status` reports it."""
+        return self._trainer.scheduler.status()
+
     async def publish(self, model: str, version: Version, *, everyone: bool = False) -> Decision | None:
         """Release a version, through its rollout unless for `everyone`. None if the studio goes down first."""
 

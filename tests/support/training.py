@@ -90,13 +90,13 @@ class OfflineStudio:
         name = name or next(iter(models))
         return load_task(name, models[name], self.catalog.stream(models[name].stream), self.folder)
 
-    def learner(self, name: str | None = None, seed: int = 0) -> Any:
+    def learner(self, name: str | None = None, seed: int = 0, **options: Any) -> Any:
         """Its clock is `now`, which `finish` moves on whenever it waits."""
         from peerloom.trainer.training.learner import Learner
 
         task, ticks = self.task(name), itertools.count()
         folder = self.studio.home / "training" / task.name
-        return Learner(task, self.catalog, folder, seed=seed, clock=lambda: self.now + next(ticks) * 4e-3)
+        return Learner(task, self.catalog, folder, seed=seed, clock=lambda: self.now + next(ticks) * 4e-3, **options)
 
     def finish(self, learner: Any) -> Candidate | None:
         """Step until there is nothing left to learn. Returns the last candidate."""

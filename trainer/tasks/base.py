@@ -83,6 +83,10 @@ class Task(abc.ABC, Generic[ObjectiveT]):
         """A quick score, by which the best weights are kept. With None, the newest are, and `judge` scores them."""
         return None
 
+    def played_scores(self) -> dict[str, float]:
+        """For a task that `evaluate` cannot score, how its latest play went. The model log keeps this."""
+        return {}
+
     @abc.abstractmethod
     def pack(self, objective: ObjectiveT) -> Packed:
         """These weights as a version that a game can run. It is always given the same object."""

@@ -40,7 +40,7 @@ _NEW_SAMPLES |= {"mask", "training.sequence_steps", "buffer keys", "ranks", "exa
 def _by_key(spec: ModelSpec) -> dict[str, Any]:
     """The settings that training depends on, by the project file's key."""
     settings: dict[str, Any] = msgspec.to_builtins(spec)
-    for table in ("buffers", "training"):
+    for table in ("buffers", "training", "reinforcement"):
         settings |= {f"{table}.{key}": value for key, value in settings.pop(table).items()}
     del settings["rollout"], settings["diffs"], settings["evaluate"], settings["playtest"]
     return settings | {"training.weight_decay": spec.training.decay}
@@ -157,6 +157,6 @@ class ExampleTask(Task["ExampleObjective"]):
 def load_example_task(name: str, spec: ModelSpec, stream: Stream, project_folder: Path) -> ExampleTask:
     """For the commands that work on rows of examples: comparing dataset versions, and refinement."""
     task = load_task(name, spec, stream, project_folder)
-    if not isinstance(task, ExampleTask):
+    if not isinstance(task, ExampleTask) or spec.task_entry.learns_by_playing:
         raise UsageError(f"this command cannot train a model of the {spec.task} task")
     return task

@@ -67,6 +67,10 @@ class Schedule(abc.ABC):
     def release_is_due(self, steps: int, since_last_s: float) -> bool:
         """Whether to offer new best weights although training goes on."""
 
+    def offer_is_due(self, steps: int, since_last_s: float, *, has_samples: bool, is_finished: bool) -> bool:
+        """Whether to offer new best weights now. `is_finished` says that there is nothing more to train on."""
+        return has_samples and (is_finished or self.release_is_due(steps, since_last_s))
+
     def status(self) -> dict[str, Any]:
         progress = self.progress
         return {

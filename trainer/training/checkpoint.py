@@ -64,6 +64,7 @@ class Checkpoints:
     def write(self, header: CheckpointHeader, state: Mapping[str, Array], samples: Mapping[str, Array]) -> None:
         """Returns once the generation is committed for every rank."""
         kept = self._samples / f"{header.generation}.npz"
+        self._samples.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._disk.write(kept, pack_arrays(samples))
         self._group.gather([0])
         if self._group.is_main:

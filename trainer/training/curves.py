@@ -14,7 +14,7 @@ class Curves:
         self._folder = folder
         self._writer: Any = None
 
-    def add(self, progress: Progress, steps: int, loss: float, scores: Mapping[str, float]) -> None:
+    def add(self, progress: Progress, steps: int, loss: float, scores: Mapping[str, float], kind: str) -> None:
         progress.curve.append((steps, round(loss, 5), round(next(iter(scores.values())), 5)))
         if len(progress.curve) > POINTS_MAX:
             del progress.curve[1:-1:2]
@@ -25,7 +25,7 @@ class Curves:
             self._writer = SummaryWriter(str(self._folder), purge_step=steps, flush_secs=5)
         self._writer.add_scalar("train/loss", loss, steps)
         for name, value in scores.items():
-            self._writer.add_scalar(f"held_out/{name}", value, steps)
+            self._writer.add_scalar(f"{kind}/{name}", value, steps)
 
     def close(self) -> None:
         if self._writer is not None:

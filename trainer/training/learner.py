@@ -102,9 +102,12 @@ class Learner:
         if not self._group.is_main:
             self._losses.clear()
         elif score := self._keep_if_best():
-            self._add_to_curves(score)
+            self._add_to_curves(score.means())
             evaluated, held_out = int(score.weights.sum()), bool(self.loader.held_out_samples)
             exhausted = self._schedule.plan(steps, self._samples, self._group.size, evaluated, held_out=held_out)
+        elif played := self.task.played_scores():
+            progress.scores = played
+            self._add_to_curves(played, "played")
         stops, every = self._group.gather([exhausted and self._all_repeat, progress.evaluate_every])[0]
         progress.evaluated_at, progress.evaluate_every = steps, int(every)
         if stops:
@@ -127,7 +130,7 @@ class Learner:
         progress, self.export_error = self.progress, None
         if self._best is None and (score := self.judge(version)):  # No evaluation of this run has scored the weights.
             progress.scores = score.means()
-            self._add_to_curves(score)
+            self._add_to_curves(score.means())
         dataset = ""
         if not self.spec.task_entry.learns_by_playing or self._clock() - self._committed_at >= PLAYING_COMMIT_EVERY_S:
             dataset = self._catalog.commit(f"Training of {self.name}, at step {progress.improved_at}").name
@@ -238,16 +241,18 @@ class Learner:
             progress.scores = self._best[1].means() if held_out else {}
         return score
 
-    def _add_to_curves(self, score: Score) -> None:
+    def _add_to_curves(self, scores: dict[str, float], kind: str = "held_out") -> None:
         if self._losses:
             loss = float(np.nan_to_num(np.mean(self._losses)))
-            self._curves.add(self.progress, self.state.steps, loss, score.means())
+            self._curves.add(self.progress, self.state.steps, loss, scores, kind)
             self._losses.clear()
 
     def _offer(self) -> Candidate | None:
         is_finished = self.idle and not self.loader.is_filling
-        is_due = is_finished or self._schedule.release_is_due(self.state.steps, self._clock() - self._offered_at)
-        return self.pack() if self.progress.unoffered and self._samples and is_due else None
+        is_due = self._schedule.offer_is_due(
+            self.state.steps, self._clock() - self._offered_at, has_samples=bool(self._samples), is_finished=is_finished
+        )
+        return self.pack() if self.progress.unoffered and is_due else None
 
     def _resume(self, context: TrainingContext) -> Loader:
         has_samples = self._group.is_main and self._resume_weights()
