@@ -29,6 +29,7 @@ from peerloom.node.releases.task_table import TASKS, TaskEntry
 NAMES_SECTION, FULL_SECTION = "models", "models/full"
 MODELS_MAX = 64
 BUFFERS_MAX = 4096  # Each step visits every buffer.
+EXTRA_CLASSES_MAX = 4  # Such as "wait", after the places of a list, where no `points_at` names the list.
 OPSET_MIN = 15  # Older ones lack CastLike and Shape's bounds, which torch's exporter relies on.
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")  # It also names a folder.
 REFERENCE = r"^[\w.]+:\w+$"
@@ -100,6 +101,8 @@ class ModelSpec(Message):
     inputs: Names = ()
     target: Label | Names = ()  # Fields of the stream; for `prediction`, of its outcome.
     mask: Label | dict[Label, Label] | None = None  # The field that says which classes are legal; or one by target.
+    points_at: Label | dict[Label, Label] | None = None  # The list whose items the target picks; or one by target.
+    images: Names | None = None  # The inputs that are images. None goes by their shapes and dtypes.
     reward: Label | None = None  # For `reward` and `reinforcement`: an outcome field, or a field of each sample.
     discount: Annotated[float, Meta(ge=0, le=1)] = 0.99  # For a reward in each sample.
     temperature: Positive = 0.5  # An advantage of this many standard deviations of returns weighs e times as much.
@@ -271,7 +274,7 @@ def previous_name(target: str) -> str:
 
 
 def input_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
-    return [_find("input", name, stream.fields) for name in spec.inputs]
+    return [_find("input", name, stream.fields, lists=True) for name in spec.inputs]
 
 
 def target_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
@@ -286,20 +289,21 @@ def mask_fields(spec: ModelSpec, stream: Stream) -> dict[str, Field]:
     targets = tuple(target_fields(spec, stream))
     if isinstance(spec.mask, dict):
         pairs = [
-            (_find("masked target", key, targets), _find("mask", spec.mask[key], stream.fields)) for key in spec.mask
+            (_find("masked target", key, targets), _find("mask", spec.mask[key], stream.fields, lists=True))
+            for key in spec.mask
         ]
     else:
-        mask = _find("mask", spec.mask, stream.fields)
-        pairs = [(target, mask) for target in targets if len(targets) == 1 or mask.shape in _mask_shapes(target)]
+        mask = _find("mask", spec.mask, stream.fields, lists=True)
+        pairs = [(target, mask) for target in targets if len(targets) == 1 or mask.padded_shape in _mask_shapes(target)]
         if len(pairs) != 1:
             raise UsageError(f'the mask fits {len(pairs)} of the targets; write mask = {{ TARGET = "{mask.name}" }}')
     for target, mask in pairs:
         if not (shapes := _mask_shapes(target)):
             raise UsageError(f"the target {target.name!r} has no classes, so it can have no mask")
-        if mask.shape not in shapes or "float" in mask.dtype or mask in targets:
+        if mask.padded_shape not in shapes or "float" in mask.dtype or mask in targets:
             raise UsageError(
                 f"the mask of {target.name!r} must be another field, of bools with shape {list(shapes[0])}, "
-                f"and {mask.name!r} is {mask.dtype} with shape {list(mask.shape)}"
+                f"and {mask.name!r} is {mask.dtype} with shape {list(mask.padded_shape)}"
             )
     return {target.name: mask for target, mask in pairs}
 
@@ -311,10 +315,33 @@ def _mask_shapes(target: Field) -> list[tuple[int, ...]]:
     return [(*target.shape, target.classes), (target.classes,)] if target.classes else []
 
 
+def pointed_lists(spec: ModelSpec, stream: Stream) -> dict[str, list[Field]]:
+    """For each target that may pick an item, the list that `points_at` names, or else those that its classes fit."""
+    lists = tuple(each for each in input_fields(spec, stream) if each.max_items)
+    targets, named = tuple(target_fields(spec, stream)), spec.points_at
+    pointed = {}
+    for target in targets if named is None and spec.task_entry.is_policy and not spec.network else ():
+        extras = {each: (target.classes or 0) - each.padded_shape[0] for each in lists}
+        if fitting := [each for each, extra in extras.items() if 0 <= extra <= EXTRA_CLASSES_MAX]:
+            pointed[target.name] = fitting
+    if isinstance(named, str) and len(targets) != 1:
+        raise UsageError(f'there are {len(targets)} targets; write points_at = {{ TARGET = "{named}" }}')
+    for key, name in ({targets[0].name: named} if isinstance(named, str) else named or {}).items():
+        target, items = _find("pointing target", key, targets), _find("input list", name, lists, lists=True)
+        if spec.network:
+            raise UsageError("points_at is for the default network; your own gives a logit for each place itself")
+        if (target.classes or 0) < items.padded_shape[0]:
+            raise UsageError(f"to point at {name!r}, the target {key!r} needs classes = {items.max_items} or more")
+        pointed[key] = [items]
+    return pointed
+
+
 def key_fields(spec: ModelSpec, stream: Stream) -> list[Field]:
     """The fields whose classes or bins pick a sample's buffer."""
     targets = target_fields(spec, stream)
     if spec.buffers.by is None and not spec.buffers.bins:
+        pointing = pointed_lists(spec, stream)  # A place in a list is no kind of move, so there is nothing to balance.
+        targets = [each for each in targets if each.name not in pointing]
         return [each for each in targets if not each.shape and 0 < (class_count(each) or 0) <= BUFFERS_MAX][:1]
     return [_find("buffer key", name, (*targets, *stream.fields)) for name in spec.buffers.by or spec.buffers.bins]
 
@@ -324,7 +351,7 @@ def key_count(spec: ModelSpec, field: Field) -> int:
     return class_count(field) or 0 if bins is None else len(bins) + 1
 
 
-def _find(role: str, name: str, fields: tuple[Field, ...], *, scalar: bool = False) -> Field:
+def _find(role: str, name: str, fields: tuple[Field, ...], *, scalar: bool = False, lists: bool = False) -> Field:
     found = next((each for each in fields if each.name == name), None)
     if found is None:
         raise UsageError(
@@ -332,6 +359,8 @@ def _find(role: str, name: str, fields: tuple[Field, ...], *, scalar: bool = Fal
         )
     if not found.dtype.startswith(("bool", "int", "uint", "float")):
         raise UsageError(f"the {role} {name!r} is {found.dtype}, and a model needs numbers")
+    if found.max_items and not lists:
+        raise UsageError(f"the {role} {name!r} is a list, which only an input or a mask can be")
     if scalar and found.shape:
         raise UsageError(f"the {role} {name!r} must be one number, and has shape {list(found.shape)}")
     return found
@@ -390,7 +419,8 @@ def _check_levels(spec: ModelSpec, generator: GeneratorSpec, stream: Stream) -> 
             raise UsageError(f"{name} has no effect on the levels task, whose settings are in its generator table")
     for name in generator.feedback:
         _find("feedback, an outcome field,", name, stream.outcome, scalar=True)
-    generator.check(stream, spec.targets, input_fields(spec, stream))
+    generator.check(stream, spec.targets, [_find("input", name, stream.fields) for name in spec.inputs])
+    target_fields(spec, stream)
 
 
 def _check_solved(spec: ModelSpec, stream: Stream) -> None:
@@ -427,6 +457,10 @@ def _check_task(spec: ModelSpec, stream: Stream) -> None:
     if spec.mask and not spec.task_entry.is_policy:
         raise UsageError(f"the {spec.task} task chooses no actions, so it takes no mask")
     mask_fields(spec, stream)
+    pointed_lists(spec, stream)
+    for name in spec.images or ():
+        if len((image := _find("image", name, tuple(inputs), lists=True)).shape) < 2 or image.max_items:
+            raise UsageError(f"the image {name!r} needs a fixed shape of two axes or more, and is {image.describe()}")
     if spec.reward is not None:
         _find("reward", spec.reward, (*stream.outcome, *stream.fields), scalar=True)
     if (optimizer := spec.training.optimizer) not in OPTIMIZERS and not re.search(REFERENCE, optimizer):
@@ -435,10 +469,10 @@ def _check_task(spec: ModelSpec, stream: Stream) -> None:
     for name in spec.differences:
         if class_count(_find("difference", name, tuple(inputs))):
             raise UsageError(f"{name!r} holds classes, which have no difference; use history instead")
-    splits = [each.name for each in (*stream.fields, *stream.outcome)]
+    splits = [each.name for each in (*stream.fields, *stream.outcome) if not each.max_items]
     if spec.split_by is not None and spec.split_by not in splits:
         raise UsageError(
-            f"split_by = {spec.split_by!r} is not a field or an outcome of the stream; {suggest(spec.split_by, splits)}"
+            f"split_by = {spec.split_by!r} is not a field or an outcome of fixed size; {suggest(spec.split_by, splits)}"
         )
 
 

@@ -43,7 +43,7 @@ class OfflineStudio:
 
     def batch(self, episodes: Sequence[Played], *, bot: bool = False) -> Batch:
         fields, codec = self.stream.fields, RowCodec(self.stream.outcome)
-        columns = {f.name: as_column(f, np.concatenate([each[f.name] for each, _ in episodes])) for f in fields}
+        columns = {f.name: np.concatenate([as_column(f, each[f.name]) for each, _ in episodes]) for f in fields}
         segments = [
             Segment(
                 self.rng.randbytes(16),

@@ -20,6 +20,7 @@ from peerloom.node.releases.model_spec import (
     previous_name,
     target_fields,
 )
+from peerloom.trainer.data.list_fields import count_fields, padded_columns, padded_field
 
 Array = NDArray[Any]
 Column = TypeVar("Column", bound=Any)  # An array or a tensor.
@@ -69,15 +70,17 @@ class Examples:
 
     def __init__(self, spec: ModelSpec, stream: Stream) -> None:
         self.spec, self.stream = spec, stream
-        self.inputs, self.targets = input_fields(spec, stream), target_fields(spec, stream)
+        inputs, masks = input_fields(spec, stream), mask_fields(spec, stream)
+        self.inputs, self.targets = [*map(padded_field, inputs), *count_fields(inputs)], target_fields(spec, stream)
         # With `previous_action`, more inputs: each holds the target of the step before, and 0 at an episode's start.
         fed_back = {replace(each, name=previous_name(each.name)): each for each in self.targets if spec.previous_action}
         self.fed_back = {field.name: target.name for field, target in fed_back.items()}
         self.inputs += fed_back
         self.lookback = spec.window - 1 + spec.previous_action  # How many steps before its own an example needs.
-        self.masks = mask_fields(spec, stream)
+        self.masks = {target: padded_field(mask) for target, mask in masks.items()}
         # The masks that are not among the inputs. A game passes them too, but the network does not see them.
-        self.other_masks = [field for field in dict.fromkeys(self.masks.values()) if field not in self.inputs]
+        given = dict.fromkeys([*self.masks.values(), *count_fields(masks.values())])
+        self.other_masks = [field for field in given if field not in self.inputs]
         self.keys = key_fields(spec, stream)
         self.key_shape = tuple(key_count(spec, field) for field in self.keys)
         self._split_by = next((each for each in (*stream.fields, *stream.outcome) if each.name == spec.split_by), None)
@@ -169,6 +172,7 @@ class Examples:
 
     def fill(self, rows: Array, source: int, segments: Sequence[Segment], values: Mapping[str, Array]) -> Array:
         """Write the rows of `segments`, from `values` by field name."""
+        values = padded_columns(values)
         counts = np.array([segment.rows for segment in segments], np.int64)
         episodes = np.array([xxhash.xxh3_64_intdigest(segment.episode) for segment in segments], np.uint64)
         offsets = np.array([segment.offset for segment in segments], np.int64) - counts.cumsum() + counts

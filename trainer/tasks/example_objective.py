@@ -100,7 +100,9 @@ class ExampleObjective(Objective):
             given = "the inputs' shapes and the number of outputs" if arguments else "no arguments"
             raise UsageError(f"{reference!r} must be built from {given}: {error}") from error
 
-    def _build(self, outputs: int, dropout: float, bottleneck: int | None = None) -> None:
+    def _build(
+        self, outputs: int, dropout: float, bottleneck: int | None = None, pointed: Mapping[str, int] | None = None
+    ) -> None:
         spec, shapes = self._spec, self.preprocessor.shapes
         if outputs > OUTPUTS_MAX:
             raise UsageError(f"the network would need {outputs:,} outputs, and the limit is {OUTPUTS_MAX:,}")
@@ -112,7 +114,9 @@ class ExampleObjective(Objective):
             self.network = self._module(spec.network, shapes_of(named), outputs)
         else:
             width = spec.training.width
-            self.network = DefaultNetwork(shapes, outputs, width, dropout, bottleneck, recurrent=spec.memory)
+            self.network = DefaultNetwork(
+                shapes, outputs, width, dropout, bottleneck, recurrent=spec.memory, pointed=pointed
+            )
         self.state_size = state_size_of(self.network, spec.network or "") if spec.memory else 0
 
     def _run(self, inputs: Tensors, prepared: Tensors, memory: Memory | None) -> Tensor:

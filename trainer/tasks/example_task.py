@@ -32,7 +32,17 @@ if TYPE_CHECKING:
 
 # The held-out share is among these because a model must not be judged on episodes that it has trained on.
 _NEW_MODEL = {"task", "stream", "inputs", "target", "history", "differences", "features", "network", "fields"}
-_NEW_MODEL |= {"benchmark", "training.held_out", "split_by", "where", "start_from", "memory", "previous_action"}
+_NEW_MODEL |= {
+    "benchmark",
+    "training.held_out",
+    "split_by",
+    "where",
+    "start_from",
+    "images",
+    "points_at",
+    "memory",
+    "previous_action",
+}
 _NEW_SAMPLES = {"reward", "discount", "bots", "buffers.by", "buffers.bins", "buffers.capacity", "buffers.memory_mb"}
 _NEW_SAMPLES |= {"mask", "training.sequence_steps", "buffer keys", "ranks", "examples", *_NEW_MODEL}
 

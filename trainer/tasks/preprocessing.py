@@ -92,7 +92,7 @@ class _Encoding(nn.Module):
 
     def __init__(self, field: Field, spec: ModelSpec, *, is_list: bool = False) -> None:
         super().__init__()
-        self.field, self.axes, self._is_list = field, None if is_list else _image_axes(field, None), is_list
+        self.field, self.axes, self._is_list = field, None if is_list else _image_axes(field, spec.images), is_list
         self._history, self._windowed = spec.history, spec.window > 1
         self._differences = field.name in spec.differences
         wide = (field.classes or 0) > ONE_HOT_MAX
