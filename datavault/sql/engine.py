@@ -55,6 +55,10 @@ def explained() -> Iterator[None]:
         raise UsageError(str(error).partition("\n\nLINE ")[0].strip()) from None
     except RecursionError:
         raise UsageError("the SQL is nested too deeply") from None
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # How DuckDB reports Ctrl-C.
+            raise KeyboardInterrupt from None
+        raise
 
 
 def parse(connection: duckdb.DuckDBPyConnection, sql: str) -> SyntaxNode:

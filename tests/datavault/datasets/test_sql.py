@@ -1,6 +1,8 @@
 import datetime
 import json
+import signal
 import tempfile
+import threading
 
 import numpy as np
 import pytest
@@ -193,6 +195,13 @@ def test_the_command_prints_a_table_or_a_list_of_rows(played):
     assert "\x1b" not in run(played, "query", "SELECT chr(27) || '[2J'").stdout
     odd = "SELECT histogram(_bot), now(), 1.50, 'nan'::float, interval 1 day, 'a'::blob, {'a': [1]} FROM play"
     assert json.loads(run(played, "query", odd, "--json").stdout)[0]["histogram(_bot)"] == {"False": 6, "True": 1}
+
+
+def test_ctrl_c_stops_a_query(played):
+    timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    endless = "SELECT sum(x * i) FROM play, range(1000000000000) t(i)"
+    with pytest.raises(KeyboardInterrupt):
+        rows(played, endless, progress=lambda share: timer.ident or timer.start())
 
 
 def test_a_limited_query_gives_some_rows_and_explains_mistakes(played):

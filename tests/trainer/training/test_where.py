@@ -36,7 +36,7 @@ def test_only_picked_samples_of_people_are_held_out(offline_studio):
 
 def test_a_new_condition_starts_a_new_model(offline_studio):
     task = offline_studio(project('where = "won"')).task()
-    assert all(task.change_between(task.settings(1) | {"where": "null"}, task.settings(1)))
+    assert task.change_between(task.settings(1) | {"where": "null"}, task.settings(1)).needs_new_model
 
 
 def test_a_mistake_is_reported_when_the_project_is_applied(offline_studio):
