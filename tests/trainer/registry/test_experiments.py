@@ -22,6 +22,7 @@ from peerloom.trainer.registry.experiments.report import describe_experiment
 from tests.support.experiments import first_winner, new_results
 from tests.support.networks import until
 from tests.support.releasing import PROJECT, linear, open_world
+from tests.trainer.registry.test_registry import lose_and_recover
 
 WON, QUIT = OutcomeMetric("won"), OutcomeMetric("quit", "lower")
 
@@ -173,7 +174,7 @@ async def test_versions_are_compared_while_new_ones_wait_and_games_of_0_2_0_see_
         ]
 
 
-async def test_devices_outside_an_experiment_and_after_it_get_the_value_that_is_set(tmp_path, autojump_clock):
+async def test_devices_in_no_arm_get_the_value_that_is_set_and_a_recovered_studio_knows_it(tmp_path, autojump_clock):
     async with open_world(tmp_path, edges=1) as world:
         devices = [await world.device() for _ in range(8)]
 
@@ -183,6 +184,7 @@ async def test_devices_outside_an_experiment_and_after_it_get_the_value_that_is_
         await world.order("set_value", "lives", 2)
         await world.order("start_experiment", "lives", ExperimentDesign(WON, values=[4, 4], percents=[25, 25]))
         await until(lambda: lives() == {"2", "4"})
+        await lose_and_recover(world)
         with pytest.raises(UsageError, match="is in an experiment"):
             await world.order("set_value", "lives", 9)
         await world.order("stop_experiment", "lives")
