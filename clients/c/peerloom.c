@@ -854,14 +854,17 @@ static void os_reap(const os_process *process) {
 /* ======== Values: from the game's types to a row's bytes ======== */
 
 enum { IDENTIFIER = PEERLOOM_TEXT + 1, TIMESTAMP }; /* The dtypes that are no peerloom_type. */
+#define LENGTH_BYTES 4
+#define COUNT_PREFIX "_count_"
 static const size_t type_bytes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, sizeof(const char *)};
 
 typedef struct {
     const char *name;
     const char *fallback; /* The bytes of its default, or NULL. */
     int dtype;
-    size_t count, element_bytes, offset, size;
-    int64_t low; /* The range of an integer. */
+    size_t count, element_bytes, offset, size; /* In a list, `count` is the elements of one item. */
+    size_t max_items;                          /* 0 unless it is a list: a length, then room for that many items. */
+    int64_t low;                               /* The range of an integer. */
     uint64_t high;
     bool limited;  /* That range is narrower than its bytes allow. */
     bool compared; /* It counts in telling an idle repeat. */
@@ -871,6 +874,7 @@ typedef struct {
 typedef struct {
     field *fields;
     size_t count, size;
+    bool has_lists;
 } layout;
 
 typedef struct {
@@ -998,30 +1002,78 @@ static peerloom_result pack_text(const field *f, int type, const uint8_t *from, 
 }
 
 /* Whether elements that are of the field's own type can be copied as they are. */
-static bool can_copy(const field *f, const uint8_t *from) {
+static bool can_copy(const field *f, const uint8_t *from, size_t count) {
     uint8_t most = 0;
     if (!f->limited) return true;
     if (f->element_bytes > 1) return false;
-    for (size_t i = 0; i < f->count; i++) most = GREATER(most, from[i]);
+    for (size_t i = 0; i < count; i++) most = GREATER(most, from[i]);
     return most <= f->high;
 }
 
-/* One sample's value of one field. */
-static peerloom_result pack_value(const field *f, int type, const uint8_t *from, uint8_t *to) {
+static peerloom_result pack_elements(const field *f, int type, const uint8_t *from, size_t count, uint8_t *to) {
     bool textual = f->dtype == PEERLOOM_TEXT || f->dtype == IDENTIFIER;
     peerloom_result result = PEERLOOM_OK;
-    if (!textual && type == f->dtype && can_copy(f, from)) {
-        memcpy(to, from, f->size);
+    if (!textual && type == f->dtype && can_copy(f, from, count)) {
+        memcpy(to, from, count * f->element_bytes);
         return PEERLOOM_OK;
     }
     if (!textual && type == PEERLOOM_TEXT) return refuse(f, "takes numbers, not text");
     if (type == PEERLOOM_FLOAT16) return refuse(f, "is not float16, and only such a field takes PEERLOOM_FLOAT16");
-    for (size_t i = 0; i < f->count && !result; i++, from += type_bytes[type], to += f->element_bytes) {
+    for (size_t i = 0; i < count && !result; i++, from += type_bytes[type], to += f->element_bytes) {
         if (textual) result = pack_text(f, type, from, to);
         else if (is_real(f->dtype)) result = pack_real(f, read_number(type, from).real, to);
         else result = pack_integer(f, type, read_number(type, from), to);
     }
     return result;
+}
+
+static const uint8_t *sample_of(const peerloom_value *v, size_t row) {
+    return (const uint8_t *)v->data + row * (v->stride ? v->stride : v->count * type_bytes[v->type]);
+}
+
+/* The list whose items a value counts, or NULL. */
+static const char *counted_list(const peerloom_value *v) {
+    size_t prefix = sizeof COUNT_PREFIX - 1;
+    return v->name && strncmp(v->name, COUNT_PREFIX, prefix) == 0 ? v->name + prefix : NULL;
+}
+
+/* One sample's list. `counts` is the value that says how many of the given items are used, or NULL for all. */
+static peerloom_result pack_list(const field *f, const peerloom_value *v, const peerloom_value *counts, size_t row,
+                                 uint8_t *to) {
+    uint64_t given = v->count / f->count, items = given;
+    if (v->count % f->count) return refuse(f, "must have items of %zu elements, not %zu in all", f->count, v->count);
+    if (counts) {
+        if (counts->type < PEERLOOM_INT8 || counts->type > PEERLOOM_UINT64 || counts->count != 1 || !counts->data)
+            return refuse(f, "needs one integer as %s", counts->name);
+        number n = read_number(counts->type, sample_of(counts, row));
+        if ((items = n.bits) > given)
+            return refuse(f, "has a count of %.0f, and room for %llu items", n.real, (unsigned long long)given);
+    }
+    if (items > f->max_items)
+        return refuse(f, "has %llu items, and max_items is %zu", (unsigned long long)items, f->max_items);
+    memset(to, 0, f->size);
+    memcpy(to, &items, LENGTH_BYTES);
+    return items ? pack_elements(f, v->type, sample_of(v, row), (size_t)items * f->count, to + LENGTH_BYTES)
+                 : PEERLOOM_OK;
+}
+
+/* The bytes of a packed value, without the room that a list leaves unused. */
+static size_t used_bytes(const field *f, const uint8_t *packed) {
+    return f->max_items ? LENGTH_BYTES + load32(packed) * f->count * f->element_bytes : f->size;
+}
+
+/* Closes up the unused room in some rows, as the spool holds them, and returns their new size. */
+static size_t trim_rows(const layout *l, uint8_t *rows, size_t count) {
+    size_t size = 0;
+    if (!l->has_lists) return count * l->size;
+    for (size_t row = 0; row < count; row++)
+        for (const field *f = l->fields; f < l->fields + l->count; f++) {
+            const uint8_t *packed = rows + row * l->size + f->offset;
+            size_t used = used_bytes(f, packed);
+            memmove(rows + size, packed, used);
+            size += used;
+        }
+    return size;
 }
 
 /* The place of a field, or the layout's count. The search starts at `guess`, since values mostly come in order. */
@@ -1061,17 +1113,24 @@ static peerloom_result pack_values(const layout *l, const peerloom_value *values
         const peerloom_value *v = &values[i];
         if (!v->name) return fail(PEERLOOM_BAD_USE, "value %zu has no name", i);
         if ((place = find_field(l, v->name, place + 1)) == l->count) {
-            strays++;
+            size_t list = counted_list(v) ? find_field(l, counted_list(v), 0) : l->count;
+            strays += list == l->count || !l->fields[list].max_items;
             continue;
         }
         const field *f = &l->fields[place];
         if (given[place]++) return refuse(f, "is given twice");
         if (v->type < PEERLOOM_BOOL || v->type > PEERLOOM_TEXT) return refuse(f, "is given with no peerloom_type");
-        if (v->count != f->count) return refuse(f, "must have %zu elements, not %zu", f->count, v->count);
-        if (!v->data && samples) return refuse(f, "is NULL");
-        size_t stride = v->stride ? v->stride : v->count * type_bytes[v->type];
-        for (size_t row = 0; row < samples && !result; row++)
-            result = pack_value(f, v->type, (const uint8_t *)v->data + row * stride, rows + row * l->size + f->offset);
+        if (!f->max_items && v->count != f->count)
+            return refuse(f, "must have %zu elements, not %zu", f->count, v->count);
+        if (!v->data && v->count && samples) return refuse(f, "is NULL");
+        const peerloom_value *counts = NULL;
+        for (const peerloom_value *other = values; f->max_items && other < values + count; other++)
+            if (counted_list(other) && strcmp(counted_list(other), f->name) == 0) counts = other;
+        for (size_t row = 0; row < samples && !result; row++) {
+            uint8_t *to = rows + row * l->size + f->offset;
+            result = f->max_items ? pack_list(f, v, counts, row, to)
+                                  : pack_elements(f, v->type, sample_of(v, row), f->count, to);
+        }
     }
     for (size_t i = 0; strays && i < count && !result; i++)
         if (find_field(l, values[i].name, i) == l->count) result = check_spelling(l, given, values[i].name);
@@ -1094,8 +1153,10 @@ static void put_fields(buffer *b, const char *key, const layout *l, const uint8_
     size_t count = 0;
     for (size_t i = 0; packed && i < l->count; i++) count += packed[l->size + i];
     put_key(b, key, MP_MAP, count);
-    for (size_t i = 0; packed && i < l->count; i++)
-        if (packed[l->size + i]) put_key_bytes(b, l->fields[i].name, packed + l->fields[i].offset, l->fields[i].size);
+    for (size_t i = 0; packed && i < l->count; i++) {
+        const field *f = &l->fields[i];
+        if (packed[l->size + i]) put_key_bytes(b, f->name, packed + f->offset, used_bytes(f, packed + f->offset));
+    }
 }
 
 /* ======== The node ======== */
@@ -1624,7 +1685,7 @@ static bool write_rows(peerloom_node *n, episode_state *e, uint8_t *rows, size_t
         size_t kept = e->previous ? drop_repeats(e, rows, count) : count;
         n->status.dropped[PEERLOOM_IDLE_REPEAT] += count - kept;
         count = kept;
-        if (!count || append(n, e->label | KIND_ROWS, rows - HEAD_BYTES, count * e->stream->row.size)) {
+        if (!count || append(n, e->label | KIND_ROWS, rows - HEAD_BYTES, trim_rows(&e->stream->row, rows, count))) {
             n->status.samples += count;
             return true;
         }
@@ -1800,12 +1861,15 @@ static void take_layout(reader *r, layout *l) {
         f->dtype = (int)take_number(r);
         f->count = (size_t)take_number(r);
         f->element_bytes = (size_t)take_number(r);
+        f->max_items = (size_t)take_number(r);
         f->low = (int64_t)take_number(r);
         f->high = take_number(r);
         f->limited = take_number(r);
         f->compared = take_number(r);
         f->fallback = take_bytes(r, &default_size);
         f->size = f->count * f->element_bytes;
+        if (f->max_items) f->size = LENGTH_BYTES + f->max_items * f->size;
+        l->has_lists |= f->max_items != 0;
         f->offset = l->size;
         l->size += f->size;
         if (default_size != f->size) f->fallback = NULL;

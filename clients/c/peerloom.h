@@ -85,7 +85,10 @@ typedef enum {
 } peerloom_type;
 
 /* One field's value. Its type need not be the field's dtype: a number is stored exactly or refused, except that floats
- * round to the field's precision. An identifier takes text or an integer, and a timestamp seconds since 1970. */
+ * round to the field's precision. An identifier takes text or an integer, and a timestamp seconds since 1970.
+ *
+ * For a list, count is the number of elements in its items, which may be 0. Or else another value, an integer named
+ * "_count_" and the list's name, says how many of those items each sample uses. */
 typedef struct {
     const char *name;
     int32_t type;     /* A peerloom_type: what data points to. */

@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from peerloom.datavault.schema import Field, Stream
+from peerloom.datavault.schema.fields import COUNT_PREFIX
 
 FIRST_LINE = "Written by `peerloom codegen`. Change the project file, and run it again."
 
@@ -87,18 +88,30 @@ def _c_text(text: str) -> str:
 
 def _c_struct(name: str, fields: Sequence[Field]) -> Iterator[str]:
     """The struct, and a function that lists its members."""
-    members = _identifiers((field.name for field in fields), _snake_case, _C_RESERVED)
+    lists = [field.name for field in fields if field.max_items]
+    names = [*(field.name for field in fields), *(f"{each}_count" for each in lists)]
+    members = _identifiers(names, _snake_case, _C_RESERVED)
+    counts, values = dict(zip(lists, members[len(fields) :], strict=True)), []
     yield "typedef struct {"
-    for field, member in zip(fields, members, strict=True):
-        declaration = f"{_TYPES[field.dtype][0]} {member}".replace("* ", "*") + "".join(f"[{n}]" for n in field.shape)
+    for field, member in zip(fields, members, strict=False):
+        declaration = f"{_TYPES[field.dtype][0]} {member}".replace("* ", "*") + "".join(
+            f"[{n}]" for n in field.padded_shape
+        )
         yield f"    {declaration};" + (f" /* {remark} */" if (remark := _remark(field)) else "")
+        values.append((field.name, _TYPES[field.dtype][1], member, math.prod(field.padded_shape)))
+        if field.max_items:
+            yield f"    uint32_t {counts[field.name]}; /* How many items of {member} are in use. */"
+            values.append((COUNT_PREFIX + field.name, "UINT32", counts[field.name], 1))
     yield f"}} {name};\n"
-    yield f"static inline void {name}_values(const {name} *from, peerloom_value values[{len(fields)}]) {{"
+    yield f"static inline void {name}_values(const {name} *from, peerloom_value values[{len(values)}]) {{"
     yield "    const peerloom_value all[] = {"
-    for field, member in zip(fields, members, strict=True):
-        kind, count = _TYPES[field.dtype][1], math.prod(field.shape)
-        yield f"        {{{_c_text(field.name)}, PEERLOOM_{kind}, &from->{member}, {count}, sizeof *from}},"
+    for value, kind, member, count in values:
+        yield f"        {{{_c_text(value)}, PEERLOOM_{kind}, &from->{member}, {count}, sizeof *from}},"
     yield "    };\n    memcpy(values, all, sizeof all);\n}\n"
+
+
+def _value_count(fields: Sequence[Field]) -> int:
+    return sum(2 if field.max_items else 1 for field in fields)
 
 
 def _c_function(name: str, parameters: str, *body: str) -> str:
@@ -107,7 +120,7 @@ def _c_function(name: str, parameters: str, *body: str) -> str:
 
 
 def _c_stream(stream: Stream, name: str) -> Iterator[str]:
-    episode, count = "peerloom_episode episode", len(stream.fields)
+    episode, count = "peerloom_episode episode", _value_count(stream.fields)
     yield f"/* ---- {name} ---- */\n"
     yield from _c_struct(f"{name}_sample", stream.fields)
     yield _c_function(
@@ -133,10 +146,10 @@ def _c_stream(stream: Stream, name: str) -> Iterator[str]:
         yield _c_function(
             f"{name}_set_outcome",
             f"{episode}, const {name}_outcome *outcome",
-            f"peerloom_value values[{len(stream.outcome)}];",
+            f"peerloom_value values[{_value_count(stream.outcome)}];",
             "if (!outcome) return peerloom_outcome(node, episode, NULL, 1);",
             f"{name}_outcome_values(outcome, values);",
-            f"return peerloom_outcome(node, episode, values, {len(stream.outcome)});",
+            f"return peerloom_outcome(node, episode, values, {_value_count(stream.outcome)});",
         )
 
 
@@ -150,22 +163,35 @@ def c_header(streams: Sequence[Stream]) -> str:
 
 
 def _csharp_struct(name: str, stream: Stream, *, outcome: bool) -> Iterator[str]:
-    """A member that may be left out is nullable, and is left out while it is null."""
+    """A member that may be left out is nullable, and is left out while it is null.
+
+    A list is an array of any length. Its count member, if it is set, says how many items of the array are in use.
+    """
     fields = stream.outcome if outcome else stream.fields
-    members = _identifiers((field.name for field in fields), _pascal_case, f"{_CSHARP_RESERVED} {name}")
+    names = [*(field.name for field in fields), *(f"{field.name}_count" for field in fields if field.max_items)]
+    members = _identifiers(names, _pascal_case, f"{_CSHARP_RESERVED} {name}")
+    counts = iter(members[len(fields) :])
     additions = []
     yield f"    public struct {name} : global::Peerloom.IValues\n    {{"
     yield f'        public const string Stream = "{stream.name}";\n'
-    for field, member in zip(fields, members, strict=True):
-        kind = _TYPES[field.dtype][2] + "[]" * bool(field.shape)
-        is_reference = bool(field.shape) or field.is_text
+    for field, member in zip(fields, members, strict=False):
+        kind = _TYPES[field.dtype][2] + "[]" * bool(field.padded_shape)
+        is_reference = bool(field.padded_shape) or field.is_text
         is_nullable = not is_reference and (outcome or field.default is not None)
         shape = f"{' x '.join(map(str, field.shape))} elements" if field.shape else ""
+        if field.max_items:
+            shape = f"up to {field.max_items} items" + f" of {shape}" * bool(shape)
         if remark := ", ".join(filter(None, (shape, _remark(field)))):
             yield f"        /// <summary>{remark}</summary>"
         yield f"        public {kind}{'?' * is_nullable} {member};"
         condition = f"if ({member} != null) " if is_reference or is_nullable else ""
         additions.append(f'            {condition}values.Add("{field.name}", {member}{".Value" * is_nullable});')
+        if field.max_items:
+            yield f"        /// <summary>How many items of {member} are in use, or null for all</summary>"
+            yield f"        public int? {(count := next(counts))};"
+            additions.append(
+                f'            if ({count} != null) values.Add("{COUNT_PREFIX}{field.name}", {count}.Value);'
+            )
     yield from (
         "\n        public void AddTo(global::Peerloom.Values values)\n        {",
         *additions,

@@ -14,7 +14,18 @@ def _values(values):
     for name, value in values.items():
         elements = np.array(value, object).ravel().tolist()
         kinds = {type(element) for element in elements}
-        yield from (name, _KINDS[float if float in kinds else kinds.pop()], len(elements), *elements)
+        yield from (name, _KINDS[float if float in kinds or not kinds else kinds.pop()], len(elements), *elements)
+
+
+def _padded(columns):
+    """Lists of uneven length as a C game has them in a batch: with room for the longest, and a count for each."""
+    for name, column in columns.items():
+        counts = [len(value) for value in column if isinstance(value, list)]
+        if len(set(counts)) > 1:
+            longest = max(column, key=len)
+            column = [value + longest[len(value) :] for value in column]
+            yield f"_count_{name}", counts
+        yield name, column
 
 
 def words_of(step):
@@ -29,7 +40,7 @@ def words_of(step):
         case "record" | "outcome":
             return [do, episode, *_values(step["values"])]
         case "batch":
-            return [do, episode, len(next(iter(step["values"].values()))), *_values(step["values"])]
+            return [do, episode, len(next(iter(step["values"].values()))), *_values(dict(_padded(step["values"])))]
         case "end" | "abandon":
             return ["end", episode, 2 if do == "abandon" else step.get("truncated", 0), *_values(step.get("final", {}))]
         case "bot":

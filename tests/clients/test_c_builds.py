@@ -32,6 +32,8 @@ pos_x = { dtype = "float64", default = 1.0 }
 stream = { dtype = "identifier" }
 [streams."über-play".outcome]
 new = { dtype = "timestamp" }
+bag = { dtype = "text", max_items = 2 }
+bag_count = "uint8"
 """
 
 

@@ -55,7 +55,7 @@ const isTyped = (value: unknown): value is TypedArray => ArrayBuffer.isView(valu
 const isList = (value: unknown): value is ArrayLike<unknown> => Array.isArray(value) || isTyped(value);
 
 const describe = (shape: readonly number[]) =>
-  shape.length ? `have shape [${shape.join(", ")}]` : "be a single value";
+  shape.length ? `have shape [${shape.join(", ").replaceAll("-1", "any")}]` : "be a single value";
 
 /**
  * The items of nested arrays, or of one flat typed array, in row-major order, and their shape.
@@ -79,6 +79,14 @@ export function flatten(value: unknown, wanted: readonly number[]): { items: Arr
   };
   walk(value, 0);
   return { items, shape };
+}
+
+/** As `flatten`, for a list of up to `most` items of some shape. */
+export function flattenList(value: unknown, shape: readonly number[], most: number) {
+  const isEmpty = isList(value) && !value.length;
+  const flat = isEmpty ? { items: [], shape: [0] } : flatten(value, [-1, ...shape]);
+  check(flat.shape[0] <= most, `has ${flat.shape[0]} items, and max_items is ${most}`, UsageError);
+  return { items: flat.items, count: flat.shape[0] };
 }
 
 function integerRange(dtype: NumberDtype, classes?: number | bigint): [number | bigint, number | bigint] {

@@ -114,7 +114,7 @@ export class MicroNode {
       settings.spoolBytes,
       { tab, schema: opened.schemaId },
       (bot) => ({ build: settings.build, bot, ...this.#modelContext }),
-      (stream) => this.#codecs.get(stream)!.fields.layout.rowBytes,
+      (name) => this.#codecs.get(name)!.stream,
     );
     this.#channel = new BroadcastChannel(opened.home);
     this.#consent = new Consent(db, this.#channel, (consent) => this.#recorder.allow(consent));

@@ -121,7 +121,8 @@ def _field_items(fields: Sequence[Field], stream: Stream | None) -> Iterator[Ite
     yield len(fields)
     for field in fields:
         element_bytes = field.storage.itemsize
-        yield from (field.name, DTYPES.index(field.dtype) + 1, field.size // element_bytes, element_bytes)
+        yield from (field.name, DTYPES.index(field.dtype) + 1, field.item.size // element_bytes, element_bytes)
+        yield field.max_items or 0
         if field.dtype == "timestamp":
             yield from (0, TIMESTAMP_MAX_S, True)
         elif field.storage.kind in "biu":

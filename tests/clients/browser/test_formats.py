@@ -112,7 +112,7 @@ def test_each_transform_that_it_picks_reverts(page):
     flips = (rng.random((300, 500)) < 0.1).astype(np.uint8) * 85
     cases.append((Field("x", "uint8", (500,)), np.bitwise_xor.accumulate(flips) ^ rng.integers(0, 256, 500, np.uint8)))
     script = """return Promise.all(argument.map(async ([field, size, rows]) => {
-        const {transform, data} = await inner.columnOf(field, inner.bytes(rows), size, 0, size);
+        const {transform, data} = await inner.columnOf(field, inner.bytes(rows), size);
         return [transform, btoa(Array.from(data, byte => String.fromCharCode(byte)).join(""))];
     }))"""
     found = run(page, script, [[{"dtype": field.dtype}, field.size, text(rows.tobytes())] for field, rows in cases])

@@ -1,5 +1,5 @@
 import type * as Ort from "onnxruntime-web";
-import { arrayKind, cast, flatten, isFloat, type TypedArray } from "../arrays.js";
+import { arrayKind, cast, flatten, flattenList, isFloat, type TypedArray } from "../arrays.js";
 import { product } from "../bytes.js";
 import { BadModelError, check, messageOf, UsageError } from "../errors.js";
 import type { Values } from "../schema.js";
@@ -22,6 +22,7 @@ export type Tensors = Map<string, Tensor>;
 /** The items that a recommendation ranks. Left out, it is [-1], which stands for all. */
 export const OFFERED = "offered";
 
+const COUNT_PREFIX = "_count_"; // A graph takes a list as its padded items, and their count under this and its name.
 const DRIFT_MARGIN = 4; // An input is far when it lies more than this many of its training ranges outside that range.
 
 /** A version, loaded in ONNX Runtime. */
@@ -51,10 +52,20 @@ export class Session {
     const inputs: Tensors = new Map();
     for (const { name, dtype, shape: wanted } of this.signature.inputs) {
       if (sample[name] === undefined && Object.hasOwn(this.signature.state, name)) continue;
+      if (sample[name] === undefined && name.startsWith(COUNT_PREFIX)) continue; // It is set with its list.
       try {
         const isOffer = name === OFFERED && dtype === "int64" && `${wanted}` === "-1";
         const value = isOffer && sample[name] === undefined ? [-1] : sample[name];
         check(value !== undefined, "is missing");
+        const counter = this.signature.inputs.find((port) => port.name === COUNT_PREFIX + name);
+        if (counter && sample[counter.name] === undefined) {
+          const { items, count } = flattenList(value, wanted.slice(1), wanted[0]);
+          const data = new (arrayKind(dtype))(product(wanted));
+          data.set(cast(items, dtype));
+          inputs.set(name, { data, shape: wanted });
+          inputs.set(counter.name, { data: cast([count], counter.dtype), shape: [] });
+          continue;
+        }
         const { items, shape } = flatten(value, wanted);
         inputs.set(name, { data: cast(items, dtype), shape });
       } catch (error) {

@@ -5,7 +5,7 @@
 import { equal, join } from "../bytes.js";
 import { type Context, type Ending, EVERYONE, type PackedValues, type Piece, type Source } from "../database.js";
 import { check, UsageError } from "../errors.js";
-import type { Stream } from "../schema.js";
+import { countRows, type Stream, valuesOf } from "../schema.js";
 import { RowCodec } from "./rows.js";
 import type { SpoolWriter } from "./spool.js";
 
@@ -19,15 +19,15 @@ const cutAs = (end: Ending["end"]): Ending => ({ end, outcome: {}, final: {}, if
 export class StreamCodecs {
   readonly fields: RowCodec;
   readonly outcome: RowCodec;
-  /** The columns that `drop_repeats` compares. */
-  readonly compared: { start: number; end: number }[];
+  /** The places of the fields that `drop_repeats` compares. */
+  readonly compared: number[];
 
   constructor(readonly stream: Stream) {
     this.fields = new RowCodec(stream.fields, `stream '${stream.name}' declares no field`);
     this.outcome = new RowCodec(stream.outcome ?? [], `stream '${stream.name}' declares no outcome`);
     const named = stream.drop_repeats;
-    this.compared = this.fields.layout.columns.filter(({ field }) =>
-      Array.isArray(named) ? named.includes(field.name) : named && field.dtype !== "timestamp",
+    this.compared = stream.fields.flatMap((field, place) =>
+      (Array.isArray(named) ? named.includes(field.name) : named && field.dtype !== "timestamp") ? [place] : [],
     );
   }
 }
@@ -58,7 +58,7 @@ export class Recorder {
     private readonly spoolBytesMax: number,
     private readonly origin: { tab: string; schema: string },
     private readonly contextOf: (bot: boolean) => Context,
-    private readonly rowBytesOf: (stream: string) => number,
+    private readonly streamOf: (name: string) => Stream,
   ) {
     if (spool)
       spool.onLost = (entries, reason) =>
@@ -75,8 +75,7 @@ export class Recorder {
 
   write(episode: EpisodeState, rows: readonly Uint8Array[]): boolean {
     check(!episode.ended, "the episode has ended; start a new one", UsageError);
-    const { rowBytes } = episode.codecs.fields.layout;
-    const step = Math.ceil(PIECE_BYTES / rowBytes);
+    const step = Math.ceil(PIECE_BYTES / episode.codecs.fields.rowBytesMax);
     for (let start = 0; start < rows.length; start += step) {
       const refusal = this.#refusal();
       if (refusal) {
@@ -139,7 +138,8 @@ export class Recorder {
 
   #isRepeat(episode: EpisodeState, row: Uint8Array): boolean {
     if (!episode.codecs.compared.length) return false;
-    const compared = join(episode.codecs.compared.map(({ start, end }) => row.subarray(start, end)));
+    const [values] = valuesOf(episode.codecs.stream.fields, row);
+    const compared = join(episode.codecs.compared.map((place) => values[place]));
     const isRepeat = episode.previous !== undefined && equal(compared, episode.previous);
     episode.previous = compared;
     if (isRepeat) this.#drop("idle_repeat", 1);
@@ -159,7 +159,7 @@ export class Recorder {
 
   #lose(pieces: Piece[], reason: string): void {
     for (const piece of pieces) {
-      const count = piece.rows.length / this.rowBytesOf(piece.stream);
+      const count = countRows(this.streamOf(piece.stream).fields, piece.rows);
       this.samples -= count;
       this.#drop(reason, count);
       if (this.#owed.size < OPEN_EPISODES_MAX) {

@@ -1,6 +1,7 @@
+import { join } from "../bytes.js";
 import type { PackedValues } from "../database.js";
 import { check, FieldError, UsageError } from "../errors.js";
-import { type Field, rowLayout, type Values } from "../schema.js";
+import { type Field, rowBytesMax, type Values } from "../schema.js";
 import { isMisspelling } from "./spelling.js";
 import { packDefault, packValue } from "./values.js";
 
@@ -10,7 +11,7 @@ const isGiven = (values: Values, name: string) => Object.hasOwn(values, name) &&
 
 /** Packs the values of a stream's fields, or of its outcome. Whatever does not fit throws a FieldError. */
 export class RowCodec {
-  readonly layout: ReturnType<typeof rowLayout>;
+  readonly rowBytesMax: number;
   readonly #names: Set<string>;
   readonly #warned = new Set<string>();
 
@@ -19,20 +20,19 @@ export class RowCodec {
     private readonly fields: readonly Field[],
     private readonly undeclared: string,
   ) {
-    this.layout = rowLayout(fields);
+    this.rowBytesMax = rowBytesMax(fields);
     this.#names = new Set(fields.map((field) => field.name));
   }
 
   /** One row. A field with a default may be left out. */
   pack(values: Values): Uint8Array {
     this.#checkNames(values);
-    const row = new Uint8Array(this.layout.rowBytes);
-    for (const { field, start } of this.layout.columns) {
-      if (isGiven(values, field.name)) row.set(packValue(field, values[field.name]), start);
-      else if (field.default !== undefined) row.set(packDefault(field), start);
-      else throw new FieldError(field.name, "is missing");
-    }
-    return row;
+    const packed = this.fields.map((field) => {
+      if (isGiven(values, field.name)) return packValue(field, values[field.name]);
+      if (field.default !== undefined) return packDefault(field);
+      throw new FieldError(field.name, "is missing");
+    });
+    return join(packed);
   }
 
   /** Whichever fields are given, each by itself. */

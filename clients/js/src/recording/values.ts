@@ -1,6 +1,6 @@
 // One field's value as bytes. These are the rules of docs/project-file.md.
-import { cast, flatten, refusal } from "../arrays.js";
-import { bytesOf, hex, product, sha256, utf8 } from "../bytes.js";
+import { cast, flatten, flattenList, refusal } from "../arrays.js";
+import { bytesOf, hex, join, product, sha256, utf8 } from "../bytes.js";
 import { FieldError, UsageError } from "../errors.js";
 import { type Field, IDENTIFIER_DIGITS, itemBytes } from "../schema.js";
 
@@ -9,6 +9,10 @@ const ISO_8601 = /^(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d(?::\d\d(?:\.\d+)?)?)(Z|[+-
 
 export function packValue(field: Field, value: unknown): Uint8Array {
   try {
+    if (field.max_items) {
+      const { items, count } = flattenList(value, field.shape ?? [], field.max_items);
+      return join([bytesOf(Uint32Array.of(count)), packItems(field, items)]);
+    }
     const isOneIdentifier = field.dtype === "identifier" && !field.shape && value instanceof Uint8Array;
     return packItems(field, isOneIdentifier ? [value] : flatten(value, field.shape ?? []).items);
   } catch (error) {

@@ -5,7 +5,7 @@ import type { Notice } from "../consent.js";
 import { type Database, openDatabase } from "../database.js";
 import { check, messageOf } from "../errors.js";
 import type { ModelHost } from "../models/signature.js";
-import { rowLayout, type Schema } from "../schema.js";
+import { knownStreams, rowBytesMax, type Schema } from "../schema.js";
 import type { AssignedValues } from "../values.js";
 import { Cache, getOrMake } from "./cache.js";
 import { Edges } from "./network/edges.js";
@@ -71,7 +71,7 @@ export class Service {
     this.#edges = await Edges.open(shipped, this.#cache);
     this.#ledger = await Ledger.open(this.#edges, this.#cache);
     this.#follower = new Follower(this.#edges, this.#ledger);
-    const rowBytes = Object.values(opened.schema.streams).map((stream) => rowLayout(stream.fields).rowBytes);
+    const rowBytes = Object.values(opened.schema.streams).map((stream) => rowBytesMax(stream.fields));
     this.#device = outbox && new Device(outbox, this.#edges, home, tab, RESERVE_BYTES + 2 * Math.max(0, ...rowBytes));
     opened.values = (await this.#values()) ?? opened.values;
     this.#opened = opened;
@@ -150,9 +150,10 @@ export class Service {
 }
 
 function schemaOf(trust: Trust): { schema: Schema; schemaId: string } {
-  const section = trust.charter.sections.schema;
+  const section = trust.charter.sections["schema/full"] ?? trust.charter.sections.schema;
   check(section, "the network file has no schema");
   const schema = decode(section, { useBigInt64: true }) as Schema; // A default or a bound may need all 64 bits.
   check(schema.format === SCHEMA_FORMAT, `the schema has format ${schema.format}, which needs a newer package`);
+  schema.streams = knownStreams(schema.streams);
   return { schema, schemaId: hex(sha256(section)).slice(0, 16) };
 }

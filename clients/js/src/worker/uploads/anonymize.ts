@@ -1,17 +1,17 @@
 // What is taken out of samples before they are sealed: who they name, and exactly when they happened.
 import { hex, hmacOf, utf8, viewOf } from "../../bytes.js";
 import type { PackedValues } from "../../database.js";
-import { type Field, IDENTIFIER_DIGITS, rowLayout, type Stream } from "../../schema.js";
+import { elementsOf, type Field, IDENTIFIER_DIGITS, type Stream, valuesOf } from "../../schema.js";
 import type { Part } from "./shard.js";
 
 const RESOLUTION_DEFAULT_S = 3600;
 
 /** In place: identifiers become pseudonyms under `key`, and timestamps are rounded down. */
 export function anonymize(stream: Stream, parts: readonly Part[], key: Uint8Array): void {
-  const { columns, rowBytes } = rowLayout(stream.fields);
   const pseudonyms = new Map<string, Uint8Array>();
 
-  function scrub(field: Field, values: Uint8Array): void {
+  function scrub(field: Field, packed: Uint8Array): void {
+    const values = elementsOf(field, packed);
     if (field.dtype === "timestamp") {
       const [view, resolution] = [viewOf(values), BigInt(field.resolution_s ?? RESOLUTION_DEFAULT_S)];
       for (let at = 0; at < values.length; at += 8) {
@@ -31,10 +31,10 @@ export function anonymize(stream: Stream, parts: readonly Part[], key: Uint8Arra
     for (const field of fields) if (Object.hasOwn(packed, field.name)) scrub(field, packed[field.name]);
   }
 
-  const sensitive = columns.filter(({ field }) => field.dtype === "timestamp" || field.dtype === "identifier");
+  const isSensitive = stream.fields.some((field) => field.dtype === "timestamp" || field.dtype === "identifier");
   for (const { rows, ending } of parts) {
-    for (const { field, start, end } of sensitive) {
-      for (let at = 0; at < rows.length; at += rowBytes) scrub(field, rows.subarray(at + start, at + end));
+    for (const values of isSensitive ? valuesOf(stream.fields, rows) : []) {
+      for (const [place, field] of stream.fields.entries()) scrub(field, values[place]);
     }
     scrubSome(stream.fields, ending?.final);
     scrubSome(stream.outcome ?? [], ending?.outcome);

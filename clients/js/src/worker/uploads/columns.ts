@@ -1,9 +1,10 @@
 // A shard's body. See "Body" and "Transforms" in docs/formats.md. Browsers have gzip built in, and not zstd.
 import { join } from "../../bytes.js";
-import { type Field, itemBytes } from "../../schema.js";
+import { COUNT_BYTES, elementsOf, type Field, itemBytes, valueBytes } from "../../schema.js";
 
 const [PLAIN, XOR, SUBTRACT] = [0, 1, 2];
 const [ROWS, PLANES, SERIES] = [0, 4, 8];
+const COUNTS: Field = { name: "count", dtype: "uint32" };
 const TRIAL_BYTES = 2 ** 15;
 const TRIAL_ROWS_MIN = 4;
 const TRIAL_BYTES_MIN = 256; // A smaller column has nothing to gain.
@@ -13,12 +14,23 @@ export async function gzip(parts: Uint8Array[]): Promise<Uint8Array> {
   return new Uint8Array(await new Response(stream).arrayBuffer());
 }
 
-/** One field of some packed rows, under the transform with which a sample of it compresses best. */
-export async function columnOf(field: Field, rows: Uint8Array, rowBytes: number, start: number, end: number) {
-  const [size, count] = [end - start, rows.length / rowBytes];
-  const column = new Uint8Array(size * count);
-  for (let row = 0; row < count; row++)
-    column.set(rows.subarray(row * rowBytes + start, row * rowBytes + end), row * size);
+/** A field's packed values as a column. A list gives two: its counts, and every first item, every second and so on. */
+export async function columnsOf(field: Field, values: readonly Uint8Array[]) {
+  const size = valueBytes(field);
+  if (!field.max_items) return [await columnOf(field, join(values), size)];
+  const byPlace: Uint8Array[][] = [];
+  for (const items of values.map((value) => elementsOf(field, value))) {
+    for (let place = 0; place * size < items.length; place++) {
+      byPlace[place] ??= [];
+      byPlace[place].push(items.subarray(place * size, (place + 1) * size));
+    }
+  }
+  const counts = join(values.map((value) => value.subarray(0, COUNT_BYTES)));
+  return [await columnOf(COUNTS, counts, COUNT_BYTES), await columnOf(field, join(byPlace.flat()), size)];
+}
+
+/** A column with rows of `size` bytes, under the transform with which a sample of it compresses best. */
+export async function columnOf(field: Field, column: Uint8Array, size: number) {
   const width = field.dtype === "text" || field.dtype === "identifier" ? 1 : itemBytes(field);
   const layouts = [ROWS, ...(width > 1 ? [PLANES] : []), ...(size > width ? [SERIES] : [])];
   const candidates = layouts.flatMap((layout) => [PLAIN, XOR, SUBTRACT].map((prediction) => prediction | layout));

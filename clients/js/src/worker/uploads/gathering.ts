@@ -1,6 +1,6 @@
 import { randomBytes } from "../../bytes.js";
 import { type Database, type OpenEpisode, type Piece, spoolBytesOf } from "../../database.js";
-import { rowLayout, type Schema } from "../../schema.js";
+import { countRows, type Schema } from "../../schema.js";
 import type { Batch, Part } from "./shard.js";
 
 const PIECES_MAX = 8192; // Pages cannot write while they are read.
@@ -66,7 +66,7 @@ export class Gathering {
     const schema = this.#schemas.get(schemaId)!;
     const stream = schema.streams[source.stream];
     const { id, offset } = open ?? { id: randomBytes(16), offset: 0 };
-    const next = offset + rows.length / rowLayout(stream.fields).rowBytes;
+    const next = offset + countRows(stream.fields, rows);
     this.episodes.set(slot, ending ? undefined : { ...source, id, offset: next });
 
     const key = `${player}/${schemaId}/${stream.name}`;

@@ -2,16 +2,17 @@
 import { encode } from "@msgpack/msgpack";
 import { AEAD_ChaCha20Poly1305, KDF_HKDF_SHA256, KEM_DHKEM_X25519_HKDF_SHA256 } from "@panva/hpke-noble";
 import { CipherSuite } from "hpke";
-import { bytesOf, hex, join } from "../../bytes.js";
+import { bytesOf, hex, join, sum } from "../../bytes.js";
 import type { Context, Ending } from "../../database.js";
 import { check } from "../../errors.js";
-import { rowLayout, type Stream } from "../../schema.js";
+import { countRows, rowBytesMax, type Stream, valuesOf } from "../../schema.js";
 import type { Trust } from "../network/trust.js";
-import { columnOf, gzip } from "./columns.js";
+import { columnsOf, gzip } from "./columns.js";
 
 const SHARD_BYTES_MIN = 512;
 const SHARD_BYTES_MAX = 4 * 2 ** 20;
 const CONTENTS_BYTES_MAX = 8 * 2 ** 20;
+const COLUMN_BYTES_MAX = 64 * 2 ** 20; // With every list counted as full.
 const ROWS_MAX = 2 ** 20;
 const SEGMENTS_MAX = 2 ** 14;
 const FRAMING_BYTES = 36 + 32 + 16 + 4; // The header, HPKE's key and tag, and the body's length.
@@ -63,21 +64,23 @@ function paddedSize(size: number): number {
 
 /** Undefined if the batch is past one of a shard's limits. */
 async function bodyOf({ stream, schemaVersion, parts }: Batch): Promise<Uint8Array | undefined> {
-  const layout = rowLayout(stream.fields);
   const contexts = new Map<string, { number: number; context: Context }>();
   const segments: (Part & { number: number; count: number })[] = [];
   for (const part of parts) {
     const key = hex(encode(part.context));
     if (!contexts.has(key)) contexts.set(key, { number: contexts.size, context: part.context });
-    const [{ number }, count, last] = [contexts.get(key)!, part.rows.length / layout.rowBytes, segments.at(-1)];
+    const [{ number }, count, last] = [contexts.get(key)!, countRows(stream.fields, part.rows), segments.at(-1)];
     if (last?.episode !== part.episode || last.number !== number) segments.push({ ...part, number, count });
     else Object.assign(last, { count: last.count + count, ending: part.ending });
   }
-  const rows = join(parts.map((part) => part.rows));
-  if (rows.length > ROWS_MAX * layout.rowBytes || segments.length > SEGMENTS_MAX) return undefined;
+  const rowsMax = Math.min(ROWS_MAX, COLUMN_BYTES_MAX / rowBytesMax(stream.fields));
+  if (sum(segments.map((segment) => segment.count)) > rowsMax || segments.length > SEGMENTS_MAX) return undefined;
+  const rows = parts.flatMap((part) => [...valuesOf(stream.fields, part.rows)]);
   const columns = [];
-  for (const { field, start, end } of layout.columns)
-    columns.push(await columnOf(field, rows, layout.rowBytes, start, end));
+  for (const [place, field] of stream.fields.entries()) {
+    const values = rows.map((row) => row[place]);
+    columns.push(...(await columnsOf(field, values)));
+  }
   const table = [
     stream,
     schemaVersion,
