@@ -15,7 +15,7 @@ from peerloom.node.sidecar.releases.cohorts import choices
 from peerloom.trainer.registry.admission import Terms
 from peerloom.trainer.registry.signer import release_in
 from tests.clients.browser.site import run, status, until
-from tests.node.models.examples import counter, mlp, nudged, scaled_sum, with_weights
+from tests.node.models.examples import counter, list_echo, mlp, nudged, scaled_sum, with_weights
 from tests.node.releases.test_attacks import STRANGER, release_of, update_of
 from tests.support.processes import wait_for
 from tests.support.releasing import linear
@@ -177,3 +177,12 @@ def test_a_page_with_no_storage_plays_on_and_gets_models(site, world):
     assert status(frame)["capture"]["dropped"] == {"no_storage": 1}
     comes_to_run(frame, world.release(scaled_sum(2)))
     assert ask(frame, x=4) == {"y": 8}
+
+
+def test_a_list_is_padded_and_counted(site, world):
+    page = with_bot(site)
+    comes_to_run(page, world.release(list_echo()))
+    script = """const lists = [[[1, 2], [3, 4]], [], Uint8Array.of(5, 6), [[1, 2], [1, 2], [1, 2], [1, 2]]];
+        const answers = await bot.batch(lists.slice(0, 3).map(units => ({units})));
+        return [answers.map(each => [each.count, ...each.padded]), await bot.run({units: lists[3]})];"""
+    assert run(page, script) == [[[2, 1, 2, 3, 4, 0, 0], [0] * 7, [1, 5, 6, 0, 0, 0, 0]], FALLBACK]

@@ -58,6 +58,13 @@ def scaled_sum(factor, names=("x",), kind=FLOAT, shape=(), samples=None):
     return version_of(onnx_model(nodes, inputs, {"y": FLOAT}, {"factor": np.float32(factor)}), samples=samples)
 
 
+def list_echo():
+    """It takes up to three "units" of two numbers, and answers with what its graph was fed: "padded" and "count"."""
+    nodes = [node("Identity", ["units"], ["padded"]), node("Identity", ["_count_units"], ["count"])]
+    inputs = {"units": (TensorProto.UINT8, (3, 2)), "_count_units": (TensorProto.INT32, ())}
+    return version_of(onnx_model(nodes, inputs, {"padded": TensorProto.UINT8, "count": TensorProto.INT32}, {}))
+
+
 def counter(factor=1.0, width=1):
     """Its output "total" adds up `factor` times "x", through carried state."""
     nodes = [node("Mul", ["x", "factor"], ["step"]), node("Add", ["step", "before"], ["total"])]
