@@ -12,7 +12,7 @@ import trio.testing
 
 from benchmarks.harness import Row
 from tests.support.releasing import linear, open_world
-from tests.support.toy import project
+from tests.support.toy import playing_project
 
 RELEASES = 400
 GROWTH_MAX = 1.25  # A store compacts a pack when a quarter of it is waste.
@@ -24,7 +24,7 @@ def megabytes(home: Path) -> float:
 
 async def sizes(folder: Path) -> list[dict[str, float]]:
     found = []
-    async with open_world(folder, 1, project=project('reward = "reward"', task="reinforcement")) as world:
+    async with open_world(folder, 1, project=playing_project()) as world:
         device = await world.device()
         homes = {"the studio": world.studio.home, "an edge": world.edges[0].home, "a device": device.home}
         for number in range(2 * RELEASES):

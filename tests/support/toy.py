@@ -32,6 +32,11 @@ batch_size = 60
 """
 
 
+def playing_project(model="", reward="reward"):
+    keys = 'task = "reinforcement"\nstream = "play"\ninputs = ["seen"]\ntarget = "move"'
+    return f'{STREAM}[models.bot]\n{keys}\nreward = "{reward}"\n{model}'
+
+
 def games(count, steps=10, seed=0, move=lambda seen, rng: seen.argmax(1)):
     """`step` numbers the samples of all games."""
     rng, played = np.random.default_rng(seed), []

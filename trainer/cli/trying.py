@@ -66,6 +66,8 @@ def try_(
         spec = overridden(trust, trained_model(trust, name)[0], overrides)
         if spec.task is None:
             raise UsageError("a model with no task cannot be trained")
+        if spec.task_entry.learns_by_playing and spec.evaluate is None:
+            raise UsageError('only play can score this model, so add --set evaluate="module:function"')
         spec = replace(spec, buffers=replace(spec.buffers, wait_s=0))  # No more samples are coming.
         if seconds is None and spec.task_entry.learns_by_playing:
             seconds = PLAYING_SECONDS

@@ -17,7 +17,7 @@ from peerloom.node.studio import Studio
 from peerloom.trainer.candidate import Candidate, Judge, Score
 from peerloom.trainer.playing.playtest import Playtest
 from peerloom.trainer.registry.erasures import erasure_note, honours_more
-from peerloom.trainer.registry.gate import compress, held_out_gate
+from peerloom.trainer.registry.gate import compress, held_out_gate, returns_gate
 from peerloom.trainer.registry.model_log import VersionRecord
 from peerloom.trainer.registry.play_gate import PlaytestRecord, play_gate
 from peerloom.trainer.registry.rollout.state import (
@@ -113,6 +113,8 @@ def admit(
     with contextlib.ExitStack() as games:
         if terms and terms.force:
             gate = held_out_gate(None, live)
+        elif spec.evaluate is None and spec.task_entry.learns_by_playing and live:
+            gate = returns_gate
         elif spec.evaluate is None:
             gate = held_out_gate(judge, live, admits_worse=admits_worse)
         else:

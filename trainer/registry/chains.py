@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from peerloom.node.releases.format import Step
 
 CHAIN_MAX = 32  # With six live versions at most, a release stays within its limit of steps.
+# Every device downloads the list with each release, at about 200 bytes a step. That can outweigh a small model's diff.
+# So a model that is released all the time lists one diff for every so many bytes of its weights, within these bounds.
+FREQUENT_CHAIN_MIN, FREQUENT_BYTES_PER_STEP = 8, 8192
 
 OriginOf = Callable[[str], Step | None]  # None for a version that has been forgotten.
 
 
-def _chain(version: str, origin_of: OriginOf, budget_bytes: int) -> Iterator[Step]:
+def _chain(version: str, origin_of: OriginOf, budget_bytes: int, is_frequent: bool) -> Iterator[Step]:
     """The steps that made `version` and its ancestors, newest first, while the diffs cost less than a snapshot."""
     step = origin_of(version)
-    for _ in range(CHAIN_MAX):
+    length = max(FREQUENT_CHAIN_MIN, budget_bytes // FREQUENT_BYTES_PER_STEP) if is_frequent else CHAIN_MAX
+    for _ in range(min(length, CHAIN_MAX)):
         if step is None or step.base is None:
             break
         budget_bytes -= step.size
@@ -32,6 +36,8 @@ def listed_steps(
     snapshots: Sequence[Step],
     make_snapshot: Callable[[str], Step],
     is_dropped: Callable[[Step], bool] = lambda step: False,
+    *,
+    is_frequent: bool = False,
 ) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
     """The steps that lead to `versions` from nothing or from a recent version, and the added snapshots among them.
 
@@ -41,7 +47,7 @@ def listed_steps(
     steps: dict[Step, None] = {}
     added: dict[Step, None] = {}
     for version in versions:
-        ancestry = _chain(version, origin_of, snapshot_bytes_of(version))
+        ancestry = _chain(version, origin_of, snapshot_bytes_of(version), is_frequent)
         chain = list(itertools.takewhile(lambda step: not is_dropped(step), ancestry))
         diffs = [step for step in chain if step.base is not None]
         reachable = [version, *(step.base for step in diffs)]

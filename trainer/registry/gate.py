@@ -49,6 +49,11 @@ def held_out_gate(judge: Judge | None, stable: Version | None, *, admits_worse: 
     return gate
 
 
+def returns_gate(version: Version) -> GateVerdict:
+    """For a policy that learns by playing and has no `evaluate`. `CollapseGuard` judges it once it is out."""
+    return GateVerdict(True, "the returns that devices report will judge it")
+
+
 def compress(
     gate: Gate, candidate: Candidate, exact: GateVerdict, base: Version | None, spec: DiffSpec, hint: float
 ) -> tuple["Diff", GateVerdict]:

@@ -125,6 +125,7 @@ class ReleaseSigner:
                 [step for step in state.snapshots if self.weights.has_payload(step)],
                 functools.partial(self.weights.add_snapshot, model),
                 self.history.is_dropped,
+                is_frequent=self.spec(model).task_entry.learns_by_playing,
             )
             state = replace(state, snapshots=snapshots)
             signatures = {version: record_of(version).signature for version in state.plan.versions}

@@ -51,9 +51,6 @@ def try_settings(
         ours |= mean_scores([score for score, _ in pairs if score])
         theirs |= mean_scores([score for _, score in pairs[:1] if score])
         difference |= paired_gains([(new, old) for new, old in pairs if new and old])
-    unscored = {"low": None, "high": None}  # A task with no held-out score may have figures of its own.
-    for each in () if ours else statuses[0]["scores"]:
-        ours[each] = unscored | {"mean": sum(status["scores"][each] for status in statuses) / seeds}
     if not ours:
         raise UsageError(f"{name!r} cannot be scored: no episode is held out, and it has no `evaluate`")
     measure = next(iter(ours))
@@ -84,7 +81,7 @@ def _train(
         while True:
             learner.step()
             is_late = seconds is not None and time.monotonic() - began >= seconds
-            if learner.status()["state"] in ("idle", "no data") and not getattr(spec, "actors", None):
+            if learner.status()["state"] in ("idle", "no data") and not spec.actors:
                 break
             if is_late and (learner.state.steps or learner.idle):
                 break

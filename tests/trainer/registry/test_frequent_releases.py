@@ -10,7 +10,6 @@ import trio
 from peerloom.datavault.batch import Batch, Context, Segment
 from peerloom.datavault.schema import RowCodec
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.releases.task_table import TASKS
 from peerloom.node.studio.keyring import root_keys_beside
 from peerloom.node.studio.rotation import rotate_keys
 from peerloom.trainer.registry import Terms, chains, forgetting, recent_backup
@@ -19,20 +18,17 @@ from peerloom.trainer.registry.rollout import state
 from peerloom.trainer.registry.rollout.collapse import ReturnReport, find_collapse
 from tests.support.networks import until
 from tests.support.releasing import linear, open_world
-from tests.support.toy import project
+from tests.support.toy import playing_project
 from tests.support.training import OfflineStudio
 from tests.trainer.registry.test_gate import OLD, RETRAINED
 from tests.trainer.registry.test_registry import lose_and_recover
 from tests.trainer.registry.test_restores import act_as
 
-
-def playing(reward="reward"):
-    return project(f'reward = "{reward}"', task="reward")
+SLOW = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
 def short_memory(monkeypatch):
-    monkeypatch.setitem(TASKS, "reward", TASKS["reward"]._replace(learns_by_playing=True))
     monkeypatch.setattr(forgetting, "VERSIONS_KEPT", 12)
     monkeypatch.setattr(registry_module, "FORGET_EVERY", 2)
     monkeypatch.setattr(recent_backup, "VERSIONS_BACKED_UP", 3)
@@ -55,7 +51,7 @@ def stored(world):
 
 
 async def test_nothing_fills_up_and_what_is_recent_or_a_persons_stays(tmp_path, autojump_clock):
-    async with open_world(tmp_path, project=playing()) as world:
+    async with open_world(tmp_path, project=playing_project()) as world:
         following, late = await world.device(), await world.device("late")
         await release(world, range(3))
         await world.submit(linear(100), terms=Terms(register_only=True))
@@ -82,9 +78,11 @@ async def test_nothing_fills_up_and_what_is_recent_or_a_persons_stays(tmp_path, 
             assert world.registry.version("bot", linear(number).hash).hash == linear(number).hash
 
 
-@pytest.mark.parametrize("mishap", ["lost", "restored", "lost after a new key"])
+@pytest.mark.parametrize(
+    "mishap", ["restored", *(pytest.param(each, marks=SLOW) for each in ("lost", "lost after a new key"))]
+)
 async def test_another_home_goes_on_from_the_newest_version(tmp_path, autojump_clock, mishap):
-    async with open_world(tmp_path, project=playing()) as world:
+    async with open_world(tmp_path, project=playing_project()) as world:
         await release(world, range(3))
         shutil.copytree(tmp_path / "studio", tmp_path / "old")
         await release(world, range(3, 20))
@@ -119,7 +117,7 @@ def report(room, version, returns):
 
 @pytest.mark.parametrize("reward", ["reward", "won"])
 async def test_a_collapse_is_rolled_back_and_one_liar_is_not_believed(tmp_path, autojump_clock, reward):
-    async with open_world(tmp_path, 1, project=playing(reward)) as world:
+    async with open_world(tmp_path, 1, project=playing_project(reward=reward)) as world:
         room = OfflineStudio(tmp_path, world.studio)
 
         async def play(number, level, shards=8):
@@ -148,7 +146,7 @@ async def test_a_collapse_is_rolled_back_and_one_liar_is_not_believed(tmp_path, 
 
 
 async def test_a_policy_that_is_trained_afresh_waits_and_is_not_rolled_back(tmp_path, autojump_clock):
-    async with open_world(tmp_path, 1, project=playing()) as world:
+    async with open_world(tmp_path, 1, project=playing_project()) as world:
         room = OfflineStudio(tmp_path, world.studio)
         await world.submit(linear(0), settings=OLD)
         assert (await world.submit(linear(1), settings=RETRAINED, is_final=False)).retry

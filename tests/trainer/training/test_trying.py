@@ -15,7 +15,7 @@ from peerloom.trainer.registry import Registry, orders
 from peerloom.trainer.registry.admission import admit
 from peerloom.trainer.training.scheduler import TrainingScheduler
 from peerloom.trainer.training.scratch import remove_abandoned_scratch, scratch_folder
-from tests.support.toy import games, project
+from tests.support.toy import games, playing_project, project
 from tests.support.training import accuracy, merged
 
 ARENA = """
@@ -25,6 +25,14 @@ def play(model, seed):
     print("noise on standard output")
     seen = np.random.default_rng(seed).normal(size=(20, 3)).astype(np.float32)
     return sum(model.act(seen=each)["move"] == each.argmax() for each in seen)
+"""
+PRACTICE = """
+def practise(node, seed):
+    bot = node.model("bot")
+    with node.episode("play") as episode:
+        for step, seen in enumerate(np.random.default_rng(seed).normal(size=(4, 3)).astype(np.float32)):
+            move = bot.act(seen=seen)["move"]
+            episode.record(seen=seen, step=step, move=move, reward=float(move == seen.argmax()))
 """
 
 
@@ -106,6 +114,18 @@ async def until(condition):
             await trio.sleep(0.05)
 
 
+@pytest.mark.slow
+def test_a_policy_that_learns_by_playing_is_tried_with_its_actors(offline_studio, tmp_path):
+    (tmp_path / "arena.py").write_text(ARENA + PRACTICE)
+    room = offline_studio(playing_project('actors = "arena:practise"'))
+    with pytest.raises(UsageError, match="only play can score"):
+        run(room)
+    result = json.loads(run(room, "--seconds", "20", "--set", "evaluate=arena:play", "--json"))
+    assert (result["measure"], result["live"]) == ("evaluate", None)
+    assert result["scores"]["evaluate"]["low"] > 10  # Chance gets 6.7.
+
+
+@pytest.mark.slow
 async def test_training_goes_on_during_the_games_and_a_mended_game_is_played_again(offline_studio, tmp_path):
     arena = tmp_path / "arena.py"
     arena.write_text("import os, time\ndef play(model, seed):\n  while not os.path.exists('go'): time.sleep(0.02)\n")
