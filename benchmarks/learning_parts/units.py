@@ -1,6 +1,6 @@
 """A game with up to 32 units and a mask, through the network with default settings, against a padded MLP.
 
-Ours: a MicroNode records 400 games of a scripted player into three edges and a trainer. When the trainer rests, the
+Ours: a MicroNode records 300 games of a scripted player into three edges and a trainer. When the trainer rests, the
 model that the game holds predicts 100 other games, and draws 100,000 actions in them. Each of five seeds has its own
 games, held-out split and first weights.
 
@@ -23,7 +23,7 @@ from tests.support.live_training import is_done, released, wait_for_training
 from tests.support.skirmish import PROJECT, UNITS_MAX, skirmishes
 from tests.support.training import Played
 
-SEEDS, GAMES, TEST_GAMES, DRAWS = 5, 400, 100, 100_000
+SEEDS, GAMES, TEST_GAMES, DRAWS = 5, 300, 100, 100_000
 EVALUATE_EVERY, PATIENCE = 250, 3
 
 
