@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy.special import ndtr
 
 from peerloom.node.models import Session, Version
 from peerloom.simnet.demo.dungeon import Dungeon, Player
@@ -125,15 +126,16 @@ class Learners:
             rng.uniform(20, 60, count),
         )
 
+    def skills(self, rounds: int) -> np.ndarray:
+        return self._start + self._gain * -np.expm1(-rounds / self._pace)
+
     def play(self, rule: Rule, rounds: int) -> History:
         """The fields of the stream `rounds`, and each round's true `chance` of a win."""
-        from scipy.special import ndtr
-
         names, count = ("level", "won", "aim", "propensity", "chance"), len(self._start)
         history = {name: np.zeros((count, 0), np.bool_) for name in names}
         for number in range(rounds):
             level, propensity = rule(history)
-            skill = self._start + self._gain * -np.expm1(-number / self._pace)
+            skill = self.skills(number)
             form, luck, noise = self.rng.normal(size=(3, count))
             won = skill + 0.4 * form + 0.84**0.5 * luck > self.HARDNESS[level]
             values = level, won, skill + 0.4 * form + 0.3 * noise, propensity, ndtr(skill - self.HARDNESS[level])

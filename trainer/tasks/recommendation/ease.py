@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
+from scipy.sparse import linalg as sparse_linalg
 
 from peerloom.trainer.data.examples import Array
 from peerloom.trainer.tasks.solved import Solution, Solver
@@ -17,10 +18,14 @@ from peerloom.trainer.tasks.solved import Solution, Solver
 ITEMS_MAX = 2**18  # Past it, the most popular are kept.
 PLAYERS_MIN = 3  # With fewer, an item's neighbours would be little else than one player's items.
 ITEMS_PER_PLAYER_MAX = 1000  # The newest. A player's cost is the square of this.
-RIDGE, POPULARITY_RIDGE = 30.0, 1.0  # Chosen by cross-validation on Steam's training players. The optimum is flat.
+# These four were chosen by cross-validation on Steam's training players. The optimum is flat.
+RIDGE, POPULARITY_RIDGE = 60.0, 0.75
+EVENING = 0.25  # A player with n items makes n² pairs, so their say is divided by n to this power.
+SHARP_AT = 0.1  # A weight is multiplied by the root of its ratio to this, which favours strong ties such as sequels.
 ONE_BLOCK_MAX, BLOCK = 2048, 512  # Items.
 NEIGHBOURS_MIN, NEIGHBOURS_MAX, WEIGHTS = 32, 128, 2**19  # Each item's; and the total, within those bounds.
-CHANGE_MIN = 0.25  # An item keeps its old neighbours, to keep diffs small, until a weight moves by this of the largest.
+CHANGE_MIN = 0.15  # Of the norm of an item's weights. A smaller change is not worth its bytes in a diff.
+RENEWED_MIN, RENEWED_SHARE_MIN = 2048, 0.1  # How many items one solution may renew, however little the data has grown.
 
 
 def emphasis(totals: Array, typical: float) -> Array:
@@ -63,7 +68,7 @@ def solve(players: Array, items: Array, weights: Array | None, classes: int | No
         best = np.argpartition(-np.abs(merged), width - 1, 1)[:, :width]
         strengths[rows], neighbours[rows] = np.take_along_axis(merged, best, 1), np.take_along_axis(whose, best, 1)
         yield
-    arrays: dict[str, Any] = {"ids": ids, "typical": np.float32(typical)} | _quantized(neighbours, strengths)
+    arrays: dict[str, Any] = {"ids": ids, "typical": np.float32(typical), "plays": np.array(plays.nnz)} | _quantized(neighbours, strengths)
     for name, shares in (("popularity", counts / shape[0]), ("replay", replays / np.maximum(counts, 1))):
         arrays[name] = np.zeros(len(ids), np.float16)
         arrays[name][slots] = shares[learned]
@@ -71,8 +76,8 @@ def solve(players: Array, items: Array, weights: Array | None, classes: int | No
 
 
 def _evened(by_item: Any) -> Any:
-    """A player with n items makes n² pairs, so their say is divided by √n, or collectors would decide everything."""
-    say = np.maximum(np.bincount(by_item.indices, minlength=by_item.shape[0]), 1) ** -0.5
+    """Gives collectors less say."""
+    say = np.maximum(np.bincount(by_item.indices, minlength=by_item.shape[0]), 1) ** -EVENING
     by_item.data *= np.sqrt(say / say.mean())[by_item.indices].astype(np.float32)
     return by_item
 
@@ -112,7 +117,7 @@ def _regress(columns: Any, targets: int) -> tuple[Array, Array]:
     inverse = linalg.cho_solve(linalg.cho_factor(gram), np.eye(len(gram), targets, dtype=gram.dtype))
     weights = -inverse / inverse.diagonal()
     np.fill_diagonal(weights, 0)
-    return weights, 1 / (inverse.diagonal() * gram.diagonal()[:targets])
+    return weights * np.sqrt(np.abs(weights) / SHARP_AT), 1 / (inverse.diagonal() * gram.diagonal()[:targets])
 
 
 def _quantized(neighbours: Array, strengths: Array) -> dict[str, Array]:
@@ -125,7 +130,10 @@ def _quantized(neighbours: Array, strengths: Array) -> dict[str, Array]:
 
 
 def _steadied(new: dict[str, Any], old: Mapping[str, Array]) -> dict[str, Array]:
-    """The new solution, but with the old rows of the items whose weights have hardly moved."""
+    """The new solution, in which only the items that have changed most have new neighbours, so that its diff is small.
+
+    What is left out counts towards the next solution's changes.
+    """
     if not old or not np.array_equal(old["ids"], new["ids"]):
         return new
 
@@ -134,7 +142,12 @@ def _steadied(new: dict[str, Any], old: Mapping[str, Array]) -> dict[str, Array]
         places = np.arange(count).repeat(width), arrays["neighbours"].ravel()
         return sparse.csr_array(((arrays["weights"] * arrays["scales"][:, None]).ravel(), places), (count, count))
 
-    steady = abs(matrix(new) - matrix(old)).max(1).toarray() < CHANGE_MIN * 127 * new["scales"]
+    fresh = matrix(new)
+    changes = sparse_linalg.norm(fresh - matrix(old), axis=1) / np.maximum(sparse_linalg.norm(fresh, axis=1), 1e-9)
+    changes[old["scales"] == 0] = np.inf  # A new item comes first.
+    growth = abs(new["plays"] - old["plays"]) / min(new["plays"], old["plays"])
+    renewed = np.argsort(-changes)[: max(RENEWED_MIN, int(max(RENEWED_SHARE_MIN, 2 * growth) * len(changes)))]
+    steady = (changes < CHANGE_MIN) | ~np.isin(np.arange(len(changes)), renewed)
     for name in ("neighbours", "weights", "scales"):
         new[name][steady] = old[name][steady]
     return new

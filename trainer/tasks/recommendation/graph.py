@@ -15,7 +15,7 @@ from peerloom.trainer.export.building import END, GraphBuilder, GraphValue
 RANKED_MAX = 100  # Items in an answer, unless the game offers more.
 VOTERS_MAX = 1000  # The newest items of a history vote. All of it is left out of the answer.
 SPARE_SLOTS = 4093  # A prime, so that ids with a round stride do not collide.
-POPULARITY_VOTE = 0.01  # Small: it decides for a new player, and among the items that got no vote.
+POPULARITY_VOTE = 0.08  # It alone decides for a new player. Chosen by cross-validation on Steam's training players.
 _LEFT_OUT = -1e30
 
 
