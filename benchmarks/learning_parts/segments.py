@@ -20,12 +20,10 @@ discards = "bool"
 hints_colour = "bool"
 hints_rank = "bool"
 scores = "bool"
-lives = "uint8"
-hint_tokens = "uint8"
 [models.style]
 task = "segments"
 stream = "moves"
-inputs = ["plays", "discards", "hints_colour", "hints_rank", "scores", "lives", "hint_tokens"]
+inputs = ["plays", "discards", "hints_colour", "hints_rank", "scores"]
 """
 
 
@@ -69,9 +67,7 @@ def hanabi() -> None:
             name: moves["action"] // 5 == kind
             for kind, name in enumerate(("plays", "discards", "hints_colour", "hints_rank"))
         }
-        games.append(
-            (kinds | {"scores": moves["reward"] > 0, "lives": moves["lives"], "hint_tokens": moves["hints"]}, {})
-        )
+        games.append((kinds | {"scores": moves["reward"] > 0}, {}))
     with trained_network(HANABI) as (network, learn):
         learn(games)
         print(run_cli("model", "segments", "style", "--home", network.studio.path).stdout)

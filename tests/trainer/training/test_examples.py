@@ -14,7 +14,7 @@ FOLDER = Path(__file__).resolve().parents[3] / "examples" / "tasks"
 def test_each_task_has_an_example():
     tasks = {spec.task for spec in read_project(FOLDER / "peerloom.toml").models.values()}
     assert tasks == {path.stem for path in FOLDER.glob("*.py")} - {"common", "features"}
-    assert len(tasks) == 4
+    assert len(tasks) == 7
 
 
 @pytest.mark.slow
@@ -26,6 +26,9 @@ def test_each_task_has_an_example():
         ("prediction", lambda expert, beginner: expert > 0.8 > 0.2 > beginner),
         ("reward", lambda players, bot: bot > players + 10),
         ("anomaly", lambda person, *bots: person < 2 < 3 < min(bots)),
+        ("recommendation", lambda fallback, model, puzzles: (fallback, model) == (4, 27) and puzzles >= 9),
+        ("segments", lambda *ids: sorted(ids) == [0, 1, 2]),
+        ("difficulty", lambda *shares: all(55 < share < 75 for share in shares)),
     ],
 )
 def test_an_example_shows_what_it_says(tmp_path, task, is_good):

@@ -68,7 +68,9 @@ def solve(players: Array, items: Array, weights: Array | None, classes: int | No
         best = np.argpartition(-np.abs(merged), width - 1, 1)[:, :width]
         strengths[rows], neighbours[rows] = np.take_along_axis(merged, best, 1), np.take_along_axis(whose, best, 1)
         yield
-    arrays: dict[str, Any] = {"ids": ids, "typical": np.float32(typical), "plays": np.array(plays.nnz)} | _quantized(neighbours, strengths)
+    arrays: dict[str, Any] = {"ids": ids, "typical": np.float32(typical), "plays": np.array(plays.nnz)} | _quantized(
+        neighbours, strengths
+    )
     for name, shares in (("popularity", counts / shape[0]), ("replay", replays / np.maximum(counts, 1))):
         arrays[name] = np.zeros(len(ids), np.float16)
         arrays[name][slots] = shares[learned]
