@@ -28,7 +28,8 @@ func _ready():
 
 	var model = yield(peerloom.wait_for_version("chaser", known if known else "", 180), "completed")
 	print("version ", model.get("version"))
-	var answer = yield(peerloom.infer("chaser", {"target": Vector2(0.9, 0)}), "completed")
+	var likeliest = {"temperature": 0}  # Without it, the move is drawn as people would choose it.
+	var answer = yield(peerloom.act("chaser", {"target": Vector2(0.9, 0)}, likeliest), "completed")
 	print("move ", answer["outputs"]["move"] if answer.get("outputs") else "by the fallback")
 	var onnx = yield(peerloom.fetch_onnx("chaser"), "completed")
 	print("onnx ", onnx.get("bytes", []).size(), " ", onnx.get("version"))

@@ -94,6 +94,15 @@ func recall(model):
 	return request(HTTPClient.METHOD_POST, "/v1/models/%s/recall" % model.http_escape(), {})
 
 
+# As `infer`, with the action drawn from the policy.
+# `options` may hold "temperature", "seed", "player" and "episode".
+func act(model, inputs, options = {}):
+	var body = options.duplicate()
+	body["inputs"] = _plain(inputs)
+	body["fallback"] = true
+	return request(HTTPClient.METHOD_POST, "/v1/models/%s/act" % model.http_escape(), body)
+
+
 # Answers when "version" is neither null nor `newer_than`, or after `timeout` seconds.
 func wait_for_version(model, newer_than = "", timeout = 60):
 	var path = "/v1/models/%s?newer_than=%s&timeout=%d" % [model.http_escape(), newer_than, timeout]

@@ -15,7 +15,7 @@ let episode;
 export async function step(move) {
   episode ??= node.episode("play");
   episode.record({ ...court.view(LEFT), move });
-  const winner = court.step([move, (await rival.run(court.view(RIGHT))).move]);
+  const winner = court.step([move, (await rival.act(court.view(RIGHT))).move]);
   if (winner === undefined) return;
   episode.outcome({ won: winner === LEFT });
   episode.end();

@@ -23,7 +23,7 @@ from peerloom.node.game.stand_in import is_read_only, stand_in_for
 from peerloom.node.game.supervisor import Supervisor, sidecar_command
 from peerloom.node.models import Model, ModelLoader
 from peerloom.node.models.outputs import NamedOutputs
-from peerloom.node.releases.model_spec import model_names, models_of
+from peerloom.node.releases.model_spec import model_names, model_streams, models_of
 from peerloom.node.spool.memory import DeviceMemory
 from peerloom.node.spool.players import player_id
 from peerloom.node.spool.records import secrets_lost
@@ -77,6 +77,7 @@ class MicroNode:
             obstacle = self._claim_home(wait=True)
             blocked = "read_only" if read_only else obstacle
             self._loader = ModelLoader(self._sidecar_home.path / "models", build, not_policies=not_policies)
+            self._loader.streams = model_streams(self._shipped)
             self.policy_calls = self._loader.policy_calls  # Tells the Gymnasium wrapper that a bot is playing.
             self._capture = Capture(
                 self.home,
@@ -133,7 +134,9 @@ class MicroNode:
     def episode(self, stream: str, player: str | None = None, bot: bool = False) -> Episode:
         """Start a run of play. A server names the `player`, so that they can be forgotten; the name stays here."""
         self._check_open()
-        return self._capture.episode(stream, player, bot)
+        episode = self._capture.episode(stream, player, bot)
+        self._loader.episodes.begin(episode, stream, None if player is None else str(player))
+        return episode
 
     def model(
         self, name: str, fallback: Callable[..., Any] | None = None, *, outputs: NamedOutputs | None = None

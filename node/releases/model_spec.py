@@ -224,6 +224,7 @@ def _check_start(name: str, models: Mapping[str, ModelSpec]) -> None:
 
 class _Listing(Message):
     generator: object = None
+    stream: str = ""  # Only in the full section.
 
 
 def model_sections(models: Mapping[str, ModelSpec]) -> dict[str, bytes]:
@@ -240,6 +241,13 @@ def model_names(trust: Trust, *, generators_only: bool = False) -> list[str]:
     section = trust.charter.sections.get(NAMES_SECTION)
     listed = {} if section is None else decode(section, dict[str, _Listing])
     return [name for name, listing in listed.items() if listing.generator is not None or not generators_only]
+
+
+def model_streams(trust: Trust) -> dict[str, str]:
+    """The stream that each model plays, or "" if it names none. As `model_names`, it works on any charter."""
+    sections = trust.charter.sections
+    section = sections.get(FULL_SECTION, sections.get(NAMES_SECTION))
+    return {name: each.stream for name, each in (decode(section, dict[str, _Listing]) if section else {}).items()}
 
 
 def models_of(trust: Trust) -> dict[str, ModelSpec]:

@@ -35,7 +35,10 @@ class Live(LocalNetwork):
         constants = [numpy_helper.from_array(np.array(weights, np.float32), "weights")]
         graph = helper.make_graph([helper.make_node("Mul", [takes, "weights"], [gives])], name, *zip(ports), constants)
         onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)]), self.model_file)
-        candidate = Candidate(from_onnx(self.model_file), None, {}, {}, "")
+        return self.release(name, from_onnx(self.model_file))
+
+    def release(self, name, version):
+        candidate = Candidate(version, None, {}, {}, "")
         assert publish_candidate(self.studio.path, name, candidate, Terms(everyone=True)).released
         return candidate.version.hash
 

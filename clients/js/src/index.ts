@@ -1,5 +1,6 @@
 export { BadModelError, FieldError, NoModelError, PeerloomError, UsageError } from "./errors.js";
-export type { Fallback, Model, ModelOptions } from "./models/model.js";
+export type { DrawOptions } from "./models/drawing.js";
+export type { BatchOptions, Fallback, Model, ModelOptions } from "./models/model.js";
 export type { Answer, Runtime } from "./models/session.js";
 export type { ModelStatus } from "./models/signature.js";
 export { MicroNode, type NodeOptions, type NodeStatus, workerSource } from "./node.js";

@@ -8,6 +8,7 @@ import { eraseMemory, Memory } from "./models/memory.js";
 import { Model, type ModelOptions } from "./models/model.js";
 import type { Runtime } from "./models/session.js";
 import type { ModelStatus } from "./models/signature.js";
+import { OpenEpisodes } from "./models/state.js";
 import { codeOf, playerId, secretOf } from "./players.js";
 import { Episode } from "./recording/episode.js";
 import { Recorder, StreamCodecs } from "./recording/recorder.js";
@@ -57,6 +58,8 @@ export class MicroNode {
   readonly #channel: BroadcastChannel;
   readonly #codecs = new Map<string, StreamCodecs>();
   readonly #loaders = new Map<string, ModelLoader>();
+  /** By stream. Those under "" are all of them, for a model that names no stream. */
+  readonly #episodes = new Map<string, OpenEpisodes>();
   readonly #closing = new AbortController();
   #isClosed = false;
   #values?: GameValues;
@@ -158,13 +161,15 @@ export class MicroNode {
       UsageError,
     );
     const state = { codecs, player: playerId(options.player), bot: Boolean(options.bot), outcome: {}, ended: false };
-    return new Episode(this.#recorder, state);
+    const episode = new Episode(this.#recorder, state);
+    for (const key of [stream, ""]) this.#episodesOf(key).begin(episode, options.player);
+    return episode;
   }
 
   /** A handle on the newest verified version of a model. Only the models that a page asks for are downloaded. */
   model(name: string, options: ModelOptions = {}): Model {
     this.#checkOpen();
-    checkOptions("model", options, ["fallback", "outputs", "player"]);
+    checkOptions("model", options, ["fallback", "outputs", "player", "episode"]);
     const { runtime } = this.settings;
     check(runtime, "to run a model, pass onnxruntime-web to MicroNode.open as `runtime`", UsageError);
     let loader = this.#loaders.get(name);
@@ -178,7 +183,8 @@ export class MicroNode {
     const { outputs } = options;
     if (Array.isArray(outputs)) loader.expect(outputs.map((name) => ({ name })));
     else if (outputs) loader.expect(Object.entries(outputs).map(([name, shape]) => ({ name, shape })));
-    return new Model(loader, new Memory(this.db, playerId(options.player), name), options.fallback);
+    const memory = new Memory(this.db, playerId(options.player), name);
+    return new Model(loader, memory, this.#episodesOf(this.opened.modelStreams.get(name) ?? ""), options);
   }
 
   /**
@@ -276,6 +282,11 @@ export class MicroNode {
   #onRound(otherBytes: number): void {
     if (this.#spool) this.#spool.otherBytes = otherBytes;
     void this.saved();
+  }
+
+  #episodesOf(stream: string): OpenEpisodes {
+    if (!this.#episodes.has(stream)) this.#episodes.set(stream, new OpenEpisodes());
+    return this.#episodes.get(stream)!;
   }
 
   #onModels(): void {

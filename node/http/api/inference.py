@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,18 +16,21 @@ from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.node.http.api.arrays import input_shapes, shaped_columns, shaped_sample, unpadded
 from peerloom.node.http.api.game_host import GameHost
 from peerloom.node.http.api.messages import (
+    Act,
     Generate,
     Generated,
     Infer,
     Inferred,
     ModelState,
     Recalled,
+    Record,
     Remember,
     Remembered,
 )
 from peerloom.node.models import Model, NoModelError, Signature, VersionStore, read_assignments, to_onnx
 from peerloom.node.models.generators.generator import Generator
-from peerloom.node.releases.model_spec import model_names
+from peerloom.node.models.version import SEED, TEMPERATURE
+from peerloom.node.releases.model_spec import model_names, model_streams
 
 PLAYERS_MAX = 4096  # For each model. Past it, the carried state that was used longest ago is dropped.
 
@@ -55,14 +59,30 @@ class Models:
         self._handles: dict[tuple[str, bool], Model] = {}
         self._generators: dict[str, Generator] = {}
         self._turns: dict[str, trio.Lock] = defaultdict(trio.Lock)
-        self._players: dict[Model, OrderedDict[str, None]] = {}
+        # For each handle, the episode that each player last named, least recent first. None is the unnamed player.
+        self._players: dict[Model, OrderedDict[str | None, str | None]] = {}
 
     async def infer(self, name: str, request: Infer) -> Inferred:
         if (request.inputs is None) == (request.columns is None):
             raise UsageError("give either `inputs`, for one sample, or `columns`, for many")
-        model = self._for_player(await self._model(name, request.fallback), request.player)
+        players, episodes = _players_of(request)
+        model = await self._model(name, request.fallback)
         async with self._turns[name]:  # Calls that overlapped would hold one version for ever.
-            return await self._offload(self._answer, model, request)
+            for player, episode in zip(players, episodes, strict=True):
+                handle, named = self._for_player(model, player), self._players[model]
+                if request.reset or episode not in (None, named[player]):
+                    handle.reset()
+                    named[player] = episode
+            return await self._offload(self._answer, model if request.players is not None else handle, request)
+
+    def end_episode(self, request: Record) -> None:
+        """Drop the state that was carried under this episode's name, or by its player under none."""
+        streams = model_streams(self._host.peer.trust_store.current) if self._players else {}
+        for model, named in self._players.items():
+            if streams.get(model.name, "") in ("", request.stream):
+                for player, episode in named.items():
+                    if episode == request.episode if episode else player == request.player:
+                        (model if player is None else model.for_player(player)).reset()
 
     async def remember(self, name: str, request: Remember) -> Remembered:
         if (request.sample is None) == (request.columns is None):
@@ -116,18 +136,18 @@ class Models:
         return self._handles[name, fallback]
 
     def _for_player(self, model: Model, player: str | None) -> Model:
-        if player is None:
-            return model
         players = self._players.setdefault(model, OrderedDict())
-        players[player] = None
+        players.setdefault(player)
         players.move_to_end(player)
-        if len(players) > PLAYERS_MAX:
-            model.reset(players.popitem(last=False)[0])
-        return model.for_player(player)
+        if len(players) - (None in players) > PLAYERS_MAX:
+            del players[oldest := next(each for each in players if each is not None)]
+            model.reset(oldest)
+        return model if player is None else model.for_player(player)
 
     def _answer(self, model: Model, request: Infer) -> Inferred:
-        if request.reset:
-            model.reset()
+        one, many, settings = model.__call__, model.batch, {}
+        if isinstance(request, Act):
+            one, many, settings = model.act, model.act_batch, {TEMPERATURE: request.temperature, SEED: request.seed}
         with model.hold():  # So that the version named is the one that answered.
             shapes = {}
             with contextlib.suppress(MalformedError):  # The version in memory still answers.
@@ -136,13 +156,28 @@ class Models:
             outputs: dict[str, Any] | None
             try:
                 if request.inputs is not None:
-                    outputs = model(**shaped_sample(request.inputs, shapes))
+                    outputs = one(**shaped_sample(request.inputs, shapes) | settings)
                 else:
-                    outputs = model.batch(**shaped_columns(request.columns or {}, shapes))
+                    outputs = many(request.players, **shaped_columns(request.columns or {}, shapes) | settings)
                 outputs = {name: np.asarray(value).tolist() for name, value in (outputs or {}).items()}
             except _FallbackNeededError:
                 outputs = None
             return Inferred(None if outputs is None else _in_force(model), outputs, model.status()["reason"])
+
+
+def _players_of(request: Infer) -> tuple[Sequence[str | None], Sequence[str | None]]:
+    """Whose state a request uses, and the episode that it names for each."""
+    if request.players is None:
+        if request.episodes is not None:
+            raise UsageError("`episodes` needs `players`")
+        return [request.player], [request.episode]
+    if request.columns is None or request.player is not None or len(request.players) > PLAYERS_MAX:
+        raise UsageError(f"`players` names up to {PLAYERS_MAX:,} players for `columns`, and goes with no `player`")
+    if request.episodes is None:
+        return request.players, [request.episode] * len(request.players)
+    if len(request.episodes) != len(request.players) or request.episode is not None:
+        raise UsageError("`episodes` needs one name for each of `players`, and goes with no `episode`")
+    return request.players, request.episodes
 
 
 def _in_force(model: Model) -> str | None:

@@ -72,10 +72,22 @@ class Infer(Body):
     inputs: Values | None = None
     columns: Columns | None = None
     player: Annotated[Name | None, Meta(description="Whose carried state and memory to use.")] = None
+    episode: Annotated[Name | None, Meta(description="State that was carried under another name is dropped.")] = None
+    players: Annotated[list[Name] | None, Meta(description="With `columns`, each sample's `player`.")] = None
+    episodes: Annotated[list[Name] | None, Meta(description="With `players`, each sample's `episode`.")] = None
     reset: Annotated[bool, Meta(description="Zero the carried state first.")] = False
     fallback: Annotated[
         bool, Meta(description="The game has a fallback: when the model should not answer, `outputs` is null.")
     ] = False
+
+
+class Act(Infer):
+    """As for `infer`, with the action drawn from the policy."""
+
+    temperature: Annotated[float, Meta(description="1 plays as in training, and 0 gives the likeliest action.")] = 1.0
+    seed: Annotated[
+        int | list[int] | None, Meta(description="The same seed and inputs give the same draw. Or one for each sample.")
+    ] = None
 
 
 class Inferred(msgspec.Struct):

@@ -101,7 +101,10 @@ async def record(call: Call) -> messages.Recorded:
     packed = await _run(call.host, await call.request.body(), pack, call.body, layout)
     await call.models.set_running(call.body.versions)  # Last, so that no other request's come in between.
     call.host.capture.notice_withdrawal()
-    return call.host.episodes.write(call.body, layout, packed)
+    recorded = call.host.episodes.write(call.body, layout, packed)
+    if (call.body.end or not call.body.episode) and not recorded.repeated:
+        call.models.end_episode(call.body)
+    return recorded
 
 
 async def flush(call: Call) -> messages.Finished:
@@ -159,6 +162,11 @@ async def infer(call: Call) -> messages.Inferred:
     return await call.models.infer(call.request.path_params["name"], call.body)
 
 
+async def act(call: Call) -> messages.Inferred:
+    """Run the model, and draw its action."""
+    return await call.models.infer(call.request.path_params["name"], call.body)
+
+
 async def remember(call: Call) -> messages.Remembered:
     """Add to a player's history, which stays on this machine. `infer` reads it when `inputs` is empty."""
     return await call.models.remember(call.request.path_params["name"], call.body)
@@ -202,6 +210,7 @@ OPERATIONS = (
     Operation("POST", "/v1/erasure-code", erasure_code, messages.PlayerQuery),
     Operation("GET", "/v1/models/{name}", model, query=(("newer_than", "string"), ("timeout", "number"))),
     Operation("POST", "/v1/models/{name}/infer", infer, messages.Infer),
+    Operation("POST", "/v1/models/{name}/act", act, messages.Act),
     Operation("POST", "/v1/models/{name}/remember", remember, messages.Remember),
     Operation("POST", "/v1/models/{name}/recall", recall, messages.PlayerQuery),
     Operation("POST", "/v1/models/{name}/generate", generate, messages.Generate),

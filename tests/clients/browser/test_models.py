@@ -8,14 +8,15 @@ import pytest
 import trio
 from playwright.sync_api import Error
 
-from peerloom.node.models import Session
+from peerloom.node.models import Model, Session
 from peerloom.node.releases import protocol
 from peerloom.node.releases.protocol import Payload
 from peerloom.node.sidecar.releases.cohorts import choices
+from peerloom.trainer.playing.slots import empty_slot, load_into
 from peerloom.trainer.registry.admission import Terms
 from peerloom.trainer.registry.signer import release_in
 from tests.clients.browser.site import run, status, until
-from tests.node.models.examples import counter, list_echo, mlp, nudged, scaled_sum, with_weights
+from tests.node.models.examples import counter, drawing_policy, list_echo, mlp, nudged, scaled_sum, with_weights
 from tests.node.releases.test_attacks import STRANGER, release_of, update_of
 from tests.support.processes import wait_for
 from tests.support.releasing import linear
@@ -98,6 +99,43 @@ def test_state_drift_failures_and_changed_ports(site, world):
         bot.reset();
         return (await Promise.all([...calls, bot.run({x: [1]})])).map(answer => answer.total[0]);"""
     assert run(fresh, script) == [1, 3, 5, 1]
+
+
+@pytest.mark.parametrize("policy", [drawing_policy, mlp])
+def test_act_draws_what_python_draws_from_the_same_seeds(site, world, policy):
+    page, version, x = with_bot(site), policy(), [0.5, 0.0, -0.5, 0.25]
+    assert run(page, "return bot.act({x: argument}, {seed: 1})", x) == FALLBACK
+    comes_to_run(page, world.release(version))
+    load_into(slot := empty_slot("bot"), version)
+    expected = Model(slot).act_batch(x=[x] * 60, seed=-7, temperature=2)["action"].tolist()
+    script = """const many = Array(60).fill({x: argument}), unseeded = new Set();
+        for (const sample of many) unseeded.add((await bot.act(sample)).action);
+        const [one, plain] = [await bot.act(many[0], {seed: -7, temperature: 2}), await bot.run(many[0])];
+        const answers = await bot.actBatch(many, {seed: -7, temperature: 2});
+        return [answers.map(each => each.action), one.action, plain.action, Object.keys(one), unseeded.size > 1];"""
+    likeliest = Model(slot)(x=x)["action"]
+    assert run(page, script, x) == [expected, expected[0], likeliest, ["action", "probabilities"], True]
+    with pytest.raises(Error, match="temperature must be"):
+        run(page, "await bot.act({x: argument}, {temperature: -1})", x)
+
+
+def test_state_ends_with_its_episode_for_a_handle_and_for_each_player_of_a_batch(site, world):
+    page = with_bot(site)
+    comes_to_run(page, world.release(counter()))
+    script = """const step = async () => (await bot.run({x: [1]})).total[0], seen = [await step()];
+        for (let game = 0; game < 2; game++) {
+            const episode = node.episode("play");
+            seen.push(await step(), await step());
+            episode.end();
+        }
+        const [ann, other] = [node.episode("play", {player: "ann"}), node.episode("play")];
+        const players = ["ann", other];
+        const both = async () => (await bot.batch([{x: [1]}, {x: [10]}], {players})).map(each => each.total[0]);
+        seen.push(await both(), await both());
+        ann.end();
+        node.episode("play", {player: "ann"});
+        return [...seen, await both(), await bot.act({x: [1]})];"""
+    assert run(page, script) == [1, 1, 2, 1, 2, [1, 10], [2, 20], [1, 30], FALLBACK]
 
 
 def test_it_refuses_forged_replayed_corrupt_and_broken_releases(site, world):

@@ -121,6 +121,14 @@ func recall(model: String) -> Dictionary:
 	return await request(HTTPClient.METHOD_POST, "/v1/models/%s/recall" % model.uri_encode(), {})
 
 
+## As infer, with the action drawn from the policy.
+## The options are "temperature", "seed", "player" and "episode".
+func act(model: String, inputs: Dictionary, options := {}) -> Dictionary:
+	var body := {"inputs": _plain(inputs), "fallback": true}
+	body.merge(options)
+	return await request(HTTPClient.METHOD_POST, "/v1/models/%s/act" % model.uri_encode(), body)
+
+
 ## Answers when "version" is neither null nor the given one, or after the timeout in seconds.
 func wait_for_version(model: String, newer_than := "", timeout := 60.0) -> Dictionary:
 	var path := "/v1/models/%s?newer_than=%s&timeout=%d" % [model.uri_encode(), newer_than, timeout]

@@ -5,6 +5,7 @@ import { type Runtime, Session } from "./session.js";
 import {
   type Assignment,
   fits,
+  gameOutputs,
   type ModelHost,
   type ModelStatus,
   type Port,
@@ -108,10 +109,7 @@ export class ModelLoader implements ModelHost {
 
   /** Records who answered a call. From then on, the page keeps to versions that give the same outputs. */
   note(answering: Session | undefined, reason: string | undefined): void {
-    if (answering && !this.#expected) {
-      const { outputs, state } = answering.signature;
-      this.#expected = outputs.filter(({ name }) => !Object.values(state).includes(name));
-    }
+    if (answering) this.#expected ??= gameOutputs(answering.signature);
     if (answering && !this.choices.includes(answering)) return; // A swap came during the call.
     this.reason = reason;
     if (answering !== this.answering) {

@@ -1,13 +1,15 @@
 // The fallback answers when there is no version, when no version takes these inputs or gives this page's outputs,
-// when the inputs have drifted, and when inference fails or gives NaN. With no fallback, drift is only reported, and
-// the other cases reject.
-import { BadModelError, check, messageOf, NoModelError, UsageError } from "../errors.js";
+// when the inputs have drifted, when inference fails or gives NaN, and when `act` finds nothing to draw from. With no
+// fallback, drift is only reported, and the other cases reject.
+import { BadModelError, check, checkOptions, messageOf, NoModelError, UsageError } from "../errors.js";
 import type { Values } from "../schema.js";
 import { within } from "../waiting.js";
+import { type Draw, type DrawOptions, drawFrom, drawOf, feedDraw, headsOf, whyNoDraw } from "./drawing.js";
 import { inTurn, type ModelLoader } from "./loader.js";
 import type { Memory, Remembered } from "./memory.js";
 import { type Answer, answerOf, OFFERED, type Session, type Tensors } from "./session.js";
-import { fits, type ModelStatus } from "./signature.js";
+import { answerOutputs, draws, episodeState, fits, type ModelStatus } from "./signature.js";
+import { type Carried, CarriedState, type OpenEpisodes, type Owner } from "./state.js";
 
 const STRIKES = 3; // Play has drifted when this many samples in a row are far. One spike is honest play.
 
@@ -19,8 +21,15 @@ export interface ModelOptions {
   fallback?: Fallback;
   /** Only a version that gives these is used: names, or each name with the shape of one sample. */
   outputs?: readonly string[] | Record<string, number[]>;
-  /** Whose memory this handle has, where several share a browser. */
+  /** Whose memory this handle has, where several share a browser. Its state then ends with their episode. */
   player?: string;
+  /** The episode that this handle's state is for, where several are open at once. */
+  episode?: Owner;
+}
+
+export interface BatchOptions {
+  /** A name or an episode for each sample, whose state is carried from one batch to the next. */
+  players?: readonly (string | Owner)[];
 }
 
 /** A model as a game sees it. Each handle carries its own state, so take one for each character. */
@@ -28,15 +37,19 @@ export class Model {
   readonly #loader: ModelLoader;
   readonly #memory: Memory;
   readonly #fallback?: Fallback;
-  /** The last call's outputs that feed the next. A reset replaces the holder, so that calls under way miss it. */
-  #carried: { state: Tensors } = { state: new Map() };
+  readonly #episodes: OpenEpisodes;
+  readonly #state: CarriedState;
+  readonly #byName = new Map<string, CarriedState>();
+  readonly #byEpisode = new WeakMap<Owner, CarriedState>();
   #strikes = 0;
 
   /** @internal */
-  constructor(loader: ModelLoader, memory: Memory, fallback?: Fallback) {
+  constructor(loader: ModelLoader, memory: Memory, episodes: OpenEpisodes, options: ModelOptions) {
     this.#memory = memory;
     this.#loader = loader;
-    this.#fallback = fallback;
+    this.#fallback = options.fallback;
+    this.#episodes = episodes;
+    this.#state = new CarriedState(episodes, options.episode ?? options.player);
   }
 
   /** The hash of the version in use, or null while the fallback answers. */
@@ -48,11 +61,14 @@ export class Model {
    * Answers one sample. Its values are copied at once, and those that the model does not take are ignored.
    * A call with no inputs, or with `offered` alone, gets them from the device's memory: see `remember`.
    */
-  async run(inputs: Values = {}): Promise<Answer> {
-    const carried = this.#carried;
-    const usesMemory = Object.keys(inputs).every((name) => name === OFFERED);
-    const sample = usesMemory ? { ...structuredClone(inputs), ...(await this.#history()) } : inputs;
-    return (await this.#answer([sample], carried))[0];
+  run(inputs: Values = {}): Promise<Answer> {
+    return this.#answerOne(inputs);
+  }
+
+  /** As `run`, with the action drawn from the policy. */
+  async act(inputs: Values = {}, options: DrawOptions = {}): Promise<Answer> {
+    checkOptions("act", options, ["temperature", "seed"]);
+    return this.#answerOne(inputs, drawOf(options, 1));
   }
 
   /** Adds one sample, or many, to this player's history, which stays in the browser. False if it was not stored. */
@@ -65,15 +81,22 @@ export class Model {
     return this.#memory.recall();
   }
 
-  /** Answers many samples in one call. State is not carried: pass it as an input, or it starts at zero. */
-  async batch(samples: readonly Values[]): Promise<Answer[]> {
-    check(Array.isArray(samples), "batch takes an array of samples", UsageError);
-    return samples.length ? this.#answer(samples, { state: new Map() }) : [];
+  /** Answers many samples in one call. Without `players`, state is passed as an input, or starts at zero. */
+  async batch(samples: readonly Values[], options: BatchOptions = {}): Promise<Answer[]> {
+    checkOptions("batch", options, ["players"]);
+    return this.#answer(samples, this.#statesOf(samples, options));
   }
 
-  /** Sets carried state back to zero, as at the start of an episode. */
-  reset(): void {
-    this.#carried = { state: new Map() };
+  /** As `batch`, with each action drawn as by `act`. */
+  async actBatch(samples: readonly Values[], options: BatchOptions & DrawOptions = {}): Promise<Answer[]> {
+    checkOptions("actBatch", options, ["players", "temperature", "seed"]);
+    return this.#answer(samples, this.#statesOf(samples, options), drawOf(options, samples.length));
+  }
+
+  /** Sets this handle's carried state back to zero, or that of a batch's player. The end of an episode does so too. */
+  reset(player?: string): void {
+    if (player === undefined) this.#state.reset();
+    else this.#byName.delete(player);
   }
 
   /** Keeps the present version until the returned function is called. */
@@ -98,7 +121,29 @@ export class Model {
     return this.#loader.status;
   }
 
-  async #answer(samples: readonly Values[], carried: { state: Tensors }): Promise<Answer[]> {
+  #statesOf(samples: readonly Values[], { players }: BatchOptions): Carried[] {
+    check(Array.isArray(samples), "a batch is an array of samples", UsageError);
+    if (players === undefined) return samples.map(() => ({ state: new Map() }));
+    const isOneEach = Array.isArray(players) && players.length === samples.length;
+    check(isOneEach && new Set(players).size === players.length, "each sample needs a player of its own", UsageError);
+    return players.map((player) => {
+      const isName = typeof player === "string";
+      check(isName || player?.ended !== undefined, `a player is a name or an episode, not ${player}`, UsageError);
+      const states = (isName ? this.#byName : this.#byEpisode) as Map<string | Owner, CarriedState>;
+      if (!states.has(player)) states.set(player, new CarriedState(this.#episodes, player));
+      return states.get(player)!.current;
+    });
+  }
+
+  async #answerOne(inputs: Values, draw?: Draw): Promise<Answer> {
+    const carried = this.#state.current;
+    const usesMemory = Object.keys(inputs).every((name) => name === OFFERED);
+    const sample = usesMemory ? { ...structuredClone(inputs), ...(await this.#history()) } : inputs;
+    return (await this.#answer([sample], [carried], draw))[0];
+  }
+
+  async #answer(samples: readonly Values[], carried: Carried[], draw?: Draw): Promise<Answer[]> {
+    if (!samples.length) return [];
     const loader = this.#loader;
     let misfit: Error | undefined;
     for (const session of loader.choices) {
@@ -109,10 +154,12 @@ export class Model {
         misfit ??= error as Error;
         continue;
       }
+      const problem = draw && whyNoDraw(session.signature, session.isRandom, draw);
+      if (problem) return this.#giveWay(samples, new UsageError(problem));
       const drift = this.#watch(session, inputs);
       if (drift && this.#fallback) return this.#giveWay(samples, new NoModelError(drift));
       try {
-        const answers = await inTurn(() => runWithState(session, inputs, carried));
+        const answers = await inTurn(() => runWithState(session, inputs, carried, draw));
         loader.note(session, drift ?? (misfit && `an earlier version answers, since for the newest ${misfit.message}`));
         return answers;
       } catch (error) {
@@ -152,15 +199,24 @@ export class Model {
 }
 
 /** State outlives a swap unless its shape changed, and does not outlive a failure. */
-async function runWithState(session: Session, inputs: Tensors[], carried: { state: Tensors }): Promise<Answer[]> {
+async function runWithState(session: Session, inputs: Tensors[], carried: Carried[], draw?: Draw): Promise<Answer[]> {
   const { signature } = session;
-  for (const { name, shape } of signature.inputs) {
-    const last = carried.state.get(name);
-    if (last && !inputs[0].has(name) && fits(shape, last.shape)) inputs[0].set(name, last);
+  for (const [row, sample] of inputs.entries()) {
+    for (const { name, shape } of signature.inputs) {
+      const last = carried[row].state.get(name);
+      if (last && !sample.has(name) && fits(shape, last.shape)) sample.set(name, last);
+    }
+    carried[row].state = new Map();
+    if (draw && draws(signature)) feedDraw(sample, draw.temperature, draw.seeds[row]);
   }
-  carried.state = new Map();
   const outputs = await session.run(inputs);
-  const answers = outputs.map((each) => answerOf(signature, each));
-  for (const [name, source] of Object.entries(signature.state)) carried.state.set(name, outputs[0].get(source)!);
+  const [heads, state] = [draw ? headsOf(signature) : [], episodeState(signature)];
+  const ports = [...answerOutputs(signature), ...heads.map((head) => head.action)];
+  const answers = outputs.map((each, row) => {
+    if (draw) drawFrom(heads, each, draw.temperature, draw.seeds[row]);
+    return answerOf(ports, each);
+  });
+  for (const [row, each] of outputs.entries())
+    carried[row].state = new Map(state.map(([name, source]) => [name, each.get(source)!]));
   return answers;
 }

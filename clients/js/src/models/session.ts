@@ -30,6 +30,8 @@ export class Session {
   readonly hash: string;
   readonly signature: Signature;
   readonly ranges: (Range | null)[];
+  /** Whether the graph has random operators, so that it draws by itself. */
+  readonly isRandom: boolean;
 
   private constructor(
     private readonly runtime: Runtime,
@@ -37,6 +39,7 @@ export class Session {
     version: VerifiedVersion,
   ) {
     ({ hash: this.hash, signature: this.signature, ranges: this.ranges } = version);
+    this.isRandom = version.isRandom;
   }
 
   static async load(runtime: Runtime, version: VerifiedVersion): Promise<Session> {
@@ -128,9 +131,9 @@ export class Session {
 }
 
 /** Outputs as a game wants them. 64-bit integers become plain numbers, which can index an array. */
-export function answerOf(signature: Signature, outputs: Tensors): Answer {
+export function answerOf(ports: readonly Port[], outputs: Tensors): Answer {
   const answer: Answer = {};
-  for (const { name, dtype, shape } of signature.outputs) {
+  for (const { name, dtype, shape } of ports) {
     const { data } = outputs.get(name)!;
     for (const value of isFloat(dtype) ? data : []) {
       // Minus infinity is a number: it is the logit of a masked action.

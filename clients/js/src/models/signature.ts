@@ -29,6 +29,7 @@ export interface VerifiedVersion {
   /** The least and greatest value in training, in the order of the inputs. */
   ranges: (Range | null)[];
   hasNarrowWeights: boolean;
+  isRandom: boolean;
 }
 
 export interface Assignment {
@@ -61,3 +62,22 @@ export interface ModelHost {
 
 export const fits = (wanted: readonly number[], shape: readonly number[]) =>
   wanted.length === shape.length && wanted.every((length, axis) => length < 0 || length === shape[axis]);
+
+/** A graph that draws its actions takes these as carried state. At zero, they give the likeliest action. */
+export const [SEED, TEMPERATURE] = ["_seed", "_temperature"];
+
+export const draws = ({ state }: Signature) => Object.hasOwn(state, SEED) && Object.hasOwn(state, TEMPERATURE);
+
+/** The carried state that remembers an episode, as pairs of an input and its source. */
+export const episodeState = (signature: Signature) =>
+  Object.entries(signature.state).filter(([name]) => !(draws(signature) && (name === SEED || name === TEMPERATURE)));
+
+/** The outputs that a call returns: all but those that only serve drawing. */
+export function answerOutputs(signature: Signature): Port[] {
+  const unseen = draws(signature) ? [signature.state[SEED], signature.state[TEMPERATURE]] : [];
+  return signature.outputs.filter(({ name }) => !unseen.includes(name) && !name.startsWith("_modes_"));
+}
+
+/** The outputs that a game may rely on, which carried state is not. */
+export const gameOutputs = (signature: Signature) =>
+  answerOutputs(signature).filter(({ name }) => !Object.values(signature.state).includes(name));

@@ -27,6 +27,8 @@ export interface Opened {
   /** That of the shipped `network.json`, which the game's code was written for. */
   schema: Schema;
   schemaId: string;
+  /** The stream that each model plays, or "" if it names none. */
+  modelStreams: Map<string, string>;
   /** Missing where the page has no storage, and `problem` then says why. */
   erasureKey?: Uint8Array;
   problem?: string;
@@ -54,7 +56,13 @@ export class Service {
   async open(networkFile: unknown, homeName: string, tab: string): Promise<Opened> {
     const shipped = readNetworkFile(networkFile);
     const home = `peerloom/${hex(shipped.network).slice(0, 16)}/${homeName}`;
-    const opened: Opened = { home, ...schemaOf(shipped), spoolBytes: 0, values: new Map() };
+    const opened: Opened = {
+      home,
+      ...schemaOf(shipped),
+      modelStreams: modelStreamsOf(shipped),
+      spoolBytes: 0,
+      values: new Map(),
+    };
     let outbox: Outbox | undefined;
     let db: Database | undefined;
     try {
@@ -147,6 +155,12 @@ export class Service {
       counters: this.#edges.counters,
     };
   }
+}
+
+function modelStreamsOf({ charter: { sections } }: Trust): Map<string, string> {
+  const section = sections["models/full"] ?? sections.models;
+  const models = (section ? decode(section) : {}) as Record<string, { stream?: string }>;
+  return new Map(Object.entries(models).map(([name, { stream }]) => [name, stream ?? ""]));
 }
 
 function schemaOf(trust: Trust): { schema: Schema; schemaId: string } {

@@ -62,7 +62,9 @@ export function verifiedVersion(version: Version): VerifiedVersion {
   // Protobuf merges a message that comes twice, so a second `graph` adds the weights to the first.
   const onnx = join([graph, ...nested(7, initializers)]);
   const hasNarrowWeights = specs.some(([, dtype]) => ["float16", "int8", "uint8"].includes(dtype));
-  return { hash: hashOf(version), onnx, signature, probes: version.probes, ranges: version.ranges, hasNarrowWeights };
+  const isRandom = /Random|Multinomial|Bernoulli/.test(new TextDecoder("latin1").decode(graph));
+  const { probes, ranges } = version;
+  return { hash: hashOf(version), onnx, signature, probes, ranges, hasNarrowWeights, isRandom };
 }
 
 function checkFinite([name, dtype]: TensorSpec, data: Uint8Array): void {
