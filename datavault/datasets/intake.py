@@ -99,8 +99,12 @@ def _judge(index: CatalogIndex, batch: Batch, recorded: list[str], current: set[
     replays = _replays(index, batch)
     struck = tuple(unfit_values(batch))
     dropped["unfit_ending"] = len({number for number, _, _ in struck})
-    episodes = {segment.episode for segment in batch.segments if segment.rows}
-    if len(episodes) == len(batch.segments) and not (current or replays) and fit.all():  # Nothing can overlap.
+    whole = [Cut(number, 0, segment.rows, segment.end is not None) for number, segment in enumerate(batch.segments)]
+    counts = Counter(segment.episode for segment in batch.segments)
+    # An episode's only segment, all fit and new, can overlap nothing. Most are like that.
+    plain = {each.episode for each in batch.segments if each.rows and counts[each.episode] == 1} if fit.all() else set()
+    plain -= current | replays
+    if len(plain) == len(batch.segments):
         return Cleaning(None, struck, dict(+dropped))
     cuts: list[Cut] = []
     firsts: dict[bytes, int] = {}
@@ -110,8 +114,12 @@ def _judge(index: CatalogIndex, batch: Batch, recorded: list[str], current: set[
     known = {
         id: _Known(index.rows(query, id, batch.stream.name, first) if id in current else [])
         for id, first in firsts.items()
+        if id not in plain
     }
     for number, (segment, span) in enumerate(batch.spans()):
+        if segment.episode in plain:
+            cuts.append(whole[number])
+            continue
         keep, episode = fit[span], known[segment.episode]
         if segment.episode in replays:
             dropped["replayed"] += int(keep.sum())
@@ -122,7 +130,6 @@ def _judge(index: CatalogIndex, batch: Batch, recorded: list[str], current: set[
             overlap[:] = False
         cuts += cuts_of(number, keep, segment.end is not None and not episode.ended)
         episode.ended |= segment.end is not None
-    whole = [Cut(number, 0, segment.rows, segment.end is not None) for number, segment in enumerate(batch.segments)]
     return Cleaning(None if cuts == whole else tuple(cuts), struck, dict(+dropped))
 
 

@@ -95,7 +95,8 @@ class ExampleReader:
         return {cid for _, cid, _ in self._catalog.listing(self._spec.stream, 0, benchmark)} if benchmark else set()
 
     def _picked(self, batch: Batch) -> Array:
-        wanted = [self._spec.learns_from_bots or not segment.context.bot for segment in batch.segments]
+        takes_bots = self._spec.learns_from_bots
+        wanted = [takes_bots or not segment.context.bot for segment in batch.segments]
         picked = np.array(wanted, bool).repeat([segment.rows for segment in batch.segments])
         return picked & self._where.mask(batch, self._catalog, self._version) if self._where else picked
 

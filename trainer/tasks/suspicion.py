@@ -34,8 +34,9 @@ def suspect_episodes(gains: Array, index: Array) -> Array:
 
 def guess_loss(classes: Array) -> Array:
     """Each sample's cross-entropy under the classes' frequencies in these rows."""
-    index = classes.astype(np.int64).reshape(len(classes), -1)
-    return np.log(classes.size / np.bincount(index.ravel())[index]).sum(1) / index.shape[1]  # type: ignore[no-any-return]
+    index = classes.astype(np.int64)
+    losses: Array = np.log(classes.size / np.bincount(index.ravel())[index])
+    return losses if losses.ndim == 1 else losses.reshape(len(classes), -1).mean(1)
 
 
 class Suspicion:

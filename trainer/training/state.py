@@ -19,6 +19,7 @@ from peerloom.trainer.data.examples import Array
 from peerloom.trainer.tasks.base import ObjectiveT, Task
 from peerloom.trainer.tasks.objective import REGULARIZE_EVERY
 from peerloom.trainer.training.checkpoint import pack_arrays, unpack_arrays
+from peerloom.trainer.training.dropout import quicken_dropout
 from peerloom.trainer.training.process_group import ProcessGroup, best_device
 
 WARM_UP_STEPS = 16  # The statistics see each of these batches,
@@ -34,6 +35,7 @@ class TrainState(Generic[ObjectiveT]):
         torch.manual_seed(seed * 1024 + self._group.rank)
         self.live = task.build().move_to(best_device())
         self.average, self.best = (copy.deepcopy(self.live).eval().requires_grad_(False) for _ in range(2))
+        quicken_dropout(self.live)
         self._parameters, self._averaged = list(self.live.parameters()), list(self.average.parameters())
         if self.live.has_weights and not self._parameters:
             raise UsageError("the network has no parameters to train")

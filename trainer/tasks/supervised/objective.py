@@ -71,27 +71,28 @@ class Supervised(ActionObjective):
         if self.critic is not None and self.critic.is_warming_up:
             trust = None
         merit = np.ones(count, np.float32) if trust is None else trust.astype(np.float32)
-        critic_loss: Tensor | float = 0.0
+        terms = []
         if self.critic is not None:
             returns = self.returns(self._tensor(batch.rows[RETURN][:, None]))[:, 0]
             clusters = self._tensor(clusters_of(self._examples.groups(batch.rows)))
             advantages, errors = self.critic(prepared, truth, outputs, returns, clusters)
             believed = merit if self.critic.is_valid else np.ones_like(merit)
-            critic_loss = errors @ self._tensor(believed * (1 if batch.weights is None else batch.weights)) / count
+            terms.append(errors @ self._tensor(believed * (1 if batch.weights is None else batch.weights)) / count)
             if self.critic.is_valid:
                 merit = merit * return_weights(advantages.numpy(force=True), self._spec.temperature)
-        merit = np.asarray(merit / merit.mean(), np.float32)
+        merit = np.asarray(merit / merit.sum(), np.float32)
         both = merit if batch.weights is None else merit * batch.weights
         if self._loss:
-            return self._own_loss(outputs, columns | truth, self._tensor(both)) + critic_loss
-        if self._is_joint:
+            terms.append(self._own_loss(outputs, columns | truth, self._tensor(both * count)))
+        elif self._is_joint:
             loss = -actions.log_prob(columns)
             for name, offsets in batch.offsets.items():  # The joint probability as it is in a balanced batch.
                 ratios = (outputs[name] - self._tensor(offsets)).logsumexp(1) - outputs[name].logsumexp(1)
                 loss = loss - ratios - self._tensor(offsets).gather(1, truth[name][:, None])[:, 0]
-            return loss @ self._tensor(merit if batch.offsets else both) / (count * self._elements) + critic_loss
-        weighted = [loss @ self._tensor(merit if name in batch.offsets else both) for name, loss in losses.items()]
-        return sum(weighted[1:], weighted[0]) / count + critic_loss
+            terms.append(loss @ self._tensor(merit if batch.offsets else both) / self._elements)
+        else:
+            terms += [loss @ self._tensor(merit if name in batch.offsets else both) for name, loss in losses.items()]
+        return sum(terms[1:], terms[0])  # type: ignore[no-any-return]
 
     def _marginal_losses(
         self, actions: Actions, batch: TrainingBatch, columns: Tensors
