@@ -1,4 +1,4 @@
-"""Dropout for training on a CPU, where PyTorch's own costs a small network a fifth of each step.
+"""Dropout for training on a CPU, where PyTorch's own costs a small network a tenth of each step.
 
 PyTorch draws a random double for each value. This cuts each random 64-bit number into four.
 """

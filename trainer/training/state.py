@@ -26,6 +26,7 @@ WARM_UP_STEPS = 16  # The statistics see each of these batches,
 OBSERVE_EVERY = 64  # and then one in this many.
 AVERAGE_EVERY = 4
 FAILURES_MAX = 50
+NEGLIGIBLE = 1e-20
 _COPIES = ("live", "average", "best")
 
 
@@ -101,6 +102,10 @@ class TrainState(Generic[ObjectiveT]):
         """Give the average the live network's statistics, before it is evaluated."""
         for ours, live in zip(self.average.buffers(), self.live.buffers(), strict=True):
             ours.copy_(live)
+        for (
+            average
+        ) in self._averaged:  # The average of a weight that stays 0 decays to denormals, which are slow on x86.
+            average.masked_fill_(average.abs() < NEGLIGIBLE, 0)
 
     def keep_average(self) -> None:
         self.best.load_state_dict(self.average.state_dict())

@@ -1,5 +1,6 @@
 """The forward process, which masks finished levels as the device's sampler will find them, and the loss."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -66,14 +67,15 @@ def loss(heads: LevelLogits, batch: DiffusionBatch, pieces: Sequence[int]) -> Te
     left[:, GROUND] = late[:, 0] & ~left.any(axis=1)
     # A level with more pieces has more moments, and is caught less often at each. Unweighted, placing would stop early.
     moments = is_piece[grids].sum(axis=1) + 1
+    tensor = functools.partial(torch.as_tensor, device=heads.cells.device)
 
     def shares(actions: Array, power: float, weights: Array) -> Tensor:
         totals = np.maximum(actions.reshape(len(actions), -1).sum(axis=1), 1) ** power
-        return torch.from_numpy((actions.T * (weights / totals)).T.astype(np.float32, order="C"))
+        return tensor((actions.T * (weights / totals)).T.astype(np.float32, order="C"))
 
     by_tile = heads.cells.transpose(1, 2).contiguous()  # A softmax over a few adjacent numbers is slow.
-    terrain = (by_tile - 1e4 * torch.from_numpy(is_piece)[:, None]).log_softmax(1).transpose(1, 2)
-    where = (by_tile - 1e4 * torch.from_numpy(masked != OPEN)[:, None]).log_softmax(2).transpose(1, 2)
+    terrain = (by_tile - 1e4 * tensor(is_piece)[:, None]).log_softmax(1).transpose(1, 2)
+    where = (by_tile - 1e4 * tensor(masked != OPEN)[:, None]).log_softmax(2).transpose(1, 2)
     imitation = (
         (terrain * shares(laid, 0.5, batch.weights)).sum()
         + (where * shares(placed, 0.5, batch.weights)).sum()
@@ -81,7 +83,7 @@ def loss(heads: LevelLogits, batch: DiffusionBatch, pieces: Sequence[int]) -> Te
     )
     taken = shares(laid + placed, 1, np.isfinite(batch.successes[:, 0]))
     at = taken.nonzero(as_tuple=True)
-    labels = torch.from_numpy(batch.successes.astype(np.float32))[at[0]]
+    labels = tensor(batch.successes.astype(np.float32))[at[0]]
     weights = taken[at][:, None] * labels.isfinite()
     foresight = functional.binary_cross_entropy_with_logits(
         heads.success[at], labels.nan_to_num(), weights, reduction="sum"

@@ -113,8 +113,9 @@ class LevelLoader(Loader):
         prompts, contexts = rows["description"].astype(np.int64), rows["context"].copy()
 
         def predict(chosen: Array, grids: Array) -> tuple[Array, Array]:
-            cells, upcoming = policy(*map(torch.from_numpy, (grids, prompts[chosen], contexts[chosen])))
-            return cells.numpy(), upcoming.numpy()
+            inputs = grids, prompts[chosen], contexts[chosen]
+            cells, upcoming = policy(*(torch.as_tensor(each, device=self._weights.average.device) for each in inputs))
+            return cells.numpy(force=True), upcoming.numpy(force=True)
 
         with torch.inference_mode():
             grids = unmask(predict, np.full((len(rows), *legend.shape), HIDDEN), self._pieces, self._rng)

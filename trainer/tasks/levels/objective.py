@@ -1,7 +1,7 @@
 """The generator's network with its loss and optimizers: Muon for the body's matrices, and AdamW for the rest."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +30,8 @@ class LevelObjective(Objective):
         """`batch` is the masked levels, and their rows."""
         levels, rows = batch
         inputs = levels.masked, rows["prompt"].astype("int64"), rows["context"].copy()
-        return diffusion.loss(self.network(*map(torch.from_numpy, inputs)), levels, self._pieces)
+        heads = self.network(*(torch.as_tensor(each, device=self.device) for each in inputs))
+        return diffusion.loss(heads, levels, self._pieces)
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         named = dict(self.named_parameters())
@@ -40,10 +41,6 @@ class LevelObjective(Objective):
         ]
         adam = torch.optim.AdamW(named.values(), LEARNING_RATE / 2, (0.9, 0.99), weight_decay=WEIGHT_DECAY, fused=True)
         return [adam, StackedMuon(stacks)]
-
-    def move_to(self, device: torch.device) -> Self:
-        """It stays on the CPU, since the loss and the sampler work on NumPy arrays."""
-        return self
 
 
 class StackedMuon(torch.optim.Optimizer):

@@ -45,19 +45,21 @@ class LevelPolicy(nn.Module):
         self.register_buffer("terrain", torch.tensor(self._terrain))
         self.register_buffer("bands", bands)
         self.register_buffer("truth", torch.zeros(PHRASES_MAX + 1, len(self._terrain), int(bands[-1]) + 1))
+        self.to(network.phrases.device)
 
     def study(self, examples: Array) -> "LevelPolicy":
         """Fill the table with logarithms of shares. A phrase speaks only of the tile that predicts it best."""
         phrases, width = examples["description"].astype(np.int64), self.truth.shape[2]
         counts = np.stack([(examples["grid"] == tile).sum(axis=(1, 2)) for tile in self._terrain])
-        bands = self.bands.numpy()[counts]
+        bands = self.bands.numpy(force=True)[counts]
         seen = np.stack([np.bincount(each, minlength=width) for each in bands])
-        self.truth.zero_()
+        truth = np.zeros(self.truth.shape, np.float32)
         for phrase in np.flatnonzero(np.bincount(phrases.ravel())[1:]) + 1:
             true = np.stack([np.bincount(each, minlength=width) for each in bands[:, (phrases == phrase).any(axis=1)]])
             logs = np.log((true + _UNSEEN) / (seen + 1))
             best = (true * logs).sum(axis=1).argmax()
-            self.truth.numpy()[phrase, best] = logs[best]
+            truth[phrase, best] = logs[best]
+        self.truth.copy_(torch.from_numpy(truth))
         return self
 
     def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,11 +86,14 @@ class LevelPolicy(nn.Module):
     def _steering(self, scores: Tensor, cells: Tensor, prompt: Tensor) -> Tensor:
         """For each tile, the logit that takes its expected total to where the prompt would have it."""
         chances, doubt = (each.sum(1)[:, self.terrain] for each in self._chances(scores, cells))
-        expected, totals = chances + (cells == self.terrain).sum(1), torch.arange(float(len(self.bands)))
+        expected, totals = (
+            chances + (cells == self.terrain).sum(1),
+            torch.arange(float(len(self.bands)), device=scores.device),
+        )
         variance = doubt + 0.25
         # Twice the variance of independent cells, since a tile tends to bring more of its kind.
         unprompted = -((totals - expected[..., None]) ** 2) / (4 * variance[..., None])
         prompted = unprompted + self.truth[prompt].sum(1)[..., self.bands]
         shift = ((prompted.softmax(2) - unprompted.softmax(2)) * totals).sum(2) / variance
-        tiles = self.terrain[:, None] == torch.arange(len(self.barred))
+        tiles = self.terrain[:, None] == torch.arange(len(self.barred), device=scores.device)
         return shift.clamp(-_STEERING_MAX, _STEERING_MAX) @ tiles.float()
