@@ -135,6 +135,26 @@ def test_the_game_reads_a_value_or_its_default(chase, tmp_path):
         assert "unknown mine\nspeed 2.5\n" in subprocess.check_output(command, env=environment, text=True, timeout=200)
 
 
+REMEMBERING = """extends Node
+onready var peerloom = preload("res://peerloom.gd").new()
+func _ready():
+	peerloom.home = OS.get_environment("PEERLOOM_HOME")
+	add_child(peerloom)
+	print("kept ", yield(peerloom.remember("chaser", {"target": Vector2(1, 2)}), "completed")["kept"])
+	print("recalled ", yield(peerloom.recall("chaser"), "completed")["columns"]["target"])
+	get_tree().quit()
+"""
+
+
+def test_the_game_remembers_across_runs(chase, tmp_path):
+    command, home = godot(tmp_path, REMEMBERING), tmp_path / "home"
+    environment = os.environ | {"PEERLOOM_HOME": str(home), "XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    with micro(chase, home):
+        for recalled in ("[[1, 2]]", "[[1, 2], [1, 2]]"):
+            printed = subprocess.check_output(command, env=environment, text=True, timeout=200)
+            assert f"kept True\nrecalled {recalled}\n" in printed
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_game_launches_the_frozen_daemon_which_leaves_with_it(frozen, tmp_path):
