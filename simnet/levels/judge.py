@@ -28,13 +28,26 @@ class DrawnDungeon(Dungeon):
 
 def solve(rows: list[str]) -> int | None:
     """The fewest moves that fetch the key and reach the door. None if the game would not deal this map."""
-    if any("".join(rows).count(symbol) != 1 for symbol in "@KD"):
-        return None
+    return moves if isinstance(moves := _moves_or_fault(rows), int) else None
+
+
+def fault(rows: list[str]) -> str:
+    """Why the game would not deal this map. Empty if it would."""
+    return why if isinstance(why := _moves_or_fault(rows), str) else ""
+
+
+def _moves_or_fault(rows: list[str]) -> int | str:
+    for symbol, name in (("@", "hero"), ("K", "key"), ("D", "door")):
+        if (count := "".join(rows).count(symbol)) != 1:
+            return f"there is {'more than one' if count else 'no'} {name}"
     game = DrawnDungeon(rows)
     walk = game.walking_distances(game.key)
-    legs = walk[game.hero], walk[game.door]
-    is_fair = all(distance(game.hero, enemy) > 2 for enemy in game.enemies)
-    return sum(legs) if is_fair and all(3 <= leg < UNREACHABLE for leg in legs) else None
+    for name, leg in (("hero", walk[game.hero]), ("door", walk[game.door])):
+        if not 3 <= leg < UNREACHABLE:
+            return f"the key is {'too near' if leg < 3 else 'walled off from'} the {name}"
+    if any(distance(game.hero, enemy) <= 2 for enemy in game.enemies):
+        return "an enemy starts too near the hero"
+    return walk[game.hero] + walk[game.door]
 
 
 def judge(rows: list[str]) -> tuple[bool, list[str]]:

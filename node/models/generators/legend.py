@@ -1,5 +1,7 @@
 """What a generator's numbers mean. It travels inside each version, so the two cannot disagree."""
 
+import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Annotated, Any
@@ -10,6 +12,7 @@ import numpy as np
 from peerloom.datavault.settings import suggest
 from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.netflow.base.wire import Label, Message, check_format
+from peerloom.node.models.generators.amounts import ABOUT, TOLERANCE, amount_phrase
 from peerloom.node.models.generators.sampling import GROUND, HIDDEN, OPEN, Array
 from peerloom.node.models.generators.spec import HOLE, Symbol, Synonyms, Tiles
 
@@ -40,7 +43,9 @@ class Legend(Message):
     phrases: Annotated[tuple[Label, ...], msgspec.Meta(max_length=PHRASES_MAX)] = ()  # From number 1; "" is unused.
     synonyms: Synonyms = msgspec.field(default_factory=dict)
     traits: tuple[Trait, ...] = ()
-    format: int = LEGEND_FORMAT
+    format: int = LEGEND_FORMAT  # Games of version 0.2.0 refuse any other, and skip the keys below.
+    measures: Annotated[tuple[Label, ...], msgspec.Meta(max_length=PHRASES_MAX)] = ()  # Names of the judge's numbers.
+    has_critic: bool = False  # Whether the graph gives what `search` needs. Those of version 0.2.0 do not.
 
     def encode(self) -> bytes:
         data = msgspec.json.encode(self)
@@ -58,6 +63,26 @@ class Legend(Message):
     @property
     def known_phrases(self) -> tuple[str, ...]:
         return tuple(sorted(filter(None, self.phrases)))
+
+    @property
+    def amounts(self) -> dict[str, tuple[str, float]]:
+        """For each phrase that states one of the judge's numbers, its name and value."""
+        found = {}
+        for phrase in self.phrases:
+            name, _, value = phrase.rpartition(ABOUT)
+            if name in self.measures:
+                with contextlib.suppress(ValueError):  # The judge's own phrase may be "path about right".
+                    found[phrase] = name, float(value)
+        return found
+
+    def about(self, name: str, value: float) -> str | None:
+        """The phrase that asks for this number. None if no example came near it."""
+        if not math.isfinite(value):
+            return None
+        gaps = {phrase: abs(known - value) for phrase, (of, known) in self.amounts.items() if of == name}
+        if (rounded := amount_phrase(name, value)) in gaps:
+            return rounded
+        return min((each for each in gaps if gaps[each] <= TOLERANCE * abs(value)), key=gaps.__getitem__, default=None)
 
     @property
     def piece_numbers(self) -> list[int]:

@@ -2,8 +2,8 @@
 
 A cell holds a tile's number, or one of two masks. A HIDDEN cell may become anything. An OPEN cell is known to be
 ground, and may yet receive a piece. Terrain is common, so a step unmasks many cells of it. A piece is rare and changes
-what the others should be, so a step places one, until the network says that there are enough. Nothing is undone,
-checked or retried.
+what the others should be, so a step places one, until the network says that there are enough. Nothing is undone
+or checked here: `search.py` does that.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,15 +36,15 @@ def unmask(predict: Predict, start: Array, pieces: Sequence[int], rng: np.random
         if len(rows := np.flatnonzero((turns == step).any(axis=1))):
             choices = scores(rows)[0][turns[rows] == step]
             choices[:, list(pieces)] = -np.inf
-            tiles = _draw(choices, rng, UNLIKELY_TERRAIN)
+            tiles = draw(choices, rng, UNLIKELY_TERRAIN)
             grids[turns == step] = np.where(tiles == GROUND, OPEN, tiles)
 
     rows = np.arange(len(grids) if pieces else 0)
     kinds = np.array([GROUND, *pieces])
     while len(rows := rows[(grids[rows] == OPEN).any(axis=1)]):
         cells, upcoming = scores(rows)
-        tiles = kinds[_draw(upcoming[:, kinds], rng)]
-        places = _draw(np.where(grids[rows] == OPEN, cells[np.arange(len(rows)), :, tiles], -np.inf), rng)
+        tiles = kinds[draw(upcoming[:, kinds], rng)]
+        places = draw(np.where(grids[rows] == OPEN, cells[np.arange(len(rows)), :, tiles], -np.inf), rng)
         grids[rows, places] = tiles
         rows = rows[tiles != GROUND]
     return np.maximum(grids, GROUND).astype(np.uint8).reshape(start.shape)
@@ -58,7 +58,7 @@ def _terrain_turns(hidden: Array, rng: np.random.Generator) -> Array:
     return np.where(hidden, np.searchsorted(ends, shares), -1)
 
 
-def _draw(scores: Array, rng: np.random.Generator, unlikely: float = UNLIKELY_PIECE) -> Array:
+def draw(scores: Array, rng: np.random.Generator, unlikely: float = UNLIKELY_PIECE) -> Array:
     """One choice from each row of log probabilities."""
     below = scores.astype(np.float64) - scores.max(axis=1, keepdims=True)
     totals = np.where(below > -unlikely, np.exp(below), 0).cumsum(axis=1)

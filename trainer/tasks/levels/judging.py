@@ -1,7 +1,7 @@
 """Asks the game's judge about levels, and keeps them as rows with the phrases that describe them."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +9,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from peerloom.datavault.schema import Stream
+from peerloom.node.models.generators.amounts import amount_phrase, is_about
 from peerloom.node.models.generators.generator import prompt_numbers
 from peerloom.node.models.generators.legend import PHRASES_MAX, Legend, Trait
 from peerloom.node.models.generators.prompts import PROMPT_PHRASES_MAX
 from peerloom.node.models.generators.sampling import Array
 from peerloom.node.models.generators.spec import GeneratorSpec
+from peerloom.node.models.generators.verdict import Verdict, read_verdict
 from peerloom.node.releases.model_spec import ModelSpec, input_fields
 from peerloom.trainer import user_code
 
 log = logging.getLogger(__name__)
 
-Judge = Callable[[list[str]], tuple[bool, Sequence[str]]]
+Judge = Callable[[list[str]], object]  # See `read_verdict`.
 
-PHRASE_LENGTH_MAX = 64
 PHRASE_SHARE = 0.7  # Of a description's phrases, which a prompt made from it names.
 NO_SOURCE = -1
 
@@ -42,6 +43,8 @@ class Referee:
                 ("grid", np.uint8, legend.shape),
                 ("prompt", np.uint8, PROMPT_PHRASES_MAX),  # Phrase numbers, like the next.
                 ("description", np.uint8, PROMPT_PHRASES_MAX),
+                ("true", bool, PHRASES_MAX + 1),  # By phrase number: its description, and the amounts near its own.
+                ("goal", np.uint8, legend.shape),  # A level like it that succeeds, or else the level itself.
                 ("context", np.float32, (1 + len(legend.traits),)),
                 ("judged", bool),
                 ("playable", bool),
@@ -52,33 +55,35 @@ class Referee:
 
     def rows(self, grids: Array, **columns: Any) -> Array:
         rows = np.zeros(len(grids), self.dtype)
-        for name, values in {"grid": grids, "feedback": np.nan, "source": NO_SOURCE, **columns}.items():
+        for name, values in {"grid": grids, "goal": grids, "feedback": np.nan, "source": NO_SOURCE, **columns}.items():
             rows[name] = values
         return rows
 
     def judge(self, rows: Array, *, learn_phrases: bool = False) -> Array:
         """Fill in the verdicts. Only examples teach new phrases, so players cannot use up the room for them."""
+        amounts = self.legend.amounts
         for row in rows:
-            playable, phrases = self._ask(row["grid"])
-            if playable and learn_phrases and (new := [each for each in phrases if each not in self.legend.phrases]):
-                self.legend = replace(self.legend, phrases=(*self.legend.phrases, *new)[:PHRASES_MAX])
-            row["judged"], row["playable"], row["description"] = True, playable, prompt_numbers(self.legend, phrases)
+            verdict, legend = self.ask(row["grid"]), self.legend
+            phrases = [*verdict.phrases, *(amount_phrase(*each) for each in verdict.numbers.items())]
+            new = [each for each in dict.fromkeys(phrases) if each not in legend.phrases]
+            if verdict.playable and learn_phrases and new and len(legend.phrases) < PHRASES_MAX:
+                measures = tuple(dict.fromkeys((*legend.measures, *verdict.numbers)))[:PHRASES_MAX]
+                legend = self.legend = replace(legend, phrases=(*legend.phrases, *new)[:PHRASES_MAX], measures=measures)
+                amounts = legend.amounts
+            near = [each for each, (of, value) in amounts.items() if is_about(verdict.numbers.get(of, np.nan), value)]
+            row["judged"], row["playable"], row["description"] = True, verdict.playable, prompt_numbers(legend, phrases)
+            row["true"] = False
+            row["true"][[0, *row["description"], *(legend.phrases.index(each) + 1 for each in near)]] = True
         return rows
 
-    def _ask(self, grid: Array) -> tuple[bool, list[str]]:
+    def ask(self, grid: Array) -> Verdict:
         try:
-            match verdict := self._judge(self.legend.rows(grid)):
-                case (playable, [*phrases]) if len(phrases) <= PROMPT_PHRASES_MAX and all(map(_is_phrase, phrases)):
-                    return bool(playable), list(dict.fromkeys(phrases))
-            raise ValueError(
-                f"it must return (playable, phrases), with a list of at most {PROMPT_PHRASES_MAX} phrases "
-                f"of 1 to {PHRASE_LENGTH_MAX} characters, and gave {verdict!r:.100}"
-            )
+            return read_verdict(self._judge(self.legend.rows(grid)))
         except Exception as error:  # The studio's code may raise anything.
             if self.error is None:
                 log.warning("the judge failed, so the level counts as unplayable", exc_info=True)
             self.error = f"{type(error).__name__}: {error}"
-            return False, []
+            return Verdict(False, (), {}, f"the judge failed with {self.error}")
 
 
 def referee_for(spec: ModelSpec, stream: Stream, project_folder: Path) -> Referee:
@@ -90,10 +95,6 @@ def referee_for(spec: ModelSpec, stream: Stream, project_folder: Path) -> Refere
     height, width = stream.field(spec.targets[0]).shape
     legend = Legend((height, width), settings.tiles, settings.pieces, (), settings.synonyms, tuple(traits))
     return Referee(user_code.load(settings.judge, project_folder), legend)
-
-
-def _is_phrase(text: object) -> bool:
-    return isinstance(text, str) and 0 < len(text) <= PHRASE_LENGTH_MAX
 
 
 def some_of(phrases: Array, rng: np.random.Generator) -> Array:
@@ -110,9 +111,8 @@ def posed(examples: Array, rng: np.random.Generator) -> Array:
 
 
 def agrees(rows: Array) -> Array:
-    """Whether each level's description has every phrase of its prompt."""
-    found = (rows["prompt"][:, :, None] == rows["description"][:, None]).any(axis=2)
-    return np.asarray((found | (rows["prompt"] == 0)).all(axis=1))
+    """Whether every phrase of its prompt is true of each level."""
+    return np.asarray(np.take_along_axis(rows["true"], rows["prompt"], axis=1).all(axis=1))
 
 
 def succeeds(rows: Array) -> Array:

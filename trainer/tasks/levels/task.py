@@ -35,6 +35,7 @@ class _Saved(msgspec.Struct):
     examples: int
     played: int
     phrases: tuple[str, ...]
+    measures: tuple[str, ...] = ()
     steps: int = 0  # Only in version 0.2.0's checkpoints, like the next.
     offered_at: int = 0
 
@@ -92,14 +93,16 @@ class LevelGeneration(Task["LevelObjective"]):
         return {"task": self.spec.task, "steps": steps, "width": self._settings.width}
 
     def snapshot(self) -> dict[str, Array]:
-        budget = self.schedule
-        plan = _Saved(budget.due, budget.examples, budget.played, self._referee.legend.phrases)
+        budget, legend = self.schedule, self._referee.legend
+        plan = _Saved(budget.due, budget.examples, budget.played, legend.phrases, legend.measures)
         return {"plan": np.frombuffer(encode(plan), np.uint8)}
 
     def restore(self, saved: Mapping[str, Array], fresh: Mapping[str, Array], progress: Progress) -> dict[str, Array]:
         plan, budget = decode(saved["plan"].tobytes(), _Saved), self.schedule
         budget.due, budget.examples, budget.played = plan.due, plan.examples, plan.played
-        self._referee.legend = msgspec.structs.replace(self._referee.legend, phrases=plan.phrases)
+        self._referee.legend = msgspec.structs.replace(
+            self._referee.legend, phrases=plan.phrases, measures=plan.measures
+        )
         if "steps" in saved:
             return dict(saved)
         # Version 0.2.0 kept only the live and averaged parameters, under the network's own names.
