@@ -7,20 +7,15 @@ batches of 256, trained on all the training games. It takes about eight minutes.
 """
 
 import itertools
-import tempfile
-import time
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
 from benchmarks.harness import Row, shared_data
-from peerloom.node import MicroNode
-from peerloom.node.studio.local_network import LocalNetwork
+from benchmarks.learning_parts.hanabi import through_the_network
 from peerloom.node.studio.project import read_project
-from tests.support.live_training import is_done, released, wait_for_training
-from tests.support.training import Played, hanabi_games, merged
+from tests.support.training import hanabi_games, merged
 
 SEEDS = 5
 
@@ -45,37 +40,15 @@ def baseline(train: dict[str, np.ndarray], test: dict[str, np.ndarray], inputs: 
     return float((network.eval()((matrix(test) - mean) / spread).argmax(1).numpy() == test["action"]).mean())
 
 
-def through_the_network(project: Path, games: list[Played], test: dict[str, np.ndarray]) -> float:
-    model = read_project(project).models["partner"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        LocalNetwork(project, Path(folder)) as network,
-        MicroNode(network.network_file, home=Path(folder) / "game", consent=True) as node,
-    ):
-        for columns, _ in games:
-            with node.episode("moves") as episode:
-                episode.record_batch(**{name: columns[name] for name in (*model.inputs, "action", "reward")})
-        assert node.flush(timeout=240)
-        total = sum(len(columns["action"]) for columns, _ in games)
-        wait_for_training(
-            network.studio, "partner", lambda now: is_done(now) and now["samples"] + now["held_out_samples"] == total
-        )
-        partner, final = node.model("partner"), released(network.studio, "partner").hash
-        while partner.version != final:
-            time.sleep(0.1)
-        return float((partner.batch(**{name: test[name] for name in model.inputs})["action"] == test["action"]).mean())
-
-
 def run() -> list[Row]:
     torch.set_num_threads(1)
     data = shared_data("hanabi")
-    games, test = hanabi_games(data / "train.jsonl.gz"), merged(hanabi_games(data / "test.jsonl.gz"))
+    games, test = hanabi_games(data / "train.jsonl.gz"), hanabi_games(data / "test.jsonl.gz")
     inputs = read_project(data / "peerloom.toml").models["partner"].inputs
     results = []
     for seed in range(SEEDS):
-        results.append(
-            (through_the_network(data / "peerloom.toml", games, test), baseline(merged(games), test, inputs, seed))
-        )
+        ours = through_the_network((data / "peerloom.toml").read_text(), games, test, inputs)
+        results.append((ours, baseline(merged(games), merged(test), inputs, seed)))
         print(f"seed {seed}: ours {results[-1][0]:.2%}, offline {results[-1][1]:.2%}", flush=True)
     ours, theirs = 100 * np.mean(results, 0)
     name = "training: Hanabi through the network, five seeds"
