@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.trainer.data.examples import Examples
-from peerloom.trainer.tasks.preprocessing import EMBEDDING_WIDTH, VECTOR, Preprocessor
+from peerloom.trainer.tasks.encodings import EMBEDDING_WIDTH
+from peerloom.trainer.tasks.preprocessing import VECTOR, Preprocessor
 from peerloom.trainer.tasks.recurrent import Memory
 
 T = TypeVar("T")

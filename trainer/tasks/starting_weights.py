@@ -15,7 +15,7 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.trainer.tasks.base import Released
 from peerloom.trainer.tasks.deployed import TENSOR_PREFIX
-from peerloom.trainer.tasks.preprocessing import MEMORY, Normalizer
+from peerloom.trainer.tasks.encodings import MEMORY, Normalizer
 
 NAMES_LISTED = 4
 

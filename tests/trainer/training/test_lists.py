@@ -88,6 +88,20 @@ def test_a_model_points_at_the_right_item_wherever_it_stands(tmp_path, keys):
         session.run_batch(test | {"unit.hp": [np.zeros(7)] * 300})
 
 
+@pytest.mark.slow
+def test_rewards_teach_which_item_to_point_at_where_players_pick_at_random(tmp_path):
+    rng, games = np.random.default_rng(0), [samples(20, seed) for seed in range(300)]
+    for game in games:
+        game["pick"] = [rng.integers(len(hp)) for hp in game["unit.hp"]]
+        game["goal"] = [hp[pick] for hp, pick in zip(game["unit.hp"], game["pick"], strict=True)]
+    model = 'inputs = ["unit.hp"]\ntarget = "pick"\nreward = "goal"\ndiscount = 0\ntraining.width = 32'
+    with OfflineStudio(tmp_path, f'{STREAM}[models.bot]\ntask = "reward"\nstream = "play"\n{model}') as room:
+        room.add([(game, {}) for game in games])
+        version = room.finish(room.learner()).version
+    test = samples(300, 999)
+    assert (Session(version).run_batch(test)["pick"] == list(map(np.argmax, test["unit.hp"]))).mean() > 0.9
+
+
 @pytest.mark.parametrize("keys", [{"target": "rich"}, {"task": "anomaly", "target": []}], ids=str)
 @pytest.mark.parametrize("inputs", [["unit.hp", "legal"], ["coins", "unit.kind"]], ids=str)
 def test_an_answer_follows_the_items_and_not_their_order(tmp_path, inputs, keys):

@@ -15,7 +15,7 @@ from peerloom.node.releases.model_spec import class_count
 from peerloom.trainer.tasks.actions.mixture import Actions
 from peerloom.trainer.tasks.actions.noise import GumbelNoise
 from peerloom.trainer.tasks.actions.parts import ILLEGAL, Classes, Numbers, split
-from peerloom.trainer.tasks.preprocessing import Normalizer
+from peerloom.trainer.tasks.encodings import Normalizer
 
 Tensors = Mapping[str, Tensor]
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from peerloom.datavault.schema import Field
-from peerloom.trainer.tasks.preprocessing import Normalizer
+from peerloom.trainer.tasks.encodings import Normalizer
 
 ILLEGAL = -1e30  # The logit of a masked class. It is finite, so that no product with it is NaN.
 DEVIATIONS_MAX = 1e3  # A standardized target is clipped to this.

@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.examples import Array, Examples
+from peerloom.trainer.tasks.encodings import Normalizer
 from peerloom.trainer.tasks.example_objective import ExampleObjective, Tensors
-from peerloom.trainer.tasks.preprocessing import VECTOR, Normalizer
+from peerloom.trainer.tasks.preprocessing import VECTOR
 from peerloom.trainer.tasks.recurrent import Memory
 
 THUMBNAIL_SIDE = 8

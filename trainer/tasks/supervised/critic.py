@@ -9,7 +9,7 @@ until then `reward` learns exactly what `imitation` does.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,8 +19,8 @@ from torch.nn import functional
 from peerloom.datavault.schema import Field
 from peerloom.node.releases.model_spec import class_count
 from peerloom.trainer.data.examples import Array
+from peerloom.trainer.tasks.encodings import soften
 from peerloom.trainer.tasks.networks import DefaultNetwork, Shapes
-from peerloom.trainer.tasks.preprocessing import soften
 
 Tensors = Mapping[str, Tensor]
 
@@ -40,16 +40,20 @@ def clusters_of(groups: Array) -> Array:
 class Critic(nn.Module):
     """Gives the situation's value, an advantage for each class, and a parabola of advantages for each number.
 
+    For a target that points, a place says little, so there is also a parabola for each feature of the chosen item.
     Advantages are estimated twice, each time from half of the episodes, and count only as far as both estimates agree.
     """
 
     evidence: Tensor  # For each cluster, how well the other half's advantages predict its returns.
     steps_valid: Tensor
 
-    def __init__(self, shapes: Shapes, targets: Sequence[Field]) -> None:
+    def __init__(self, shapes: Shapes, targets: Sequence[Field], lists: Mapping[str, Sequence[Field]]) -> None:
+        """`lists` has, by target, the padded lists that it may point at."""
         super().__init__()
         self._targets = targets
+        self._pointed = [(target, each) for target in targets for each in lists.get(target.name, ())]
         terms = sum(math.prod(field.shape) * (class_count(field) or 2) for field in targets)
+        terms += sum(2 * shapes[each.name][1] for _, each in self._pointed)
         with torch.random.fork_rng(devices=[]):  # The policy draws the same random numbers as it would with no critic.
             self.network = DefaultNetwork(shapes, 1 + 2 * terms, WIDTH, 0.0)
         self.register_buffer("evidence", torch.zeros(CLUSTERS))
@@ -74,7 +78,9 @@ class Critic(nn.Module):
         """
         count, half = len(returns), clusters[:, None] % 2
         outputs = self.network({name: value.detach() for name, value in inputs.items()})
-        terms = torch.cat([_terms(field, moves[field.name]) for field in self._targets], 1)
+        chosen = {each.name: functional.one_hot(moves[each.name], each.classes or 0) for each, _ in self._pointed}
+        parts = [_terms(field, moves[field.name]) for field in self._targets]
+        terms = torch.cat([*parts, *self._item_terms(inputs, chosen)], 1)
         surprise, factors = soften(returns) - outputs[:, 0], outputs[:, 1:].reshape(count, 2, -1)
         both = (factors * terms[:, None]).sum(2)
         losses = surprise.square() + (surprise.detach() - both.gather(1, half)[:, 0]).square()
@@ -82,10 +88,19 @@ class Critic(nn.Module):
             if self.is_valid:
                 self.steps_valid += 1
                 return both.amin(1).clamp(min=0) + both.amax(1).clamp(max=0), losses
-            usual = torch.cat([_usual_terms(each, moves[each.name], policy[each.name]) for each in self._targets], 1)
+            parts = [_usual_terms(each, moves[each.name], policy[each.name]) for each in self._targets]
+            likely = {name: policy[name].softmax(-1) for name in chosen}
+            usual = torch.cat([*parts, *self._item_terms(inputs, likely)], 1)
             predicted = (factors * (terms - usual)[:, None]).sum(2).gather(1, 1 - half)[:, 0]
             self._weigh_evidence(clusters, predicted * surprise)
         return torch.zeros_like(returns), losses
+
+    def _item_terms(self, inputs: Tensors, shares: Tensors) -> Iterator[Tensor]:
+        """The items' features and their squares, averaged with each target's `shares` of the places."""
+        for target, field in self._pointed:
+            items, share = inputs[field.name][:, : field.shape[0]].detach(), shares[target.name].float()
+            share = share.reshape(len(items), -1, share.shape[-1]).mean(1, keepdim=True)[:, :, : field.shape[0]]
+            yield (share @ torch.cat([items, (items.square() - 1) / 2], 2))[:, 0]
 
     def _weigh_evidence(self, clusters: Tensor, products: Tensor) -> None:
         """A likelihood-ratio test of whether the products' mean is above zero."""

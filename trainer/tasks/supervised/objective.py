@@ -13,10 +13,10 @@ from peerloom.trainer.data.examples import RETURN, Array, Examples
 from peerloom.trainer.tasks.actions.mixture import Actions
 from peerloom.trainer.tasks.actions.objective import ActionObjective
 from peerloom.trainer.tasks.actions.parts import Classes
+from peerloom.trainer.tasks.encodings import Normalizer
 from peerloom.trainer.tasks.example_objective import Tensors
 from peerloom.trainer.tasks.measures import WEIGHTED, return_weights
 from peerloom.trainer.tasks.networks import DefaultNetwork
-from peerloom.trainer.tasks.preprocessing import Normalizer
 from peerloom.trainer.tasks.sparsity import shrink
 from peerloom.trainer.tasks.supervised.critic import Critic, clusters_of
 from peerloom.trainer.tasks.suspicion import guess_loss
@@ -36,7 +36,8 @@ class Supervised(ActionObjective):
         self._is_joint = is_distribution and (self.heads.components > 1 or self.heads.has_spread)
         self._elements = sum(math.prod(field.shape) for field in examples.targets) / len(examples.targets)
         self.returns = Normalizer(1)
-        self.critic = Critic(self.preprocessor.shapes, examples.targets) if critic else None
+        lists = {pointer.target.name: pointer.lists for pointer in self._pointers}
+        self.critic = Critic(self.preprocessor.shapes, examples.targets, lists) if critic else None
 
     def observe(self, batch: TrainingBatch) -> None:
         super().observe(batch)
