@@ -69,7 +69,7 @@ class ActionObjective(ExampleObjective):
         keys, items, start = {}, {}, self.heads.width
         for name, field in self._pointed.items():
             span = slice(start, start := start + field.shape[0] * self._item_width)
-            items[name] = outputs[:, span].unflatten(1, (field.shape[0], self._item_width))
+            items[name] = torch.unflatten(outputs[:, span], 1, (field.shape[0], self._item_width))
         for pointer in self._pointers:
             name = pointer.target.name
             keys[name], possible = pointer(items, self._counts(inputs))

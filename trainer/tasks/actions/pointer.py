@@ -77,8 +77,8 @@ class Pointer(nn.Module):
         for number, field in enumerate([] if self._is_certain else self.lists):
             room, count, others = field.shape[0], counts[field.name][:, None], chosen.roll(1, 0)
             telling = (count > 0) & (count < room) & (chosen < room)
-            events = chosen == count - 1, 1 / count.clamp(min=1), chosen == count, chosen > count
-            events += ((others > count) & (others < room),)
+            events = [chosen == count - 1, 1 / count.clamp(min=1), chosen == count, chosen > count]
+            events.append((others > count) & (others < room))
             self.tallies[number] += torch.stack([(each * telling).sum().float() for each in events])
             last, by_chance, next_place, beyond, beyond_by_chance = self.tallies[number].tolist()
             if max(last, beyond) >= EVENTS_MIN:
