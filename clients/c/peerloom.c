@@ -2412,7 +2412,8 @@ peerloom_result peerloom_erasure_code(peerloom_node *n, const char *player, char
 /* Asks the sidecar, which keeps the device's memory, and frees `details`. */
 static peerloom_result ask_memory(peerloom_node *n, const char *question, const char *player, buffer *details,
                                   uint32_t timeout_ms) {
-    peerloom_result result = details->failed ? out_of_memory() : ask(n, question, player, details, os_now_ms() + timeout_ms);
+    uint64_t deadline_ms = os_now_ms() + timeout_ms;
+    peerloom_result result = details->failed ? out_of_memory() : ask(n, question, player, details, deadline_ms);
     free(details->data);
     return result;
 }
@@ -2430,7 +2431,8 @@ peerloom_result peerloom_remember(peerloom_node *n, const char *model, const cha
     size_t first = samples - LESSER(samples, PEERLOOM_MEMORY_SAMPLES), numbers = 0;
     if (count && !values) return fail(PEERLOOM_BAD_USE, "values is NULL");
     for (const peerloom_value *v = values; v && v < values + count; v++) {
-        if (!v->name || check_text("a value's name", v->name, 64)) return fail(PEERLOOM_BAD_USE, "a value has no usable name");
+        if (!v->name || check_text("a value's name", v->name, 64))
+            return fail(PEERLOOM_BAD_USE, "a value has no usable name");
         if (v->type < PEERLOOM_BOOL || v->type >= PEERLOOM_TEXT || !v->count || (samples && !v->data))
             return fail(PEERLOOM_BAD_VALUE, "only numbers can be remembered, and '%s' has none", v->name);
         if ((numbers += LESSER(v->count, 1025)) > 1024)
