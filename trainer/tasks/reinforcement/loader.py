@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from peerloom.trainer.tasks.reinforcement.task import Reinforcement
 
 ROUND_BATCHES = (2, 16)  # A round has from this many to that many times `batch_size` steps,
-ROUND_SHARE = 1 / 16  # and between them, this share of all the steps so far.
+ROUND_SHARE = 1 / 32  # and between them, this share of all the steps so far.
 ROUND_BYTES_MAX = 2**25
 PRACTICE_SHARE_MIN = 1 / 4  # Of a round, which actors are asked for however much the players bring.
 EPISODES_AVERAGED = 100

@@ -21,9 +21,9 @@ from peerloom.trainer.tasks.preprocessing import VECTOR
 from peerloom.trainer.tasks.reinforcement.behaviour import Policy, Sequences
 from peerloom.trainer.tasks.reinforcement.rollouts import Rollout, discount_of, discounted_sums, has_outcome_reward
 
-EPOCHS, MINIBATCHES = 3, 4  # In each round.
+EPOCHS, MINIBATCHES_MIN = 3, 4  # In each round.
 CLIP = 1.2  # The most that the loss rewards an action's probability for growing, or shrinking, by.
-LAMBDA = 0.9  # Of the traces.
+LAMBDA = 0.95  # Of the traces.
 WEIGHT_MAX = 2.0  # A step's importance weight in the policy's loss. In the traces it is 1.
 LOG_RATIO_MAX = 10.0
 KL_TARGET = 0.02  # For each round, in nats. A round that moves four times as far is cut short.
@@ -94,10 +94,11 @@ class PPO(Policy):
         `behaviour` and `clone` are the log-probabilities that those policies give each step's action.
         """
         settings, learns = self._spec.reinforcement, rollout.steps["learns"]
+        minibatches = max(MINIBATCHES_MIN, len(learns) // self._spec.training.batch_size)
         with torch.no_grad():
             if clone is None:  # A clone keeps the statistics that it was trained with.
                 self.preprocessor.observe(self.tensors(rollout.rows[:: len(rollout.rows) // OBSERVED_ROWS + 1].copy()))
-            parts = [self._evaluate(part) for part in sequences.split(MINIBATCHES)]
+            parts = [self._evaluate(part) for part in sequences.split(max(1, minibatches // 4))]
         log_probs, values = (torch.cat(each).numpy(force=True) for each in zip(*parts, strict=True))
 
         ratios = np.exp((log_probs - behaviour).clip(-LOG_RATIO_MAX, LOG_RATIO_MAX))
@@ -126,7 +127,7 @@ class PPO(Policy):
             group["lr"] = float(self.rate) * self._spec.training.learning_rate
         for _ in range(EPOCHS):
             self._divergences.clear()
-            for part in sequences.split(MINIBATCHES, shuffled=True):
+            for part in sequences.split(minibatches, shuffled=True):
                 yield Minibatch(part, *table[:, self._tensor(part.places)])
             if (moved := float(np.mean(self._divergences))) > 4 * KL_TARGET:
                 break
