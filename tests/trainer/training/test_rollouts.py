@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from peerloom.datavault.batch import Batch, Context, Segment
 from peerloom.datavault.schema import RowCodec
+from peerloom.datavault.schema.declaration import parse_streams
+from peerloom.node.releases.model_spec import parse_models
 from peerloom.trainer.data.examples import OFFSET, Examples
 from peerloom.trainer.tasks.reinforcement.ppo import LAMBDA, v_trace
 from peerloom.trainer.tasks.reinforcement.rewards import RewardScreen
 from peerloom.trainer.tasks.reinforcement.rollouts import RolloutReader, joined_rollouts
-from tests.support.projects import parse_project
 
 PROJECT = """
 name = "steps"
@@ -38,9 +39,10 @@ class Game:
     """At step n, it sees n + 1, moves (n + 1) % 3, and earns `rewards[n]`."""
 
     def __init__(self, keys='reward = "reward"', rewards=None):
-        project = parse_project(tomllib.loads(PROJECT.format(keys)))
-        self.stream = project.streams["play"]
-        self.reader = RolloutReader("bot", Examples(project.models["bot"], self.stream))
+        project = tomllib.loads(PROJECT.format(keys))
+        self.stream = parse_streams(project["streams"])["play"]
+        spec = parse_models(project["models"], {"play": self.stream})["bot"]
+        self.reader = RolloutReader("bot", Examples(spec, self.stream))
         self.rewards = np.arange(100.0) + 10 if rewards is None else np.array(rewards, float)
 
     def read(self, start, stop, end=None, *, final=None, score=None, context=PLAYED, source=1):

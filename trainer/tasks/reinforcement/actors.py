@@ -15,7 +15,7 @@ from peerloom.node.models.store import pack_version
 from peerloom.trainer.playing.process import ChildEndedError, ChildProcess
 from peerloom.trainer.tasks.base import Released
 from peerloom.trainer.tasks.reinforcement.league import League
-from peerloom.trainer.tasks.reinforcement.practice import Order, Report, Setup
+from peerloom.trainer.tasks.reinforcement.practice import ActorReport, ActorSetup, PracticeOrder
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ def packed(version: Version) -> bytes:
 
 
 class _Actor:
-    def __init__(self, setup: Setup, folder: Path, now: float) -> None:
+    def __init__(self, setup: ActorSetup, folder: Path, now: float) -> None:
         self.process = ChildProcess("peerloom.trainer.tasks.reinforcement.practice:main", folder=folder)
         self.process.send(encode(setup))
-        self.heard_at, self.report = now, Report(b"", waits=True, wanted=())
+        self.heard_at, self.report = now, ActorReport(b"", waits=True, wanted=())
         self.is_playing = False
         self.models: dict[str, str] = {}  # The hash of each other model's version that it has been sent.
         self.league: set[int] = set()  # The past versions that it has been sent.
@@ -42,7 +42,12 @@ class _Actor:
 
 class Actors:
     def __init__(
-        self, count: int, setup: Callable[[int], Setup], folder: Path, released: Released, clock: Callable[[], float]
+        self,
+        count: int,
+        setup: Callable[[int], ActorSetup],
+        folder: Path,
+        released: Released,
+        clock: Callable[[], float],
     ) -> None:
         """`setup` is given each new actor's first seed. The processes start at once, and load the game meanwhile."""
         self._count, self._setup, self._folder, self._released, self._clock = count, setup, folder, released, clock
@@ -67,7 +72,9 @@ class Actors:
             news = {name: each for name, each in models.items() if each and actor.models.get(name) != each.hash}
             past = {rounds: None if rounds in actor.league else each.packed for rounds, each in league.members.items()}
             share = math.ceil(samples / len(self._actors))
-            actor.process.send(encode(Order(share, newest, {name: packed(each) for name, each in news.items()}, past)))
+            actor.process.send(
+                encode(PracticeOrder(share, newest, {name: packed(each) for name, each in news.items()}, past))
+            )
             actor.models |= {name: each.hash for name, each in news.items()}
             actor.league = set(past)
             if not actor.is_playing:
@@ -79,7 +86,7 @@ class Actors:
         for actor in list(self._actors):
             try:
                 while (message := actor.process.receive(wait_s * actor.is_playing)) is not None:
-                    actor.report, actor.heard_at, wait_s = decode(message, Report), self._clock(), 0
+                    actor.report, actor.heard_at, wait_s = decode(message, ActorReport), self._clock(), 0
                     actor.is_playing = not actor.report.waits
                     if actor.report.body:
                         self.problem = None if len(self._actors) == self._count else self.problem

@@ -12,7 +12,7 @@ import numpy as np
 
 from peerloom.netflow.base.wire import Message
 from peerloom.trainer.tasks.reinforcement.practice import OPPONENT
-from peerloom.trainer.tasks.reinforcement.rollouts import Finished
+from peerloom.trainer.tasks.reinforcement.rollouts import FinishedEpisode
 
 MEMBERS_MAX = 12
 RESULTS_KEPT = 500
@@ -46,7 +46,7 @@ class League:
             low, high = (low, middle) if is_too_high else (middle, high)
         return float(round((low + high) / 2))
 
-    def record(self, episodes: Iterable[Finished]) -> None:
+    def record(self, episodes: Iterable[FinishedEpisode]) -> None:
         soloists = [member for member in self.members.values() if member.returns]
         for total, context in episodes:
             if OPPONENT not in context.versions:

@@ -25,7 +25,7 @@ from peerloom.trainer.tasks.reinforcement.arrivals import Arrivals
 from peerloom.trainer.tasks.reinforcement.behaviour import Behaviour, Policy, Replay
 from peerloom.trainer.tasks.reinforcement.league import League
 from peerloom.trainer.tasks.reinforcement.ppo import PPO, Minibatch
-from peerloom.trainer.tasks.reinforcement.practice import Setup
+from peerloom.trainer.tasks.reinforcement.practice import ActorSetup
 from peerloom.trainer.tasks.reinforcement.rewards import RewardScreen
 from peerloom.trainer.tasks.reinforcement.rollouts import Rollout, RolloutReader, discount_of, joined_rollouts
 from peerloom.trainer.tasks.starting_weights import start_from
@@ -64,7 +64,7 @@ class RoundLoader(Loader):
         self._newest: tuple[int, bytes] | None = None  # The actors' version, with the rounds that it had trained for.
         self._actors: Actors | None = None
         if spec.actors and self._may_practise:
-            setup = functools.partial(Setup, task.name, spec.actors, spec.stream, context.catalog.schema)
+            setup = functools.partial(ActorSetup, task.name, spec.actors, spec.stream, context.catalog.schema)
             count = spec.reinforcement.actor_processes
             self._actors = Actors(count, setup, task.project_folder, context.released, context.clock)
 

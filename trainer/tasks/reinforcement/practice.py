@@ -40,7 +40,7 @@ RECORDS_MAX = 2048  # In one report. Each may begin a segment, of which a shard'
 RECORD_BYTES_MAX = 2**24
 
 
-class Setup(Message):
+class ActorSetup(Message):
     model: str
     function: str
     stream: str
@@ -48,7 +48,7 @@ class Setup(Message):
     first_seed: int
 
 
-class Order(Message):
+class PracticeOrder(Message):
     """Versions are packed. Those of other models, and past ones, are sent only once."""
 
     samples: int
@@ -57,7 +57,7 @@ class Order(Message):
     league: dict[int, bytes | None]
 
 
-class Report(Message):
+class ActorReport(Message):
     body: bytes  # As a shard's. Empty if nothing was recorded.
     waits: bool  # For the next order.
     wanted: tuple[str, ...]  # The other models that the function has asked for.
@@ -67,7 +67,7 @@ class Report(Message):
 class PracticeNode:
     """The part of a `MicroNode` that a game's loop uses, and `past_version`."""
 
-    def __init__(self, setup: Setup, parent: ParentConnection) -> None:
+    def __init__(self, setup: ActorSetup, parent: ParentConnection) -> None:
         self.schema, self._setup, self._parent = setup.schema, setup, parent
         self._other_seats: set[str] = set()
         self._episodes, self._rng = OpenEpisodes(), random.Random(setup.first_seed)
@@ -131,12 +131,12 @@ class PracticeNode:
 
     def _send(self, missing: str) -> None:
         others, waits = tuple(self._slots)[1:], self._spool.wanted <= 0 or bool(missing)
-        self._parent.send(encode(Report(self._spool.drain(), waits, others, missing)))
+        self._parent.send(encode(ActorReport(self._spool.drain(), waits, others, missing)))
 
     def _take(self, message: bytes | None) -> None:
         newest = None
         while message is not None:
-            order, message = decode(message, Order), self._parent.receive(0)
+            order, message = decode(message, PracticeOrder), self._parent.receive(0)
             for name, packed in order.models.items():
                 load_into(self._slots[name], unpack_version(packed, f"the model {name!r}"))
             self._league = {rounds: packed or self._league[rounds] for rounds, packed in order.league.items()}
@@ -206,7 +206,7 @@ class _MemorySpool:
 
 def main() -> None:
     parent = ParentConnection()
-    setup = decode(parent.receive() or b"", Setup)
+    setup = decode(parent.receive() or b"", ActorSetup)
     function = user_code.load(setup.function, Path.cwd())
     node = PracticeNode(setup, parent)
     for seed in itertools.count(setup.first_seed):

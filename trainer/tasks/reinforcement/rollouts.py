@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from peerloom.datavault.batch import Batch, Context, Segment
-from peerloom.datavault.schema import RowCodec, default_of
+from peerloom.datavault.schema import default_of
 from peerloom.trainer.data.examples import PICKED, SOURCE, Array, Examples, joined
+from peerloom.trainer.data.list_fields import padded_columns
 
 TAILS_MAX = 2**16  # Unfinished episodes. The one that has been silent for longest is forgotten first.
 TAIL_BYTES_MAX = 2**26
@@ -32,7 +33,7 @@ STEP = np.dtype(
 )
 
 
-class Finished(NamedTuple):
+class FinishedEpisode(NamedTuple):
     """An episode that was seen from its beginning to its end."""
 
     total_reward: float
@@ -43,7 +44,7 @@ class Finished(NamedTuple):
 class Rollout:
     rows: Array  # Examples.
     steps: Array  # A `STEP` for each.
-    finished: list[Finished]
+    finished: list[FinishedEpisode]
 
 
 def joined_rollouts(parts: Sequence[Rollout]) -> Rollout:
@@ -96,7 +97,8 @@ class RolloutReader:
         self._inputs = {field.name for field in examples.inputs}
         self._fields = {field.name: field for field in fields}
         self._outcome = next((each for each in examples.stream.outcome if each.name == examples.spec.reward), None)
-        self._dtype = np.dtype([*RowCodec(fields).dtype.descr, (REWARD, "<f8"), (PICKED, "?"), (SOURCE, "<i8")])
+        columns = [(field.name, field.value_dtype) for field in fields]
+        self._dtype = np.dtype([*columns, (REWARD, "<f8"), (PICKED, "?"), (SOURCE, "<i8")])
         self._tails_max = min(TAILS_MAX, TAIL_BYTES_MAX // (self._dtype.itemsize * (examples.lookback + 1)) + 1)
         self._tails: dict[bytes, _Tail] = {}
         self.illegal = 0  # Recorded actions that their own masks forbid.
@@ -171,12 +173,13 @@ class RolloutReader:
         lasts, places = lengths.cumsum() - 1, np.arange(len(samples))
         firsts = (lasts + 1 - lengths).repeat(lengths)
 
-        rows, values = np.zeros(len(samples), examples.dtype), {name: samples[name] for name in (*self._fields, PICKED)}
+        rows = np.zeros(len(samples), examples.dtype)
+        values = padded_columns({name: samples[name] for name in (*self._fields, PICKED)})
         window = places[:, None] + np.arange(1 - examples.spec.window, 1)
         for field in examples.inputs:
             target = examples.fed_back.get(field.name)
             if target or examples.spec.window > 1:
-                column = samples[target or field.name][np.maximum(window - bool(target), firsts[:, None])]
+                column = values[target or field.name][np.maximum(window - bool(target), firsts[:, None])]
                 if target:
                     column[window <= firsts[:, None]] = 0
                 rows[field.name] = values[field.name] = column if examples.spec.window > 1 else column[:, 0]
@@ -194,7 +197,7 @@ class RolloutReader:
             self.illegal += int((steps["learns"] & ~allowed).sum())
             steps["learns"] &= allowed
         whole = [run for run in runs if run.is_finished and np.isfinite(run.total_reward)]
-        finished = [Finished(run.total_reward, run.pieces[-1].context) for run in whole]
+        finished = [FinishedEpisode(run.total_reward, run.pieces[-1].context) for run in whole]
         return Rollout(rows.compress(is_new), steps.compress(is_new), finished)
 
 
