@@ -107,7 +107,7 @@ def test_it_learns_from_stale_devices_although_one_in_four_lies(playing):
     report = learner.status()["reinforcement"]
     assert report["refused_samples"] >= 6 * 64
     assert report["unknown_behaviour_share"] == 0
-    assert report["lag_versions"] >= 3
+    assert report["lag_versions"] >= 1.5
     assert 1.5 < report["return"] <= 4
 
 

@@ -202,7 +202,7 @@ class RoundLoader(Loader):
         return clone
 
     def _note_lag(self, versions: Array) -> None:
-        """By how many releases the players' samples are behind, at the median. An unknown version is older than all."""
+        """By how many releases the players' samples are behind, on average. An unknown version is older than all."""
         progress = self._task.schedule.progress
         if progress.candidates != self._candidates_seen and not progress.unsettled:
             self._candidates_seen = progress.candidates
@@ -215,7 +215,7 @@ class RoundLoader(Loader):
         if len(names) and self._releases:
             oldest, newest = min(self._releases.values()), max(self._releases.values())
             lags = [newest - self._releases.get(bytes(name), oldest - 1) for name in names]
-            self._figures["lag_versions"] = float(np.median(np.repeat(lags, counts)))
+            self._figures["lag_versions"] = float(np.average(lags, weights=counts))
 
     def _spare_policy(self) -> Policy:
         policy = Policy(self._task.examples, self._task.project_folder).move_to(self._weights.live.device)
