@@ -1,9 +1,10 @@
 // Calls to the daemon. The token comes in the link's fragment, and is moved out of the address bar.
+// It is kept for all tabs of this address. The daemon draws a new one at each start, so a kept one soon opens nothing.
 
 function takeToken() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   if (token) {
-    sessionStorage.setItem("token", token);
+    localStorage.setItem("token", token);
     history.replaceState(null, "", location.pathname);
   }
 }
@@ -13,7 +14,7 @@ if (localStorage.getItem("theme")) document.documentElement.dataset.theme = loca
 
 /** GET /api + path, or POST `body` as JSON. Throws an Error whose message is fit to show. */
 export async function call(path, body) {
-  const headers = { Authorization: `Bearer ${sessionStorage.getItem("token") ?? ""}` };
+  const headers = { Authorization: `Bearer ${localStorage.getItem("token") ?? ""}` };
   const options = body ? { method: "POST", body: JSON.stringify(body) } : { signal: AbortSignal.timeout(20000) };
   let response;
   try {
