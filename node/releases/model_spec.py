@@ -59,7 +59,7 @@ class TrainingSpec(Message):
     seed: Annotated[int, Meta(ge=0, lt=2**31)] | None = None  # None draws one at each start.
     width: Annotated[int, Meta(ge=4, le=8192)] = 256  # Of the default network's hidden layers.
     dropout: Fraction | None = None  # None is 0.3 where a class is predicted, and 0 otherwise.
-    sparsity: Annotated[float, Meta(ge=0, le=100)] | None = None  # An L1 penalty. None is 0.5 with `memory`.
+    sparsity: Annotated[float, Meta(ge=0, le=100)] | None = None  # An L1 penalty. None is 0.5 with `memory` or lists.
     sequence_steps: Annotated[int, Meta(ge=2, le=2**14)] = 256  # With `memory`, longer episodes are cut for training.
     held_out: Annotated[float, Meta(gt=0, le=0.5)] = 0.08  # The share of episodes that is never trained on.
     distrust: bool = True  # Whether episodes that look false count for little.

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -14,23 +15,32 @@ from peerloom.trainer.tasks.encodings import Encoding, Normalizer, soften
 
 Tensors = Mapping[str, Tensor]
 
+COMPARISONS_MAX = 128  # For each item.
 UNALIGNED_SHARE_MIN = 0.2  # Of a batch. A few false samples must not part two lists.
 
 
 class _Table(nn.Module):
-    """Lists that are columns of one table, as (batch, steps, places, features). The first says if a place is used."""
+    """Lists that are columns of one table, as (batch, steps, places, features). The first says if a place is used.
 
-    def __init__(self, fields: Sequence[Field], spec: ModelSpec, blank: Tensors) -> None:
+    The last say whether each of an item's values is below, at or above each value of the smallest `others`. Rules often
+    turn on such a comparison, like a price with the player's gold, and a network needs much data to find its edge.
+    """
+
+    def __init__(self, fields: Sequence[Field], others: Sequence[Field], spec: ModelSpec, blank: Tensors) -> None:
         super().__init__()
         self.places, self._fields, self._spec = fields[0].shape[0], fields, spec
         self.encodings = nn.ModuleList(Encoding(field, spec, is_list=True) for field in fields)
+        room = COMPARISONS_MAX // sum(math.prod(field.shape[1:]) for field in fields)
+        others = sorted(others, key=lambda field: math.prod(field.shape))
+        totals = itertools.accumulate(math.prod(field.shape) for field in others)
+        self._compared = [field for field, total in zip(others, totals, strict=True) if total <= room]
         numbers, _ = self._encode(blank)
         self.normalizer = Normalizer(sum(each.shape[3] for each in numbers)) if numbers else None
 
     def counts(self, inputs: Tensors) -> Tensor:
         """(batch, steps)"""
-        counts = functools.reduce(torch.maximum, [inputs[COUNT_PREFIX + field.name] for field in self._fields])
-        return counts[:, -self._spec.history :] if self._spec.window > 1 else counts.unsqueeze(1)
+        counts = [inputs[COUNT_PREFIX + field.name] for field in self._fields]
+        return self._steps(functools.reduce(torch.maximum, counts))
 
     def observe(self, inputs: Tensors) -> None:
         if self.normalizer is not None and (present := self._present(inputs)).any():
@@ -40,8 +50,18 @@ class _Table(nn.Module):
         numbers, parts = self._encode(inputs)
         if self.normalizer is not None:
             parts = [soften(self.normalizer(torch.cat(numbers, 3))), *parts]
+        if self._compared:
+            own, others = self._values(inputs, self._fields, 3), self._values(inputs, self._compared, 2)
+            parts.append((own.unsqueeze(4) - others[:, :, None, None]).sign().flatten(3))
         present = self._present(inputs).unsqueeze(3)
         return torch.cat([present.float(), torch.where(present, torch.cat(parts, 3), 0.0)], 3)
+
+    def _steps(self, values: Tensor) -> Tensor:
+        return values[:, -self._spec.history :] if self._spec.window > 1 else values.unsqueeze(1)
+
+    def _values(self, inputs: Tensors, fields: Sequence[Field], axis: int) -> Tensor:
+        """Some fields as they were recorded, side by side along a last axis."""
+        return torch.cat([self._steps(inputs[each.name]).float().unsqueeze(-1).flatten(axis) for each in fields], axis)
 
     def _present(self, inputs: Tensors) -> Tensor:
         counts = self.counts(inputs)
@@ -64,10 +84,14 @@ class ListInputs(nn.Module):
 
     aligned: Tensor
 
-    def __init__(self, groups: Mapping[str, Sequence[Field]], spec: ModelSpec, blank: Tensors) -> None:
+    def __init__(
+        self, groups: Mapping[str, Sequence[Field]], others: Sequence[Field], spec: ModelSpec, blank: Tensors
+    ) -> None:
+        """`others` are the inputs that are no lists."""
         super().__init__()
+        others = [field for field in others if not field.name.startswith(COUNT_PREFIX)]
         self._names, self._steps = list(groups), spec.history
-        self._tables = [_Table(fields, spec, blank) for fields in groups.values()]
+        self._tables = [_Table(fields, others, spec, blank) for fields in groups.values()]
         self.tables = nn.ModuleList(self._tables)
         sizes = [table.places for table in self._tables]
         self._pairs = [(a, b) for a, b in itertools.permutations(range(len(sizes)), 2) if sizes[a] == sizes[b]]

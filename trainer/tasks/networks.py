@@ -77,6 +77,7 @@ class DefaultNetwork(nn.Module):
         """The matrices that feed the hidden layers. A GRU's recurrent weights are not among them."""
         layers = [layer for layer in list(self.layers)[:-1] if isinstance(layer, nn.Linear)]
         core = [] if self.core is None else [self.core.recall.weight, next(self.core.gru.parameters())]
+        layers += [each for each in (self.lists.embeddings if self.lists else ()) if isinstance(each, nn.Linear)]
         return [*(layer.weight for layer in layers), *core]
 
     def _body(self, inputs: Mapping[str, Tensor], memory: Memory | None) -> tuple[Tensor, dict[str, Tensor]]:

@@ -36,7 +36,7 @@ class Preprocessor(nn.Module):
         steps = (spec.window,) if spec.window > 1 else ()
         blank = {each.name: torch.zeros(2, *steps, *each.shape, dtype=getattr(torch, each.dtype)) for each in fields}
         with torch.no_grad():
-            self.lists = ListInputs(groups, spec, blank) if groups else None
+            self.lists = ListInputs(groups, self._plain, spec, blank) if groups else None
             numbers, _, images = self._encode(blank)
             self.normalizer = Normalizer(numbers.shape[1]) if numbers is not None else None
             self.image_normalizers = nn.ModuleList(Normalizer(each.shape[-1], robust=False) for each in images.values())

@@ -50,7 +50,7 @@ class Supervised(ActionObjective):
 
     def regularize(self, batch_share: float) -> None:
         if isinstance(self.network, DefaultNetwork):
-            shrink(self.network.hidden_weights(), self._spec, batch_share)
+            shrink(self.network.hidden_weights(), self._spec, batch_share, has_lists=self.network.lists is not None)
 
     def stopping_measure(self, first: str) -> str:
         """While returns have no say in training, weighting the score by them would only add noise."""
