@@ -63,7 +63,7 @@ def watched_model(slot: ModelSlot, watcher: CallWatcher) -> Model:
         def _answer(self, inputs: Mapping[str, Any], draw: bool) -> Any:
             return noted(inputs, super()._answer(inputs, draw))
 
-        def _answer_batch(self, columns: Mapping[str, Any], *others: Any) -> Answer:  # type: ignore[override]
+        def _answer_batch(self, columns: Mapping[str, Any], *others: Any) -> Answer:
             return noted(columns, super()._answer_batch(columns, *others))
 
     return WatchedModel(slot)

@@ -8,15 +8,14 @@ import trio
 from click.testing import CliRunner
 
 from peerloom.netflow.base.errors import UsageError
-from peerloom.node.releases.task_table import TASKS
 from peerloom.trainer.candidate import Candidate
 from peerloom.trainer.cli.trying import try_
-from peerloom.trainer.registry import Registry, orders
+from peerloom.trainer.registry import Decision, Registry, orders
 from peerloom.trainer.registry.admission import admit
+from peerloom.trainer.training.recovery import REFUSALS_MAX
 from peerloom.trainer.training.scheduler import TrainingScheduler
 from peerloom.trainer.training.scratch import remove_abandoned_scratch, scratch_folder
 from tests.support.toy import games, playing_project, project
-from tests.support.training import accuracy, merged
 
 ARENA = """
 import numpy as np
@@ -149,27 +148,28 @@ async def test_training_goes_on_during_the_games_and_a_mended_game_is_played_aga
             nursery.cancel_scope.cancel()
 
 
-def test_after_a_rollback_training_goes_on_from_the_version_that_is_back(offline_studio, monkeypatch):
-    monkeypatch.setitem(TASKS, "imitation", TASKS["imitation"]._replace(learns_by_playing=True))
-    room, test = offline_studio(project()), merged(games(20, seed=9))
-    room.add(games(40))
+@pytest.mark.parametrize("cause", ["a rollback", pytest.param("refusals", marks=pytest.mark.slow)])
+def test_after_a_collapse_training_goes_on_from_the_stable_version(offline_studio, monkeypatch, cause):
+    room = offline_studio(playing_project())
     with (
         contextlib.closing(Registry(room.studio)) as registry,
         contextlib.closing(TrainingScheduler(room.studio)) as scheduler,
     ):
-        while scheduler._refresh_and_turn(registry):
-            pass
-        learner = scheduler.learners["bot"]
-        release(room, scheduler.candidates["bot"])
-        for objective in (learner.state.live, learner.state.best):
-            for parameter in objective.parameters():
-                parameter.data.zero_()
-        room.add(games(1, seed=3))
-        collapsed = learner.pack()
-        assert (collapsed.dataset_version, accuracy(collapsed.version, test, "move") < 0.6) == ("", True)
-        release(room, Candidate(collapsed.version))
-        orders.roll_back(registry._signer, "bot", None)
+        while not scheduler.candidates:
+            scheduler._refresh_and_turn(registry)
+            assert scheduler.reports["bot"]["state"] != "failed"
+        learner, good = scheduler.learners["bot"], release(room, scheduler.candidates["bot"]).version
+        for parameter in learner.state.live.parameters():
+            parameter.data.add_(1)
+        learner.state.copy_live()
+        collapsed = scheduler.candidates["bot"] = learner.pack()
+        assert (collapsed.dataset_version, collapsed.version.hash != good) == ("", True)
+        if cause == "a rollback":
+            release(room, Candidate(collapsed.version))
+            orders.roll_back(registry._signer, "bot", None)
+        for _ in range(REFUSALS_MAX * (cause == "refusals")):
+            scheduler._recoveries["bot"].note(Decision("it plays worse", refused=True))
         monkeypatch.setattr(scheduler, "turn", lambda: False)
         scheduler._refresh_and_turn(registry)
         assert not scheduler.candidates
-        assert accuracy(learner.pack().version, test, "move") > 0.9
+        assert learner.pack().version.hash == good
