@@ -98,6 +98,15 @@ def test_a_later_kind_of_field_spoils_at_most_its_own_stream(later, drop_repeats
         schema_of(trust, whole=True)
 
 
+def test_0_2_0_records_a_stream_that_has_gained_a_list():
+    units = Field("units", "float32", (6,), max_items=64)
+    streams = {"grown": Stream("grown", (X, replace(units, default=())), (units,)), "new": Stream("new", (X, units))}
+    trust = trust_of(streams)
+    [old] = as_0_2_0_reads(trust)[0].streams.values()
+    assert (old.name, [field.name for field in old.fields], old.outcome) == ("grown", ["x"], [])
+    assert schema_of(trust, whole=True).streams == streams
+
+
 def test_a_schema_that_0_2_0_knows_is_written_once_and_as_it_was():
     schema = Schema(3, {"play": Stream("play", (X,), (Field("won", "bool"),), ("x",))})
     assert schema_sections(schema) == {"schema": encode(schema)}

@@ -70,18 +70,11 @@ def _fill_empty_lists(rows: list[Row]) -> None:
 
 
 def _places_needed(target: str, lists: dict[str, Field], rows: list[Row]) -> int:
-    """The `max_items` of a list in which each of the target's values is the place of an item, or else 0."""
+    """The `max_items` of a list whose places the target's values range over and never pass, or else 0."""
     for column, field in lists.items():
-        given = [
-            (row[target], len(row[column]))
-            for _, row in rows
-            if isinstance(row.get(target), int | float) and row.get(column) is not None
-        ]
-        if (
-            given
-            and all(place < max(length, 1) for place, length in given)
-            and 2 * max(given)[0] >= max(n for _, n in given)
-        ):
+        both = [row for _, row in rows if isinstance(row.get(target), int | float) and row.get(column) is not None]
+        places, lengths = np.array([row[target] for row in both]), np.array([len(row[column]) for row in both])
+        if both and (places < lengths.clip(1)).all() and 2 * places.max() >= lengths.max():
             return field.max_items or 0
     return 0
 

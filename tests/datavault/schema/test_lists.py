@@ -14,6 +14,9 @@ from peerloom.datavault.schema import Field, FieldError, RowCodec, Stream, evolv
 from peerloom.datavault.shard.body import decode_body, encode_body
 from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.node import Dataset
+from peerloom.node.game.stream_layout import StreamLayout
+from peerloom.node.http.api.messages import Record
+from peerloom.node.http.api.recording import pack
 from peerloom.node.spool.trimming import RowTrimmer
 from tests.node.rig import Rig
 from tests.support.samples import add, episode_id, new_studio
@@ -120,6 +123,14 @@ def test_unused_room_costs_nothing_in_the_spool_or_in_a_shard(tmp_path):
         sizes.append((spooled, len(encode_body(batch))))
     assert np.allclose(*sizes, atol=8, rtol=0)
     assert sizes[1][1] < sum(units.nbytes for units in samples)
+
+
+def test_over_http_a_list_is_nested_or_flat_or_bytes():
+    layout = StreamLayout(Stream("play", (UNITS,)), 1)
+    forms = [[], [[1, 2]], [1, 2], np.float32([1, 2]).tobytes(), "AACAPwAAAEA="]
+    expected = layout.codec.pack_many({"units": [[], *[[[1, 2]]] * 4]})
+    assert pack(Record("play", samples=[{"units": each} for each in forms]), layout).rows == expected
+    assert pack(Record("play", columns={"units": forms}), layout).rows == expected
 
 
 def test_lists_are_anonymized_and_their_repeats_dropped(tmp_path):

@@ -12,6 +12,7 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session
 from peerloom.node.releases.model_spec import ModelSpec, parse_models
 from peerloom.trainer.data.balance import TrainingBatch
+from peerloom.trainer.export.opsets import at_opset
 from peerloom.trainer.tasks import load_task
 from peerloom.trainer.tasks.actions.pointer import Pointer
 from peerloom.trainer.tasks.preprocessing import Preprocessor
@@ -86,6 +87,22 @@ def test_a_model_points_at_the_right_item_wherever_it_stands(tmp_path, keys):
         assert ours[: len(legal)][legal].sum() == pytest.approx(1)
     with pytest.raises(UsageError, match="has 7 items, and the model takes up to 6"):
         session.run_batch(test | {"unit.hp": [np.zeros(7)] * 300})
+
+
+@pytest.mark.slow
+def test_long_lists_and_a_second_target_work_in_the_oldest_opset(tmp_path):
+    model = (
+        'inputs = ["goal", "unit.hp", "unit.kind", "legal", "coins"]\ntarget = ["pick", "rich"]\nmask.pick = "legal"'
+    )
+    model += "\nhistory = 2\ntraining.width = 32\ntraining.batch_size = 64"
+    with OfflineStudio(tmp_path, f'{STREAM}[models.bot]\ntask = "imitation"\nstream = "play"\n{model}') as room:
+        room.add([(samples(50, seed), {}) for seed in range(60)])
+        learner = room.learner()
+        while not (candidate := learner.step()):
+            room.now += 1
+    test = samples(300, 99)
+    answer = Session(at_opset(candidate.version, 15)).run_batch(test)
+    assert min((answer[name] == test[name]).mean() for name in ("pick", "rich")) > 0.75
 
 
 @pytest.mark.slow
