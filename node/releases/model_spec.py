@@ -33,6 +33,7 @@ EXTRA_CLASSES_MAX = 4  # Such as "wait", after the places of a list, where no `p
 OPSET_MIN = 15  # Older ones lack CastLike and Shape's bounds, which torch's exporter relies on.
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")  # It also names a folder.
 REFERENCE = r"^[\w.]+:\w+$"
+MEMORY_TRAINING = {"learning_rate": 4e-3}  # A recurrent network learns more slowly.
 OPTIMIZERS = ("adamw", "sgd", "rmsprop")
 
 Names = Annotated[tuple[Label, ...], Meta(max_length=256)]
@@ -184,7 +185,7 @@ def parse_models(tables: Any, streams: Mapping[str, Stream]) -> dict[str, ModelS
 
 def _with_task_defaults(spec: ModelSpec, given: Mapping[str, Any], models: Mapping[str, ModelSpec]) -> ModelSpec:
     """The task's own defaults for the `training` keys that are not given. A model is as wide as one it starts from."""
-    defaults = dict(spec.task_entry.training)
+    defaults = (MEMORY_TRAINING if spec.memory and not spec.network else {}) | dict(spec.task_entry.training)
     if spec.start_from and "width" in defaults:
         defaults["width"] = models.get(spec.start_from, ModelSpec()).training.width
     unset = {key: value for key, value in defaults.items() if key not in given}

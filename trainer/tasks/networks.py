@@ -58,7 +58,7 @@ class DefaultNetwork(nn.Module):
             *(nn.Linear(features, width), nn.ReLU(), nn.Dropout(dropout), *middle),
             *(nn.Linear(bottleneck or width, width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(width, outputs)),
         )
-        self.core = RecurrentCore(width) if recurrent else None
+        self.core = RecurrentCore(width, shapes.get(VECTOR, (0,))[0]) if recurrent else None
         self.state_size = self.core.state_size if self.core else 0
 
     def features(self, inputs: Mapping[str, Tensor], memory: Memory | None = None) -> Tensor:
@@ -76,7 +76,7 @@ class DefaultNetwork(nn.Module):
     def hidden_weights(self) -> list[Tensor]:
         """The matrices that feed the hidden layers. A GRU's recurrent weights are not among them."""
         layers = [layer for layer in list(self.layers)[:-1] if isinstance(layer, nn.Linear)]
-        core = [] if self.core is None else [self.core.recall.weight, next(self.core.gru.parameters())]
+        core = self.core.input_weights() if self.core else []
         layers += [each for each in (self.lists.embeddings if self.lists else ()) if isinstance(each, nn.Linear)]
         return [*(layer.weight for layer in layers), *core]
 
@@ -90,6 +90,6 @@ class DefaultNetwork(nn.Module):
         hidden = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         for place, layer in enumerate(list(self.layers)[:-1]):
             if place == CORE_PLACE and self.core is not None:
-                hidden = self.core(hidden, memory)
+                hidden = self.core(hidden, inputs.get(VECTOR), memory)
             hidden = layer(hidden)
         return hidden, items

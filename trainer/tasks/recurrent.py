@@ -1,4 +1,4 @@
-"""Memory: a GRU over the steps of an episode.
+"""Memory: the part of the default network that runs over the steps of an episode.
 
 A batch is always flat rows, one for each step, so that preprocessing, encoders, heads and losses need no time axis
 and do no work on padding. `Memory` says which rows are consecutive steps, and only the recurrent core looks at it.
@@ -9,6 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+
+FADING = 1 - 1 / 256  # So the extremes of an episode that is longer than any in training are still familiar.
 
 
 class Memory:
@@ -38,20 +41,64 @@ class Memory:
 
 
 class RecurrentCore(nn.Module):
-    """Adds to each step's features what a GRU remembers of the steps up to it."""
+    """Adds to each step's features what a GRU remembers of the steps up to it, and the inputs' recent extremes.
 
-    def __init__(self, width: int) -> None:
+    A GRU is slow to learn that one early step matters much later, since all the steps between drown its gradient.
+    Each input's highest and lowest value, slowly fading, need no learning, and show that a rare thing has happened.
+    The state is the GRU's, and then those.
+    """
+
+    def __init__(self, width: int, inputs: int) -> None:
         super().__init__()
-        self.state_size = max(8, width // 4)
-        self.gru = nn.GRU(width, self.state_size, batch_first=True)
+        self._size = size = max(8, width // 4)
+        self.state_size = size + 2 * inputs
+        self.gru = nn.GRU(width, size, batch_first=True)
         with torch.no_grad():  # The update gates start out keeping their values for 2 to 250 steps ("chrono").
-            self.gru.get_parameter("bias_hh_l0").view(3, -1)[1] = torch.linspace(0, 5.5, self.state_size)
-        self.recall = nn.Linear(self.state_size, width)
+            self.gru.get_parameter("bias_hh_l0").view(3, -1)[1] = torch.linspace(0, 5.5, size)
+        self.extremes = nn.Linear(2 * inputs, size, bias=False) if inputs else None
+        self.recall = nn.Linear(size, width)
 
-    def forward(self, features: Tensor, memory: Memory) -> Tensor:
-        if memory.lengths is None:  # As a cell it exports to matrix products, which every engine's runtime has.
-            states = memory.state = torch.gru_cell(features, memory.state, *self.gru.parameters())
+    def forward(self, features: Tensor, inputs: Tensor | None, memory: Memory) -> Tensor:
+        """`inputs` is the preprocessed vector, if the model has one."""
+        state, extremes = memory.state[:, : self._size], memory.state[:, self._size :]
+        if memory.lengths is None:
+            recalled = states = self._step(features, state)
         else:
-            states = memory.unpadded(self.gru(memory.padded(features), memory.state[None])[0])
-            memory.state = states[(np.cumsum(memory.lengths) - 1).tolist()]
-        return features + self.recall(states)  # type: ignore[no-any-return]
+            recalled = states = memory.unpadded(self.gru(memory.padded(features), state[None].contiguous())[0])
+        parts = [states]
+        if self.extremes is not None and inputs is not None:
+            parts.append(_fading_maximum(torch.cat([inputs, -inputs], 1).detach(), extremes, memory))
+            recalled = states + self.extremes(parts[1])
+        if memory.lengths is not None:
+            parts = [each[(np.cumsum(memory.lengths) - 1).tolist()] for each in parts]
+        memory.state = torch.cat(parts, 1)
+        return features + self.recall(recalled)  # type: ignore[no-any-return]
+
+    def input_weights(self) -> list[Tensor]:
+        """Its matrices, but for the GRU's recurrent one."""
+        return [
+            next(self.gru.parameters()),
+            *(each.weight for each in (self.extremes, self.recall) if each is not None),
+        ]
+
+    def _step(self, features: Tensor, state: Tensor) -> Tensor:
+        """One step of the GRU. PyTorch's own exports to operators that some engines' runtimes lack."""
+        weight, recurrent_weight, bias, recurrent_bias = self.gru.parameters()
+        given, held = (
+            functional.linear(features, weight, bias),
+            functional.linear(state, recurrent_weight, recurrent_bias),
+        )
+        size = self._size
+        gates = (given[:, : 2 * size] + held[:, : 2 * size]).sigmoid()
+        new = (given[:, 2 * size :] + gates[:, :size] * held[:, 2 * size :]).tanh()
+        return new + gates[:, size:] * (state - new)
+
+
+def _fading_maximum(values: Tensor, before: Tensor, memory: Memory) -> Tensor:
+    """For each row, the larger of its value and the row before's result, faded by one step."""
+    if memory.lengths is None:
+        return torch.maximum(values, before * FADING)
+    steps = []
+    for step in memory.padded(values).unbind(1):
+        steps.append(before := torch.maximum(step, before * FADING))
+    return memory.unpadded(torch.stack(steps, 1))

@@ -12,19 +12,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from peerloom.node.releases.model_spec import ModelSpec
+from peerloom.node.releases.model_spec import TrainingSpec
 from peerloom.trainer.tasks.objective import REGULARIZE_EVERY
+
+SPARSITY = 0.5
 
 
 @torch.no_grad()
-def shrink(weights: Iterable[Tensor], spec: ModelSpec, batch_share: float, *, has_lists: bool = False) -> None:
+def shrink(weights: Iterable[Tensor], settings: TrainingSpec, batch_share: float, *, by_default: bool) -> None:
     """`batch_share` is a batch's share of the dataset.
 
     AdamW scales a gradient's noise in one batch to 1, and so that of its mean over the dataset to √`batch_share`. A
     weight stays at zero unless its mean gradient is `sparsity` times as large as that.
     """
-    settings = spec.training
-    sparsity = 0.5 * (spec.memory or has_lists) if settings.sparsity is None else settings.sparsity
+    sparsity = SPARSITY * by_default if settings.sparsity is None else settings.sparsity
     threshold = REGULARIZE_EVERY * settings.learning_rate * sparsity * math.sqrt(min(batch_share, 1))
     for weight in weights if threshold and settings.optimizer == "adamw" else ():
         weight.copy_(functional.softshrink(weight, threshold))

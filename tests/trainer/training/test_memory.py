@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
 from peerloom.node.models import Session
@@ -48,9 +49,24 @@ def test_the_shipped_graph_remembers_a_cue_for_longer_than_any_history(offline_s
     version = room.finish(learner).version
     for columns, _ in cued(6, 100, seed=1):
         assert play(version, columns)["move"].tolist() == columns["move"].tolist()
+    operators = {node.op_type for node in onnx.load_from_string(version.graph).graph.node}
+    assert not operators & {"GRU", "SplitToSequence"}, "which some engines lack"
     monkeypatch.setattr(answers, "CHUNK_BYTES", 1)  # So that each episode is evaluated in pieces.
     assert learner.task.evaluate(learner.state.best).means() == pytest.approx(learner.judge(version).means(), abs=1e-4)
     assert learner.judge(version).means()["accuracy"] == 1
+
+
+def test_a_cue_is_learned_although_only_the_last_of_many_noisy_steps_needs_it(offline_studio):
+    room, rng = offline_studio(project("memory = true", inputs='["seen", "reward"]')), np.random.default_rng(0)
+    played = cued(300, 30)
+    for columns, _ in played:
+        columns["move"][:-1] = 0
+        columns["reward"] = np.append(rng.normal(size=29), 9)
+    room.add(played)
+    learner = room.learner()
+    learner._schedule.plan = lambda steps, *_, **__: steps >= 300  # The gain is too small for these impatient tests.
+    rows = train(room, learner).loader.held_out.rows
+    assert learner.state.average.answer_rows(rows)["move"][29::30].tolist() == rows["move"][29::30].tolist()
 
 
 def test_a_model_is_fed_its_own_last_action_unless_the_game_passes_another(offline_studio):

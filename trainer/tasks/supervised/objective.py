@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from peerloom.node.releases.model_spec import class_count
 from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.examples import RETURN, Array, Examples
 from peerloom.trainer.tasks.actions.mixture import Actions
@@ -49,8 +50,11 @@ class Supervised(ActionObjective):
         return [policy] if self.critic is None else [policy, list(self.critic.parameters())]
 
     def regularize(self, batch_share: float) -> None:
-        if isinstance(self.network, DefaultNetwork):
-            shrink(self.network.hidden_weights(), self._spec, batch_share, has_lists=self.network.lists is not None)
+        """Not by default if a target is a number: its noisy gradient would make the others' look like chance."""
+        if isinstance(network := self.network, DefaultNetwork):
+            overfits = network.core is not None or network.lists is not None
+            by_default = overfits and all(map(class_count, self._examples.targets))
+            shrink(network.hidden_weights(), self._spec.training, batch_share, by_default=by_default)
 
     def stopping_measure(self, first: str) -> str:
         """While returns have no say in training, weighting the score by them would only add noise."""
