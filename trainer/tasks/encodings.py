@@ -1,5 +1,6 @@
 """One field as floats: one-hot or embedded classes, standardized numbers, and which arrays are images."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -85,8 +86,9 @@ class Encoding(nn.Module):
         self.embedding = nn.Embedding(field.classes or 0, EMBEDDING_WIDTH) if wide else None
 
     def forward(self, window: Tensor) -> Tensor:
-        window = window if self._windowed else window.unsqueeze(1)
-        values = window[:, -self._history :] if self._history < window.shape[1] else window
+        if not self._windowed and (self._is_list or self.axes is not None):
+            window = window.unsqueeze(1)  # A vector needs no axis of steps, and each operator adds to a call's time.
+        values = window[:, -self._history :] if self._windowed and self._history < window.shape[1] else window
         if self.embedding is not None:
             values = self.embedding(values.long().clamp(0, self.embedding.num_embeddings - 1))
         elif self.field.classes:
@@ -101,5 +103,5 @@ class Encoding(nn.Module):
         if self._is_list:
             return values.flatten(3) if values.dim() > 3 else values.unsqueeze(3)
         if self.axes is None:
-            return values.flatten(1)
+            return values if values.dim() == 2 else values.reshape(-1, math.prod(values.shape[1:]))
         return values.movedim((self.axes[0] + 2, self.axes[1] + 2), (1, 2)).flatten(3)

@@ -62,7 +62,7 @@ class Actions:
             noise = -self._no_noise().exponential_().clamp(min=1e-30).log()
         if not isinstance(temperature, Tensor):
             temperature = torch.full_like(noise[:, 0], temperature)
-        temperature = temperature[:, None]
+        temperature = temperature.unsqueeze(1)
         shares = split(noise, self.noise_sizes)
         parts = self.parts if self.log_weights is None else self._component(self.log_weights, shares[-1], temperature)
         return {name: part.draw(own * temperature) for (name, part), own in zip(parts.items(), shares, strict=False)}

@@ -29,9 +29,9 @@ class GumbelNoise(nn.Module):
         self.register_buffer("table", torch.from_numpy(odd.reshape(PRIMES[0], count)), persistent=False)
 
     def forward(self, seeds: Tensor) -> Tensor:
-        rows = nn.functional.embedding(seeds[:, None] % self.primes, self.table)
-        uniform = (rows.sum(1, dtype=torch.int32) % RANGE).float() / RANGE
-        return -(-uniform.log()).log()
+        rows = nn.functional.embedding(seeds.unsqueeze(1) % self.primes, self.table)
+        uniform = (rows.sum(1, dtype=torch.int32) % RANGE).float()
+        return -torch.div(float(RANGE), uniform).log().log()
 
 
 def next_seeds(seeds: Tensor) -> Tensor:

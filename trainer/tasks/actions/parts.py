@@ -4,6 +4,7 @@ Every tensor begins with an axis of rows, and in a mixture goes on with an axis 
 the field's own, and whatever is reported for a target is summed over them.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ def _total(values: Tensor, field: Field) -> Tensor:
 
 def along(values: Tensor, like: Tensor) -> Tensor:
     """`values` with axes added at its end, so that it broadcasts against `like`."""
-    return values[(..., *[None] * (like.dim() - values.dim()))]
+    return functools.reduce(torch.unsqueeze, range(values.dim(), like.dim()), values)
 
 
 def split(values: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -158,7 +159,8 @@ class Numbers:
         return self._bounded(self.in_field_units(values))
 
     def _bounded(self, values: Tensor) -> Tensor:
-        return values if self.field.min is self.field.max is None else values.clamp(self.field.min, self.field.max)
+        low, high = (None if bound is None else float(bound) for bound in (self.field.min, self.field.max))
+        return values if low is high is None else values.clamp(low, high)
 
     def _modes(self) -> Tensor:
         if self.field.min is self.field.max is None:
