@@ -67,7 +67,7 @@ class Match:
 
     def _haunt(self):
         if not self.theirs.over:
-            self.theirs.step(self.ghost(**self.theirs.observe())["move"])
+            self.theirs.step(self.ghost.act(**self.theirs.observe())["move"])
 
 
 def draw_board(screen, game, left, hero_colour):

@@ -29,9 +29,9 @@ with open_node() as node:
     driver = trained(node, "driver")
     errors, agreed = [], []
     for _ in range(10):
-        driver.reset()  # It remembers the step before, and a new lap has none.
-        for seen, done in drive(rng):
-            answer = driver(**seen)
-            errors.append(abs(answer["steer"] - done["steer"]))
-            agreed.append(answer["brake"] == done["brake"])
+        with node.episode("driving", bot=True):  # What it remembers of the step before ends with the lap.
+            for seen, done in drive(rng):
+                answer = driver.act(**seen)
+                errors.append(abs(answer["steer"] - done["steer"]))
+                agreed.append(answer["brake"] == done["brake"])
     print(f"Steering is off by {np.mean(errors):.3f}, and braking agrees on {np.mean(agreed):.0%}")

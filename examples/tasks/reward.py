@@ -16,4 +16,4 @@ with open_node() as node:
         wins += game.won
 
     hero = trained(node, "hero")
-    print(f"The players win {wins / GAMES:.0%} of their games, and the bot wins {win_rate(hero):.0%}")
+    print(f"The players win {wins / GAMES:.0%} of their games, and the bot wins {win_rate(hero.act):.0%}")
