@@ -2,20 +2,32 @@
 
 import dataclasses
 import math
+import tomllib
 
 import numpy as np
 import pytest
 import torch
 
-from peerloom.datavault.schema import Field
+from peerloom.datavault.schema import Field, parse_streams
+from peerloom.netflow.base.errors import UsageError
+from peerloom.node.daemon.native.onnx_files import misfit
+from peerloom.node.daemon.native.pipe import ModelRequest
 from peerloom.node.models import Session, to_onnx
 from peerloom.node.models.session import onnx_runtime
 from peerloom.node.models.version import SEED, TEMPERATURE
+from peerloom.node.releases.model_spec import parse_models
+from peerloom.trainer.data.balance import TrainingBatch
+from peerloom.trainer.data.examples import Examples
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.export import from_onnx
 from peerloom.trainer.export.opsets import at_opset
 from peerloom.trainer.tasks.actions.heads import Heads
 from peerloom.trainer.tasks.actions.noise import GumbelNoise, next_seeds
+from peerloom.trainer.tasks.actions.objective import ActionObjective
+from peerloom.trainer.tasks.schedules import Progress
+from peerloom.trainer.tasks.supervised.objective import Supervised
+from peerloom.trainer.training.state import TrainState
+from tests.node.models.examples import drawing_policy
 from tests.support.toy import train
 
 PAD = """
@@ -128,3 +140,75 @@ def test_the_noise_of_neighbouring_seeds_and_of_each_class_is_independent(start)
     shares = np.array([0.9, 0.09, 0.009, 0.001])
     counts = np.bincount((np.log(shares) + now).argmax(1))
     assert (np.square(counts - shares * len(seeds)) / (shares * len(seeds))).sum() < 16  # Chi-squared, at 0.1%.
+
+
+@pytest.mark.parametrize(
+    ("target", "shape"),
+    [
+        ({"dtype": "uint8", "classes": 3}, [3]),
+        ({"dtype": "uint8", "classes": 3, "shape": [3]}, [3]),
+        ({"dtype": "uint8", "classes": 3, "shape": [2]}, [2, 3]),
+        ({"dtype": "bool"}, []),
+        ({"dtype": "bool", "shape": [2]}, [2]),
+        ({"dtype": "bool", "shape": [2]}, [2, 2]),
+    ],
+)
+def test_the_rows_that_are_left_out_are_those_of_probability_zero(tmp_path, target, shape):
+    streams = parse_streams({"play": {"fields": {"move": target, "legal": {"dtype": "int8", "shape": shape}}}})
+    table = {"task": "imitation", "stream": "play", "inputs": ["legal"], "target": "move", "mask": "legal"}
+    examples = Examples(parse_models({"bot": table | {"history": 2}}, streams)["bot"], streams["play"])
+    rng, rows = np.random.default_rng(0), np.zeros(200, examples.dtype)
+    rows["move"] = rng.integers(target.get("classes", 2), size=rows["move"].shape)
+    rows["legal"] = rng.random(rows["legal"].shape) < 0.7
+    if shape != target.get("shape", []) or "classes" in target:
+        rows["legal"][..., 0] |= ~rows["legal"].any(-1)
+    objective, allowed = Supervised(examples, tmp_path), examples.allowed(rows)
+    inputs = objective.tensors(rows)
+    assert 0 < allowed.sum() < len(rows)
+    assert ((objective.actions(inputs).log_prob(inputs).exp() > 0).numpy() == allowed).all()
+    for batch in (rows, rows[~allowed]):
+        assert abs(objective(TrainingBatch(batch)).item()) < 10
+    rows["move"] = objective.actions(inputs).draw(100.0)["move"]
+    assert examples.allowed(rows) is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "problem"),
+    [
+        ('mask = "keys"', "must be another field"),
+        ('mask = "legal"', "fits 2 of the targets"),
+        ('mask = { stick = "legal" }', "has no classes"),
+        ('mask = { move = "seen" }', r"of bools with shape \[4\]"),
+        ('mask = { mvoe = "legal" }', "masked target 'mvoe' is not one of"),
+    ],
+)
+def test_a_mask_that_does_not_fit_is_refused(keys, problem):
+    project = tomllib.loads(PAD.replace('mask = { move = "legal" }', keys))
+    with pytest.raises(UsageError, match=problem):
+        parse_models(project["models"], parse_streams(project["streams"]))
+
+
+def test_a_checkpoint_from_before_mixtures_keeps_its_weights_and_trains_on(offline_studio, tmp_path):
+    task = offline_studio(PAD).task()
+    state, progress = TrainState(task), Progress(epoch_samples=1000)
+    points = ActionObjective(task.examples, tmp_path, 1, spread=False)  # The network of 0.2.0.
+    weights = points.state_dict() | state.live.returns.state_dict(prefix="returns.")
+    saved = {
+        f"{copy}.{name.removeprefix('heads.')}": tensor.numpy()
+        for copy in ("live", "average", "best")
+        for name, tensor in weights.items()
+    }
+    saved |= {"steps": np.array(500), "adam5.exp_avg": np.zeros(points.heads.width, np.float32)}
+    assert state.restore(task.restore(saved, state.snapshot(), progress))
+    rows = np.ones(4, task.examples.dtype)
+    prepared = points.preprocessor(points.tensors(rows))
+    torch.testing.assert_close(state.best.network(prepared)[:, : points.heads.width], points.network(prepared))
+    assert math.isfinite(state.train(TrainingBatch(rows)))
+    assert (state.steps, progress.epoch_samples) == (501, 0)
+
+
+def test_a_native_game_names_both_the_seed_and_the_temperature_or_neither():
+    signature = drawing_policy().signature
+    found = [misfit(signature, ModelRequest(1, inputs, "action", "")) for inputs in ("x", "x _seed _temperature")]
+    assert found == [None, None]
+    assert "_temperature" in misfit(signature, ModelRequest(1, "x _seed", "action", ""))
