@@ -1,18 +1,21 @@
-"""Level generation: the dungeon, Boxoban, the reward loop, players' taste, and speed.
+"""Level generation on five games, the reward loop, players' taste, and speed.
 
-Each generator is trained by the trainer's own learner on one thread, with its project file as shipped, and then run as
-a game runs it: from text prompts, through ONNX Runtime. Every sample counts; none is filtered or repaired. The first
-run trains for about 40 minutes, and later ones reuse the result (see `support/levels.py`).
+Each generator is trained by the trainer's own learner on one thread, from 3,000 examples and with the default settings.
+It is then run as a game runs it: from text prompts, through ONNX Runtime. Every sample counts, with no check and no
+retry. Later runs reuse the trained generators (see `tests/support/levels.py`).
 
-Dungeon: no example has any of 9 of the 27 combinations of enemies, walls and path, so no prompt in training does. An
-unplayable level has no path, and counts as wrong on it. A level is novel if it differs in five cells from every
-example, turned and mirrored too, and from every other sample.
+A prompt is the whole description of a further example. A level is true to it if it is playable, has every phrase, and
+has each number to within 10%. The dungeon's prompts are instead all 27 combinations of enemies, walls and path, of
+which no example has 9.
 
-Boxoban: samples have no prompt. A solution's length is the least number of pushes, found by A*. A level on which the
-solver gives up counts as unsolvable. Novelty is against all 50,000 levels.
+Variety is that of levels with no prompt, against as many examples: the entropy of their descriptions, and the mean
+number of cells in which two differ. A level is novel if it differs in five cells from every example, turned and
+mirrored too, and from every other sample.
 
-Reward loop: the peer is the same network and sampler, trained on the examples alone for as much CPU time.
-Variety is the entropy of the descriptions of levels with no prompt, which is greatest when all kinds are as common.
+Boxoban: a solution's length is the least number of pushes, found by A*. Playable is by the example's own judge, whose
+solver gives up early.
+
+Reward loop: the peer is the same network and search, trained with no practice for as much CPU time.
 
 Taste: see `support/level_network.py`.
 """
@@ -22,13 +25,15 @@ import itertools
 import math
 import time
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterable
 
 import numpy as np
 
 from benchmarks.harness import Row, shared_data
 from benchmarks.support.level_network import rated_releases
+from peerloom.node.models.generators.amounts import ABOUT, amount_phrase
 from peerloom.node.models.generators.generator import Level
+from peerloom.node.models.generators.verdict import Verdict, read_verdict
 from peerloom.simnet.levels import PROJECT_FILE
 from peerloom.simnet.levels.examples import example_levels, grid_of
 from peerloom.simnet.levels.judge import PROPERTIES, judge
@@ -37,10 +42,11 @@ from peerloom.trainer.tasks.levels.evaluator import differences
 from tests.support.environments import ROOT
 from tests.support.levels import Trained, train
 
-LEVELS = 500
-LOOP_LEVELS = 5000
-EXAMPLES = 20_000
-BOXOBAN = ROOT / "examples" / "boxoban"
+LEVELS = 400
+LOOP_LEVELS = 2000
+EXAMPLES = 3000
+GAMES = {"dungeon": PROJECT_FILE.parent}
+GAMES |= {name: ROOT / "examples" / name for name in ("maze", "platformer", "strategy", "boxoban")}
 SOLVER_POSITIONS = 200_000
 
 _NUMBERED = list(itertools.product(*(enumerate(phrases) for phrases, _ in PROPERTIES.values())))
@@ -48,18 +54,45 @@ COMBINATIONS = [[phrase for _, phrase in each] for each in _NUMBERED]
 LEFT_OUT = [[phrase for _, phrase in each] for each in _NUMBERED if sum(number for number, _ in each) % 3 == 0]
 
 
-def dungeon_examples() -> np.ndarray:
-    seen = (rows for rows in example_levels() if judge(rows)[1] not in LEFT_OUT)
-    return np.array([grid_of(rows) for rows in itertools.islice(seen, EXAMPLES)], np.uint8)
+def examples_of(game: str, count: int = EXAMPLES) -> np.ndarray:
+    """The first `EXAMPLES` are trained on."""
+    if game == "boxoban":
+        with gzip.open(shared_data("boxoban") / "train.txt.gz", "rt") as lines:
+            return np.array(
+                list(itertools.islice(user_code.load("convert:grids", GAMES[game])(lines), count)), np.uint8
+            )
+    if game == "dungeon":
+        grids = (grid_of(rows) for rows in example_levels() if judge(rows)[1] not in LEFT_OUT)
+    else:
+        grids = user_code.load("sketch_levels:grids", ROOT / "examples")(game)
+    return np.array(list(itertools.islice(grids, count)), np.uint8)
 
 
-def boxoban_examples(path: Path) -> np.ndarray:
-    with gzip.open(path, "rt") as lines:
-        return np.array(list(user_code.load("convert:grids", BOXOBAN)(lines)), np.uint8)
+def _generate(trained: Trained, prompts: list[list[str]], count: int) -> tuple[list[Level], list[float]]:
+    """The levels, and the CPU time of each."""
+    levels, times = [], []
+    for seed, prompt in zip(range(count), itertools.cycle(prompts)):
+        started = time.thread_time()
+        levels.append(trained.sampler.level(", ".join(prompt), seed, None, {}))
+        times.append(time.thread_time() - started)
+    return levels, times
 
 
-def _generate(trained: Trained, prompts: list[list[str]], count: int) -> list[Level]:
-    return [trained.sampler.level(", ".join(prompts[seed % len(prompts)]), seed, None, {}) for seed in range(count)]
+def _description(verdict: Verdict) -> list[str]:
+    return [*verdict.phrases, *itertools.starmap(amount_phrase, verdict.numbers.items())]
+
+
+def _is_true(verdict: Verdict, prompt: list[str]) -> bool:
+    amounts = [phrase.split(ABOUT) for phrase in prompt if phrase not in verdict.phrases]
+    return verdict.playable and all(
+        name in verdict.numbers and abs(verdict.numbers[name] - float(value[0])) <= float(value[0]) / 10
+        for name, *value in amounts
+    )
+
+
+def _entropy(verdicts: list[Verdict]) -> float:
+    kinds = Counter(tuple(_description(each)) for each in verdicts if each.playable)
+    return -sum(count / kinds.total() * math.log2(count / kinds.total()) for count in kinds.values())
 
 
 def _novel(levels: list[Level], examples: np.ndarray) -> np.ndarray:
@@ -74,74 +107,71 @@ def _share(name: str, passed: object, least: float) -> Row:
     return Row(name, "%", 100 * float(np.mean(passed)), "stated floor", least, 1, higher_is_better=True)
 
 
-def _speed(name: str, trained: Trained, prompt: str) -> Row:
-    times = []
-    for seed in range(LEVELS):
-        started = time.thread_time()
-        trained.sampler.level(prompt, seed, None, {})
-        times.append(time.thread_time() - started)
-    return Row(f"{name}: one level, 99th percentile", "CPU ms", 1e3 * np.percentile(times, 99), "stated limit", 50, 1)
+def quality(game: str, trained: Trained) -> list[Row]:
+    examples, further = np.split(examples_of(game, EXAMPLES + LEVELS), [EXAMPLES])
+    ask, legend = user_code.load("judge:judge", GAMES[game]), trained.sampler.legend
+    real = [read_verdict(ask(legend.rows(grid))) for grid in further]
+    prompts = COMBINATIONS if game == "dungeon" else [_description(each) for each in real if each.playable]
+    (levels, times), (free, _) = _generate(trained, prompts, LEVELS), _generate(trained, [[]], LEVELS)
+    verdicts, free_verdicts = ([read_verdict(ask(list(level))) for level in each] for each in (levels, free))
+    asked = list(itertools.islice(itertools.cycle(prompts), LEVELS))
+    true = list(map(_is_true, verdicts, asked))
+    apart = [differences(grids, grids).mean() for grids in (np.array([level.grid for level in free]), further)]
+    rows = [
+        Row(f"{game}: training", "CPU min", trained.cpu_s / 60, "stated limit", 15, 1),
+        _share(f"{game}: playable", [each.playable for each in verdicts], 97),
+        _share(f"{game}: playable with no prompt", [each.playable for each in free_verdicts], 97),
+        _share(f"{game}: true to the prompt", true, 85),
+        Row(f"{game}: variety of descriptions", "bits", _entropy(free_verdicts), "examples", _entropy(real), 1, True),
+        Row(f"{game}: difference between two", "cells", apart[0], "examples", apart[1], 1, True),
+        _share(f"{game}: novel", _novel(levels, examples), 95),
+        Row(f"{game}: one level, 99th percentile", "CPU ms", 1e3 * np.percentile(times, 99), "stated limit", 50, 1),
+    ]
+    if game == "dungeon":
+        unseen = [is_true for is_true, prompt in zip(true, asked, strict=True) if prompt in LEFT_OUT]
+        rows.append(_share("dungeon: true to a left-out prompt", unseen, 85))
+    if game == "boxoban":
+        ours, theirs = (_median_pushes(each) for each in (map(list, free), map(legend.rows, further)))
+        rows.append(Row("boxoban: median solution", "pushes", ours, "real levels", theirs, 0.7, higher_is_better=True))
+    return rows
 
 
-def dungeon(trained: Trained, examples: np.ndarray) -> list[Row]:
-    rows = [Row("dungeon: training", "CPU min", trained.cpu_s / 60, "stated limit", 15, 1)]
-    for name, prompts in (("all prompts", COMBINATIONS), ("left-out prompts", LEFT_OUT)):
-        levels = _generate(trained, prompts, LEVELS)
-        verdicts = [judge(list(level.rows)) for level in levels]
-        rows.append(_share(f"dungeon, {name}: playable", [playable for playable, _ in verdicts], 97))
-        for place, aspect in enumerate(PROPERTIES):
-            right = [prompts[seed % len(prompts)][place] in phrases for seed, (_, phrases) in enumerate(verdicts)]
-            rows.append(_share(f"dungeon, {name}: right on {aspect}", right, 90))
-        rows.append(_share(f"dungeon, {name}: novel", _novel(levels, examples), 95))
-    return [*rows, _speed("dungeon", trained, "many enemies")]
+def _median_pushes(levels: Iterable[list[str]]) -> float:
+    solve = user_code.load("judge:solve", GAMES["boxoban"])
+    return float(np.median([pushes for rows in levels if (pushes := solve(rows, SOLVER_POSITIONS, shortest=True))]))
 
 
-def _variety(trained: Trained) -> float:
-    kinds = Counter(tuple(judge(list(level.rows))[1]) for level in _generate(trained, [[]], LEVELS))
-    return -sum(count / LEVELS * math.log2(count / LEVELS) for count in kinds.values())
-
-
-def reward_loop(trained: Trained, examples: np.ndarray) -> list[Row]:
-    alone = train(PROJECT_FILE, examples, without_practice_s=trained.cpu_s)
+def reward_loop(trained: Trained) -> list[Row]:
+    both = trained, train(PROJECT_FILE, examples_of("dungeon"), without_practice_s=trained.cpu_s)
     ours, theirs = (
-        100 * float(np.mean([not judge(list(level.rows))[0] for level in _generate(each, COMBINATIONS, LOOP_LEVELS)]))
-        for each in (trained, alone)
+        100 * float(np.mean([not judge(list(level))[0] for level in _generate(each, COMBINATIONS, LOOP_LEVELS)[0]]))
+        for each in both
     )
-    peer = "examples alone, equal CPU time"
+    bits = [_entropy([read_verdict(judge(list(level))) for level in _generate(each, [[]], LEVELS)[0]]) for each in both]
+    peer = "no practice, equal CPU time"
     return [
         Row("reward loop: unplayable dungeons", "%", ours, peer, theirs, 2),
-        Row("reward loop: variety", "bits", _variety(trained), peer, _variety(alone), 0.95, higher_is_better=True),
+        Row("reward loop: variety", "bits", bits[0], peer, bits[1], 0.95, higher_is_better=True),
     ]
 
 
-def boxoban(examples: np.ndarray) -> list[Row]:
-    trained, solve = train(BOXOBAN / "peerloom.toml", examples), user_code.load("judge:solve", BOXOBAN)
-    levels = _generate(trained, [[]], LEVELS)
-    real = [trained.sampler.legend.rows(grid) for grid in examples[:: len(examples) // LEVELS]]
-    ours, theirs = (
-        np.array([solve(list(rows), SOLVER_POSITIONS, shortest=True) or 0 for rows in each])
-        for each in ([level.rows for level in levels], real)
-    )
-    good = (ours > 0) & _novel(levels, examples)
-    medians = float(np.median(ours[good])), float(np.median(theirs[theirs > 0]))
+def taste(trained: Trained) -> list[Row]:
+    rounds = rated_releases(trained, examples_of("dungeon"))
+    steps = itertools.pairwise(rounds)
+    rises = sum(after.version != before.version and after.rating > before.rating for before, after in steps)
+    first, *_, last = rounds
     return [
-        Row("boxoban: training", "CPU min", trained.cpu_s / 60, "stated limit", 30, 1),
-        _share("boxoban: solvable and novel, four boxes off their goals", good, 80),
-        Row("boxoban: median solution", "pushes", medians[0], "real levels", medians[1], 0.7, higher_is_better=True),
-        _speed("boxoban", trained, ""),
-    ]
-
-
-def taste(trained: Trained, examples: np.ndarray) -> list[Row]:
-    first, *_, last = rated_releases(trained, examples)
-    return [
+        Row("taste: releases in a row that are rated higher", "releases", rises, "stated floor", 3, 1, True),
         Row("taste: levels of the liked kind", "%", 100 * last.liked, "first release", 100 * first.liked, 1.25, True),
         Row("taste: mean rating", "of 5", last.rating, "first release", first.rating, 1.05, True),
     ]
 
 
+def trained_on(game: str) -> Trained:
+    return train(GAMES[game] / "peerloom.toml", examples_of(game))
+
+
 def run() -> list[Row]:
-    real = boxoban_examples(shared_data("boxoban") / "train.txt.gz")
-    examples = dungeon_examples()
-    trained = train(PROJECT_FILE, examples)
-    return [*dungeon(trained, examples), *reward_loop(trained, examples), *taste(trained, examples), *boxoban(real)]
+    shared_data("boxoban")
+    rows = [row for game in GAMES for row in quality(game, trained_on(game))]
+    return [*rows, *reward_loop(dungeon := trained_on("dungeon")), *taste(dungeon)]

@@ -1,7 +1,7 @@
 """Generating a level through Python, HTTP and the command, and a step of training, at 81 cells and at ten times that.
 
 The network is untrained, since a pass costs the same whatever the weights. It is set to place eight pieces, about as
-many as a dungeon has. Figures are medians.
+many as a dungeon has, and its critic passes nothing, so each search runs to its end. Figures are medians.
 """
 
 import functools
@@ -53,6 +53,7 @@ def _stop_after_enough_pieces(network: LevelNetwork) -> None:
         weights.zero_()
     first.weight[0, 12 * (len(network.features.states) - 1) + PIECES - 1] = 1
     last.weight[0, 0], last.bias[-1] = 40, 20
+    network.critic[-1].weight.zero_()  # No edit then seems better than the draft.
 
 
 def _time(name: str, network: LocalNetwork, node: MicroNode, folder: Path) -> dict[str, float]:

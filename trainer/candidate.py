@@ -46,6 +46,7 @@ class Score:
     weights: NDArray[np.float64]  # Each episode's number of samples, or their total weight.
     totals: dict[str, NDArray[np.float64]]  # Each measure's weighted sum over each episode.
     suspect: NDArray[np.bool_] | None = None  # The episodes that look false to this version.
+    is_sampled: bool = False  # It is of random draws, so two equally good versions differ by chance.
 
     @property
     def value(self) -> float:
@@ -74,9 +75,12 @@ class Score:
         return _interval(self.totals[measure][ours] - matched, weights)
 
     def at_least(self, other: "Score") -> bool:
-        """Whether this matches or beats `other`. Scores that cannot be compared do not stand in each other's way."""
+        """Whether this matches or beats `other`. Scores that cannot be compared do not stand in each other's way.
+
+        A sampled score matches unless it is significantly lower. Otherwise a lucky version would stay for good.
+        """
         gain = self.gain_over(other)
-        return gain is None or gain.mean >= -MATCH_TOLERANCE
+        return gain is None or (gain.high if self.is_sampled else gain.mean) >= -MATCH_TOLERANCE
 
 
 Judge = Callable[["Version"], Score | None]  # It gives None for a version that it cannot score.

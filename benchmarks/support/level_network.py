@@ -24,8 +24,8 @@ from tests.support.levels import Trained, studio_with_levels
 from tests.support.processes import wait_for
 
 LIKES = "many walls"
-ROUNDS = 3
-LEVELS = 500
+ROUNDS = 4  # The first version, and three releases.
+LEVELS = 200
 PLAYERS = 10
 _RELEASE_TIMEOUT_S = 900
 
@@ -33,6 +33,7 @@ _RELEASE_TIMEOUT_S = 900
 class Round(NamedTuple):
     liked: float  # The share of levels.
     rating: float
+    version: str
 
 
 def rated_releases(trained: Trained, examples: np.ndarray) -> list[Round]:
@@ -47,10 +48,11 @@ def rated_releases(trained: Trained, examples: np.ndarray) -> list[Round]:
             MicroNode(network.network_file, folder / "game", consent=True, seal_after_s=3600) as node,
         ):
             for number in range(ROUNDS):
-                version = wait_for(partial(_settled_version, network, node, number * LEVELS), _RELEASE_TIMEOUT_S)
+                wait_for(partial(_settled_version, network, node, number * LEVELS), _RELEASE_TIMEOUT_S)
                 rounds.append(_play(node, rng))
-                print(f"version {version[:12]}: {rounds[-1]}", file=sys.stderr)
-                node.flush(_RELEASE_TIMEOUT_S)
+                print(rounds[-1], file=sys.stderr)
+                if len(rounds) < ROUNDS:
+                    node.flush(_RELEASE_TIMEOUT_S)
     return rounds
 
 
@@ -71,4 +73,4 @@ def _play(node: MicroNode, rng: random.Random) -> Round:
             episode.record(grid=level.grid, prompt=level.prompt, skill=skill)
             episode.outcome(**outcome)
         results.append((LIKES in judge(list(level.rows))[1], outcome["rating"]))
-    return Round(*np.mean(results, axis=0).tolist())
+    return Round(*np.mean(results, axis=0).tolist(), level.version)

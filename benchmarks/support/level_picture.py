@@ -4,10 +4,8 @@ import sys
 
 from PIL import Image, ImageDraw, ImageFont
 
-from benchmarks.levels import dungeon_examples
+from benchmarks.levels import trained_on
 from peerloom.node.models.generators.drawing import as_picture
-from peerloom.simnet.levels import PROJECT_FILE
-from tests.support.levels import train
 
 PROMPTS = (
     "no enemies, few walls,\nshort path",
@@ -21,7 +19,7 @@ CELL, GAP, LABEL = 18, 14, 230
 
 
 def main(path: str) -> None:
-    sampler = train(PROJECT_FILE, dungeon_examples()).sampler
+    sampler = trained_on("dungeon").sampler
     rows = [[sampler.level(prompt, seed, None, {}) for seed in range(SEEDS)] for prompt in PROMPTS]
     rows.insert(1, [sampler.level(EDIT, level.seed, level, {}) for level in rows[0]])
     pitch = len(rows[0][0].rows) * CELL + GAP

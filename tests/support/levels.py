@@ -24,8 +24,8 @@ from peerloom.trainer.candidate import Candidate
 from tests.support.environments import ROOT
 from tests.support.training import OfflineStudio
 
-_TRAINING_CODE = [*sorted(ROOT.glob("trainer/tasks/levels/*.py")), ROOT / "node/models/generators/sampling.py"]
-_TRAINING_CODE += [ROOT / "trainer/training/state.py"]
+_TRAINING_CODE = [*sorted(ROOT.glob("trainer/tasks/levels/*.py")), ROOT / "trainer/training/state.py"]
+_TRAINING_CODE += [ROOT / "node/models/generators" / name for name in ("sampling.py", "search.py", "spec.py")]
 
 
 @dataclass(frozen=True)

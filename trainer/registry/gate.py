@@ -25,7 +25,7 @@ class GateVerdict:
     reason: str
     score: Score | None = None
     gain: float = 0.0  # Over the version that it was compared with.
-    is_played: bool = False  # The score is of games, which chance sways, and not of a fixed set of samples.
+    is_played: bool = False  # The score is of games or draws, which chance sways, and not of a fixed set of samples.
     failed_game: bool = False  # It crashed, hung or could not be loaded. The fault may be the game's.
 
 
@@ -44,7 +44,11 @@ def held_out_gate(judge: Judge | None, stable: Version | None, *, admits_worse: 
             return GateVerdict(False, reason)
         reason = f"held-out score {score.value:.4g} against the stable version's {stable_score.value:.4g}"
         gain = score.gain_over(stable_score)
-        return GateVerdict(admits_worse or score.at_least(stable_score), reason, score, gain.mean if gain else 0.0)
+        if not (passes := admits_worse or score.at_least(stable_score)):
+            ours, theirs = score.means(), stable_score.means()
+            changes = [f"{name} {ours[name]:.4g} against {theirs[name]:.4g}" for name in ours if name in theirs]
+            reason += f" ({', '.join(changes[1:])})" * (len(changes) > 1)
+        return GateVerdict(passes, reason, score, gain.mean if gain else 0.0, is_played=score.is_sampled)
 
     return gate
 

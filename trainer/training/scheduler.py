@@ -193,7 +193,6 @@ class TrainingScheduler:
             log.warning("the release of %r waits for the disk: %s", name, error)
             await trio.sleep(_DISK_RETRY_S)
         except PeerloomError as error:
-            log.warning("a candidate for %r was not released: %s", name, error)
             decision = Decision(str(error))
         self._decided[name] = candidate, decision
 
@@ -202,8 +201,9 @@ class TrainingScheduler:
         self._submitted.remove(name)
         if decision is None:
             return
-        if decision.failed_game:
-            log.warning("a candidate for %r was not released: %s", name, decision.reason)
+        if not decision.released:
+            level = logging.INFO if decision.retry or decision.version else logging.WARNING
+            log.log(level, "a candidate for %r was not released: %s", name, decision.reason)
         if name in self._recoveries:
             self._recoveries[name].note(decision)
         if (waiting := self.candidates.get(name)) is None or waiting.version is not candidate.version:

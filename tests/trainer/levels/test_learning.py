@@ -10,9 +10,11 @@ from peerloom.netflow.base.wire import encode
 from peerloom.node.models import Session
 from peerloom.node.models.checks import with_probes
 from peerloom.node.models.generators.generator import Generator, Sampler
+from peerloom.trainer.candidate import Score
 from peerloom.trainer.diffs import make_diff
+from peerloom.trainer.registry.gate import held_out_gate
 from peerloom.trainer.tasks.levels import diffusion
-from peerloom.trainer.tasks.levels.network import TRIALS, LevelLogits
+from peerloom.trainer.tasks.levels.network import LevelLogits
 from tests.node.models.examples import scaled_sum
 from tests.support.training import OfflineStudio
 from tests.trainer.levels.conftest import PROJECT, columns, is_rich, rated, sketches
@@ -38,7 +40,7 @@ def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
     assert set(zip(poor.grid.ravel(), edited.grid.ravel(), strict=True)) - {(n, n) for n in range(4)} == {(0, 3)}
 
     for _ in range(4):
-        room.add(rated(60, rich=True))
+        room.add(rated(200, rich=True))
         later = room.finish(learner)
     assert is_rich(levels(later.version, "")).mean() > is_rich(levels(first.version, "")).mean() + 0.2
     assert not learner.judge(first.version).at_least(learner.judge(later.version))
@@ -48,9 +50,10 @@ def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
     judge = room.task().judge(room.catalog)
     assert judge(shipped.version).value == pytest.approx(later.scores["reward"], rel=0.15)
 
-    sharp = {name: t * 1000 if name.endswith("sharpness") else t for name, t in later.version.tensors.items()}
-    flat = {name: t * 0 if name.endswith(("actions", "guidance")) else t for name, t in sharp.items()}
-    assert not judge(dataclasses.replace(later.version, tensors=flat)).at_least(judge(later.version))
+    blind = {name: -t if ".critic.2." in name else t for name, t in later.version.tensors.items()}
+    gate = held_out_gate(judge, later.version)
+    verdict = gate(dataclasses.replace(later.version, tensors=blind))
+    assert (verdict.passes, "playable" in verdict.reason) == (False, True)
     assert judge(scaled_sum(1)) is None
     with pytest.raises(UsageError, match="does not generate levels"):
         Sampler(Session(scaled_sum(1)), "")
@@ -79,7 +82,10 @@ def test_a_restart_adopts_new_settings_and_survives_a_damaged_checkpoint(room):
 
 
 def test_a_checkpoint_of_version_0_2_0_resumes(room):
-    """It has the live and averaged parameters under the network's own names, and its steps in the plan."""
+    """It has the live and averaged parameters under the network's own names, and its steps in the plan.
+
+    Its network had other layers, so only those that fit are taken, and all the steps are due again.
+    """
     learner = room.learner()
     learner.close()
     weights = {name: each.numpy(force=True) for name, each in learner.state.live.network.named_parameters()}
@@ -92,14 +98,15 @@ def test_a_checkpoint_of_version_0_2_0_resumes(room):
     path = room.studio.home / "training" / "levels" / "checkpoint.npz"
     with np.load(path) as new:
         header = new["_header"]
-    np.savez(path, **old, plan=np.frombuffer(encode(plan), np.uint8), _header=header)
+    misfits = {"live.blocks.0.near.weight": np.ones((8, 40)), "live.actions": np.ones(3)}
+    np.savez(path, **old | misfits, plan=np.frombuffer(encode(plan), np.uint8), _header=header)
 
     resumed = room.learner()
     resumed.close()
-    assert (resumed.status()["start"], resumed.status()["steps_due"]) == ("resumed at step 300", 400)
+    assert (resumed.status()["start"], resumed.status()["steps_due"]) == ("resumed at step 300", 700)
     for copy, source in (("live", "live"), ("average", "average"), ("best", "average")):
         for name, each in getattr(resumed.state, copy).network.named_parameters():
-            assert (each.numpy(force=True) == old[f"{source}.{name}"]).all()
+            assert (each.numpy(force=True) == old[f"{source}.{name}"]).all() != (f"{source}.{name}" in misfits)
 
 
 def test_a_checkpoint_owes_no_more_steps_where_the_same_examples_have_other_numbers(room, tmp_path):
@@ -131,10 +138,26 @@ def test_the_loss_is_least_when_pieces_stop_as_often_as_in_the_examples():
     masked = diffusion.mask(grids, [1], np.random.default_rng(0))
     has_one = (masked == 1).sum(axis=(1, 2)) == 1
     count, upcoming = has_one.sum(), torch.zeros(2, requires_grad=True)
-    heads = LevelLogits(torch.zeros(count, 6, 2), upcoming.expand(count, 2), torch.zeros(count, 6, 2, TRIALS))
-    batch = diffusion.DiffusionBatch(masked[has_one], grids[has_one], np.ones(count), np.full((count, TRIALS), np.nan))
+    heads = LevelLogits(torch.zeros(count, 6, 2), upcoming.expand(count, 2), None)
+    batch = diffusion.DiffusionBatch(masked[has_one], grids[has_one], np.ones(count))
     diffusion.loss(heads, batch, [1]).backward()
     assert upcoming.grad.abs().max() < 0.1  # Half stop at one piece, as the logits say. Edits account for a little.
+
+
+def test_a_part_of_a_description_is_followed_by_the_rest_and_then_by_nothing():
+    descriptions = np.tile(np.uint8([5, 2, 0, 0, 0, 0, 0, 0]), (200, 1))
+    prompts, rest = diffusion.partial_prompts(descriptions, np.random.default_rng(0))
+    found = {(tuple(prompt[prompt > 0]), tuple(np.flatnonzero(row))) for prompt, row in zip(prompts, rest, strict=True)}
+    assert found == {((), (2, 5)), ((5,), (2,)), ((2,), (5,)), ((5, 2), (0,))}
+
+
+def test_a_sampled_score_is_refused_only_if_it_is_significantly_lower():
+    def score(failures, **kind):
+        return Score(np.arange(256), np.ones(256), {"reward": 1.0 - np.isin(np.arange(256), failures)}, **kind)
+
+    assert not score(range(8)).at_least(score(range(8, 14)))
+    assert score(range(8), is_sampled=True).at_least(score(range(8, 14)))
+    assert not score(range(20, 50), is_sampled=True).at_least(score(range(8, 14)))
 
 
 def test_masking_hides_but_never_misleads():

@@ -24,6 +24,7 @@ from peerloom.trainer.tasks.levels.reward_model import RewardModel
 log = logging.getLogger(__name__)
 
 PLAYED_MAX = 20_000  # The newest are kept, so the reward model follows the players of today.
+RARITY_POWER = 0.3  # At 1, every description would be drawn as often. At 0, every example would.
 _JUDGED_AT_ONCE = 32
 
 
@@ -43,6 +44,7 @@ class LevelDataset:
         self._is_stale = False
         self.examples = self.played = self._offered  # The playable examples; the judged levels with feedback.
         self.reward_model = RewardModel(self.played)
+        self._total_odds = np.zeros(0)  # Of drawing each example or one before it.
         self.fresh: list[Array] = []  # Newly played levels. The loader moves them to its replay buffer.
         self.erased: list[int] = []  # The seqs of newly erased shards, which the loader drops from that buffer.
         self.cids: dict[int, bytes] = {}  # Of each shard that has been read, by its seq.
@@ -50,6 +52,10 @@ class LevelDataset:
     @property
     def unplayable_examples(self) -> int:
         return int((self._offered["judged"] & ~self._offered["playable"]).sum())
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Examples at random, with a lean to the rarer descriptions, which need more practice and add variety."""
+        return self.examples[np.searchsorted(self._total_odds, rng.random(count) * self._total_odds[-1])]
 
     def newer_than(self, seq: int) -> tuple[int, int]:
         """How many examples and played levels came after `seq`."""
@@ -143,6 +149,8 @@ class LevelDataset:
 
     def _arrange(self) -> None:
         self.examples = self._offered[self._offered["playable"]]
+        _, kinds, counts = np.unique(self.examples["description"], axis=0, return_inverse=True, return_counts=True)
+        self._total_odds = np.cumsum(counts[kinds] ** -RARITY_POWER)
         pairs = [(self._levels[each][0], fed) for each, (_, fed) in self._feedback.items() if each in self._levels]
         pairs = [(row, fed) for row, fed in pairs if row["judged"][0]]
         played = np.concatenate([self._offered[:0], *(row for row, _ in pairs)])

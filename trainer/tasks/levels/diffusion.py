@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from peerloom.node.models.generators.legend import PHRASES_MAX
 from peerloom.node.models.generators.sampling import GROUND, HIDDEN, OPEN, Array
 from peerloom.trainer.tasks.levels.network import LevelLogits
 
-TERRAIN_SHARE = 0.3  # Of samples, when there are pieces. Terrain gives many labels a sample, and needs fewer.
+TERRAIN_SHARE = 0.4  # Of samples, when there are pieces. Terrain gives many labels a sample, and needs fewer.
 KEEP_SHARE = 0.15  # Of samples, which have a part fixed from the start, as an edit does.
 
 
@@ -20,15 +20,15 @@ class DiffusionBatch(NamedTuple):
     masked: Array
     grids: Array
     weights: Array  # How much to imitate each level.
-    successes: Array  # For each trial, 1 or 0. NaN for an example, and for a trial that was not reached.
 
 
 def turn(grids: Array, symmetry: str, rng: np.random.Generator) -> Array:
-    """Mirror and rotate each level at random, as far as the game's rules allow."""
-    moves = [lambda each: each[:, :, ::-1], lambda each: each[:, ::-1], lambda each: each.transpose(0, 2, 1)]
+    """Mirror and rotate each level at random, as far as the game's rules allow. Any further axis goes along."""
+    moves = [lambda each: each[:, :, ::-1], lambda each: each[:, ::-1], lambda each: each.swapaxes(1, 2)]
     count = {"none": 0, "mirror": 1, "all": 2 + (grids.shape[1] == grids.shape[2])}[symmetry]
     for move in moves[:count]:
-        grids = np.where(rng.random((len(grids), 1, 1)) < 0.5, move(grids), grids)  # type: ignore[no-untyped-call]
+        is_moved = rng.random((len(grids), *[1] * (grids.ndim - 1))) < 0.5
+        grids = np.where(is_moved, move(grids), grids)  # type: ignore[no-untyped-call]
     return grids
 
 
@@ -55,7 +55,7 @@ def _kept(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
 
 
 def loss(heads: LevelLogits, batch: DiffusionBatch, pieces: Sequence[int]) -> Tensor:
-    """Cross-entropy of every action still to come, and of whether the level passed each trial after it."""
+    """Cross-entropy of every action still to come."""
     tiles = heads.cells.shape[2]
     masked, grids = batch.masked.reshape(len(batch.grids), -1), batch.grids.reshape(len(batch.grids), -1)
     is_piece = np.isin(np.arange(tiles), pieces)
@@ -81,11 +81,15 @@ def loss(heads: LevelLogits, batch: DiffusionBatch, pieces: Sequence[int]) -> Te
         + (where * shares(placed, 0.5, batch.weights)).sum()
         + (heads.upcoming.log_softmax(1) * shares(left, 1, batch.weights * moments / moments.mean())).sum()
     )
-    taken = shares(laid + placed, 1, np.isfinite(batch.successes[:, 0]))
-    at = taken.nonzero(as_tuple=True)
-    labels = tensor(batch.successes.astype(np.float32))[at[0]]
-    weights = taken[at][:, None] * labels.isfinite()
-    foresight = functional.binary_cross_entropy_with_logits(
-        heads.success[at], labels.nan_to_num(), weights, reduction="sum"
-    )
-    return (foresight - imitation) / len(grids)
+    return -imitation / len(grids)
+
+
+def partial_prompts(descriptions: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """A random part of each description, and by phrase number how much each of the rest should follow it."""
+    is_given = rng.random(descriptions.shape) < rng.random((len(descriptions), 1))
+    rest = np.zeros((len(descriptions), PHRASES_MAX + 1), np.float32)
+    np.put_along_axis(rest, descriptions * ~is_given, 1, axis=1)
+    rest[:, 0] = ~rest[:, 1:].any(axis=1)
+    moments = np.count_nonzero(descriptions, axis=1) + 1  # As for pieces.
+    rest *= (moments / moments.mean() / rest.sum(axis=1))[:, None]
+    return (descriptions * is_given).astype(np.int64), rest

@@ -15,6 +15,7 @@ from peerloom.node.models.generators.sampling import HIDDEN, Array
 from peerloom.trainer.candidate import Score
 from peerloom.trainer.tasks.levels.dataset import LevelDataset
 from peerloom.trainer.tasks.levels.judging import Referee, agrees, posed, succeeds
+from peerloom.trainer.tasks.levels.reward_model import LIKING_MAX
 
 QUESTIONS = 256
 DISTINCT_SHARE = 0.05  # Of its cells, in which a level must differ from every other.
@@ -39,6 +40,7 @@ class LevelEvaluator:
         if not len(self._dataset.examples):
             return None
         questions = posed(np.resize(self._dataset.examples[:QUESTIONS], QUESTIONS), np.random.default_rng(0))
+        questions["prompt"][::2] = 0  # What players like can only show where the prompt leaves room.
         key = version.hash, questions["prompt"].tobytes()
         try:
             rows = self._answers.pop(key) if key in self._answers else self._answer(version, questions)
@@ -50,13 +52,13 @@ class LevelEvaluator:
         grids = rows["grid"]
         distinct = ~np.tril(differences(grids, grids) < math.ceil(DISTINCT_SHARE * grids[0].size), -1).any(axis=1)
         measures = {
-            "reward": succeeds(rows) * distinct * self._dataset.reward_model.reward(rows),
+            "reward": succeeds(rows) * distinct * (1 + self._dataset.reward_model.liking(rows) / (2 * LIKING_MAX)),
             "playable": rows["playable"],
             "agreement": agrees(rows),
             "distinct": distinct,
         }
         totals = {name: values.astype(np.float64) for name, values in measures.items()}
-        return Score(np.arange(QUESTIONS, dtype=np.uint64), np.ones(QUESTIONS), totals)
+        return Score(np.arange(QUESTIONS, dtype=np.uint64), np.ones(QUESTIONS), totals, is_sampled=True)
 
     def _answer(self, version: Version, questions: Array) -> Array | None:
         sampler, legend = Sampler(Session(version), version.hash), self._referee.legend

@@ -1,10 +1,11 @@
-"""Makes the generator's batches: of examples, and of its own levels, weighted by their reward.
+"""Makes the generator's batches: levels to imitate, judged levels to criticize and repair, and descriptions.
 
-A level's reward is zero unless the judge finds it playable and true to its prompt, and otherwise the reward model's.
-The replay buffer holds each result apart and gives as many of each, so rare failures are still studied.
-The network learns which actions lead to which, and imitates the successes by their reward. Half of every batch is
-examples, which ties the generator to their variety. So does practising on an example's whole description: whatever a
-prompt left free would follow the generator's own leanings, and imitating those makes them grow.
+Examples are imitated as often as players would like them, and those of rare kinds a little more. A few of the levels
+that are imitated are the generator's own successes. More would let its leanings grow, and cost variety.
+
+The judged levels are spoiled examples and, from practice, what the search itself comes across, which is where the
+critic's mistakes matter. The replay buffer holds each result apart and gives as many of each, so rare failures are
+still studied.
 """
 
 from typing import Any
@@ -12,30 +13,33 @@ from typing import Any
 import numpy as np
 import torch
 
-from peerloom.node.models.generators.sampling import HIDDEN, Array, unmask
+from peerloom.node.models.generators.sampling import HIDDEN, Array
+from peerloom.node.models.generators.search import Effort, search
 from peerloom.node.models.generators.spec import GeneratorSpec
 from peerloom.trainer.data.buffers import BalancedBuffers
 from peerloom.trainer.data.examples import source_of
 from peerloom.trainer.data.loader import Loader
 from peerloom.trainer.tasks.base import TrainingContext, Weights
-from peerloom.trainer.tasks.levels import diffusion
+from peerloom.trainer.tasks.levels import critic, diffusion
 from peerloom.trainer.tasks.levels.dataset import LevelDataset
-from peerloom.trainer.tasks.levels.judging import NO_SOURCE, Referee, agrees, posed, some_of, succeeds
-from peerloom.trainer.tasks.levels.network import TRIALS
-from peerloom.trainer.tasks.levels.objective import LevelObjective
-from peerloom.trainer.tasks.levels.policy import LevelPolicy
-from peerloom.trainer.tasks.levels.reward_model import RewardModel
+from peerloom.trainer.tasks.levels.judging import NO_SOURCE, Referee, posed, some_of, succeeds
+from peerloom.trainer.tasks.levels.objective import LevelBatch, LevelObjective
 from peerloom.trainer.tasks.levels.schedule import StepBudget
+from peerloom.trainer.tasks.levels.survey import survey
 
-BATCH_SIZE = 64
-WARM_UP_SHARE = 0.25  # Of `steps`, on examples alone. Before that, failures are too obvious to teach anything.
-PRACTICE_LEVELS = 32
-PRACTICE_EVERY_STEPS = 5  # Practice then takes about as long as training.
-PRACTICE_GUIDANCE = (1.0, 2.0)  # Less than in play, so that there are failures to learn from.
-RESULTS = ("unplayable", "untrue", "successes")
+EXAMPLES, OWN_LEVELS = 26, 3  # Imitated in a batch.
+JUDGED = 12  # In a batch, for each result.
+DESCRIPTIONS = 128
+SPOILED_LEVELS, SPOIL_EVERY_STEPS = 96, 8
+WARM_UP_SHARE = 0.25  # Of `steps`, with no practice. Before that, failures are too obvious to teach anything.
+PRACTICE_LEVELS, PRACTICE_EVERY_STEPS = 48, 50
+PRACTICE_EFFORT = Effort(drafts=1, rounds=5)
+PRACTICE_CANDIDATES = 6  # Judged for each level, on average.
+RESULTS = ("unplayable", "untrue", "successes", "finished")  # The last are the successes that a search ended with.
 REPLAY_CAPACITY = 2000  # For each result.
-REPLAY_MIN = 32  # Levels, before they are trained on.
-_SHORTLIST = 4  # Examples drawn for each one that is then chosen by its reward.
+SURVEYED_CELLS = 100_000
+_FINISHED = RESULTS.index("finished")
+_SHORTLIST = 512  # Examples, from which a batch's are chosen by their reward.
 
 
 class LevelLoader(Loader):
@@ -56,7 +60,8 @@ class LevelLoader(Loader):
         self.replay = BalancedBuffers(
             context.rows_folder, referee.dtype, len(RESULTS), REPLAY_CAPACITY, seed=context.seed
         )
-        self._practised, self.busy = 0, True
+        self._practised, self._surveyed, self.busy = 0, 0, True
+        self._places = np.zeros(0)
 
     @property
     def is_filling(self) -> bool:
@@ -67,19 +72,24 @@ class LevelLoader(Loader):
         erased, self._dataset.erased = self._dataset.erased, []
         if erased:
             self.replay.erase(np.array(erased))
+            self._surveyed = 0
         return bool(erased)
 
-    def next(self, *, may_repeat: bool) -> tuple[diffusion.DiffusionBatch, Array] | None:
+    def next(self, *, may_repeat: bool) -> LevelBatch | None:
         dataset, settings, steps = self._dataset, self._settings, self._weights.steps
         self.busy = dataset.work() or self._budget.earn(dataset, steps)
         self.samples = len(dataset.examples)
         while dataset.fresh:
-            self._remember(dataset.fresh.pop())
+            self._remember(dataset.fresh.pop(), finished=True)
         if self.busy or not may_repeat or not self.samples:
             return None
+        if self.samples >= 2 * self._surveyed:
+            self._survey(dataset.examples)
+        if not steps % SPOIL_EVERY_STEPS or not self.replay.levels[:_FINISHED].any():
+            self._spoil(SPOILED_LEVELS)
         if settings.practice and steps >= WARM_UP_SHARE * settings.steps and not steps % PRACTICE_EVERY_STEPS:
-            self._practise(dataset.examples)
-        return self._batch(dataset.examples, dataset.reward_model)
+            self._practise()
+        return self._batch()
 
     def holders(self) -> dict[str, Array]:
         cids, by_seq = self._dataset.cids, self._dataset.holders() | {"replay": set(self.replay.sources().tolist())}
@@ -102,45 +112,66 @@ class LevelLoader(Loader):
     def close(self) -> None:
         self.replay.close()
 
-    def _remember(self, rows: Array) -> None:
-        self.replay.add(rows, rows["playable"].astype(np.int64) + succeeds(rows), rows["source"])
+    def _remember(self, rows: Array, *, finished: bool = False) -> None:
+        self.replay.add(rows, rows["playable"] + succeeds(rows) * (1 + finished), rows["source"])
 
-    def _practise(self, examples: Array) -> None:
-        """Generate for the descriptions of some examples, and keep the levels with their verdicts."""
-        rows = self._pick(examples, PRACTICE_LEVELS)
-        legend = self._referee.legend
-        policy = LevelPolicy(self._weights.average.network, legend, PRACTICE_GUIDANCE).study(examples)
-        prompts, contexts = rows["description"].astype(np.int64), rows["context"].copy()
+    def _survey(self, examples: Array) -> None:
+        """Before the first step, and whenever the examples have doubled."""
+        legend, self._surveyed = self._referee.legend, len(examples)
+        self._places = critic.usual_places(examples["grid"], len(legend.tiles))
+        judged = self._spoil(max(SURVEYED_CELLS // examples["grid"][0].size, SPOILED_LEVELS))
+        features = self._weights.live.network.features
+        survey(features, legend, examples, judged)
+        self._weights.average.network.features.load_state_dict(features.state_dict())
 
-        def predict(chosen: Array, grids: Array) -> tuple[Array, Array]:
-            inputs = grids, prompts[chosen], contexts[chosen]
-            cells, upcoming = policy(*(torch.as_tensor(each, device=self._weights.average.device) for each in inputs))
+    def _spoil(self, count: int) -> Array:
+        rows = self._pick(count)
+        rows["grid"] = critic.spoil(rows["grid"], self._places, self._rng)
+        self._remember(self._referee.judge(rows))
+        return rows
+
+    def _practise(self) -> None:
+        """Search for the descriptions of some examples, and keep the results and some of the candidates."""
+        asked, referee, objective = self._pick(PRACTICE_LEVELS), self._referee, self._weights.average
+        prompts, contexts = asked["description"].astype(np.int64), asked["context"].copy()
+        seen: list[tuple[Array, Array]] = []
+
+        def network(rows: Array, grids: Array, prompts: Array) -> tuple[Array, Array]:
+            is_finished = (grids >= 0).all(axis=(1, 2))
+            seen.append((rows[is_finished], grids[is_finished]))
+            cells, upcoming = objective.network.outputs(*objective.tensors(grids, prompts, contexts[rows]))
             return cells.numpy(force=True), upcoming.numpy(force=True)
 
+        starts, avoided = np.full(asked["grid"].shape, HIDDEN), np.zeros_like(asked["true"])
         with torch.inference_mode():
-            grids = unmask(predict, np.full((len(rows), *legend.shape), HIDDEN), self._pieces, self._rng)
-        self._remember(self._referee.judge(self._referee.rows(grids, prompt=prompts, context=contexts)))
-        self._practised += len(rows)
+            grids = search(network, starts, prompts, avoided, self._pieces, self._rng, PRACTICE_EFFORT)
+        results = referee.judge(referee.rows(grids, prompt=prompts, context=contexts))
+        owners, grids = map(np.concatenate, zip(*seen, strict=True))
+        chosen = self._rng.permutation(len(owners))[: PRACTICE_CANDIDATES * len(asked)]
+        candidates = results[owners[chosen]]
+        candidates["goal"] = np.where(succeeds(candidates)[:, None, None], candidates["grid"], grids[chosen])
+        candidates["grid"] = grids[chosen]
+        self._remember(referee.judge(candidates))
+        self._remember(results, finished=True)
+        self._practised += len(asked)
 
-    def _batch(self, examples: Array, reward_model: RewardModel) -> tuple[diffusion.DiffusionBatch, Array]:
-        replayed = examples[:0]
-        if len(self.replay) >= REPLAY_MIN:
-            replayed = self.replay.draw(BATCH_SIZE // 2)[0]
-            self._remember(replayed)  # A level costs far more to make than to train on, so it stays until replaced.
-        count = BATCH_SIZE - len(replayed)
-        shortlist = self._pick(examples, _SHORTLIST * count)
-        odds = reward_model.reward(shortlist)
-        success = succeeds(replayed)
-        rewards = success * reward_model.reward(replayed)
-        weights = np.concatenate([np.ones(count), rewards * success.sum() / (rewards.sum() or 1)])
-        is_practice = replayed["source"] == NO_SOURCE
-        replayed["prompt"][is_practice] = some_of(replayed["prompt"][is_practice], self._rng)
-        rows = np.concatenate([self._rng.choice(shortlist, count, p=odds / odds.sum()), replayed])
-        grids = diffusion.turn(rows["grid"], self._settings.symmetry, self._rng)
-        masked = diffusion.mask(grids, self._pieces, self._rng)
-        trials = np.stack([replayed["playable"], np.where(replayed["playable"], agrees(replayed), np.nan)], axis=1)
-        successes = np.concatenate([np.full((count, TRIALS), np.nan), trials])
-        return diffusion.DiffusionBatch(masked, grids, weights, successes), rows
+    def _batch(self) -> LevelBatch:
+        rng, reward_model = self._rng, self._dataset.reward_model
+        replayed, results = self.replay.draw(JUDGED * np.count_nonzero(self.replay.levels))
+        self.replay.add(replayed, results, replayed["source"])  # A level costs more to make than to train on.
+        own, judged = replayed[results == _FINISHED][:OWN_LEVELS], replayed[results != _FINISHED]
+        own["prompt"] = np.where(own["source"][:, None] == NO_SOURCE, some_of(own["description"], rng), own["prompt"])
+        shortlist = self._pick(_SHORTLIST)
+        odds, rewards = reward_model.reward(shortlist), reward_model.reward(own)
+        liked = shortlist[rng.choice(_SHORTLIST, DESCRIPTIONS, p=odds / odds.sum())]
+        imitated = np.concatenate([liked[:EXAMPLES], own])
+        weights = np.concatenate([np.ones(EXAMPLES), rewards * len(own) / (rewards.sum() or 1)])
+        grids = diffusion.turn(imitated["grid"], self._settings.symmetry, rng)
+        pairs = diffusion.turn(np.stack([judged["grid"], judged["goal"]], axis=3), self._settings.symmetry, rng)
+        judged["grid"], judged["goal"] = pairs[..., 0], pairs[..., 1]
+        masked = diffusion.DiffusionBatch(diffusion.mask(grids, self._pieces, rng), grids, weights)
+        prompts, rest = diffusion.partial_prompts(liked["description"], rng)
+        return LevelBatch(imitated, masked, judged, (prompts, liked["context"].copy(), rest))
 
-    def _pick(self, examples: Array, count: int) -> Array:
-        return posed(examples[self._rng.integers(len(examples), size=count)], self._rng)
+    def _pick(self, count: int) -> Array:
+        return posed(self._dataset.draw(count, self._rng), self._rng)

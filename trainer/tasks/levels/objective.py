@@ -1,37 +1,54 @@
 """The generator's network with its loss and optimizers: Muon for the body's matrices, and AdamW for the rest."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from peerloom.node.models.generators.legend import Legend
 from peerloom.node.models.generators.sampling import Array
-from peerloom.trainer.tasks.levels import diffusion
-from peerloom.trainer.tasks.levels.network import LevelNetwork
+from peerloom.trainer.tasks.levels import critic, diffusion
+from peerloom.trainer.tasks.levels.network import LevelLogits, LevelNetwork
 from peerloom.trainer.tasks.objective import Objective
 
 LEARNING_RATE = 0.006
 WEIGHT_DECAY = 0.02
 MOMENTUM = 0.9
+CRITIC_WEIGHT = 1.0
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+
+
+class LevelBatch(NamedTuple):
+    imitated: Array  # Rows of levels to generate,
+    masked: diffusion.DiffusionBatch  # and the same levels, masked.
+    judged: Array  # Rows of levels to criticize and repair.
+    wishes: tuple[Array, Array, Array]  # Parts of descriptions, contexts, and the phrases that should follow.
 
 
 class LevelObjective(Objective):
     gradient_norm_max = 2.0
-    average_steps_max = 200
+    average_steps_max = 100
 
     def __init__(self, legend: Legend, width: int) -> None:
         super().__init__()
         self.network, self._pieces = LevelNetwork(legend, width), legend.piece_numbers
 
-    def forward(self, batch: tuple[diffusion.DiffusionBatch, Array]) -> Tensor:
-        """`batch` is the masked levels, and their rows."""
-        levels, rows = batch
-        inputs = levels.masked, rows["prompt"].astype("int64"), rows["context"].copy()
-        heads = self.network(*(torch.as_tensor(each, device=self.device) for each in inputs))
-        return diffusion.loss(heads, levels, self._pieces)
+    def forward(self, batch: LevelBatch) -> Tensor:
+        """One pass serves the masked levels and the judged ones."""
+        rows, count = np.concatenate([batch.imitated, batch.judged]), len(batch.imitated)
+        grids = np.concatenate([batch.masked.masked, batch.judged["grid"]])
+        heads = self.network(*self.tensors(grids, rows["prompt"].astype(np.int64), rows["context"].copy()))
+        prompts, contexts, rest = self.tensors(*batch.wishes)
+        return (
+            diffusion.loss(LevelLogits(*(each[:count] for each in heads)), batch.masked, self._pieces)
+            + CRITIC_WEIGHT * critic.loss(LevelLogits(*(each[count:] for each in heads)), batch.judged)
+            - (self.network.next_phrase(prompts, contexts).log_softmax(1) * rest).sum(1).mean()
+        )
+
+    def tensors(self, *arrays: Array) -> list[Tensor]:
+        return [torch.as_tensor(each, device=self.device) for each in arrays]
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         named = dict(self.named_parameters())

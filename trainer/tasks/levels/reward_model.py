@@ -9,7 +9,10 @@ import numpy as np
 from peerloom.node.models.generators.sampling import Array
 
 RIDGE = 10.0  # In ratings.
-TEMPERATURE = 0.75  # A level whose liking is this many standard deviations higher is imitated e times as often.
+# A level that is liked one standard deviation more is imitated e times as often for each so many ratings. Under a fixed
+# tilt, the first release after feedback would reach the final mix of levels, and no later one could be better.
+RATINGS_PER_TILT = 400
+TILT_MAX = 2.5
 LIKING_MAX = 1.5  # In standard deviations. It bounds how far feedback can narrow the generator.
 
 
@@ -17,6 +20,7 @@ class RewardModel:
     def __init__(self, played: Array) -> None:
         """`played` holds judged levels with feedback."""
         self._phrases = np.setdiff1d(played["description"], [0])
+        self._tilt = min(len(played) / RATINGS_PER_TILT, TILT_MAX)
         self._usual = self._marks(played).sum(axis=0) / max(len(played), 1)
         # Context alone explains who rates generously, which is no merit of the level.
         inputs = np.concatenate([self._features(played), played["context"]], axis=1).astype(np.float64)
@@ -30,7 +34,7 @@ class RewardModel:
         return np.asarray(np.clip((expected + own) / 2, -LIKING_MAX, LIKING_MAX))
 
     def reward(self, rows: Array) -> Array:
-        return np.asarray(np.exp(self.liking(rows) / TEMPERATURE))
+        return np.asarray(np.exp(self._tilt * self.liking(rows)))
 
     def by_phrase(self) -> dict[int, float]:
         """How much each phrase adds to the liking of a middling player."""

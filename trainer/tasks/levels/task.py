@@ -36,8 +36,7 @@ class _Saved(msgspec.Struct):
     played: int
     phrases: tuple[str, ...]
     measures: tuple[str, ...] = ()
-    steps: int = 0  # Only in version 0.2.0's checkpoints, like the next.
-    offered_at: int = 0
+    steps: int = 0  # Only in version 0.2.0's checkpoints.
 
 
 class LevelGeneration(Task["LevelObjective"]):
@@ -105,7 +104,11 @@ class LevelGeneration(Task["LevelObjective"]):
         )
         if "steps" in saved:
             return dict(saved)
-        # Version 0.2.0 kept only the live and averaged parameters, under the network's own names.
-        progress.evaluated_at = progress.improved_at = plan.offered_at
-        old_names = {name: name.replace("best.", "average.", 1).replace(".network.", ".", 1) for name in fresh}
-        return {name: saved.get(old, fresh[name]) for name, old in old_names.items()} | {"steps": np.array(plan.steps)}
+        # Version 0.2.0 kept only the live and averaged parameters, under the network's own names. Its network had no
+        # critic, so the layers that still fit are a start, and the whole budget of steps is due again.
+        progress.evaluated_at = progress.improved_at = plan.steps
+        budget.due, arrays = plan.steps + self._settings.steps, dict(fresh)
+        for name, array in fresh.items():
+            old = saved.get(name.replace("best.", "average.", 1).replace(".network.", ".", 1), array)
+            arrays[name] = old if old.shape == array.shape else array
+        return arrays | {"steps": np.array(plan.steps)}
