@@ -15,18 +15,24 @@ def find_chromium():
 
 
 @contextlib.contextmanager
-def browser_page(**options):
-    """A page on which any script error, and any request to another host, fails the test."""
+def browser_context(**options):
+    """A browser in whose pages any script error, and any request to another host, fails the test."""
     chromium = find_chromium()
     expect.set_options(timeout=90_000)
     faults = []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(**options)
-        page.set_default_timeout(90_000)
-        page.on("pageerror", faults.append)
-        page.on(
+        context = playwright.chromium.launch(executable_path=chromium).new_context(**options)
+        context.set_default_timeout(90_000)
+        context.on("weberror", lambda raised: faults.append(raised.error))
+        context.on(
             "request",
             lambda sent: sent.url.startswith(("http://127.0.0.1:", "blob:", "file:")) or faults.append(sent.url),
         )
-        yield page
+        yield context
     assert faults == []
+
+
+@contextlib.contextmanager
+def browser_page(**options):
+    with browser_context(**options) as context:
+        yield context.new_page()

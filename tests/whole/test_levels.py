@@ -1,4 +1,4 @@
-"""A generator from its examples to a game, the command, the HTTP API and the playground, on a real network."""
+"""A generator from its examples to a game, the command and the HTTP API, on a real network."""
 
 import json
 import shutil
@@ -16,8 +16,6 @@ from peerloom.node.daemon.roles import API_FILE
 from peerloom.node.models import NoModelError
 from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.simnet.levels import PROJECT_FILE
-from peerloom.simnet.levels.judge import judge
-from tests.support.browser import browser_page, expect
 from tests.support.processes import cli_json, run_cli, wait_for
 
 TORCHLESS_GAME = """
@@ -77,22 +75,8 @@ def test_levels_reach_every_interface_and_ratings_reach_the_trainer(tmp_path):
         wait_for(lambda: post(edge, path, {"keep": keep, "seed": edited["seed"]}) == edited)
         assert "'skill'" in post(edge, path, {"inputs": {"skil": 1}})["message"]
 
-        seed = next(seed for seed in range(5000) if judge(list(generator.generate(seed=seed).rows))[0])
-        with browser_page() as page:
-            page.goto(network.dashboard_link)
-            page.get_by_role("link", name="Playground").click()
-            page.fill("#prompt", "<b>lava</b>")
-            page.fill("#seed", str(seed))
-            page.press("#prompt", "Enter")
-            expect(page.locator("#reading")).to_contain_text("Not understood: <, b, >, lava")
-            expect(page.locator("#state")).to_contain_text("80 turns left")
-            page.press("#board", "Space")
-            expect(page.locator("#state")).to_contain_text("79 turns left")
-            page.get_by_role("button", name="4 ★").click()
-            expect(page.locator("#stars")).to_contain_text("Rated 4")
-
         with node.episode("levels") as episode:
             episode.record(grid=level.grid, prompt=level.prompt)
             episode.outcome(finished=True, time_s=9.0, rating=2)
         assert node.flush(120)
-        wait_for(lambda: network.studio.read_status()["training"]["levels"]["played"] == 2)
+        wait_for(lambda: network.studio.read_status()["training"]["levels"]["played"] == 1)
