@@ -25,7 +25,7 @@ WEIGHT_BYTES_MAX = 2**30  # 268M float32 parameters, far more than a game runs o
 GRAPH_BYTES_MAX = 16 * 2**20
 TENSORS_MAX = 16384
 SAMPLE_VALUES_MAX = 2**24  # In the inputs of one sample. A 1080p colour frame has 6M.
-_LEGEND = ("legend", "uint8")  # A level generator's vocabulary. It grows with training, and only Peerloom reads it.
+_LEGEND = ("legend", "uint8")  # It marks a generator, whose outputs only Peerloom reads. Their shapes may change.
 # A graph that draws its actions takes these two as carried state. A caller that knows nothing of them feeds zeros, and
 # a temperature of 0 gives the likeliest action.
 DRAW_INPUTS = SEED, TEMPERATURE = "_seed", "_temperature"
@@ -89,8 +89,9 @@ class Signature(wire.Message):
     @property
     def game_outputs(self) -> tuple[Port, ...]:
         """The outputs that a game may rely on: all but those that Peerloom reads for it, such as carried state."""
-        sources = self.state.values()
-        return tuple(p for p in self.answer_outputs if p.name not in sources and (p.name, p.dtype) != _LEGEND)
+        if any((port.name, port.dtype) == _LEGEND for port in self.outputs):
+            return ()
+        return tuple(port for port in self.answer_outputs if port.name not in self.state.values())
 
     def lacks_output(self, name: str, shape: tuple[int, ...] | None = None, dtype: str | None = None) -> str | None:
         """Why code that reads such an output would fail with this signature, if it would."""

@@ -61,7 +61,9 @@ def test_a_failed_export_keeps_the_buffers_and_is_tried_again(offline_studio, mo
         assert scheduler.candidates["bot"].is_final
 
 
-async def test_a_candidate_that_came_too_early_is_offered_once_and_its_samples_go_with_its_model(offline_studio):
+async def test_a_candidate_that_came_too_early_is_offered_once_and_its_samples_go_with_its_model(
+    offline_studio, caplog
+):
     class Unconvinced:
         turns = offers = 0
 
@@ -79,6 +81,7 @@ async def test_a_candidate_that_came_too_early_is_offered_once_and_its_samples_g
             return Decision("worse than the stable version", retry=True)
 
     room, registry = offline_studio(PATIENT), Unconvinced()
+    caplog.set_level("INFO", "peerloom")
     room.add(games(20))
     with contextlib.closing(TrainingScheduler(room.studio)) as scheduler:
         scheduler.candidates["bot"] = Candidate(linear(0), is_final=False)
@@ -88,6 +91,7 @@ async def test_a_candidate_that_came_too_early_is_offered_once_and_its_samples_g
     await trio.lowlevel.checkpoint()  # Until then trio holds the cancellation, and with it the frames of `run`.
     gc.collect()
     assert (registry.offers, candidate()) == (1, None)
+    assert "a candidate for 'bot' was not released: worse than the stable version" in caplog.messages
 
 
 async def test_under_torchrun_a_disk_error_within_a_turn_stops_the_process(offline_studio, monkeypatch):

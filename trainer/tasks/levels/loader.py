@@ -119,7 +119,7 @@ class LevelLoader(Loader):
         """Before the first step, and whenever the examples have doubled."""
         legend, self._surveyed = self._referee.legend, len(examples)
         self._places = critic.usual_places(examples["grid"], len(legend.tiles))
-        judged = self._spoil(max(SURVEYED_CELLS // examples["grid"][0].size, SPOILED_LEVELS))
+        judged = self._spoil(max(min(SURVEYED_CELLS // examples["grid"][0].size, len(examples)), SPOILED_LEVELS))
         features = self._weights.live.network.features
         survey(features, legend, examples, judged)
         self._weights.average.network.features.load_state_dict(features.state_dict())

@@ -85,6 +85,13 @@ def test_a_version_with_no_critic_gives_its_first_draft():
     assert (generator_of_version_0_2_0().generate(seed=5).grid == draft[0]).all()
 
 
+def test_a_generator_with_a_critic_reaches_a_build_that_has_had_one_without():
+    def signature(upcoming):
+        return Signature((), (Port("upcoming", "float32", (upcoming,)), Port("legend", "uint8", (1024,))))
+
+    assert signature(3 + 512).replaces(signature(3))
+
+
 def test_a_check_is_always_met_or_its_reason_is_raised():
     def judge(rows):
         return "".join(rows).count("@") == len(rows) and rows[0][0] == "#", [], "a hero is missing"
