@@ -12,6 +12,7 @@ _NEXT = """\
 Try next (in a checkout, type ./run for peerloom):
   peerloom demo --home dev                keep the network's homes, and then:
   peerloom model log bot --home dev/studio
+  peerloom model log ally --home dev/studio
   peerloom data stats play --home dev/studio
   peerloom sim run chaos                  the same code, under faults
   peerloom init                           a project file for your own game; see docs/quickstart.md"""
@@ -22,7 +23,7 @@ Try next (in a checkout, type ./run for peerloom):
 @click.option("--seconds", type=Number(5, 3600), default=100, show_default=True, help="The longest to play.")
 @json_option
 def demo(home: Path | None, seconds: float, as_json: bool) -> None:
-    """Run three edges, a trainer and four games on this machine, and watch a bot learn from the players.
+    """Run three edges, a trainer and four games on this machine, and watch a bot learn to beat the players.
 
     \b
     Example:
@@ -52,6 +53,7 @@ def demo(home: Path | None, seconds: float, as_json: bool) -> None:
         "samples": scene.samples,
         "score_first": scores[0],
         "score_last": scores[-1],
+        "score_players": round(scene.players_score, 3),
         "releases": len(scene.releases),
         "clients": len(scene.clients),
         "clients_on_latest": scene.clients_on_latest,
@@ -60,7 +62,7 @@ def demo(home: Path | None, seconds: float, as_json: bool) -> None:
     }
     text = (
         f"\nFrom {scene.samples:,} samples, the bot went from winning {scores[0]:.0%} to {scores[-1]:.0%} over "
-        f"{len(scene.releases)} releases in {scene.seconds:.0f} s.\n"
+        f"{len(scene.releases)} releases in {scene.seconds:.0f} s. The players won {scene.players_score:.0%}.\n"
         f"{scene.clients_on_latest} of {len(scene.clients)} games run version {str(scene.latest)[:12]}.\n\n{_NEXT}"
     )
     report(result, as_json, text)

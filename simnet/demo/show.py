@@ -12,16 +12,27 @@ from pathlib import Path
 from typing import Any
 
 from peerloom.netflow.base.errors import PeerloomError
+from peerloom.netflow.peer import Peer
 from peerloom.node.cli.common import with_studio
 from peerloom.node.studio import Studio
 from peerloom.node.studio.local_network import LocalNetwork
+from peerloom.simnet.demo.arena import ALLY, practise
 from peerloom.simnet.demo.dungeon import MODEL, PROJECT_FILE
 from peerloom.trainer.publishing import deliver
 from peerloom.trainer.registry import Registry
 
 CLIENTS = 4
-_GOOD_WIN_RATE = 0.88  # The demo ends early once the bot is this good, and there are enough releases to look at.
-_ENOUGH_RELEASES = 5
+# Each part of the demo ends early once its model is this good, and there are enough releases to look at.
+_GOOD_WIN_RATES = {MODEL: 0.6, ALLY: 0.88}
+_ENOUGH_RELEASES = 3
+_ALLY_TABLE = """task = "reinforcement"
+stream = "play"
+inputs = ["view", "key", "door", "has_key", "last_move"]
+target = "move"
+reward = "reward"
+start_from = "bot"
+actors = "arena:practise"
+"""
 _SETTLING_S = 60.0
 
 
@@ -38,15 +49,21 @@ class Scene:
     dashboard: str = ""
     clients: list[dict[str, Any]] = field(default_factory=list)  # Each one's last report.
     edges: list[dict[str, Any]] = field(default_factory=list)  # Each one's status.
-    releases: list[dict[str, Any]] = field(default_factory=list)  # The model log, oldest first.
+    releases: list[dict[str, Any]] = field(default_factory=list)  # The bot's log and then the ally's, oldest first.
 
     @property
     def samples(self) -> int:
         return sum(client.get("samples", 0) for client in self.clients)
 
     @property
+    def players_score(self) -> float:
+        """The share of their own games that the scripted players have won."""
+        games, wins = (sum(client.get(key, 0) for client in self.clients) for key in ("games", "wins"))
+        return float(wins / max(games, 1))
+
+    @property
     def scores(self) -> dict[str, float]:
-        """The bot's win rate with each version that has reached the first client, oldest first."""
+        """The win rate of each version that has reached the first client, oldest first."""
         return dict(self.clients[0].get("scores", {})) if self.clients else {}
 
     @property
@@ -88,7 +105,11 @@ def run_demo(folder: Path, seconds: float, watch: Callable[[Scene], None]) -> Sc
     started, scene = time.monotonic(), Scene()
     watch(scene)
     with contextlib.ExitStack() as stack:
-        network = stack.enter_context(LocalNetwork(PROJECT_FILE, folder))
+        project = folder / PROJECT_FILE.name
+        folder.mkdir(parents=True, exist_ok=True)
+        project.write_text(f"{PROJECT_FILE.read_text()}\n[models.{ALLY}]\n")
+        (folder / "arena.py").write_text(f"from {practise.__module__} import practise\n")
+        network = stack.enter_context(LocalNetwork(project, folder))
         scene.dashboard = network.dashboard_link
         studio = stack.enter_context(Studio(network.studio.path))
         registry = stack.enter_context(contextlib.closing(Registry(studio)))
@@ -107,21 +128,31 @@ def run_demo(folder: Path, seconds: float, watch: Callable[[Scene], None]) -> Sc
                 scene.seconds = time.monotonic() - started
                 scene.clients = [client.report for client in clients]
                 scene.edges = [edge.read_status() for edge in network.edges]
-                with contextlib.suppress(PeerloomError):  # There is no log before the first release.
-                    scene.releases = registry.log(MODEL)[::-1]
+                logs = ((model, registry.log(model)[::-1]) for model in (MODEL, ALLY) if model in registry.models())
+                scene.releases = [entry | {"model": model} for model, entries in logs for entry in entries]
                 watch(scene)
                 if done() or scene.seconds > until_s:
                     return
                 time.sleep(0.25)
 
-        def good_enough() -> bool:
-            return len(scene.releases) >= _ENOUGH_RELEASES and scene.scores.get(scene.latest or "", 0) >= _GOOD_WIN_RATE
+        def is_good(model: str) -> bool:
+            own = [release["stable"] for release in scene.releases if release["model"] == model]
+            return len(own) >= _ENOUGH_RELEASES and scene.scores.get(own[-1], 0) >= _GOOD_WIN_RATES[model]
+
+        async def add_ally(studio: Studio, peer: Peer) -> None:
+            """As `peerloom network update` does."""
+            await studio.learn_charter(peer)
+            project.write_text(project.read_text() + _ALLY_TABLE)
+            studio.update(project)
+            await studio.learn_charter(peer)
 
         def settled() -> bool:
             flushed = all(client.get("flushed") for client in scene.clients)
             return flushed and scene.clients_on_latest == CLIENTS and scene.latest in scene.scores
 
-        follow("four players play, and the trainer learns from them", good_enough, seconds)
+        follow("four players play, and the bot learns to copy them", lambda: is_good(MODEL), seconds * 0.6)
+        with_studio(network.studio.path, add_ally)
+        follow("the ally starts as the bot, and improves by playing", lambda: is_good(ALLY), seconds)
         for client in clients:
             client.end_play()
         network.stop(network.studio)

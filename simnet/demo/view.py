@@ -16,6 +16,10 @@ _RELEASES_SHOWN = 12
 _BAR_CELLS = 24
 
 
+def _name(release: dict[str, Any]) -> str:
+    return f"{release['model']} {release['release']}"
+
+
 def _size(release: dict[str, Any]) -> str:
     added = release["added"]
     return f"{decimal(added['payload_bytes'])} {added['payload']}" if added else ""
@@ -29,14 +33,15 @@ def _copies(scene: Scene) -> str:
 def _panel(scene: Scene) -> Group:
     facts = Table.grid(padding=(0, 2))
     facts.add_row("samples recorded", f"{scene.samples:,}")
+    facts.add_row("games that the players won", f"{scene.players_score:.0%}")
     facts.add_row("copies of sealed shards", _copies(scene))
     facts.add_row("games on the latest version", f"{scene.clients_on_latest} of {len(scene.clients)}")
     facts.add_row("dashboard", "")
-    releases = Table("release", "version", "sent as", "the bot's wins on unseen maps", box=None, padding=(0, 2, 0, 0))
+    releases = Table("release", "version", "sent as", "wins on unseen maps", box=None, padding=(0, 2, 0, 0))
     for release in scene.releases[-_RELEASES_SHOWN:]:
         score = scene.scores.get(release["stable"])
         bar = "" if score is None else f"{score:4.0%} [green]{'█' * round(score * _BAR_CELLS)}"
-        releases.add_row(str(release["release"]), release["stable"][:12], _size(release), bar)
+        releases.add_row(_name(release), release["stable"][:12], _size(release), bar)
     return Group(
         Text(f"Peerloom demo, {scene.seconds:.0f} s: {scene.phase}\n", "bold"),
         facts,
@@ -60,7 +65,7 @@ def watching(console: Console) -> Iterator[Callable[[Scene], None]]:
         for release in scene.releases:
             if (version := release["stable"]) in scene.scores:
                 news[version] = (
-                    f"release {release['release']} ({_size(release)}) wins {scene.scores[version]:.0%}; "
+                    f"{_name(release)} ({_size(release)}) wins {scene.scores[version]:.0%}; "
                     f"{scene.samples:,} samples; shard copies {_copies(scene)}"
                 )
         for key in [key for key in news if key not in told]:

@@ -34,6 +34,9 @@ _METRICS = (
     ("outbox_shards", "device.outbox_shards", "Shards that wait to be acknowledged."),
     ("dataset_samples", "datasets.streams.*stream.samples", "Samples in the current dataset."),
     ("training_steps", "training.*model.steps", "Optimizer steps taken."),
+    ("mean_return", "training.*model.reinforcement.return", "The mean return of the latest episodes."),
+    ("lag_versions", "training.*model.reinforcement.lag_versions", "Releases that players' samples are behind."),
+    ("clone_kl", "training.*model.reinforcement.clone_kl", "Nats between a policy and the model that it began as."),
     ("buffered_samples", "training.*model.buffers.held", "Samples in the training buffers."),
 )
 

@@ -28,12 +28,29 @@ function rollout(name, model, isTrained) {
   );
 }
 
+function reinforcement({ state, reinforcement: figures }, curve) {
+  const rows = [
+    ["return", figures.return, "mean of the latest episodes"],
+    ["lag", figures.lag_versions, "versions that players' samples are behind"],
+    ["from the clone", figures.clone_kl, "nats of KL divergence"],
+    ["rating", figures.rating, "Elo over the first version"],
+  ];
+  return card(
+    `Reinforcement: ${state}`,
+    curve,
+    rows.filter(([, value]) => value !== undefined).map(([name, value, unit]) => el("p", {}, `${name} `, el("strong", {}, brief(value)), ` (${unit})`)),
+    figures.refused_samples > 0 && el("p", { class: "warn" }, `${count(figures.refused_samples)} samples were left out for absurd rewards.`),
+    figures.actors_problem && el("p", { class: "bad" }, figures.actors_problem),
+  );
+}
+
 function training(report) {
   if (!report) return card("Training", note("The trainer does not train this model."));
   if (report.error) return card("Training", el("p", { class: "bad" }, report.error));
   const curve = (key, label, tone) =>
     chart([{ label, tone, points: (report.curve ?? []).map((point) => [point.steps, point[key]]) }], { formatX: (steps) => `step ${count(steps)}` });
   const scores = Object.entries(report.scores ?? {}).map(([name, value]) => `${name.replaceAll("_", " ")} ${brief(value)}`);
+  if (report.reinforcement) return reinforcement(report, curve("score", "return", "good"));
   return card(
     `Training: ${report.state}`,
     curve("loss", "loss", "accent"),
