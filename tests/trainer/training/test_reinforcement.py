@@ -221,3 +221,55 @@ def test_actors_beat_past_versions_and_a_crash_is_reported_with_its_seed(offline
 def test_settings_that_cannot_work_are_refused(offline_studio, old, new, error):
     with pytest.raises(UsageError, match=error):
         offline_studio(PROJECT.format("").replace(old, new))
+
+
+KINDS = {
+    "numbers and several targets": (
+        'cue = "float32"\nstick = { dtype = "float32", min = -1, max = 1 }\njump = "bool"',
+        'inputs = ["cue"]\ntarget = ["stick", "jump"]',
+        """seen = {"cue": rng.uniform(-0.8, 0.8)}
+        answer = bot.act(**seen)
+        stick, jump = answer["stick"], answer["jump"]
+        earned = jump == (seen["cue"] > 0) and abs(stick - seen["cue"]) < 0.3
+        episode.record(**seen, stick=stick, jump=jump, reward=earned)""",
+    ),
+    "a masked pointer into a list": (
+        'units = { dtype = "float32", max_items = 6 }\nlegal = { dtype = "bool", shape = [6] }\n'
+        'pick = { dtype = "uint8", classes = 6 }',
+        'inputs = ["units"]\ntarget = "pick"\nmask = "legal"\npoints_at = "units"',
+        """seen = {"units": [rng.randrange(4) for _ in range(rng.randint(3, 6))], "legal": [False] + [True] * 5}
+        pick = bot.act(**seen)["pick"]
+        assert 0 < pick < len(seen["units"])
+        episode.record(**seen, pick=pick, reward=seen["units"][pick] == max(seen["units"][1:]))""",
+    ),
+    "memory, with only an outcome": (
+        'cue = { dtype = "uint8", classes = 3 }\nmove = { dtype = "uint8", classes = 2 }',
+        'inputs = ["cue"]\ntarget = "move"\nmemory = true',
+        """first = rng.randrange(2)
+        for cue in (first, 2, 2, 2, 2):
+            episode.record(cue=cue, move=(move := bot.act(cue=cue)["move"]))
+        episode.outcome(reward=move == first)""",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_policy_is_learned(offline_studio, kind):
+    fields, keys, play = KINDS[kind]
+    room = offline_studio(
+        f'name = "kinds"\n[streams.play.fields]\n{fields}\n{"[streams.play.outcome]" * ("outcome" in kind)}\n'
+        f'reward = "float32"\n[models.bot]\ntask = "reinforcement"\nstream = "play"\nreward = "reward"\n{keys}\n'
+        'actors = "arena:practise"'
+    )
+    (room.folder / "arena.py").write_text(
+        'import random\ndef practise(node, seed):\n    bot, rng = node.model("bot"), random.Random(seed)\n'
+        f'    with node.episode("play") as episode:\n        {play}'
+    )
+    with contextlib.closing(room.learner()) as learner:
+        report = step_until(
+            learner, lambda report: report.get("return", 0) > 0.9 or report["rounds"] > 80 or report["actors_problem"]
+        )
+    assert report["actors_problem"] is None
+    assert report["return"] > 0.9
+    assert report["unknown_behaviour_share"] < 0.1
