@@ -36,6 +36,9 @@ class Loader(abc.ABC):
     def next(self, *, may_repeat: bool) -> Any | None:
         """A batch for the task's `Objective`, if there is one now. Only with `may_repeat` is a sample used again."""
 
+    def drop_prepared(self) -> None:  # noqa: B027
+        """The weights have been replaced, so drop the batches that were worked out from the old ones."""
+
     def filler(self) -> Any:
         """Any batch, with which a rank that has none takes part in a step at no weight."""
         raise NotImplementedError

@@ -144,6 +144,7 @@ class Learner:
         """Go on from a released version's weights. What no version holds, such as a value network, stays."""
         load_weights(self.state.live, version.tensors, f"version {version.hash[:12]}")
         self.state.copy_live()
+        self.loader.drop_prepared()
         self.progress.unoffered = self.progress.unsettled = False
         self.checkpoint()
 

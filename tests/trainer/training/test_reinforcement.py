@@ -110,7 +110,13 @@ def test_it_learns_from_stale_devices_although_one_in_four_lies(playing):
     assert report["lag_versions"] >= 1.5
     assert 1.5 < report["return"] <= 4
 
+    # A person plays while the game has the model, so the samples name a version that did not draw them.
+    room.store([players.shard(rows=128, choose=lambda cue: (cue + 1) % 3)])
+    players.train(learner)
+    assert learner.status()["reinforcement"]["unknown_behaviour_share"] == 1
 
+
+@pytest.mark.slow
 def test_it_learns_from_a_fallback_alone_and_resumes_without_reading_again(playing):
     room, players, learner = playing()
     at_random = {"choose": lambda cue: players.rng.integers(3, size=len(cue)), "context": Context(fallback=("bot",))}
@@ -174,16 +180,6 @@ def test_behaviour_is_what_the_game_had_across_swaps_and_shards_with_memory(offl
         return found
 
     assert log_probs(samples) == pytest.approx(wanted, abs=1e-3)
-
-
-def test_play_that_names_a_version_but_was_not_drawn_from_it_is_noticed(playing):
-    room, players, learner = playing()
-    for _ in range(4):
-        room.store([players.shard(rows=256)])
-        players.train(learner)
-    room.store([players.shard(rows=128, choose=lambda cue: (cue + 1) % 3)])
-    players.train(learner)
-    assert learner.status()["reinforcement"]["unknown_behaviour_share"] == 1
 
 
 def step_until(learner, condition):

@@ -99,6 +99,9 @@ class RoundLoader(Loader):
             self._round, self.rounds = None, self.rounds + 1
         return minibatch
 
+    def drop_prepared(self) -> None:
+        self._round, self.rounds = None, self.rounds + 1
+
     def scores(self) -> dict[str, float]:
         """Those that the model log keeps with a version. They are of the play that led up to it."""
         scores = {"return": float(np.mean(self._returns))} if self._returns else {}

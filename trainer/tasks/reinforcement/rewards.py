@@ -30,7 +30,7 @@ class RewardScreen:
     @property
     def scale(self) -> float:
         """The size of a usual return. In this unit, values are near 1 in any game."""
-        return self._usual(2) if self.shards else 1.0
+        return max(self._usual(2), 1 / LARGEST) if self.shards else 1.0
 
     def observe(self, rollout: Rollout, *, trusted: bool) -> None:
         rewards = rollout.steps["reward"].clip(-LARGEST, LARGEST)
