@@ -33,7 +33,7 @@ from peerloom.trainer.tasks.starting_weights import start_from
 if TYPE_CHECKING:
     from peerloom.trainer.tasks.reinforcement.task import Reinforcement
 
-ROUND_BATCHES = (2, 16)  # A round has from this many to that many times `batch_size` steps,
+ROUND_BATCHES = (2, 64)  # A round has from this many to that many times `batch_size` steps,
 ROUND_SHARE = 1 / 32  # and between them, this share of all the steps so far.
 ROUND_BYTES_MAX = 2**25
 PRACTICE_SHARE_MIN = 1 / 4  # Of a round, which actors are asked for however much the players bring.
@@ -170,7 +170,7 @@ class RoundLoader(Loader):
         self._figures["unknown_behaviour_share"] = float(1 - known[learns].mean())
         clone = self._followed_clone(self._clone).run(rollout)[1] if self._clone else None
         rewards = rollout.steps["reward"] / self.screen.scale
-        return self._weights.live.round(rollout, sequences, rewards, behaviour, clone)
+        return self._weights.live.round(rollout, sequences, rewards, behaviour, clone, self.samples)
 
     def _round_size(self) -> int:
         batch_size = self._spec.training.batch_size

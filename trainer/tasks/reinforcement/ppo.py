@@ -21,7 +21,8 @@ from peerloom.trainer.tasks.preprocessing import VECTOR
 from peerloom.trainer.tasks.reinforcement.behaviour import Policy, Sequences
 from peerloom.trainer.tasks.reinforcement.rollouts import Rollout, discount_of, discounted_sums, has_outcome_reward
 
-EPOCHS, MINIBATCHES_MIN = 3, 4  # In each round.
+EPOCHS = 3  # In each round.
+MINIBATCHES = (4, 16)  # In each epoch, at least and at most. Between them, each has `batch_size` steps.
 CLIP = 1.2  # The most that the loss rewards an action's probability for growing, or shrinking, by.
 LAMBDA = 0.95  # Of the traces.
 WEIGHT_MAX = 2.0  # A step's importance weight in the policy's loss. In the traces it is 1.
@@ -29,6 +30,7 @@ LOG_RATIO_MAX = 10.0
 KL_TARGET = 0.02  # For each round, in nats. A round that moves four times as far is cut short.
 FIRST_RATE, RATE_MIN = 0.2, 0.003  # Shares of `learning_rate`.
 ENTROPY_DENSE, ENTROPY_SPARSE = 0.01, 0.06  # Where every step has a reward to guide the search, and where none has.
+EXPLORING_SAMPLES = (400_000, 1_000_000)  # Between these, the extra entropy for sparse rewards fades. A guess.
 CRITIC_WIDTH_MAX = 128
 OBSERVED_ROWS = 512
 TINY = 1e-8
@@ -87,18 +89,25 @@ class PPO(Policy):
         """New statistics change the policy, so they are taken only at the start of a round."""
 
     def round(
-        self, rollout: Rollout, sequences: Sequences, rewards: Array, behaviour: Array, clone: Array | None
+        self,
+        rollout: Rollout,
+        sequences: Sequences,
+        rewards: Array,
+        behaviour: Array,
+        clone: Array | None,
+        samples: int,
     ) -> Iterator[Minibatch]:
         """One round's minibatches, each to be trained on before the next is asked for.
 
-        `behaviour` and `clone` are the log-probabilities that those policies give each step's action.
+        `behaviour` and `clone` are the log-probabilities that those policies give each step's action. `samples` counts
+        the steps of all rounds so far.
         """
         settings, learns = self._spec.reinforcement, rollout.steps["learns"]
-        minibatches = max(MINIBATCHES_MIN, len(learns) // self._spec.training.batch_size)
+        minibatches = int(np.clip(len(learns) // self._spec.training.batch_size, *MINIBATCHES))
         with torch.no_grad():
             if clone is None:  # A clone keeps the statistics that it was trained with.
                 self.preprocessor.observe(self.tensors(rollout.rows[:: len(rollout.rows) // OBSERVED_ROWS + 1].copy()))
-            parts = [self._evaluate(part) for part in sequences.split(max(1, minibatches // 4))]
+            parts = [self._evaluate(part) for part in sequences.split(max(1, minibatches // 2))]
         log_probs, values = (torch.cat(each).numpy(force=True) for each in zip(*parts, strict=True))
 
         ratios = np.exp((log_probs - behaviour).clip(-LOG_RATIO_MAX, LOG_RATIO_MAX))
@@ -113,7 +122,8 @@ class PPO(Policy):
 
         # Both the entropy's gradient and that of the KL divergence from the clone are policy gradients of a bonus.
         surprise = (-log_probs - mean(-log_probs)).clip(-LOG_RATIO_MAX, LOG_RATIO_MAX)
-        usual = 0.0 if clone is not None else np.interp(mean(rewards == 0), (0, 1), (ENTROPY_DENSE, ENTROPY_SPARSE))
+        sparseness = mean(rewards == 0) * np.interp(samples, EXPLORING_SAMPLES, (1, 0))
+        usual = 0.0 if clone is not None else ENTROPY_DENSE + sparseness * (ENTROPY_SPARSE - ENTROPY_DENSE)
         advantages += surprise * (usual if settings.entropy_weight is None else settings.entropy_weight)
         self.figures = {"entropy": mean(-log_probs)}
         if clone is not None:
