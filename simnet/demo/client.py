@@ -34,12 +34,13 @@ def main(network_file: str, home: str, number: int) -> None:
     samples, games, wins, flushed = 0, 0, 0, False
     scores: dict[str, float] = {}
     with MicroNode(network_file, home=home, consent=True, build="demo", seal_after_s=1.0) as node:
-        clone, ally = node.model(MODEL), node.model(ALLY)
+        bot = node.model(MODEL)
         while not leave.wait(_REPORT_EVERY_S):
-            bot = ally if ally.version else clone
+            if samples >= _PLAYERS_SAMPLES and node.model(ALLY).version:
+                bot = node.model(ALLY)
             turn_ends = samples + _MOVES_PER_S * _REPORT_EVERY_S
             while samples < turn_ends and not enough.is_set():
-                if bot is ally:
+                if bot.name == ALLY:
                     samples += practise(node, next(seeds))
                     continue
                 if samples >= _PLAYERS_SAMPLES:

@@ -22,8 +22,8 @@ from peerloom.trainer.publishing import deliver
 from peerloom.trainer.registry import Registry
 
 CLIENTS = 4
-# Each part of the demo ends early once its model is this good, and there are enough releases to look at.
-_GOOD_WIN_RATES = {MODEL: 0.6, ALLY: 0.88}
+# Each part of the demo ends early once two versions in a row are this good, and there are enough to look at.
+_GOOD_WIN_RATES = {MODEL: 0.5, ALLY: 0.87}
 _ENOUGH_RELEASES = 3
 _ALLY_TABLE = """task = "reinforcement"
 stream = "play"
@@ -137,7 +137,8 @@ def run_demo(folder: Path, seconds: float, watch: Callable[[Scene], None]) -> Sc
 
         def is_good(model: str) -> bool:
             own = [release["stable"] for release in scene.releases if release["model"] == model]
-            return len(own) >= _ENOUGH_RELEASES and scene.scores.get(own[-1], 0) >= _GOOD_WIN_RATES[model]
+            scores = [scene.scores[version] for version in own if version in scene.scores]
+            return len(scores) >= _ENOUGH_RELEASES and min(scores[-2:]) >= _GOOD_WIN_RATES[model]
 
         async def add_ally(studio: Studio, peer: Peer) -> None:
             """As `peerloom network update` does."""

@@ -1,7 +1,7 @@
 """Reads the players' shards once, in order, a slice at a time.
 
-When they come faster than the learner trains, it skips to the newest. What the dataset held when a new model began is
-read whole, so that one retrained after an erasure learns again from all the play that is left.
+When they come faster than the learner trains, it skips to the newest. A model that is trained afresh, as after an erasure,
+first reads all that the dataset holds, so that it learns again from the play that is left.
 """
 
 import logging
@@ -22,7 +22,7 @@ BACKLOG_SAMPLES_MAX = 2**18  # About a minute of training.
 
 
 class Arrivals:
-    def __init__(self, spec: ModelSpec, catalog: Catalog, place: tuple[int, bytes] | None) -> None:
+    def __init__(self, spec: ModelSpec, catalog: Catalog, place: tuple[int, bytes], *, relearns: bool) -> None:
         """`place` is where an earlier run stopped: the seq and CID of the last shard that it began."""
         self._stream, self._catalog, self._where = spec.stream, catalog, None
         if spec.where:
@@ -32,9 +32,9 @@ class Arrivals:
             if self._where.needs_ending:
                 raise UsageError("reinforcement learns before an episode ends, so `where` cannot ask how it ended")
         self._removed_seq = max((seq for seq, _ in catalog.removed()), default=0)
-        listing, self.place = catalog.listing(spec.stream), place or (0, b"")
+        listing, self.place = catalog.listing(spec.stream), place
         self._listed = listing[-1][0] if listing else 0
-        self._history_ends = 0 if place else self._listed
+        self._history_ends = self._listed if relearns else 0
         start = next((seq for seq, cid, _ in listing if cid == self.place[1]), self.place[0])  # Seqs can be rebuilt.
         self._queue = deque(shard for shard in listing if shard[0] > start)
         self._backlog = sum(samples for seq, _, samples in self._queue if seq > self._history_ends)

@@ -16,7 +16,7 @@ from peerloom.trainer.tasks.reinforcement.rollouts import FinishedEpisode
 
 MEMBERS_MAX = 12
 RESULTS_KEPT = 500
-RETURNS_KEPT = 32
+RETURNS_KEPT = 128
 ROUNDS_APART_MAX = 256  # Until then, a version joins whenever training has gone on for an eighth longer.
 
 
@@ -24,14 +24,13 @@ class PastVersion(Message):
     rounds: int  # How many it had trained for. It is also its name.
     packed: bytes
     rating: float
-    returns: tuple[float, ...]
+    returns: list[float]  # Of the first episodes with no opponent that were played after it joined.
 
 
 class League:
     def __init__(self, members: Iterable[PastVersion] = (), seed: int = 0) -> None:
         self.members = {member.rounds: member for member in members}
         self._results: deque[tuple[float, float]] = deque(maxlen=RESULTS_KEPT)  # The opponent's rating, and the score.
-        self._returns: deque[float] = deque(maxlen=RETURNS_KEPT)
         self._rng = random.Random(seed)
 
     @property
@@ -50,7 +49,8 @@ class League:
         soloists = [member for member in self.members.values() if member.returns]
         for total, context in episodes:
             if OPPONENT not in context.versions:
-                self._returns.append(total)
+                if len(returns := self.members[max(self.members)].returns) < RETURNS_KEPT:
+                    returns.append(total)
                 if soloists:
                     other = self._rng.choice(soloists)
                     self._results.append((other.rating, _score(total - self._rng.choice(other.returns))))
@@ -61,7 +61,7 @@ class League:
         """Let the newest version join if it is time. In a full league, the member nearest to its neighbours leaves."""
         if self.members and rounds - max(self.members) < min(max(2, rounds // 8), ROUNDS_APART_MAX):
             return
-        self.members[rounds] = PastVersion(rounds, packed, self.rating, tuple(self._returns))
+        self.members[rounds] = PastVersion(rounds, packed, self.rating, [])
         if len(names := sorted(self.members)) > MEMBERS_MAX:
             crowded = min(range(1, len(names) - 1), key=lambda place: names[place + 1] - names[place - 1])
             del self.members[names[crowded]]

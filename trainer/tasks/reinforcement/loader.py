@@ -43,11 +43,12 @@ ACTORS_SOURCE = 0
 
 
 class RoundLoader(Loader):
-    def __init__(self, task: "Reinforcement", context: TrainingContext, weights: Weights[PPO]) -> None:
+    def __init__(self, task: "Reinforcement", context: TrainingContext, weights: Weights[PPO], *, relearns: bool) -> None:
         spec, examples, saved = task.spec, task.examples, task.saved
         self._task, self._context, self._weights, self._spec = task, context, weights, spec
         self.samples, self.rounds, self.practised = saved.samples, saved.rounds, saved.practised
-        self.arrivals, self._reader = Arrivals(spec, context.catalog, saved.place), RolloutReader(task.name, examples)
+        self.arrivals = Arrivals(spec, context.catalog, saved.place, relearns=relearns)
+        self._reader = RolloutReader(task.name, examples)
         self.screen, self.league = RewardScreen(discount_of(examples)), League(saved.league, context.seed)
         self.screen.shards.extend(saved.reward_figures)
         self._behaviour = Behaviour(self._spare_policy(), functools.partial(context.released, task.name))
@@ -164,7 +165,7 @@ class RoundLoader(Loader):
         rollout = joined_rollouts(admitted)
         learns, self.last_rows = rollout.steps["learns"], rollout.rows
         self.samples += int(learns.sum())
-        self._returns.extend(episode.total_reward for episode in rollout.finished)
+        self._returns.extend(total for total, context in rollout.finished if self._task.name in context.versions)
         self._note_lag(rollout.steps["version"][rollout.rows[SOURCE] != ACTORS_SOURCE])
         sequences, behaviour, known = self._behaviour.log_probs(rollout)
         self._figures["unknown_behaviour_share"] = float(1 - known[learns].mean())

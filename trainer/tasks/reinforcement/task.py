@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class RoundsState(msgspec.Struct):
     """The checkpoint's array "rounds". It holds no samples, so a restart loses only those of one round."""
 
-    place: tuple[int, bytes] | None = None
+    place: tuple[int, bytes] = (0, b"")
     samples: int = 0
     rounds: int = 0
     practised: int = 0
@@ -84,7 +84,7 @@ class Reinforcement(ExampleTask):
             schedule.replaces_a_version = context.released(self.name) is not None
         if schedule.loader:
             schedule.loader.close()
-        schedule.loader = RoundLoader(self, context, weights)
+        schedule.loader = RoundLoader(self, context, weights, relearns=schedule.replaces_a_version)
         return schedule.loader
 
     def measure(self, outputs: Mapping[str, Array], rows: Array) -> dict[str, Array]:
