@@ -43,7 +43,9 @@ ACTORS_SOURCE = 0
 
 
 class RoundLoader(Loader):
-    def __init__(self, task: "Reinforcement", context: TrainingContext, weights: Weights[PPO], *, relearns: bool) -> None:
+    def __init__(
+        self, task: "Reinforcement", context: TrainingContext, weights: Weights[PPO], *, relearns: bool
+    ) -> None:
         spec, examples, saved = task.spec, task.examples, task.saved
         self._task, self._context, self._weights, self._spec = task, context, weights, spec
         self.samples, self.rounds, self.practised = saved.samples, saved.rounds, saved.practised
