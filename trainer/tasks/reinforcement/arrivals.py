@@ -1,7 +1,7 @@
 """Reads the players' shards once, in order, a slice at a time.
 
-When they come faster than the learner trains, it skips to the newest. A model that is trained afresh, as after an erasure,
-first reads all that the dataset holds, so that it learns again from the play that is left.
+When they come faster than the learner trains, it skips to the newest. A model that is trained afresh, as after an
+erasure, first reads all that the dataset holds, so that it learns again from the play that is left.
 """
 
 import logging
