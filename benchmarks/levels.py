@@ -29,10 +29,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from benchmarks.harness import Row, shared_data
+from benchmarks import level_parts
+from benchmarks.harness import Row, rows_of_parts, shared_data
 from benchmarks.support.level_network import rated_releases
 from peerloom.node.models.generators.amounts import ABOUT, amount_phrase
-from peerloom.node.models.generators.generator import Level
+from peerloom.node.models.generators.results import Level
 from peerloom.node.models.generators.verdict import Verdict, read_verdict
 from peerloom.simnet.levels import PROJECT_FILE
 from peerloom.simnet.levels.examples import example_levels, grid_of
@@ -174,4 +175,4 @@ def trained_on(game: str) -> Trained:
 def run() -> list[Row]:
     shared_data("boxoban")
     rows = [row for game in GAMES for row in quality(game, trained_on(game))]
-    return [*rows, *reward_loop(dungeon := trained_on("dungeon")), *taste(dungeon)]
+    return [*rows, *reward_loop(dungeon := trained_on("dungeon")), *taste(dungeon), *rows_of_parts(level_parts)]

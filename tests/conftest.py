@@ -7,6 +7,8 @@ from hypothesis import settings
 from tests.support.processes import cli_json
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# No test downloads the sentence encoder unasked, or finds it in the user's cache.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path(__file__).with_name("no-models"))}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -28,6 +28,7 @@ class Session:
     def __init__(self, version: Version, threads: int = 1) -> None:
         self.signature = version.signature
         self.output_names = [port.name for port in version.signature.outputs]
+        self.attachment = version.tensors.get("module.attachment")  # A generator's lexicon and sprites.
         runtime = onnx_runtime()
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1

@@ -122,7 +122,7 @@ class ModelSpec(Message):
     split_by: Label | None = None  # A field or outcome. Episodes with an equal value of it are held out together.
     where: Annotated[str, Meta(max_length=4096)] | None = None  # SQL that picks the samples to learn from.
     opset: Annotated[int, Meta(ge=OPSET_MIN)] | None = None  # The newest ONNX opset that the game's runtime takes.
-    generator: GeneratorSpec | None = None  # For `levels`.
+    generator: GeneratorSpec | None = None  # For `levels` and `characters`.
     weight: Label | None = None  # For `recommendation`: a field, such as hours, that says how much an item counts.
     repeats: bool = False  # For `recommendation`: whether to rank what the player has already played too.
     difficulty: DifficultySpec | None = None
@@ -231,7 +231,9 @@ class _Listing(Message):
 def model_sections(models: Mapping[str, ModelSpec]) -> dict[str, bytes]:
     """The charter's sections that hold `models`. A generator is marked as one by the keys that 0.2.0 requires of it."""
     names = {
-        name: {"generator": {"judge": spec.generator.judge, "tiles": spec.generator.tiles}} if spec.generator else {}
+        name: {"generator": {"judge": spec.generator.judge, "tiles": spec.generator.tiles or (".", "#")}}
+        if spec.generator
+        else {}
         for name, spec in models.items()
     }
     return {NAMES_SECTION: encode(names), FULL_SECTION: encode(models)}
@@ -262,7 +264,7 @@ def trained_model(trust: Trust, name: str | None) -> tuple[str, ModelSpec]:
     """The model of this name that has a task, or with no name the only one. Only the trainer trains a generator."""
     models = {each: spec for each, spec in models_of(trust).items() if spec.task}
     if name in models and models[name].generator:
-        raise UsageError(f"{name!r} is a level generator, which this command cannot train")
+        raise UsageError(f"{name!r} is a generator, which this command cannot train")
     models = {each: spec for each, spec in models.items() if not spec.generator}
     if name is None and len(models) != 1:
         raise UsageError(f"name a model to train with --model; {suggest('', models)}")
@@ -425,11 +427,14 @@ def _check_levels(spec: ModelSpec, generator: GeneratorSpec, stream: Stream) -> 
     read = ("task", "stream", "inputs", "target", "bots", "opset", "generator", "diffs", "rollout")
     for name in spec.__struct_fields__:
         if name not in read and getattr(spec, name) != getattr(plain, name):
-            raise UsageError(f"{name} has no effect on the levels task, whose settings are in its generator table")
+            raise UsageError(f"{name} has no effect on the {spec.task} task, whose settings are its generator table")
     for name in generator.feedback:
         _find("feedback, an outcome field,", name, stream.outcome, scalar=True)
-    generator.check(stream, spec.targets, [_find("input", name, stream.fields) for name in spec.inputs])
-    target_fields(spec, stream)
+    if spec.task == "characters":
+        generator.check_slots([stream.field(name) for name in spec.targets])
+    else:
+        generator.check_grid(target_fields(spec, stream))
+    generator.check_inputs(stream, [_find("input", name, stream.fields) for name in spec.inputs])
 
 
 def _check_solved(spec: ModelSpec, stream: Stream) -> None:

@@ -46,4 +46,5 @@ TASKS = {
         "peerloom.trainer.tasks.difficulty:Difficulty", needs=(), takes=("target", "inputs", "difficulty")
     ),
     "levels": TaskEntry("peerloom.trainer.tasks.levels.task:LevelGeneration", needs=("generator",)),
+    "characters": TaskEntry("peerloom.trainer.tasks.levels.task:LevelGeneration", needs=("generator",)),
 }

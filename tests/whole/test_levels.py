@@ -1,5 +1,6 @@
 """A generator from its examples to a game, the command and the HTTP API, on a real network."""
 
+import base64
 import json
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from peerloom.node import MicroNode
 from peerloom.node.daemon.roles import API_FILE
 from peerloom.node.models import NoModelError
 from peerloom.node.studio.local_network import LocalNetwork
+from peerloom.simnet.heroes.judge import judge
 from peerloom.simnet.levels import PROJECT_FILE
 from tests.support.processes import cli_json, run_cli, wait_for
 
@@ -80,3 +82,37 @@ def test_levels_reach_every_interface_and_ratings_reach_the_trainer(tmp_path):
             episode.outcome(finished=True, time_s=9.0, rating=2)
         assert node.flush(120)
         wait_for(lambda: network.studio.read_status()["training"]["levels"]["played"] == 1)
+
+
+@pytest.mark.slow
+def test_characters_reach_every_interface_with_their_sprites(tmp_path):
+    folder, prompt = tmp_path / "heroes", "an elf in a red robe, with a staff"
+    subprocess.check_call([sys.executable, "-m", "peerloom.simnet.heroes", folder, "1000"])
+    with (folder / "peerloom.toml").open("a") as project:
+        project.write("steps = 100\n")
+    with (
+        LocalNetwork(folder / "peerloom.toml", tmp_path / "dev", 1) as network,
+        MicroNode(network.network_file, tmp_path / "game", consent=True) as node,
+    ):
+        run_cli("data", "import", folder / "examples.jsonl", "--stream", "heroes", "--home", network.studio.path)
+        assert node.generator("heroes").wait(200), network.log_file(network.studio).read_text()
+        elf = node.generator("heroes").generate(prompt, seed=7)
+        assert (elf["armour"], elf["weapon"], elf.sprite.shape) == ("robe_red", "staff", (32, 32, 4))
+        assert judge(node.generator("heroes").generate("a dwarf", check=judge))[0]
+
+        (tmp_path / "elf.json").write_text(run_cli("generate", prompt, "--seed", 7, "--home", node.home).stdout)
+        assert json.loads((tmp_path / "elf.json").read_text()) == elf.record
+        options = "--keep", tmp_path / "elf.json", "--png", tmp_path / "elf.png", "--home", node.home
+        archer = cli_json("generate", "give her a bow and a jetpack", *options)
+        assert (archer["record"]["weapon"], archer["record"]["body"]) == ("bow", elf["body"])
+        assert 'This game cannot express "a jetpack".' in archer["problems"]
+        assert base64.b64decode(archer["sprite"]) == (tmp_path / "elf.png").read_bytes()
+
+        request = {"prompt": archer["prompt"], "keep": elf.record, "seed": archer["seed"]}
+        wait_for(lambda: post(network.edges[0], "/v1/models/heroes/generate", request) == archer)
+
+        with node.episode("heroes") as episode:
+            episode.record(**elf, prompt=elf.prompt)
+            episode.outcome(rating=5)
+        assert node.flush(120)
+        wait_for(lambda: network.studio.read_status()["training"]["heroes"]["played"] == 1)

@@ -113,23 +113,31 @@ class Recalled(msgspec.Struct):
 
 
 class Generate(Body):
-    """One level from a model whose task is `levels`."""
+    """One level or character, from a model whose task is `levels` or `characters`."""
 
     prompt: str = ""
     seed: Annotated[int | None, Meta(description="The same request and version give the same level.")] = None
     keep: Annotated[
-        str | list[str | list[int]] | None,
-        Meta(description="A level to edit: rows of text with `?`, or of tile numbers with -1, in the cells to fill."),
+        str | list[str | list[int]] | dict[str, str | int] | None,
+        Meta(
+            description="A level to edit: rows of text with `?`, or of tile numbers with -1, in the cells to fill. "
+            "Or the record of a character to change."
+        ),
     ] = None
     inputs: Annotated[dict[str, float], Meta(description="The player's context.")] = msgspec.field(default_factory=dict)
 
 
-class Generated(msgspec.Struct):
-    grid: list[list[int]]
-    rows: list[str]
+class Generated(msgspec.Struct, kw_only=True):
+    """A level has `grid` and `rows`, and a character has `record` and `sprite`."""
+
+    grid: list[list[int]] | msgspec.UnsetType = msgspec.UNSET
+    rows: list[str] | msgspec.UnsetType = msgspec.UNSET
+    record: dict[str, str | int] | msgspec.UnsetType = msgspec.UNSET
+    sprite: Annotated[str | None, Meta(description="A PNG file, in base64.")] | msgspec.UnsetType = msgspec.UNSET
     prompt: str
-    understood: Annotated[list[str], Meta(description="The phrases that were found in the prompt.")]
+    understood: Annotated[list[str], Meta(description="What was read from the prompt, in the game's words.")]
     unknown_words: Annotated[list[str], Meta(description="The words that had no effect.")]
+    problems: Annotated[list[str], Meta(description="Contradictions, and wishes that the game cannot express.")]
     seed: int
     version: str
 

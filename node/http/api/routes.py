@@ -178,7 +178,7 @@ async def recall(call: Call) -> messages.Recalled:
 
 
 async def generate(call: Call) -> messages.Generated:
-    """Generate a level."""
+    """Generate a level or a character."""
     return await call.models.generate(call.request.path_params["name"], call.body)
 
 

@@ -14,7 +14,8 @@ from peerloom.netflow.base.errors import MalformedError, UsageError
 from peerloom.netflow.base.wire import Label, Message, check_format
 from peerloom.node.models.generators.amounts import ABOUT, TOLERANCE, amount_phrase
 from peerloom.node.models.generators.sampling import GROUND, HIDDEN, OPEN, Array
-from peerloom.node.models.generators.spec import HOLE, Symbol, Synonyms, Tiles
+from peerloom.node.models.generators.slots import HOLE, SLOTS_MAX, Slot, record_of
+from peerloom.node.models.generators.spec import Symbol, Synonyms, Tiles
 
 LEGEND_FORMAT = 1
 PHRASES_MAX = 255
@@ -38,7 +39,7 @@ class Trait(Message):
 
 class Legend(Message):
     shape: tuple[Side, Side]
-    tiles: Tiles
+    tiles: Tiles = ()
     pieces: tuple[Symbol, ...] = ()
     phrases: Annotated[tuple[Label, ...], msgspec.Meta(max_length=PHRASES_MAX)] = ()  # From number 1; "" is unused.
     synonyms: Synonyms = msgspec.field(default_factory=dict)
@@ -46,6 +47,11 @@ class Legend(Message):
     format: int = LEGEND_FORMAT  # Games of version 0.2.0 refuse any other, and skip the keys below.
     measures: Annotated[tuple[Label, ...], msgspec.Meta(max_length=PHRASES_MAX)] = ()  # Names of the judge's numbers.
     has_critic: bool = False  # Whether the graph gives what `search` needs. Those of version 0.2.0 do not.
+    slots: Annotated[tuple[Slot, ...], msgspec.Meta(max_length=SLOTS_MAX)] = ()  # A character's, in place of tiles.
+
+    def __post_init__(self) -> None:
+        if self.shape != (1, len(self.slots)) if self.slots else len(self.tiles) < 2:
+            raise ValueError("it needs two tiles or more, or else a slot for each cell")
 
     def encode(self) -> bytes:
         data = msgspec.json.encode(self)
@@ -63,6 +69,18 @@ class Legend(Message):
     @property
     def known_phrases(self) -> tuple[str, ...]:
         return tuple(sorted(filter(None, self.phrases)))
+
+    @property
+    def wishes(self) -> list[str]:
+        """What a prompt can ask for, in short: the phrases, each number's range, and the slots."""
+        amounts = self.amounts
+        ranges = {name: [value for of, value in amounts.values() if of == name] for name, _ in amounts.values()}
+        ranges |= {slot.name: [slot.low, slot.high] for slot in self.slots if not slot.options}
+        return [
+            *(phrase for phrase in self.known_phrases if phrase not in amounts),
+            *(f"{name} {min(values):g} to {max(values):g}" for name, values in ranges.items()),
+            *(f"{slot.name} (such as {slot.options[-1]})" for slot in self.slots if slot.options),
+        ]
 
     @property
     def amounts(self) -> dict[str, tuple[str, float]]:
@@ -87,6 +105,15 @@ class Legend(Message):
     @property
     def piece_numbers(self) -> list[int]:
         return [number for number, tile in enumerate(self.tiles) if tile in self.pieces]
+
+    @property
+    def classes(self) -> int:
+        """How many values a cell can have."""
+        return max((len(slot.values) for slot in self.slots), default=len(self.tiles))
+
+    def for_judge(self, grid: Array) -> Any:
+        """A level's rows, or a character's record."""
+        return record_of(self.slots, grid) if self.slots else self.rows(grid)
 
     def rows(self, grid: Array) -> list[str]:
         return ["".join([self.tiles[tile] for tile in row]) for row in grid.tolist()]

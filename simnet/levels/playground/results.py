@@ -11,7 +11,8 @@ import numpy as np
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.wire import Label, Message
 from peerloom.node.models.generators.drawing import as_picture
-from peerloom.node.models.generators.generator import SEEDS, Level
+from peerloom.node.models.generators.generator import SEEDS
+from peerloom.node.models.generators.results import Level
 from peerloom.node.models.generators.sampling import GROUND, HIDDEN, OPEN
 from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.node.studio import Studio

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import zlib
 
 import zstandard
 from onnx import helper
@@ -13,8 +14,11 @@ from peerloom.netflow.base.seams import Seams
 from peerloom.netflow.base.wire import decode, encode
 from peerloom.netflow.trust_store import TrustStore
 from peerloom.node.models import VersionStore, apply_update, check_version, encode_snapshot, read_assignments, to_onnx
+from peerloom.node.models.generators.attachment import Attachment
 from peerloom.node.models.generators.legend import Legend, Trait
-from peerloom.node.models.generators.prompts import PromptReader
+from peerloom.node.models.generators.prompts import Lexicon, PromptReader
+from peerloom.node.models.generators.slots import Slot
+from peerloom.node.models.generators.sprites import SpriteSheet
 from peerloom.node.models.graph import check_graph
 from peerloom.node.models.store import ASSIGNMENTS_FILE
 from peerloom.node.releases.format import Heartbeat, Release, ReleasePlan, Scheduled, Step, Trial, sign
@@ -164,7 +168,7 @@ def assignments(folder):
 def legend(_):
     def parse(data):
         parsed = Legend.parse(data)
-        PromptReader(parsed.known_phrases, parsed.synonyms).read("a far path")
+        PromptReader(parsed).read("a far path")
         return parsed.context({}), parsed.piece_numbers
 
     yield Target(parse, [LEGEND.encode().strip()])
@@ -184,9 +188,25 @@ def kept_cells(_):
 @target
 def prompt(_):
     phrases = ("long path", "many enemies", "no keys", "easy")
-    reader = PromptReader(phrases, {"monsters": "enemies", "lots of": "many", "simple": "easy"})
+    synonyms = {"monsters": "enemies", "lots of": "many", "simple": "easy"}
+    slots = (Slot("weapon", ("", "long_bow", "axe")), Slot("speed", low=1, high=9))
+    reader = PromptReader(Legend((1, 2), phrases=phrases, synonyms=synonyms, slots=slots))
 
     def parse(data):
         assert set(reader.read(text(data)).phrases) <= set(phrases)
 
-    yield Target(parse, [b"The path is long, with lots of monsters and no keys; don't be simple"], UsageError)
+    yield Target(
+        parse,
+        [b"The path is long, with lots of monsters and no keys; don't be simple", b"a bow or speed 2-4"],
+        UsageError,
+    )
+
+
+@target
+def attachment(_):
+    def parse(data):
+        sprites = Attachment.parse(data).sprites
+        return sprites and sprites.draw({"hat": "cap"})
+
+    sheet = SpriteSheet(1, 2, {"hat": {"cap": zlib.compress(bytes(range(8)))}})
+    yield Target(parse, [Attachment(Lexicon({"ogre": "monster"}, (("a", "b"),)), sheet).encode().strip()])

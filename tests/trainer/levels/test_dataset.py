@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from peerloom.datavault.batch import Context, Cut
 from peerloom.node.releases.model_spec import models_of
 from peerloom.trainer.tasks.levels.dataset import LevelDataset
+from peerloom.trainer.tasks.levels.glossary import Glossary
 from peerloom.trainer.tasks.levels.judging import Referee, agrees, referee_for
 from tests.trainer.levels.conftest import PROJECT, columns, is_rich, rated, sketches
 
@@ -20,7 +21,11 @@ def caught_up(dataset):
 
 def open_dataset(room):
     spec = models_of(room.studio.trust_store.current)["levels"]
-    return caught_up(LevelDataset("levels", spec, room.catalog, referee_for(spec, room.stream, room.folder)))
+    return caught_up(
+        LevelDataset(
+            "levels", spec, room.catalog, referee_for(spec, room.stream, room.folder), Glossary("", room.folder)
+        )
+    )
 
 
 def test_only_playable_examples_are_kept_once_each_and_within_the_limit(room):

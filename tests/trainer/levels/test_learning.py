@@ -55,7 +55,7 @@ def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
     verdict = gate(dataclasses.replace(later.version, tensors=blind))
     assert (verdict.passes, "playable" in verdict.reason) == (False, True)
     assert judge(scaled_sum(1)) is None
-    with pytest.raises(UsageError, match="does not generate levels"):
+    with pytest.raises(UsageError, match="is no generator"):
         Sampler(Session(scaled_sum(1)), "")
 
     learner.settle()

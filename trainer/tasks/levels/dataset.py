@@ -15,10 +15,12 @@ from peerloom.datavault.datasets import Catalog
 from peerloom.datavault.schema import RowCodec
 from peerloom.netflow.base.errors import UnreachableError, UsageError
 from peerloom.node.models.generators.generator import prompt_numbers
-from peerloom.node.models.generators.prompts import PromptReader
+from peerloom.node.models.generators.prompts import Lexicon, PromptReader
 from peerloom.node.models.generators.sampling import Array
 from peerloom.node.releases.model_spec import ModelSpec
+from peerloom.trainer.tasks.levels.glossary import Glossary
 from peerloom.trainer.tasks.levels.judging import Referee, settings_of
+from peerloom.trainer.tasks.levels.parts import record_grids
 from peerloom.trainer.tasks.levels.reward_model import RewardModel
 
 log = logging.getLogger(__name__)
@@ -29,9 +31,9 @@ _JUDGED_AT_ONCE = 32
 
 
 class LevelDataset:
-    def __init__(self, name: str, spec: ModelSpec, catalog: Catalog, referee: Referee) -> None:
+    def __init__(self, name: str, spec: ModelSpec, catalog: Catalog, referee: Referee, glossary: Glossary) -> None:
         self._name, self._spec, self._settings = name, spec, settings_of(spec)
-        self._catalog, self._referee = catalog, referee
+        self._catalog, self._referee, self.glossary = catalog, referee, glossary
         self._outcomes = RowCodec(catalog.stream(spec.stream).outcome)
         self.read = self._removed = 0  # The seqs that have been reached.
         self._unread: deque[int] = deque()
@@ -47,6 +49,7 @@ class LevelDataset:
         self._total_odds = np.zeros(0)  # Of drawing each example or one before it.
         self.fresh: list[Array] = []  # Newly played levels. The loader moves them to its replay buffer.
         self.erased: list[int] = []  # The seqs of newly erased shards, which the loader drops from that buffer.
+        self.unknown_parts: set[str] = set()  # The slots in which samples that were left out had a part of no file.
         self.cids: dict[int, bytes] = {}  # Of each shard that has been read, by its seq.
 
     @property
@@ -105,15 +108,21 @@ class LevelDataset:
         return True
 
     def _add(self, seq: int, batch: Batch) -> None:
-        rows = self._referee.rows(batch.columns[self._spec.targets[0]], source=seq)
+        slots = self._referee.legend.slots
+        grids = record_grids(slots, batch.columns) if slots else batch.columns[self._spec.targets[0]]
+        rows, is_known = self._referee.rows(grids, source=seq), np.asarray((grids >= 0).all(axis=(1, 2)))
+        for place, slot in enumerate(slots):
+            if (grids[:, 0, place] < 0).any() and slot.name not in self.unknown_parts:
+                self.unknown_parts.add(slot.name)
+                log.warning("model %r leaves out samples whose %r is none of that slot's parts", self._name, slot.name)
         for place, trait in enumerate(self._referee.legend.traits, 1):
             rows["context"][:, place] = 2 * (batch.columns[trait.name] - trait.low) / (trait.high - trait.low) - 1
-        is_example = np.ones(batch.rows, bool)
+        is_example = is_known.copy()
         for segment, span in batch.spans():
             context = segment.context
             if segment.outcome or self._name in (*context.versions, *context.fallback):
                 is_example[span] = False
-                if segment.rows:
+                if segment.rows and is_known[span][-1]:
                     prompt = batch.columns[self._settings.prompt][span][-1] if self._settings.prompt else b""
                     self._levels[segment.episode] = rows[span][-1:].copy(), prompt.decode(errors="replace")
                 if segment.outcome and (self._spec.learns_from_bots or not context.bot):
@@ -139,7 +148,7 @@ class LevelDataset:
 
     def _judge_played(self, episodes: list[bytes]) -> None:
         legend = self._referee.legend
-        reader = PromptReader(legend.phrases, legend.synonyms)
+        reader = PromptReader(legend, Lexicon(self.glossary.neighbours(legend)))
         for row, prompt in (self._levels[episode] for episode in episodes if episode in self._levels):
             try:
                 row["prompt"] = prompt_numbers(legend, reader.read(prompt).phrases)

@@ -63,7 +63,7 @@ class LevelEvaluator:
     def _answer(self, version: Version, questions: Array) -> Array | None:
         sampler, legend = Sampler(Session(version), version.hash), self._referee.legend
         theirs, rng = sampler.legend, np.random.default_rng(0)
-        if (theirs.shape, theirs.tiles, theirs.traits) != (legend.shape, legend.tiles, legend.traits):
+        if any(getattr(theirs, name) != getattr(legend, name) for name in ("shape", "tiles", "slots", "traits")):
             return None
         parts = []
         for part in np.split(questions, QUESTIONS // _BATCH_SIZE):

@@ -18,10 +18,11 @@ from peerloom.node.models.generators.spec import GeneratorSpec
 from peerloom.node.models.generators.verdict import Verdict, read_verdict
 from peerloom.node.releases.model_spec import ModelSpec, input_fields
 from peerloom.trainer import user_code
+from peerloom.trainer.tasks.levels.parts import slots_of
 
 log = logging.getLogger(__name__)
 
-Judge = Callable[[list[str]], object]  # See `read_verdict`.
+Judge = Callable[[Any], object]  # It takes a level's rows or a character's record. See `read_verdict`.
 
 PHRASE_SHARE = 0.7  # Of a description's phrases, which a prompt made from it names.
 NO_SOURCE = -1
@@ -78,7 +79,7 @@ class Referee:
 
     def ask(self, grid: Array) -> Verdict:
         try:
-            return read_verdict(self._judge(self.legend.rows(grid)))
+            return read_verdict(self._judge(self.legend.for_judge(grid)))
         except Exception as error:  # The studio's code may raise anything.
             if self.error is None:
                 log.warning("the judge failed, so the level counts as unplayable", exc_info=True)
@@ -92,8 +93,10 @@ def referee_for(spec: ModelSpec, stream: Stream, project_folder: Path) -> Refere
     for each in input_fields(spec, stream):
         low, high = float(each.min or 0), float(each.max or 0)
         traits.append(Trait(each.name, low, high, (low + high) / 2 if each.default is None else float(each.default)))
-    height, width = stream.field(spec.targets[0]).shape
-    legend = Legend((height, width), settings.tiles, settings.pieces, (), settings.synonyms, tuple(traits))
+    targets = [stream.field(name) for name in spec.targets]
+    slots = () if settings.tiles else slots_of(targets, settings, project_folder)
+    height, width = (1, len(slots)) if slots else targets[0].shape
+    legend = Legend((height, width), settings.tiles, settings.pieces, (), settings.synonyms, tuple(traits), slots=slots)
     return Referee(user_code.load(settings.judge, project_folder), legend)
 
 

@@ -15,6 +15,7 @@ import torch
 
 from peerloom.node.models.generators.sampling import HIDDEN, Array
 from peerloom.node.models.generators.search import Effort, search
+from peerloom.node.models.generators.slots import possible_values
 from peerloom.node.models.generators.spec import GeneratorSpec
 from peerloom.trainer.data.buffers import BalancedBuffers
 from peerloom.trainer.data.examples import source_of
@@ -24,12 +25,14 @@ from peerloom.trainer.tasks.levels import critic, diffusion
 from peerloom.trainer.tasks.levels.dataset import LevelDataset
 from peerloom.trainer.tasks.levels.judging import NO_SOURCE, Referee, posed, some_of, succeeds
 from peerloom.trainer.tasks.levels.objective import LevelBatch, LevelObjective
+from peerloom.trainer.tasks.levels.record_network import RecordNetwork
 from peerloom.trainer.tasks.levels.schedule import StepBudget
 from peerloom.trainer.tasks.levels.survey import survey
 
 EXAMPLES, OWN_LEVELS = 26, 3  # Imitated in a batch.
 JUDGED = 12  # In a batch, for each result.
 DESCRIPTIONS = 128
+CHARACTERS_PER_LEVEL = 4  # Batches of characters are this many times as large, since one costs so much less.
 SPOILED_LEVELS, SPOIL_EVERY_STEPS = 96, 8
 WARM_UP_SHARE = 0.25  # Of `steps`, with no practice. Before that, failures are too obvious to teach anything.
 PRACTICE_LEVELS, PRACTICE_EVERY_STEPS = 48, 50
@@ -61,7 +64,7 @@ class LevelLoader(Loader):
             context.rows_folder, referee.dtype, len(RESULTS), REPLAY_CAPACITY, seed=context.seed
         )
         self._practised, self._surveyed, self.busy = 0, 0, True
-        self._places = np.zeros(0)
+        self._places, self._scale = np.zeros(0), CHARACTERS_PER_LEVEL if referee.legend.slots else 1
 
     @property
     def is_filling(self) -> bool:
@@ -86,7 +89,7 @@ class LevelLoader(Loader):
         if self.samples >= 2 * self._surveyed:
             self._survey(dataset.examples)
         if not steps % SPOIL_EVERY_STEPS or not self.replay.levels[:_FINISHED].any():
-            self._spoil(SPOILED_LEVELS)
+            self._spoil(self._scale * SPOILED_LEVELS)
         if settings.practice and steps >= WARM_UP_SHARE * settings.steps and not steps % PRACTICE_EVERY_STEPS:
             self._practise()
         return self._batch()
@@ -107,6 +110,8 @@ class LevelLoader(Loader):
             "replay": dict(zip(RESULTS, self.replay.levels.tolist(), strict=True)),
             "liking": {phrases[number - 1]: round(gain, 3) for number, gain in liking.items()},
             "judge_error": self._referee.error,
+            "encoder_error": dataset.glossary.error,
+            "unknown_parts": sorted(dataset.unknown_parts),
         }
 
     def close(self) -> None:
@@ -118,11 +123,14 @@ class LevelLoader(Loader):
     def _survey(self, examples: Array) -> None:
         """Before the first step, and whenever the examples have doubled."""
         legend, self._surveyed = self._referee.legend, len(examples)
-        self._places = critic.usual_places(examples["grid"], len(legend.tiles))
+        self._places = critic.usual_places(examples["grid"], legend.classes)
+        network = self._weights.live.network
+        if isinstance(network, RecordNetwork):  # A character has no paths to survey.
+            self._places *= possible_values(legend.slots)
+            return
         judged = self._spoil(max(min(SURVEYED_CELLS // examples["grid"][0].size, len(examples)), SPOILED_LEVELS))
-        features = self._weights.live.network.features
-        survey(features, legend, examples, judged)
-        self._weights.average.network.features.load_state_dict(features.state_dict())
+        survey(network.features, legend, examples, judged)
+        self._weights.average.network.get_submodule("features").load_state_dict(network.features.state_dict())
 
     def _spoil(self, count: int) -> Array:
         rows = self._pick(count)
@@ -157,15 +165,15 @@ class LevelLoader(Loader):
 
     def _batch(self) -> LevelBatch:
         rng, reward_model = self._rng, self._dataset.reward_model
-        replayed, results = self.replay.draw(JUDGED * np.count_nonzero(self.replay.levels))
+        replayed, results = self.replay.draw(self._scale * JUDGED * np.count_nonzero(self.replay.levels))
         self.replay.add(replayed, results, replayed["source"])  # A level costs more to make than to train on.
-        own, judged = replayed[results == _FINISHED][:OWN_LEVELS], replayed[results != _FINISHED]
+        own, judged = replayed[results == _FINISHED][: self._scale * OWN_LEVELS], replayed[results != _FINISHED]
         own["prompt"] = np.where(own["source"][:, None] == NO_SOURCE, some_of(own["description"], rng), own["prompt"])
         shortlist = self._pick(_SHORTLIST)
         odds, rewards = reward_model.reward(shortlist), reward_model.reward(own)
         liked = shortlist[rng.choice(_SHORTLIST, DESCRIPTIONS, p=odds / odds.sum())]
-        imitated = np.concatenate([liked[:EXAMPLES], own])
-        weights = np.concatenate([np.ones(EXAMPLES), rewards * len(own) / (rewards.sum() or 1)])
+        imitated = np.concatenate([liked[: self._scale * EXAMPLES], own])
+        weights = np.concatenate([np.ones(self._scale * EXAMPLES), rewards * len(own) / (rewards.sum() or 1)])
         grids = diffusion.turn(imitated["grid"], self._settings.symmetry, rng)
         pairs = diffusion.turn(np.stack([judged["grid"], judged["goal"]], axis=3), self._settings.symmetry, rng)
         judged["grid"], judged["goal"] = pairs[..., 0], pairs[..., 1]

@@ -11,6 +11,7 @@ from peerloom.node.models.generators.legend import Legend
 from peerloom.node.models.generators.sampling import Array
 from peerloom.trainer.tasks.levels import critic, diffusion
 from peerloom.trainer.tasks.levels.network import LevelLogits, LevelNetwork
+from peerloom.trainer.tasks.levels.record_network import RecordNetwork
 from peerloom.trainer.tasks.objective import Objective
 
 LEARNING_RATE = 0.006
@@ -33,7 +34,8 @@ class LevelObjective(Objective):
 
     def __init__(self, legend: Legend, width: int) -> None:
         super().__init__()
-        self.network, self._pieces = LevelNetwork(legend, width), legend.piece_numbers
+        self.network = RecordNetwork(legend, width) if legend.slots else LevelNetwork(legend, width)
+        self._pieces = legend.piece_numbers
 
     def forward(self, batch: LevelBatch) -> Tensor:
         """One pass serves the masked levels and the judged ones."""

@@ -1,4 +1,4 @@
-"""The `levels` task. Only a packed generator can be scored, so it is always the newest average that is offered."""
+"""The `levels` and `characters` tasks. Only a packed generator can be scored, so the newest average is offered."""
 
 import hashlib
 from collections.abc import Mapping
@@ -19,7 +19,9 @@ from peerloom.trainer.data.loader import Loader
 from peerloom.trainer.tasks.base import Packed, SettingsChange, Task, TrainingContext, Weights
 from peerloom.trainer.tasks.levels.dataset import LevelDataset
 from peerloom.trainer.tasks.levels.evaluator import LevelEvaluator
+from peerloom.trainer.tasks.levels.glossary import Glossary
 from peerloom.trainer.tasks.levels.judging import referee_for, settings_of
+from peerloom.trainer.tasks.levels.parts import sprite_sheet
 from peerloom.trainer.tasks.levels.schedule import StepBudget
 from peerloom.trainer.tasks.schedules import Progress
 
@@ -46,6 +48,8 @@ class LevelGeneration(Task["LevelObjective"]):
     def __init__(self, name: str, spec: ModelSpec, stream: Stream, project_folder: Path) -> None:
         super().__init__(name, spec, stream, project_folder)
         self._settings, self._referee = settings_of(spec), referee_for(spec, stream, project_folder)
+        self._glossary = Glossary(self._settings.encoder, project_folder)
+        self._sprites = sprite_sheet(self._referee.legend.slots, self._settings, project_folder)
         self.schedule = StepBudget(self._settings)
         self._dataset: LevelDataset | None = None
         self._packager: LevelPackager | None = None
@@ -58,19 +62,19 @@ class LevelGeneration(Task["LevelObjective"]):
     def open(self, context: TrainingContext, weights: Weights["LevelObjective"]) -> Loader:
         from peerloom.trainer.tasks.levels.loader import LevelLoader
 
-        self._dataset = LevelDataset(self.name, self.spec, context.catalog, self._referee)
+        self._dataset = LevelDataset(self.name, self.spec, context.catalog, self._referee, self._glossary)
         return LevelLoader(self._settings, self._referee, self._dataset, self.schedule, context, weights)
 
     def pack(self, objective: "LevelObjective") -> Packed:
         from peerloom.trainer.tasks.levels.packaging import LevelPackager
 
         assert self._dataset is not None, "the task has not been opened"
-        self._packager = self._packager or LevelPackager(objective.network)
+        self._packager = self._packager or LevelPackager(objective.network, self._glossary, self._sprites)
         return self._packager.pack(self._referee.legend, self._dataset.examples)
 
     def judge(self, catalog: Catalog) -> Judge:
         if (dataset := self._dataset) is None:
-            dataset = LevelDataset(self.name, self.spec, catalog, self._referee)
+            dataset = LevelDataset(self.name, self.spec, catalog, self._referee, self._glossary)
             dataset.follow()
             while dataset.work():
                 pass
@@ -79,13 +83,17 @@ class LevelGeneration(Task["LevelObjective"]):
     def settings(self, ranks: int) -> dict[str, str]:
         legend, code = self._referee.legend, user_code.source(self._settings.judge, self.project_folder)[1]
         return {
-            "network": repr((legend.shape, legend.tiles, legend.pieces, legend.traits, self._settings.width)),
-            "settings": hashlib.sha256(encode(self._settings) + code).hexdigest(),
+            "network": repr(
+                (legend.shape, legend.slots or legend.tiles, legend.pieces, legend.traits, self._settings.width)
+            ),
+            "settings": hashlib.sha256(encode((self._settings, self._sprites)) + code).hexdigest(),
         }
 
     def change_between(self, old: Mapping[str, str], new: Mapping[str, str]) -> SettingsChange:
         if old.get("network") != new["network"]:
-            return SettingsChange("the grid, tiles, inputs or width", needs_new_model=True, needs_new_samples=True)
+            return SettingsChange(
+                "the grid, tiles, parts, inputs or width", needs_new_model=True, needs_new_samples=True
+            )
         return SettingsChange("the settings or the judge" * (old != new), needs_new_model=False, needs_new_samples=True)
 
     def describe(self, settings: Mapping[str, str], steps: int) -> dict[str, Any]:

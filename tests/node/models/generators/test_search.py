@@ -73,7 +73,8 @@ def generator_of_version_0_2_0():
         return {"cells": cells, "upcoming": upcoming[:, :3], "legend": np.frombuffer(legend, np.uint8)}
 
     ports = (tuple(Port(name, "int64", (2, 3)) for name in names) for names in (INPUTS, OUTPUTS))
-    loaded = SimpleNamespace(session=SimpleNamespace(signature=Signature(*ports), run_feed=run_feed), hash="old")
+    session = SimpleNamespace(signature=Signature(*ports), run_feed=run_feed, attachment=None)
+    loaded = SimpleNamespace(session=session, hash="old")
     return Generator(SimpleNamespace(name="levels", wait=None, loaded=loaded))
 
 

@@ -1,0 +1,1 @@
+"""Parts of the `levels` benchmark. Each module has a `run()`."""
