@@ -9,7 +9,7 @@ a buffer, where ours fit its 256 MB of memory, and 25,000, where they are compre
 From the vault: Hanabi's MLP, at the default width and at the offline baseline's, takes 1,000 steps on sealed shards of
 fresh samples. The time includes opening and indexing the shards, the buffers, held-out scoring and a checkpoint, and
 leaves out the one-off export. Against it is a bare PyTorch loop over the same network and tensors in memory. They
-take turns, to share any noise.
+take turns, to share any noise. Its dropout is PyTorch's own, which the trainer replaces with a quicker one.
 
 Restart: `peerloom run` is killed with full buffers of 25,000 for Hanabi's 20 classes. The time is from starting the
 process again until its status shows a step beyond the checkpoint.

@@ -2,7 +2,7 @@
 
 Ours: a MicroNode records the training games into three edges and a trainer, all real processes. When the trainer
 rests, the model that the client holds is called once for each test move, as a game would call it. It is not told the
-previous action. Each run has its own episode ids, held-out split and first weights.
+previous action. Each run has its own episode ids, held-out split and first weights. A run takes about eight minutes.
 
 The baseline is a plain PyTorch GRU of 96 over whole games, which is told the previous action. It trains on the same
 share of the games, and keeps the moving average of its weights that does best on the rest.
