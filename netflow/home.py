@@ -3,14 +3,23 @@
 import contextlib
 import json
 import os
+import re
+import shlex
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from peerloom.netflow.base.disk import Disk, patiently
 from peerloom.netflow.base.errors import UsageError
 
+T = TypeVar("T")
+
 STATUS_FORMAT = 1
+# A message's advice to run a command that needs the same home, and does not name it. It may be the whole message.
+_COMMAND = re.compile(
+    r"(?:^|(?<=`))peerloom (?:dashboard|data|doctor|experiment|model|network(?! create| recover)|service|status|vault)"
+    r"\b(?![^`]*--home)[^`]*"
+)
 _LOCK_WAIT_S = 2.0  # `running` holds the lock for an instant, and a killed daemon takes a moment to let go.
 
 
@@ -79,6 +88,18 @@ class Home:
                 return False
         except UsageError:
             return True
+
+    def complete_commands(self, message: T) -> T:
+        """Add this home to the commands that a message advises, so that they run as written.
+
+        It also takes a document of messages, which must hold no recorded data.
+        """
+        if isinstance(message, str):
+            home = shlex.quote(str(self.path.absolute()))
+            return cast(T, _COMMAND.sub(lambda command: f"{command[0]} --home {home}", message))
+        if isinstance(message, dict):
+            return cast(T, {key: self.complete_commands(each) for key, each in message.items()})
+        return cast(T, list(map(self.complete_commands, message))) if isinstance(message, list) else message
 
     def write_status(self, status: dict[str, Any]) -> None:
         """Leave a report for `peerloom status`. A full disk loses the report and nothing else."""

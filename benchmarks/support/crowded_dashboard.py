@@ -86,7 +86,7 @@ def measure(count):
         if shutil.which("chromium"):
             with browser_page() as page:
                 page.goto(f"{url}healthz")
-                link, last = network.dashboard_link, page.get_by_text(f"Model m{count - 1}")
+                link, last = network.dashboard_link, page.get_by_role("link", name=f"m{count - 1}")
                 figures["first drawn in Chromium"] = seconds(lambda: (page.goto(link), last.wait_for()))
         for path in ("api/overview", "api/models", "metrics"):
             times = [seconds(lambda: opener.open(url + path).read()) for _ in range(20)]  # noqa: B023

@@ -109,10 +109,10 @@ class Catalog:
         where = f"stream = ? AND seq > ? AND {self._held(version)}"
         return self._rows(f"SELECT seq, cid, samples FROM shards WHERE {where} ORDER BY seq", stream, after)
 
-    def entry(self, seq: int, version: Version = None) -> CatalogEntry | None:
+    def entry(self, seq: int, version: Version = None, fields: Collection[str] | None = None) -> CatalogEntry | None:
         """One shard, or None once it has been removed. Raises UnreachableError while its bytes cannot be had."""
         for shard, cid in self._rows(f"SELECT id, cid FROM shards WHERE seq = ? AND {self._held(version)}", seq):
-            if (batch := self._read(shard)) is not None:
+            if (batch := self._read(shard, fields)) is not None:
                 return CatalogEntry(seq, cid, batch)
         return None
 
@@ -160,6 +160,12 @@ class Catalog:
         where = f"episode = ? AND +stream = ? AND {self._held(version)}"
         query = f"SELECT seq, start, stop - start, end FROM {_PIECES} WHERE {where} ORDER BY stop, start"
         return self._rows(query, episode, stream)
+
+    def newest_episodes(self, stream: str, version: Version, skipped: int, count: int) -> list[bytes]:
+        """The ids of episodes, from the one whose latest shard joined the dataset last."""
+        where = f"stream = ? AND {self._held(version)} ORDER BY seq DESC, number DESC"
+        query = f"SELECT DISTINCT episode FROM shards CROSS JOIN pieces ON shards.id = shard WHERE {where}"
+        return [id for (id,) in self._rows(f"{query} LIMIT ? OFFSET ?", stream, count, min(skipped, 2**62))]
 
     def endings(self, stream: str, after: int = 0, version: Version = None) -> list[Ending]:
         """The episodes that have ended, without opening shards."""
@@ -287,6 +293,7 @@ class Catalog:
         keys = ("shards", "samples", "episodes", "bytes")
         return {
             "version": newest.name if newest else None,
+            "version_samples": newest.samples if newest else 0,
             "samples": sum(row[2] for row in totals),
             "streams": {row[0]: dict(zip(keys, row[1:], strict=True)) for row in totals},
             "quarantined_shards": dict(refused),

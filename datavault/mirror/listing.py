@@ -92,6 +92,10 @@ class ShardListing:
         self._remove(cids, "erased")
         return cids
 
+    def since(self, cids: Sequence[bytes]) -> dict[bytes, float]:
+        """When the studio first saw those that are listed, by the retention clock."""
+        return dict(self._index.rows_among("SELECT cid, since FROM listed WHERE cid IN (%s)", cids))
+
     def latest_since(self) -> float | None:
         return self._index.value("SELECT max(since) FROM listed") or None
 

@@ -118,6 +118,11 @@ class Registry:
     async def unpin(self, peer: Peer, name: str) -> dict[str, Any]:
         return describe(await self._change(peer, orders.unpin, name))
 
+    def preview(self, name: str, kind: orders.OrderKind, version: str | None) -> dict[str, Any]:
+        """The model's state before and after an order, which is not given. It blocks, and raises as the order would."""
+        before, after = orders.preview(self._signer, self._studio.seams, name, kind, version)
+        return {"before": describe_state(before), "after": describe_state(after)}
+
     async def schedule(self, peer: Peer, name: str, version: str | None, at: float | None) -> dict[str, Any]:
         """Have nodes fetch a version now and run it from `at`, in seconds since 1970. None cancels."""
         return describe(await self._change(peer, orders.schedule, self._studio.seams, name, version, at))

@@ -55,6 +55,7 @@ def describe_record(record: VersionRecord) -> dict[str, Any]:
         "scores": record.scores,
         "fidelity": record.fidelity,
         "parameters": record.parameters,
+        "weight_bytes": record.weight_bytes,
         "payload": "snapshot" if record.origin.base is None else "diff",
         "payload_bytes": record.origin.size,
         "inputs": [port.name for port in record.signature.required],
@@ -86,3 +87,27 @@ def describe(entry: LogEntry) -> dict[str, Any]:
         "withdrawn": entry.withdrawn,
         "comparison": describe_comparison(entry.comparison),
     }
+
+
+def describe_versions(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Every version in a model's described log, newest first, with why it was added and what has become of it."""
+    versions: dict[str, dict[str, Any]] = {}
+    for entry in reversed(log):
+        if added := entry["added"]:
+            versions[added["version"]] = added | {
+                "time": entry["time"],
+                "reason": entry["reason"],
+                "standing": "unused",
+            }
+        for version in entry["live"].keys() & versions.keys():
+            versions[version] |= {"standing": "replaced", "withdrawal": None}
+        if entry["withdrawn"] in versions:
+            versions[entry["withdrawn"]] |= {"standing": "rolled back", "withdrawal": entry["reason"]}
+    now = log[0]
+    standings = {now["scheduled"]["version"]: "scheduled"} if now["scheduled"] else {}
+    standings |= dict.fromkeys(now["live"], "in an experiment" if now["experiment"] else "on trial")
+    standings[now["stable"]] = "stable"
+    return [
+        each | {"standing": standings.get(version, each["standing"]), "percent": now["live"].get(version, 0)}
+        for version, each in reversed(versions.items())
+    ]

@@ -1,12 +1,14 @@
 """What is wrong with a node, read from its status. The health check, the dashboard and `doctor` all ask here."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+_NAMES_MAX = 6
+_NEARLY_FULL = 0.9  # Of an edge's quota. It counts as full only once it has refused a shard.
 _MIRROR_FULL = (
     "The studio's disk is down to its reserve, so new shards wait on the edges. "
-    "Free some disk, or run `peerloom data archive` or `peerloom data retire`."
+    "Free some disk, or run `peerloom data archive URL` or `peerloom data retire --older-than DAYS`."
 )
 # What to say when a key of the vault's status is set.
 _VAULT_WARNINGS = {
@@ -15,7 +17,7 @@ _VAULT_WARNINGS = {
     "archive_erasures_pending": "{archive_erasures_pending:,} erased shards are still in the archive.",
     "held_back_shards": (
         "Dataset versions keep {held_back_shards:,} shards ({held_back_bytes:,} bytes) past keep_days or keep_gb. "
-        "`peerloom data archive` takes them off the edges."
+        "`peerloom data archive URL` takes them off the edges."
     ),
     "retired_elsewhere": (
         "Another copy of this home retired {retired_elsewhere:,} shards that are still here. "
@@ -39,12 +41,20 @@ def problems(status: Mapping[str, Any]) -> list[HealthProblem]:
 
 
 def edge_problems(summaries: Mapping[str, Mapping[str, Any]]) -> list[HealthProblem]:
-    """What is wrong at other edges, by their own summaries. Edges that say the same are named together."""
+    """What is wrong at other edges, by their own summaries, the worst first. Edges that say the same share a line."""
     edges = defaultdict(list)
     for name, summary in summaries.items():
         for problem in _of_vault(name, summary):
-            edges[problem.text].append(name)
-    return [HealthProblem(f"At {', '.join(names)}: {text}") for text, names in edges.items()]
+            edges[problem].append(name)
+    return [
+        HealthProblem(f"At {_some(names)}: {text.replace('vault check`', 'vault check --home DIR` there')}", serious)
+        for (text, serious), names in sorted(edges.items(), key=lambda each: (not each[0].serious, -len(each[1])))
+    ]
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_MAX
+    return ", ".join(names[:_NAMES_MAX]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _of_peers(status: Mapping[str, Any]) -> Iterator[HealthProblem]:
@@ -53,11 +63,12 @@ def _of_peers(status: Mapping[str, Any]) -> Iterator[HealthProblem]:
     edges = [member for member in status["peer"]["members"] if member["role"] == "edge"]
     down = [edge["name"] for edge in edges if edge["down_for_s"]]
     if status["role"] == "trainer" and not edges:
-        yield HealthProblem("The network has no edge. Admit one with `peerloom network invite`.", serious=True)
+        advice = "Admit one with `peerloom network invite NAME --address HOST:PORT`."
+        yield HealthProblem(f"The network has no edge. {advice}", serious=True)
     elif edges and len(down) == len(edges):
         yield HealthProblem("No edge can be reached. Run `peerloom doctor`.", serious=True)
     elif down:
-        yield HealthProblem(f"These edges cannot be reached: {', '.join(down)}.")
+        yield HealthProblem(f"These edges cannot be reached: {_some(down)}.")
 
 
 def _of_vault(name: str | None, vault: Mapping[str, Any]) -> Iterator[HealthProblem]:
@@ -77,6 +88,8 @@ def _of_vault(name: str | None, vault: Mapping[str, Any]) -> Iterator[HealthProb
         yield HealthProblem(
             "The vault is full and refuses new shards. Raise quota_gb, free disk or archive.", serious=True
         )
+    elif vault.get("quota_bytes") and vault["used_bytes"] >= _NEARLY_FULL * vault["quota_bytes"]:
+        yield HealthProblem("The vault is full or nearly so. Raise quota_gb, or archive.")
     if vault.get("leaving"):
         yield HealthProblem("This edge is handing its shards over.", serious=True)
     yield from (HealthProblem(text.format_map(vault)) for key, text in _VAULT_WARNINGS.items() if vault.get(key))

@@ -98,6 +98,7 @@ async def serve_dashboard(
             for point in entry_points(group="peerloom.dashboard") if role == "trainer" else ():
                 routes += point.load()(node, nursery)
             app = Starlette(routes=routes)
+            app.state.home = home
             url = serve(Guard(app, token, own_pages=True, is_open=lambda path: not path.startswith("/api/")), port)
             log.info("the dashboard is at %s; `peerloom dashboard` prints its link", url)
             if metrics_address:

@@ -1,50 +1,57 @@
-import { call } from "./api.js";
-import { el, show } from "./dom.js";
-import { edgeModels, studioModels } from "./models.js";
-import { figures, networkCards } from "./network.js";
+// Draws the header, the banners and the page that the URL names.
 
-const REFRESH_MS = 1500;
-const QUESTIONS = { promote: "Promote the version on trial to its next stage", rollback: "Withdraw the newest live version" };
+import { dataPage } from "./data.js";
+import { banner, show } from "./dom.js";
+import { episodePage } from "./episode.js";
+import { experimentsPage } from "./experiments.js";
+import { modelPage } from "./model.js";
+import { orderResult } from "./orders.js";
+import { overviewPage } from "./overview.js";
+import { queryPage } from "./query.js";
+import { current, href, tab } from "./route.js";
+import { dropUnasked, fetched, REFRESH_MS } from "./store.js";
+
+const STUDIO_PAGES = new Map(Object.entries({ data: dataPage, episode: episodePage, query: queryPage, model: modelPage, experiments: experimentsPage }));
+const STUDIO_TABS = { "": "Overview", data: "Data", query: "Query", model: "Models", experiments: "Experiments" };
 const part = (id) => document.getElementById(id);
-const banner = (tone, text) => el("p", { class: `banner ${tone}` }, text);
-let lastOrder = null;
+let isDrawingDue = false;
 
-async function refresh() {
-  let failure = null;
-  try {
-    const overview = await call("/overview");
-    const { status } = overview;
-    const models = status.role === "trainer" ? studioModels(status, await call("/models")) : edgeModels(status);
-    document.title = `${status.network.name}: ${status.name ?? status.role}`;
-    show(part("title"), status.network.name);
-    show(part("subtitle"), `${status.name ?? "game"} (${status.role}), charter ${status.network.charter}`);
-    show(part("pages"), Object.entries(overview.pages).map(([title, href]) => el("a", { href }, title)));
-    show(part("problems"), overview.problems.map(({ text, serious }) => banner(serious ? "bad" : "warn", text)));
-    show(part("figures"), figures(overview));
-    show(part("network"), networkCards(overview));
-    show(part("models"), models);
-  } catch (error) {
-    failure = banner("bad", error.message);
+function drawPage(overview) {
+  const { status, problems, pages } = overview;
+  const { page, params } = current();
+  const isStudio = status.role === "trainer";
+  const tabs = Object.entries(isStudio ? STUDIO_TABS : {}).map(([name, title]) => tab(href(name), name === (page === "episode" ? "data" : page), title));
+  document.title = `${status.network.name}: ${status.name ?? status.role}`;
+  show(part("title"), status.network.name);
+  show(part("subtitle"), `${status.name ?? "game"} (${status.role}), charter ${status.network.charter}`);
+  show(part("pages"), tabs, Object.entries(pages).map(([title, path]) => tab(path, false, title)));
+  show(part("problems"), problems.map(({ text, serious }) => banner(serious ? "bad" : "warn", text)));
+  if (part("page").dataset.name !== page) {
+    part("page").dataset.name = page;
+    part("page").replaceChildren();
+    scrollTo(0, 0);
   }
-  document.body.classList.toggle("offline", Boolean(failure));
-  part("link").className = `badge ${failure ? "bad" : "good"}`;
-  show(part("link"), failure ? "offline" : "live");
-  show(part("notice"), failure ?? lastOrder?.cloneNode(true));
+  show(part("page"), ((isStudio && STUDIO_PAGES.get(page)) || overviewPage)(params, overview));
 }
 
-part("models").addEventListener("click", async ({ target }) => {
-  const { order, model, release } = target.dataset;
-  if (!order || !confirm(`${QUESTIONS[order]} of ${model}?`)) return;
-  target.disabled = true;
-  try {
-    const entry = await call(`/${order}`, { model, release: Number(release) });
-    lastOrder = banner("good", `Done: ${entry.action} of ${model}, as release ${entry.release}.`);
-  } catch (error) {
-    lastOrder = banner("bad", error.message);
-  }
-  await refresh();
-  part("notice").scrollIntoView({ block: "nearest" });
-});
+function draw() {
+  isDrawingDue = false;
+  const { value: overview, error } = fetched("/overview");
+  const focusedKey = document.activeElement?.dataset.key;
+  if (overview) drawPage(overview);
+  dropUnasked();
+  if (focusedKey) document.querySelector(`[data-key="${CSS.escape(focusedKey)}"]`)?.focus({ preventScroll: true }); // Its row may have moved.
+  document.body.classList.toggle("offline", Boolean(error));
+  part("link").className = `badge ${error ? "bad" : overview ? "good" : ""}`;
+  show(part("link"), error ? "offline" : overview ? "live" : "connecting");
+  show(part("notice"), error ? banner("bad", error) : orderResult());
+}
+
+/** Before the next frame, which a hidden tab does not have: it asks the daemon for nothing. */
+function drawSoon() {
+  if (!isDrawingDue) requestAnimationFrame(draw);
+  isDrawingDue = true;
+}
 
 part("theme").addEventListener("click", () => {
   const { dataset } = document.documentElement;
@@ -52,9 +59,7 @@ part("theme").addEventListener("click", () => {
   dataset.theme = dark ? "light" : "dark";
   localStorage.setItem("theme", dataset.theme);
 });
-
-for (;;) {
-  await refresh();
-  do await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
-  while (document.hidden);
-}
+addEventListener("redraw", drawSoon);
+addEventListener("hashchange", drawSoon);
+setInterval(drawSoon, REFRESH_MS);
+drawSoon();
