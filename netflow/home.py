@@ -15,11 +15,10 @@ from peerloom.netflow.base.errors import UsageError
 T = TypeVar("T")
 
 STATUS_FORMAT = 1
-# A message's advice to run a command that needs the same home, and does not name it. It may be the whole message.
-_COMMAND = re.compile(
-    r"(?:^|(?<=`))peerloom (?:dashboard|data|doctor|experiment|model|network(?! create| recover)|service|status|vault)"
-    r"\b(?![^`]*--home)[^`]*"
-)
+# A message's advice to run a command, in backticks or as the whole message, that names no home.
+_COMMAND = r"(?:^|(?<=`))peerloom (?:{})\b(?![^`\n]*--(?:home|help))[^`\n]*(?=`|\Z)"
+_ANY_ROLE = "dashboard|doctor|service|status|vault"
+_STUDIO = "data|experiment|model|network(?! create| recover)"
 _LOCK_WAIT_S = 2.0  # `running` holds the lock for an instant, and a killed daemon takes a moment to let go.
 
 
@@ -94,9 +93,11 @@ class Home:
 
         It also takes a document of messages, which must hold no recorded data.
         """
-        if isinstance(message, str):
+        if isinstance(message, str) and "peerloom " in message:
+            is_studio = self.keys.is_dir() and not self.identity_file.exists()
+            command = _COMMAND.format(f"{_ANY_ROLE}|{_STUDIO}" if is_studio else _ANY_ROLE)
             home = shlex.quote(str(self.path.absolute()))
-            return cast(T, _COMMAND.sub(lambda command: f"{command[0]} --home {home}", message))
+            return cast(T, re.sub(command, lambda found: f"{found[0]} --home {home}", message))
         if isinstance(message, dict):
             return cast(T, {key: self.complete_commands(each) for key, each in message.items()})
         return cast(T, list(map(self.complete_commands, message))) if isinstance(message, list) else message

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -83,8 +84,11 @@ class _Values:
         return {"type": self._field.describe(), **self._values.summary(), **lengths}
 
 
-def stream_stats(catalog: Catalog, name: str, version: Version = None) -> dict[str, Any]:
-    stream = catalog.stream(name)
+def stream_stats(
+    catalog: Catalog, name: str, version: Version = None, progress: Callable[[float], None] = lambda share: None
+) -> dict[str, Any]:
+    stream, shards = catalog.stream(name), catalog.listing(name, version=version)
+    total = max(sum(samples for _, _, samples in shards), 1)
     fields, outcomes = ({field: _Values(field) for field in group} for group in (stream.fields, stream.outcome))
     lengths: Counter[bytes] = Counter()
     ends: Counter[str] = Counter()
@@ -93,6 +97,7 @@ def stream_stats(catalog: Catalog, name: str, version: Version = None) -> dict[s
     bot_samples = 0
     for batch in merged(entry.batch for entry in catalog.batches(name, version=version)):
         schemas[str(batch.schema_version)] += batch.rows
+        progress(schemas.total() / total)
         for field, summary in fields.items():
             column = batch.columns[field.name]
             summary.add(items_of(column), column[COUNT]) if field.max_items else summary.add(column)
@@ -110,7 +115,7 @@ def stream_stats(catalog: Catalog, name: str, version: Version = None) -> dict[s
         "stream": name,
         "samples": sum(counts),
         "episodes": len(lengths),
-        "shards": len(catalog.listing(name, version=version)),
+        "shards": len(shards),
         "episode_length": {"min": min(counts), "mean": sum(counts) / len(counts), "max": max(counts)},
         "ends": dict(ends + Counter(open=len(lengths) - ends.total())),
         "bot_samples": bot_samples,

@@ -7,7 +7,7 @@ import click
 
 from peerloom.netflow.base.errors import PeerloomError, first_cause
 from peerloom.netflow.base.extras import install_advice
-from peerloom.node.cli.common import LazyGroup, printable
+from peerloom.node.cli.common import LazyGroup, printable, with_home
 
 _COMMANDS = {
     name: f"peerloom.node.cli.{name}:{name}"
@@ -40,7 +40,7 @@ class _Root(LazyGroup):
             message = _message(error)
             if message is None:
                 raise
-            raise click.ClickException("\n".join(map(printable, message.split("\n")))) from None
+            raise click.ClickException("\n".join(map(printable, with_home(message).split("\n")))) from None
 
 
 @click.group(cls=_Root, lazy=_COMMANDS, entry_points="peerloom.commands")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import click
 
 from peerloom.netflow.base.extras import require
+from peerloom.netflow.home import Home
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -20,8 +21,27 @@ T = TypeVar("T")
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
+
+def _note_home(ctx: click.Context, param: click.Parameter, home: Path) -> Path:
+    ctx.meta["peerloom.home"] = home
+    return home
+
+
+def with_home(text: str) -> str:
+    """`text`, in which the commands that it advises name the home that this command was given."""
+    ctx = click.get_current_context(silent=True)
+    home = ctx.meta.get("peerloom.home") if ctx else None
+    return Home(home).complete_commands(text) if home else text
+
+
 home_option = click.option(
-    "--home", required=True, envvar="PEERLOOM_HOME", show_envvar=True, type=FOLDER, help="The node's folder."
+    "--home",
+    required=True,
+    envvar="PEERLOOM_HOME",
+    show_envvar=True,
+    type=FOLDER,
+    callback=_note_home,
+    help="The node's folder.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
@@ -87,7 +107,7 @@ def report(document: Mapping[str, Any] | list[Any], as_json: bool, text: str | N
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
-        click.echo("\n".join(_outline(document)) if text is None else text)
+        click.echo("\n".join(_outline(document)) if text is None else with_home(text))
 
 
 def require_trainer_extra(otherwise: str = "") -> None:

@@ -10,6 +10,7 @@ import click
 from peerloom.netflow.base.errors import MalformedError, RefusedError, UnreachableError, UsageError
 from peerloom.netflow.home import Home
 from peerloom.node.cli.common import Number, home_option, json_option, report, with_studio
+from peerloom.node.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from peerloom.netflow.peer import Peer
@@ -98,10 +99,11 @@ def forget(home: Path, player: str | None, code: str | None, everyone: bool, tim
     if player is None and code is None and role != "micro" and not (everyone and role == "edge"):
         other = {"edge": ", or give --everyone", "trainer": " or --code"}.get(role, "")
         raise UsageError(f"name the player to erase with --player{other}")
-    if role == "trainer":
-        outcome = _forget_at_studio(home, player, code, timeout)
-    else:
-        outcome = _forget_at_device(layout, player, timeout)
+    with progress_bar("Waiting for the network to accept the erasure"):
+        if role == "trainer":
+            outcome = _forget_at_studio(home, player, code, timeout)
+        else:
+            outcome = _forget_at_device(layout, player, timeout)
     if lost := secrets_lost(home):
         raise MalformedError(lost)
     if as_json or (outcome.accepted and outcome.known):

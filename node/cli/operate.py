@@ -10,6 +10,7 @@ import click
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.home import Home
 from peerloom.node.cli.common import home_option, json_option, printable, report
+from peerloom.node.cli.progress import progress_bar
 from peerloom.node.cli.settings import settings_options
 from peerloom.node.daemon.settings import Settings, load_settings
 
@@ -32,7 +33,8 @@ def doctor(home: Path, as_json: bool, overrides: dict[str, Any]) -> None:
     from peerloom.netflow.base.seams import Seams
     from peerloom.node.daemon.operating.doctor import examine
 
-    findings = trio.run(examine, Home(home), load_settings(Home(home), overrides), Seams())
+    with progress_bar("Checking"):
+        findings = trio.run(examine, Home(home), load_settings(Home(home), overrides), Seams())
     ok = all(finding.result != "failed" for finding in findings)
     lines = []
     for check, result, detail, advice in findings:
@@ -111,11 +113,12 @@ def drain(home: Path, as_json: bool, overrides: dict[str, Any]) -> None:
     layout = Home(home)
     if layout.role != "edge":
         raise UsageError(f"only an edge can be drained, and {home} has the role {layout.role}")
-    if layout.running():
-        shards = post(layout, "/api/drain")["shards"]
-    else:
-        with layout.lock():
-            shards = trio.run(_drain_stopped_edge, home, load_settings(layout, overrides))
+    with progress_bar("Handing the shards over"):
+        if layout.running():
+            shards = post(layout, "/api/drain")["shards"]
+        else:
+            with layout.lock():
+                shards = trio.run(_drain_stopped_edge, home, load_settings(layout, overrides))
     text = f"The other edges hold all {shards:,} shards. Ask the studio to run `peerloom network revoke` for this edge."
     report({"shards": shards}, as_json, text)
 

@@ -10,6 +10,7 @@ import click
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.home import Home
 from peerloom.node.cli.common import FILE, Number, home_option, json_option, report, with_studio
+from peerloom.node.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from peerloom.datavault.store.scrub import CheckReport
@@ -61,10 +62,11 @@ def check(home: Path, as_json: bool) -> None:
     layout = Home(home)
     if layout.role == "micro":
         raise UsageError(f"{home} is a micro node's home, which has no vault; name an edge's or the studio's")
-    if layout.role == "edge":
-        found = trio.run(_check_edge, layout)
-    else:
-        found = with_studio(home, lambda studio, peer: studio.vault.check(peer))
+    with progress_bar("Reading every blob"):
+        if layout.role == "edge":
+            found = trio.run(_check_edge, layout)
+        else:
+            found = with_studio(home, lambda studio, peer: studio.vault.check(peer))
     report({"ok": found.ok, **dataclasses.asdict(found)}, as_json)
     if not found.ok:
         archive = "see that the archive is mounted and whole, " if getattr(found, "archived", 0) else ""

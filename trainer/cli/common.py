@@ -6,17 +6,11 @@ from typing import Any
 import click
 
 from peerloom.node.cli.common import printable
+from peerloom.node.cli.status_text import shares_text
 
 TIME_HELP = "Such as 2030-06-01T18:00:00+02:00, or +2h. With no zone, UTC."
 name_argument = click.argument("name")
 all_option = click.option("--all", "everyone", is_flag=True, help="Skip the stages, and give it to everyone.")
-
-
-def shares_text(state: dict[str, Any]) -> str:
-    parts = [f"{version[:12]} on {percent:g}%" for version, percent in state["live"].items()] or ["nothing live"]
-    if order := state["scheduled"]:
-        parts.append(f"{order['version'][:12]} for everyone from {order['at']}")
-    return ", ".join(parts)
 
 
 def hold_text(home: Path, name: str, state: dict[str, Any]) -> list[str]:
@@ -39,10 +33,14 @@ def entry_text(entry: dict[str, Any]) -> str:
         lines.append(f"version {added['version'][:12]}: {', '.join(facts)}")
     if entry["withdrawn"]:
         lines.append(f"withdrew {entry['withdrawn'][:12]}")
-    if seen := entry["comparison"]:
-        lines.append(
-            f"{seen['metric']} {seen['candidate']:.4g} against {seen['control']:.4g}, difference "
-            f"{seen['low']:+.3g} to {seen['high']:+.3g}, "
-            f"on {seen['candidate_players']} and {seen['control_players']} players"
-        )
+    if entry["comparison"]:
+        lines.append(comparison_text(entry["comparison"]))
     return "\n    ".join(map(printable, lines))
+
+
+def comparison_text(seen: dict[str, Any]) -> str:
+    return (
+        f"{seen['metric']} {seen['candidate']:.4g} against {seen['control']:.4g}, difference "
+        f"{seen['low']:+.3g} to {seen['high']:+.3g}, "
+        f"on {seen['candidate_players']} and {seen['control_players']} players"
+    )

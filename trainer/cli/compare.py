@@ -1,12 +1,12 @@
 """`peerloom data compare`."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from peerloom.node.cli.common import home_option, json_option, printable, report, require_trainer_extra
+from peerloom.node.cli.progress import progress_bar
 from peerloom.trainer.cli.scores import score_table
 
 
@@ -70,7 +70,7 @@ def compare(
         names = catalog.version(a).name, catalog.version(b).name
         from peerloom.trainer.training.compare import compare_versions
 
-        with click.progressbar(length=1000, label="Training", file=sys.stderr) as bar:
+        with progress_bar("Training") as progress:
             found = compare_versions(
                 catalog,
                 load_example_task(name, spec, catalog.stream(spec.stream), project_folder_of(studio)),
@@ -78,7 +78,7 @@ def compare(
                 benchmark=benchmark,
                 steps=steps,
                 seeds=seeds,
-                on_progress=lambda share: bar.update(round(1000 * share) - bar.pos),
+                on_progress=progress,
             )
         result = {"model": name, **found, "left_out": None}
         if leave_out and (flagged := set(found["flagged"])):

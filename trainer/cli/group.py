@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from peerloom.netflow.base.errors import RefusedError, UnreachableError, UsageError
-from peerloom.node.cli.common import home_option, json_option, report
+from peerloom.netflow.home import Home
+from peerloom.node.cli.common import home_option, json_option, printable, report
+from peerloom.node.cli.progress import progress_bar
 from peerloom.trainer.cli.common import TIME_HELP, all_option, entry_text, hold_text, name_argument
+from peerloom.trainer.cli.model_text import model_lines
 from peerloom.trainer.cli.play import play
 from peerloom.trainer.cli.publish import publish
 from peerloom.trainer.cli.refine import refine
@@ -35,13 +38,15 @@ def _read(home: Path, read: "Callable[[Registry], T]", *, survey: bool = False) 
                 await registry.survey(peer)
         return read(registry)
 
-    return with_registry(home, work)
+    with progress_bar("Asking the edges"):
+        return with_registry(home, work)
 
 
 def _order(home: Path, as_json: bool, work: "Callable[[Peer, Registry], Awaitable[dict[str, Any]]]") -> None:
     from peerloom.trainer.publishing import with_registry
 
-    entry = with_registry(home, lambda _, peer, registry: work(peer, registry))
+    with progress_bar("Telling the edges"):
+        entry = with_registry(home, lambda _, peer, registry: work(peer, registry))
     report(entry, as_json, "\n".join([entry_text(entry), *hold_text(home, entry["model"], entry)]))
 
 
@@ -98,7 +103,12 @@ def status(name: str | None, home: Path, as_json: bool) -> None:
         return {each: state for each, state in registry.status().items() if name in (None, each)}
 
     states = _read(home, read, survey=True)
-    report(states, as_json, None if states else "No model has been published yet.")
+    trainer = Home(home).read_status() if Home(home).running() else {}  # It alone knows how training goes.
+    lines = []
+    for each, state in states.items():
+        last_candidate = trainer.get("models", {}).get(each, {}).get("last_candidate")
+        lines += model_lines(each, state | {"last_candidate": last_candidate}, trainer.get("training", {}).get(each))
+    report(states, as_json, "\n".join(map(printable, lines)) or "No model has been published yet.")
 
 
 @model.command()

@@ -8,7 +8,9 @@ import click
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.cli.common import FILE, home_option, json_option, printable, report
-from peerloom.trainer.cli.common import TIME_HELP, all_option, hold_text, name_argument, shares_text
+from peerloom.node.cli.progress import progress_bar
+from peerloom.node.cli.status_text import shares_text
+from peerloom.trainer.cli.common import TIME_HELP, all_option, hold_text, name_argument
 from peerloom.trainer.registry.rollout.times import seconds_of
 
 
@@ -54,8 +56,10 @@ def publish(
         raise UsageError("--state takes INPUT=OUTPUT, such as --state memory=next_memory")
     terms = Terms(everyone, None if at is None else seconds_of(at), register_only, force)
     arrays = _read_samples(samples) if samples else None
-    version = from_onnx(file, state=dict(pair.split("=") for pair in state), samples=arrays)
-    decision = publish_candidate(home, name, Candidate(version, arrays, {}, {"file": file.name}, dataset), terms)
+    with progress_bar("Checking the file") as progress:
+        version = from_onnx(file, state=dict(pair.split("=") for pair in state), samples=arrays)
+        progress.label = "Judging and sending it"
+        decision = publish_candidate(home, name, Candidate(version, arrays, {}, {"file": file.name}, dataset), terms)
     if decision.refused:
         raise UsageError(f"{file} was not released: {decision.reason}. --force releases it anyway")
     if dataset:

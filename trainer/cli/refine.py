@@ -1,12 +1,12 @@
 """`peerloom model refine`."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from peerloom.node.cli.common import home_option, json_option, printable, report
+from peerloom.node.cli.progress import progress_bar
 
 
 def _scores(scores: dict[str, float]) -> str:
@@ -45,11 +45,7 @@ def refine(name: str, workers: tuple[str, ...], dataset: str | None, steps: int,
     from peerloom.trainer.publishing import with_registry
     from peerloom.trainer.training.refinement.rounds import RoundSettings, run_round
 
-    with click.progressbar(length=1000, label="Refining", file=sys.stderr) as bar:
-
-        def advance(share: float) -> None:
-            bar.update(round(1000 * share) - bar.pos)
-
+    with progress_bar("Refining") as advance:
         order = RoundSettings(name, workers, dataset, steps)
         result = with_registry(home, lambda studio, peer, registry: run_round(studio, peer, registry, order, advance))
     report(result, as_json, _text(result))

@@ -1,6 +1,7 @@
 """`peerloom model try`."""
 
 import contextlib
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import click
 
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.cli.common import Number, home_option, json_option, printable, report, require_trainer_extra
+from peerloom.node.cli.progress import progress_bar
 from peerloom.trainer.cli.common import name_argument
 from peerloom.trainer.cli.scores import score_table
 
@@ -71,10 +73,12 @@ def try_(
         spec = replace(spec, buffers=replace(spec.buffers, wait_s=0))  # No more samples are coming.
         if seconds is None and spec.task_entry.learns_by_playing:
             seconds = PLAYING_SECONDS
-        with tracked_run(tracking_uri, name, spec, overrides) as track:
+        with tracked_run(tracking_uri, name, spec, overrides) as track, progress_bar("Starting") as progress:
             from peerloom.trainer.training.trying import try_settings
 
             studio.catalog.refresh()
-            result = {"model": name, "set": overrides, **try_settings(studio, name, spec, seeds=seeds, seconds=seconds)}
+            tell = functools.partial(setattr, progress, "label")
+            found = try_settings(studio, name, spec, seeds=seeds, seconds=seconds, tell=tell)
+            result = {"model": name, "set": overrides, **found}
             result["mlflow_run"] = track(result)
     report(result, as_json, _text(result))

@@ -6,11 +6,13 @@ Nothing is released, and neither the dataset's history nor the trainer's checkpo
 import contextlib
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
 from peerloom.netflow.base.errors import UsageError
+from peerloom.node.cli.status_text import training_text
 from peerloom.node.models import Version
 from peerloom.node.releases.model_spec import ModelSpec, models_of
 from peerloom.node.studio import Studio
@@ -29,9 +31,15 @@ _IDLE_S = 0.05
 
 
 def try_settings(
-    studio: Studio, name: str, spec: ModelSpec, *, seeds: int = 1, seconds: float | None = None
+    studio: Studio,
+    name: str,
+    spec: ModelSpec,
+    *,
+    seeds: int = 1,
+    seconds: float | None = None,
+    tell: Callable[[str], None] = lambda doing: None,
 ) -> dict[str, Any]:
-    """Each of `seeds` runs ends when the trainer's would, or after `seconds`."""
+    """Each of `seeds` runs ends when the trainer's would, or after `seconds`. `tell` hears what is being done."""
     catalog, folder, live = studio.catalog, project_folder_of(studio), released_version(studio, name)
     own = models_of(studio.trust_store.current)[name]  # Which knows the live version's inputs and held-out episodes.
     live_score = load_task(name, own, catalog.stream(own.stream), folder).judge(catalog)(live) if live else None
@@ -39,10 +47,12 @@ def try_settings(
     held_out, statuses = [], []
     for seed in range(seeds):
         training = replace(spec.training, seed=(spec.training.seed or 0) + seed)
-        version, score, status = _train(studio, name, replace(spec, training=training), seconds)
+        run = f"Run {seed + 1} of {seeds}"
+        version, score, status = _train(studio, name, replace(spec, training=training), seconds, run, tell)
         held_out.append((score, live_score))
         statuses.append(status)
         if spec.evaluate:
+            tell(f"{run}: playing")
             played.append(_play(studio, name, spec, version, live))
     ours: dict[str, PlainInterval] = {}
     theirs: dict[str, PlainInterval] = {}
@@ -69,7 +79,7 @@ def try_settings(
 
 
 def _train(
-    studio: Studio, name: str, spec: ModelSpec, seconds: float | None
+    studio: Studio, name: str, spec: ModelSpec, seconds: float | None, run: str, tell: Callable[[str], None]
 ) -> tuple[Version, Score | None, dict[str, Any]]:
     task = load_task(name, spec, studio.catalog.stream(spec.stream), project_folder_of(studio))
     released = functools.partial(released_version, studio)
@@ -81,7 +91,9 @@ def _train(
         while True:
             learner.step()
             is_late = seconds is not None and time.monotonic() - began >= seconds
-            if learner.status()["state"] in ("idle", "no data") and not spec.actors:
+            status = learner.status()
+            tell(f"{run}: {training_text(status)}")
+            if status["state"] in ("idle", "no data") and not spec.actors:
                 break
             if is_late and (learner.state.steps or learner.idle):
                 break

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import click
 
 from peerloom.node.cli.common import printable
-from peerloom.node.cli.data.shared import data_options, open_studio, progress_bar, try_edges, version_option
+from peerloom.node.cli.data.shared import data_options, open_studio, try_edges, version_option
+from peerloom.node.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from peerloom.datavault.sql import Query

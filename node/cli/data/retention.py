@@ -9,6 +9,7 @@ import click
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.cli.common import Number, report
 from peerloom.node.cli.data.shared import data_options, open_studio, try_edges
+from peerloom.node.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from peerloom.datavault.mirror.retention import Moved
@@ -26,9 +27,10 @@ keep_gb_option = click.option(
 def _move(home: Path, offline: bool, as_json: bool, verb: str, work: "Callable[[Studio], Moved]") -> None:
     with open_studio(home) as studio:
         online = try_edges(studio, offline, "Going on with the shards that the studio holds.")
-        moved = work(studio)
-        while studio.vault.mirror.blobs.compact():
-            pass
+        with progress_bar("Working through the shards"):
+            moved = work(studio)
+            while studio.vault.mirror.blobs.compact():
+                pass
         told = try_edges(studio, not online, "They will follow when the studio next reaches them.")
         studio.catalog.refresh()
     text = f"{verb.capitalize()} {moved.shards:,} shards ({moved.bytes:,} bytes)."

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ import click
 
 from peerloom.netflow.base.errors import RefusedError, UnreachableError
 from peerloom.node.cli.common import home_option, json_option
+from peerloom.node.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from peerloom.node.studio import Studio
@@ -32,7 +32,8 @@ def open_studio(home: Path) -> Iterator["Studio"]:
 
     gc.freeze()  # Or else the collector walks every loaded module again and again while rows are read.
     with Studio(home) as studio:
-        studio.catalog.refresh()
+        with progress_bar("Indexing new shards"):
+            studio.catalog.refresh()
         yield studio
 
 
@@ -44,24 +45,11 @@ def try_edges(studio: "Studio", offline: bool, otherwise: str) -> bool:
     if offline:
         return False
     try:
-        catch_up(studio)
+        with progress_bar("Catching up with the edges"):
+            catch_up(studio)
     except MirrorFullError as error:
         click.echo(f"Warning: {error}.", err=True)
     except (UnreachableError, RefusedError) as error:
         click.echo(f"Warning: {error}. {otherwise}", err=True)
         return False
     return bool(studio.trust_store.current.edges)
-
-
-@contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function that takes the share done. The bar is drawn only on a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda share: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task(label, total=1.0)
-        yield lambda share: progress.update(task, completed=share)

@@ -8,6 +8,7 @@ import click
 from peerloom.netflow.base.cid import cid_text
 from peerloom.node.cli.common import printable, report
 from peerloom.node.cli.data.shared import data_options, open_studio, try_edges, version_option
+from peerloom.node.cli.progress import progress_bar
 
 _LISTED_MAX = 20
 
@@ -60,7 +61,10 @@ def stats(stream: str | None, version: str | None, offline: bool, home: Path, as
         names = [catalog.stream(stream).name] if stream else list(schema_of(studio.trust_store.current).streams)
         try_edges(studio, offline, "These figures are of what the studio holds.")
         prepare(studio, version, offline=True)
-        with_figures = {name: stream_stats(catalog, name, version) for name in names}
+        with_figures = {}
+        for name in names:
+            with progress_bar(f"Reading {name}") as progress:
+                with_figures[name] = stream_stats(catalog, name, version, progress)
         status = catalog.status(stream)
         refused = [(cid_text(cid), *why) for cid, *why in catalog.quarantined()[-_LISTED_MAX:]]
     document = {

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from peerloom.node.cli.common import FOLDER, json_option, report
+from peerloom.node.cli.progress import progress_bar
 
 
 @click.command("build-sidecar")
@@ -19,4 +20,6 @@ def build_sidecar(output: Path, as_json: bool) -> None:
     """
     from peerloom.node.cli.shipping.freezing import build
 
-    report(build(output), as_json)
+    with progress_bar("Building"):
+        built = build(output)
+    report(built, as_json)

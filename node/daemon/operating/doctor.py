@@ -107,7 +107,7 @@ def check_edges(answers: dict[str, Clock | PeerloomError], *, alone_is_fine: boo
     else:
         yield Finding("peers", "ok", f"{len(answers) - len(silent)} of {len(answers)} other edges answered")
     for name, error in silent.items():
-        yield Finding("peers", "warning", f"{name}: {error}", "Ask its operator to run `peerloom doctor`.")
+        yield Finding("peers", "warning", f"{name}: {error}", "Ask its operator to run `peerloom doctor --home DIR`.")
 
 
 def check_copies(answers: dict[str, EdgeSummary | PeerloomError], me: str | None) -> list[Finding]:
@@ -147,7 +147,9 @@ async def check_reachable(peer: Peer, me: bytes, *, by_others: bool) -> Finding:
         if not by_others:
             await dial_afresh(peer, me)
             detail = "its address answers from this machine, and there is no other edge to try from outside"
-            return Finding("reachability", "warning", detail, "Run `peerloom doctor` on a micro node elsewhere.")
+            return Finding(
+                "reachability", "warning", detail, "Run `peerloom doctor --home DIR` on a micro node elsewhere."
+            )
         await peer.call(next(edge for edge in peer.edges() if edge != me), DIAL_BACK, Empty())
     except (RefusedError, UnreachableError) as error:
         return Finding("reachability", "failed", f"this edge could not be dialled: {error}", advice)

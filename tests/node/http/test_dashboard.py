@@ -106,7 +106,7 @@ def test_data_needs_the_token(network, path):
 def test_data(page):
     page.get_by_role("link", name="Data", exact=True).click()
     expect(card(page, "Streams")).to_contain_text("steps2,000")
-    expect(card(page, "Samples of").get_by_role("img")).to_be_visible()
+    expect(card(page, "Samples of")).to_contain_text("samples 2,000")
     expect(card(page, "Quarantined")).to_contain_text("1 samplenon_finite A value is NaN")
     expect(card(page, "Dataset versions")).to_contain_text(MARKUP)
     card(page, "Streams").get_by_role("link", name="raids").click()
@@ -148,7 +148,9 @@ def test_episode_viewer(page):
 
 def test_query(page, network):
     page.get_by_role("link", name="Query").click()
-    expect(query(page, f"SELECT * FROM read_text('{network.studio.network_file}')")).to_contain_text("disabled")
+    expect(query(page, f"SELECT * FROM read_text('{network.studio.network_file}')")).to_contain_text(
+        "nothing but the dataset"
+    )
     result = query(page, "SELECT _episode, chat, gold, count(*) AS n FROM raids GROUP BY ALL")
     expect(result).to_contain_text("40 rows")
     expect(result).to_contain_text(f"{MARKUP}{2**64 - 1}100")
@@ -246,6 +248,26 @@ def test_a_steep_start_does_not_flatten_a_curve(page):
     }""")
     _, second, *_, last = (float(point.split(",")[1]) for point in heights.split())
     assert second - last > 40
+
+
+def test_status_commands_lead_with_the_answer(network):
+    older, stable = publish(network, "spoken", [1, 2])
+    run("model pin spoken", network)
+    lines = run("model status spoken", network).splitlines()
+    assert re.fullmatch(rf"spoken: {stable}\w{{4}} on 100% \(release \d\)", lines[0])
+    assert re.fullmatch(rf"  {stable}\w{{4}}  stable; 0 connected games; wins 2", lines[1])
+    assert older not in "".join(lines)
+    run(lines[2].split("`")[1])  # The hint that frees it works as it is written.
+    assert "Held" not in run("model status spoken", network)
+
+    wait_for(lambda: "Model broken is not learning" in run("status", network))
+    homes = {"2,000 samples in": network.studio.path, "shards in": network.edges[0].path, "To send": network.game.home}
+    for figure, home in homes.items():
+        text = run(f"status --home {home}")
+        assert " is running" in text.splitlines()[0]
+        assert figure in text
+        assert len(text.splitlines()) < 30
+        assert not re.search("[0-9a-f]{13}", text.replace(str(home), ""))
 
 
 def test_experiments(page, network):

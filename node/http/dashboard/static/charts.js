@@ -54,7 +54,7 @@ export function chart(all, { format, formatX = brief, fromZero = false, settled 
       [y0, y0 / 2 + y1 / 2, y1].map(level),
       label(LEFT, HEIGHT - 3, "start", formatX(x0)),
       label(WIDTH, HEIGHT - 3, "end", formatX(x1)),
-      el("svg", { width: WIDTH, height: BOTTOM + 4 }, lines), // It cuts off what lies beyond the scale.
+      el("svg", { width: WIDTH, height: BOTTOM + 4, "aria-hidden": true }, lines), // It cuts off what lies beyond the scale.
       cursor !== undefined && el("line", { class: "cursor", x1: across(cursor), x2: across(cursor), y1: 0, y2: BOTTOM }),
       targets,
     ),
