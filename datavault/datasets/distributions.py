@@ -67,7 +67,7 @@ def distribution(field: Field, parts: Sequence[Array]) -> dict[str, Any]:
     if not len(values):
         return found
     if field.is_text:
-        counts = Counter(values.tolist())
+        counts: Counter[Any] = Counter(values.tolist())
         commonest = [(text.decode()[:_TEXT_LENGTH_MAX], count) for text, count in counts.most_common(_TEXTS_LISTED)]
         return found | {"distinct": len(counts), "commonest": commonest}
     numbers = values.astype(np.float64)

@@ -42,7 +42,6 @@ def order_routes(trainer: Trainer) -> list[Route]:
                 return await registry.rollback(peer, model, version)
             case "pin":
                 return await registry.pin(peer, model, version)
-            case "unpin":
-                return await registry.unpin(peer, model)
+        return await registry.unpin(peer, model)
 
     return [api_route("/orders/preview", preview, ["POST"]), api_route("/orders", give, ["POST"])]

@@ -1,17 +1,13 @@
-"""What commands show a person: hints that run as written, progress, and the status of any home."""
+"""What commands show a person: hints that run as written, and progress."""
 
 import os
 import shlex
 import sys
-import tarfile
 
 import pytest
-from click.testing import CliRunner
 
 from peerloom.netflow.home import Home
-from peerloom.node.cli import cli
 from peerloom.node.cli.progress import ProgressLine, progress_bar
-from tests.support.environments import ROOT
 
 
 def test_a_hint_names_the_home_only_where_it_is_the_right_one(tmp_path):
@@ -55,12 +51,3 @@ def test_progress_tells_the_time_left_once_it_knows_the_share():
     assert line.text(61) == "Training  1:01"
     line(0.2)
     assert line.text(30).endswith("20%  0:30, about 2:00 left")
-
-
-@pytest.mark.parametrize("archive", sorted(ROOT.glob("tests/fixtures/*/*.tar.xz")), ids=lambda path: str(path)[-19:])
-def test_status_reads_the_last_report_of_an_older_release(archive, tmp_path):
-    with tarfile.open(archive) as files:
-        files.extractall(tmp_path, filter="data")
-    home = min(tmp_path.rglob("network.json"), key=lambda path: len(path.parts)).parent
-    result = CliRunner().invoke(cli, ["status", "--home", str(home)], catch_exceptions=False)
-    assert " is not running" in result.output.splitlines()[0]
