@@ -32,7 +32,11 @@ def test_a_hint_names_the_home_only_where_it_is_the_right_one(tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no pseudo-terminals")
 def test_progress_is_drawn_on_a_terminal_and_blanked(monkeypatch):
     reader, writer = os.openpty()
-    with open(reader, "rb", buffering=0) as screen, open(writer, "w") as terminal, monkeypatch.context() as patch:
+    with (
+        os.fdopen(reader, "rb", buffering=0) as screen,
+        os.fdopen(writer, "w") as terminal,
+        monkeypatch.context() as patch,
+    ):
         patch.setattr(sys, "stderr", terminal)
         shown = b""
         with progress_bar("Reading") as progress:

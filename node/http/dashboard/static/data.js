@@ -70,7 +70,7 @@ export function dataPage(params) {
     const stream = data.streams.find(({ name }) => name === params.stream) ?? data.streams.find(({ samples }) => samples) ?? data.streams[0];
     if (!stream) return wideCard("Streams", note("The project file declares no stream."));
     return [
-      el("div", { class: "row" }, el("h2", {}, "Data"), datasetChoice(data.log, version)),
+      el("div", { class: "toolbar" }, el("h2", {}, "Data"), datasetChoice(data.log, version)),
       cards(streamList(data.streams, stream.name), growth(stream, version), quarantine(data)),
       cards(episodes(stream.name, params, fresh), versions(data.log)),
       el("div", {}, fields(stream.name, version, fresh)),

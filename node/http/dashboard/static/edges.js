@@ -27,7 +27,7 @@ export function edgeGrid({ status, edges }) {
   return card(
     plural(states.length, "edge"),
     el("div", { class: "tiles", role: "img", "aria-label": "Each edge's health" }, tiles),
-    el("p", { class: "row" }, total("good", "■", "well"), total("warn", "●", "to watch"), total("bad", "▲", "in trouble")),
+    el("p", { class: "toolbar" }, total("good", "■", "well"), total("warn", "●", "to watch"), total("bad", "▲", "in trouble")),
   );
 }
 

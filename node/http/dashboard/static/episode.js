@@ -37,7 +37,7 @@ function plot({ name, type, is_list, lines }, places) {
 
 function viewer({ id, version }, fresh, episode) {
   const { stream, samples, window: size, places } = episode;
-  const title = el("div", { class: "row" }, el("h2", {}, "Episode ", hash(id), " of ", link("data", { stream, version }, stream)), el("span", {}, [plural(samples, "sample"), episode.end ?? "open", outcomeText(episode.outcome)].filter(Boolean).join(", ")));
+  const title = el("div", { class: "toolbar" }, el("h2", {}, "Episode ", hash(id), " of ", link("data", { stream, version }, stream)), el("span", {}, [plural(samples, "sample"), episode.end ?? "open", outcomeText(episode.outcome)].filter(Boolean).join(", ")));
   if (!samples) return title;
   const start = view.at - (view.at % size);
   const windowAt = (start) => fetched("/data/samples", { id, version, start }, { ...fresh, stamp: samples, everyMs: 2000 });
@@ -49,7 +49,7 @@ function viewer({ id, version }, fresh, episode) {
     title,
     el(
       "div",
-      { class: "row player" },
+      { class: "toolbar player" },
       el("button", { type: "button", id: "play" }, timer ? "Pause" : "Play"),
       el("input", { type: "range", id: "scrubber", "aria-label": "Sample", min: 0, max: samples - 1, value: view.at }),
       el("span", {}, `${count(view.at + 1)} of ${count(samples)}`),

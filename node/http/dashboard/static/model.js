@@ -30,7 +30,7 @@ function rollout(model, { state, task, no_rollback }) {
     state.playtest.map(({ version, summary, repeat }) => el("p", { class: "bad" }, "In the playtest of ", hash(version), prose(`, ${summary}. \`${repeat}\` repeats it.`))),
     el(
       "p",
-      { class: "row" },
+      { class: "toolbar" },
       button("Promote", "promote", noPromotion),
       button("Promote to all", "promote_all", noPromotion),
       button("Roll back", "rollback", no_rollback),
@@ -65,6 +65,6 @@ export function modelPage(params) {
     const { page, a, b } = params;
     const tabs = el("nav", { "aria-label": "Models" }, models.map((each) => tab(href("model", { name: each.name }), each.name === name, each.name)));
     const answer = fetched("/model", { name, page, a, b }, { group: name });
-    return [el("div", { class: "row" }, el("h2", {}, `Model ${name}`), tabs), loaded(answer, (model) => details(name, params, model))];
+    return [el("div", { class: "toolbar" }, el("h2", {}, `Model ${name}`), tabs), loaded(answer, (model) => details(name, params, model))];
   });
 }

@@ -46,9 +46,9 @@ function box({ streams, log }, version) {
   const tables = streams.flatMap(({ name }) => [name, `${name}_episodes`]);
   const first = (streams.find(({ samples }) => samples) ?? streams[0])?.name;
   return [
-    el("div", { class: "row" }, el("h2", {}, "Query"), datasetChoice(log, version)),
+    el("div", { class: "toolbar" }, el("h2", {}, "Query"), datasetChoice(log, version)),
     el("textarea", { id: "sql", rows: 5, spellcheck: "false", "aria-label": "SQL" }, typed ?? `SELECT * FROM "${first}_episodes" LIMIT 20`),
-    el("p", { class: "row" }, el("button", { type: "button", id: "run", title: "Ctrl+Enter" }, "Run"), el("span", { class: "muted" }, `DuckDB's SQL, on the tables ${tables.join(", ")}.`)),
+    el("p", { class: "toolbar" }, el("button", { type: "button", id: "run", title: "Ctrl+Enter" }, "Run"), el("span", { class: "muted" }, `DuckDB's SQL, on the tables ${tables.join(", ")}.`)),
   ];
 }
 

@@ -28,7 +28,7 @@ export function choice(label, param, options, chosen) {
 
 export function pager(page, hasMore) {
   const step = (label, to) => el("a", { href: changed({ page: to }) }, label);
-  return (page > 0 || hasMore) && el("p", { class: "row" }, page > 0 && step("Newer", page - 1), hasMore && step("Older", page + 1));
+  return (page > 0 || hasMore) && el("p", { class: "toolbar" }, page > 0 && step("Newer", page - 1), hasMore && step("Older", page + 1));
 }
 
 addEventListener("change", ({ target }) => {
