@@ -19,7 +19,7 @@ def _details(state: Mapping[str, Any], training: Mapping[str, Any] | None) -> It
         yield f"Problem: in the playtest of {each['version'][:12]}, {each['summary']}; `{each['repeat']}` repeats it"
     for record in state["versions"]:
         version = record["version"]
-        facts = [_role(version, state), f"{state['adoption'].get(version, 0):,} connected games"]
+        facts = [_role(version, state), f"connected games {state['adoption'].get(version, 0):,}"]
         facts += [scores_text(record["scores"])] if record["scores"] else []
         facts += [f"dataset {record['dataset_version']}"] if record["dataset_version"] else []
         yield f"{version[:12]}  {'; '.join(facts)}"

@@ -255,7 +255,7 @@ def test_status_commands_lead_with_the_answer(network):
     run("model pin spoken", network)
     lines = run("model status spoken", network).splitlines()
     assert re.fullmatch(rf"spoken: {stable}\w{{4}} on 100% \(release \d\)", lines[0])
-    assert re.fullmatch(rf"  {stable}\w{{4}}  stable; 0 connected games; wins 2", lines[1])
+    assert re.fullmatch(rf"  {stable}\w{{4}}  stable; connected games 0; wins 2", lines[1])
     assert older not in "".join(lines)
     run(lines[2].split("`")[1])  # The hint that frees it works as it is written.
     assert "Held" not in run("model status spoken", network)

@@ -1,7 +1,7 @@
 // The page of recorded data: streams and their growth, episodes, what was left out, and dataset versions.
 
 import { chart } from "./charts.js";
-import { card, cards, count, el, hash, note, plural, table, time, wideCard } from "./dom.js";
+import { brief, card, cards, count, el, hash, note, plural, table, time, wideCard } from "./dom.js";
 import { fields, moment } from "./fields.js";
 import { changed, choice, link, pager, tab } from "./route.js";
 import { fetched, loaded, withErasures } from "./store.js";
@@ -33,7 +33,7 @@ function streamList(streams, chosen) {
 function growth({ name, growth: arrived }, version) {
   const points = arrived.length ? [[arrived[0][0], 0], ...arrived] : [];
   if (points.length && !version) points.push([Math.max(arrived.at(-1)[0], 10 * Math.ceil(Date.now() / 10_000)), arrived.at(-1)[1]]);
-  return card(`Samples of ${name} over time`, chart([{ label: "samples", tone: "good", points }], { fromZero: true, formatX: moment }), note("By when they reached the studio."));
+  return card(`Samples of ${name} over time`, chart([{ label: "samples", tone: "good", points }], { fromZero: true, format: (samples) => (samples < 1e6 ? count(Math.round(samples)) : brief(samples)), formatX: moment }), note("By when they reached the studio."));
 }
 
 function quarantine({ dropped_samples, quarantined_shards, latest_quarantined }) {

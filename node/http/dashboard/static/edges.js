@@ -13,7 +13,7 @@ function health(summary) {
   if (!summary) return { worry: 6, tone: "bad", text: "no answer" };
   if (summary.damaged) return { worry: 5, tone: "bad", text: `${count(summary.damaged)} damaged` };
   if (summary.full) return { worry: 4, tone: "bad", text: "full" };
-  if (summary.short) return { worry: 3, tone: "warn", text: `${count(summary.short)} lack a copy` };
+  if (summary.short) return { worry: 4 - 1 / (1 + summary.short), tone: "warn", text: `${count(summary.short)} lack a copy` };
   if (fill(summary) >= NEARLY_FULL) return { worry: 2, tone: "warn", text: "nearly full" };
   if (summary.unsettled) return { worry: 1, tone: "warn", text: `${count(summary.unsettled)} to be moved` };
   return { worry: fill(summary), tone: "good", text: "all in place" };

@@ -39,11 +39,11 @@ function viewer({ id, version }, fresh, episode) {
   const { stream, samples, window: size, places } = episode;
   const title = el("div", { class: "toolbar" }, el("h2", {}, "Episode ", hash(id), " of ", link("data", { stream, version }, stream)), el("span", {}, [plural(samples, "sample"), episode.end ?? "open", outcomeText(episode.outcome)].filter(Boolean).join(", ")));
   if (!samples) return title;
-  const start = view.at - (view.at % size);
+  if (!view.window?.isLoading) view.start = view.at - (view.at % size); // One at a time, however fast it is dragged.
   const windowAt = (start) => fetched("/data/samples", { id, version, start }, { ...fresh, stamp: samples, everyMs: 2000 });
-  const { value: rows, error } = windowAt(start);
-  if (timer && start + size < samples) windowAt(start + size);
-  const sample = rows?.[view.at - start];
+  const { value: rows, error } = (view.window = windowAt(view.start));
+  if (timer && view.start + size < samples) windowAt(view.start + size);
+  const sample = rows?.[view.at - view.start];
   Object.assign(view, { samples, isLoaded: Boolean(sample), last: sample ?? view.last });
   return [
     title,

@@ -6,7 +6,7 @@ import { el, note, prose } from "./dom.js";
 import { queryOf } from "./route.js";
 
 export const REFRESH_MS = 1500;
-const PATIENT_MS = 300_000;
+const PATIENT_MS = 300_000; // Reading may wait for a backlog of shards. The overview never does.
 let [held, asked] = [new Map(), new Map()];
 
 export const redraw = () => dispatchEvent(new Event("redraw"));
@@ -25,7 +25,7 @@ export function fetched(path, params = {}, { everyMs = REFRESH_MS / 2, stamp, sc
   const isStale = stamp === undefined || stamp !== entry.stamp || entry.error;
   if (isStale && !entry.isLoading && performance.now() - entry.at >= everyMs) {
     Object.assign(entry, { isLoading: true, stamp });
-    call(url, null, stamp === undefined ? undefined : PATIENT_MS)
+    call(url, null, path === "/overview" ? undefined : PATIENT_MS)
       .then((value) => ({ value, error: null }), (error) => ({ error: error.message }))
       .then((answer) => {
         Object.assign(entry, answer, { isLoading: false, at: entry.isOutdated ? -Infinity : performance.now(), isOutdated: false });
