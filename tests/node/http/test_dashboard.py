@@ -240,6 +240,24 @@ def test_training_and_segments(page):
     expect(card(page, "Segment 0")).to_contain_text("health")
 
 
+def test_a_policy_that_learns_by_playing(page, network):
+    curve = [{"steps": steps, "loss": 0, "score": steps / 10} for steps in (10, 20, 30)]
+    report = {"state": "training", "steps": 30, "samples": 900, "scores": {"return": 3}, "curve": curve}
+    crash = {"version": "ab" * 32, "summary": "seed 7 crashed", "repeat": "peerloom model play ally abab --seed 7"}
+
+    def playing(route):
+        model = route.fetch().json()
+        model["state"]["playtest"] = [crash]
+        route.fulfill(json=model | {"training": report | {"reinforcement": {"return": 3, "lag_versions": 1.5}}})
+
+    publish(network, "ally", [1])
+    with page.route("**/api/model?name=ally", playing):
+        visit(page, "model?name=ally")
+        expect(card(page, "Training")).to_contain_text("lag 1.5")
+        expect(card(page, "Training").get_by_role("img", name="return")).to_be_visible()
+        expect(card(page, "Rollout").locator("code").last).to_have_text(crash["repeat"])
+
+
 def test_a_steep_start_does_not_flatten_a_curve(page):
     heights = page.evaluate("""async () => {
         const { chart } = await import("/static/charts.js");
