@@ -16,7 +16,8 @@ def test_a_histogram_counts_every_value_once_and_spans_them(values):
     bins = distribution(Field("x", values.dtype.name), [values])["bins"]
     assert len(bins) <= BINS
     assert sum(count for _, _, count in bins) == len(values)
-    assert bins[0][0] <= float(values.min()) and float(values.max()) <= bins[-1][1]
+    assert bins[0][0] <= float(values.min())
+    assert float(values.max()) <= bins[-1][1]
 
 
 def test_whole_numbers_that_are_equally_common_give_level_bins():

@@ -251,8 +251,9 @@ def test_a_policy_that_learns_by_playing(page, network):
         route.fulfill(json=model | {"training": report | {"reinforcement": {"return": 3, "lag_versions": 1.5}}})
 
     publish(network, "ally", [1])
+    visit(page, "model?name=ally")
+    expect(card(page, "Versions")).to_be_visible()
     with page.route("**/api/model?name=ally", playing):
-        visit(page, "model?name=ally")
         expect(card(page, "Training")).to_contain_text("lag 1.5")
         expect(card(page, "Training").get_by_role("img", name="return")).to_be_visible()
         expect(card(page, "Rollout").locator("code").last).to_have_text(crash["repeat"])
