@@ -1,5 +1,7 @@
-"""The playground in Chromium, used as a designer would, on a real studio with scripted level generators."""
+"""The playground in Chromium, used as a designer would, on a real studio whose level generators are scripted."""
 
+import base64
+import io
 import json
 import shutil
 import urllib.parse
@@ -8,9 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from peerloom.node.imports import forget
+from peerloom.node.imports import forget, import_file
 from peerloom.node.models.generators.legend import Legend, Trait
 from peerloom.node.studio import Studio
+from peerloom.simnet.heroes.examples import write_project
 from peerloom.simnet.levels import PROJECT_FILE
 from peerloom.simnet.levels.examples import TILES
 from peerloom.simnet.levels.judge import PROPERTIES
@@ -111,7 +114,10 @@ def network(tmp_path_factory):
     folder = tmp_path_factory.mktemp("playground")
     (folder / "caves.py").write_text(CAVE_JUDGE)
     shutil.copy(PROJECT_FILE.with_name("judge.py"), folder)
-    with Live(folder, PROJECT_FILE.read_text() + CAVES, trainer=True) as network:
+    write_project(folder / "heroes", 60)
+    heroes = (folder / "heroes/peerloom.toml").read_text().partition("\n")[2].replace('"judge:', '"heroes.judge:')
+    heroes = heroes.replace('parts = "', 'width = 8\nsteps = 10\npractice = false\nparts = "heroes/')
+    with Live(folder, PROJECT_FILE.read_text() + CAVES + heroes, trainer=True) as network:
         phrases = tuple(phrase for phrases, _ in PROPERTIES.values() for phrase in phrases)
         legend = Legend((9, 9), tuple(TILES), tuple("@KDE"), phrases, traits=(Trait("skill", 0, 1, 0.5),))
         places = {"#": np.s_[2:7, 2:7], "@": np.s_[0, 0], "K": np.s_[0, 8], "D": np.s_[8, 8], "E": np.s_[8, :3]}
@@ -371,3 +377,42 @@ def test_ratings_are_erased_with_their_player_and_later_ones_still_count(at):
     at.click("3 ★")
     at.shows("#message", "Rated 3")
     assert at.stored("erased") == [{"rating": 3}]
+
+
+def test_characters_are_trained_drawn_changed_and_rated(at):
+    page, slots = at.page, at.page.locator("#character tr")
+    at.open()
+    page.select_option("#model", "heroes")
+    at.shows("#progress", "no examples")
+    with Studio(at.network.studio.path) as studio:
+        import_file(studio, studio.project_file.parent / "heroes/examples.jsonl", "heroes")
+    expect(slots).to_have_count(10)
+
+    hero = dict.fromkeys(("cloak", "boots", "armour", "hair", "hat", "weapon", "shield"), "")
+    hero |= {"body": slots.nth(1).locator("td").inner_text(), "strength": 1, "speed": 1}
+    at.open(hero, "heroes")
+    at.shows("#verdict", "Refused: the hero is worth 2 points")
+    unarmed = page.get_attribute("#character img", "src")
+    assert Image.open(io.BytesIO(base64.b64decode(unarmed.partition(",")[2]))).getbbox()
+    page.fill("#prompt", "elf")
+    page.get_by_text("What a prompt can ask for").click()
+    at.click("bow")
+    expect(page.locator("#prompt")).to_have_value("elf, bow")
+    page.fill("#prompt", "give her a bow")
+    page.get_by_role("checkbox", name="hat").check()
+    assert at.ask(lambda: page.press("#prompt", "Enter"))["keep"] == hero | {"hat": "?"}
+    expect(slots.filter(has_text="weapon")).to_contain_text("bow")
+    assert page.get_attribute("#character img", "src") != unarmed
+
+    changed = slots.all_inner_texts()
+    at.click("5 ★")
+    at.shows("#message", "Rated 5")
+    assert at.stored("give her a bow", "heroes") == [{"rating": 5}]
+    page.reload()
+    at.shows("#stars", "Rated 5")
+    assert slots.all_inner_texts() == changed
+
+    page.fill("#prompt", "a sword, and no sword")
+    at.ask(lambda: at.click("Gallery of 8 edits"))
+    expect(page.locator("#gallery img")).to_have_count(8)
+    expect(page.locator("#reading .warn")).to_contain_text("sword")

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from peerloom.node.http.dashboard.web import api_route, file_route
 from peerloom.simnet.levels.playground.generators import Generators
 from peerloom.simnet.levels.playground.play import Game, replay
-from peerloom.simnet.levels.playground.results import GenerateRequest, RateRequest, Results, Saved
+from peerloom.simnet.levels.playground.results import GenerateRequest, PlaygroundResults, RateRequest, Saved
 from peerloom.trainer.role import Trainer
 
 _STATIC = Path(__file__).with_name("static")
@@ -23,7 +23,7 @@ _STATIC = Path(__file__).with_name("static")
 
 def routes(trainer: Trainer, nursery: trio.Nursery) -> list[Route]:
     offload, generators = trainer.studio.seams.offload, Generators(trainer)
-    results = Results(trainer.studio, generators)
+    results = PlaygroundResults(trainer.studio, generators)
 
     def posted(path: str, kind: type, work: Callable[[Any], object]) -> Route:
         async def handle(request: Request) -> object:

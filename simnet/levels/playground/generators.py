@@ -9,9 +9,22 @@ from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session
 from peerloom.node.models.generators.drawing import colours_of
 from peerloom.node.models.generators.generator import Sampler
+from peerloom.node.models.generators.legend import Legend
 from peerloom.node.releases.model_spec import ModelSpec, models_of
 from peerloom.simnet.levels.playground.ratings import rating_field
 from peerloom.trainer.role import Trainer
+
+
+def _phrases(legend: Legend) -> dict[str, list[str]]:
+    """Words to put in a prompt, under the name of their number or slot. The judge's own phrases are under ""."""
+    amounts = legend.amounts
+    groups = {"": [phrase for phrase in legend.known_phrases if phrase not in amounts]}
+    for phrase in sorted(amounts, key=amounts.__getitem__):
+        groups.setdefault(amounts[phrase][0], []).append(phrase)
+    for slot in legend.slots:
+        numbers = [f"{slot.name} {value}" for value in sorted({slot.low, (slot.low + slot.high) // 2, slot.high})]
+        groups[slot.name] = [part.replace("_", " ") for part in slot.options if part] if slot.options else numbers
+    return groups
 
 
 class Generators:
@@ -51,13 +64,13 @@ class Generators:
         rating = rating_field(spec, stream)
         return {
             "version": sampler.version,
-            "phrases": legend.known_phrases,
+            "phrases": _phrases(legend),
             "traits": [
                 msgspec.structs.asdict(trait) | {"is_whole": "int" in stream.field(trait.name).dtype}
                 for trait in legend.traits
             ],
             "stars": rating and {"field": rating.name, "min": rating.min, "max": rating.max},
-            "ground": legend.tiles[0],
+            "ground": "".join(legend.tiles[:1]),
             "pieces": legend.pieces,
             "colours": colours_of(legend),
         }

@@ -1,31 +1,23 @@
 """Makes, reopens and rates results, each with its picture and the judge's verdict."""
 
-import base64
 import dataclasses
-import io
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 
-from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.wire import Label, Message
-from peerloom.node.models.generators.drawing import as_picture
 from peerloom.node.models.generators.generator import SEEDS
-from peerloom.node.models.generators.results import Level
-from peerloom.node.models.generators.sampling import GROUND, HIDDEN, OPEN
 from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.node.studio import Studio
 from peerloom.simnet.levels.judge import fault
 from peerloom.simnet.levels.playground.generators import Generators
+from peerloom.simnet.levels.playground.kinds import Content, Result, grid_of, picture_of, targets_of, with_content
 from peerloom.simnet.levels.playground.play import is_dungeon
 from peerloom.simnet.levels.playground.ratings import Outcome, Ratings, episode_id, prompt_to_store
 from peerloom.trainer import user_code
 from peerloom.trainer.tasks.levels.judging import Referee, settings_of
 
 GALLERY_MAX = 12
-
-Content = list[str]
 
 
 class _Request(Message, kw_only=True):
@@ -52,7 +44,7 @@ class RateRequest(Saved, kw_only=True):
     outcome: Outcome
 
 
-class Results:
+class PlaygroundResults:
     def __init__(self, studio: Studio, generators: Generators) -> None:
         self._studio, self._generators, self._ratings = studio, generators, Ratings(studio)
 
@@ -76,28 +68,24 @@ class Results:
             prompt = sample[name] = prompt_to_store(prompt, made.understood, field)
         return {"status": self._ratings.store(spec.stream, episode, sample, request.outcome), "prompt": prompt}
 
-    def _restore(self, saved: Saved) -> tuple[ModelSpec, Level]:
+    def _restore(self, saved: Saved) -> tuple[ModelSpec, Result]:
         """The sampler checks the request and reads the prompt. What it generates is then replaced."""
         spec, sampler = self._generators.open(saved.model)
         made = sampler.level(saved.prompt, saved.seed, saved.content, saved.inputs)
-        start = sampler.legend.start(saved.content)
-        if (start == HIDDEN).any():
-            raise UsageError("the level has holes; open a whole one, and mark the cells to fill")
-        grid = np.where(start == OPEN, GROUND, start).astype(np.uint8)
-        return spec, dataclasses.replace(made, grid=grid, rows=tuple(sampler.legend.rows(grid)), version=saved.version)
+        return spec, dataclasses.replace(with_content(made, saved.content), version=saved.version)
 
-    def _document(self, spec: ModelSpec, request: _Request, made: Level) -> dict[str, Any]:
+    def _document(self, spec: ModelSpec, request: _Request, made: Result) -> dict[str, Any]:
         episode = episode_id(_sample(spec, request, made), made.prompt)
         judge = user_code.load(settings_of(spec).judge, user_code.project_folder_of(self._studio))
-        verdict = Referee(judge, made.legend).ask(made.grid)
-        why_not = fault(list(made.rows)) if is_dungeon(made.legend) else None
-        as_picture(made).save(picture := io.BytesIO(), "PNG")
+        grid, picture = grid_of(made), picture_of(made)
+        verdict, content = Referee(judge, made.legend).ask(grid), made.legend.for_judge(grid)
+        why_not = fault(content) if is_dungeon(made.legend) else None
         return {
             "model": request.model,
             "inputs": request.inputs,
-            "content": made.rows,
+            "content": content,
             "document": made.document(),
-            "picture": base64.b64encode(picture.getvalue()).decode(),
+            "picture": picture,  # JSON carries bytes as base64.
             "verdict": verdict._asdict() | {"reason": verdict.reason or why_not},
             "can_play": why_not == "",
             "id": episode.hex(),
@@ -105,7 +93,7 @@ class Results:
         }
 
 
-def _sample(spec: ModelSpec, request: _Request, made: Level) -> dict[str, Any]:
+def _sample(spec: ModelSpec, request: _Request, made: Result) -> dict[str, Any]:
     """The result as a row of its stream, less the prompt."""
     inputs = {trait.name: request.inputs.get(trait.name, trait.default) for trait in made.legend.traits}
-    return inputs | {spec.targets[0]: made.grid.tolist()}
+    return inputs | targets_of(made, spec)

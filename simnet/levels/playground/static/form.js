@@ -46,11 +46,13 @@ function chip(phrase) {
   return button;
 }
 
+const group = ([name, phrases]) => el("p", { class: "row" }, name && el("span", { class: "muted" }, name), phrases.map(chip));
+
 function build(generator) {
   const isSame = built.name === generator.name;
   const inputs = isSame ? wish().inputs : {};
-  if (!isSame) $("known").open = generator.phrases.length <= PHRASES_SHOWN_MAX && matchMedia("(min-width: 800px)").matches;
-  $("phrases").replaceChildren(...generator.phrases.map(chip));
+  if (!isSame) $("known").open = Object.values(generator.phrases).flat().length <= PHRASES_SHOWN_MAX && matchMedia("(min-width: 800px)").matches;
+  $("phrases").replaceChildren(...Object.entries(generator.phrases).map(group));
   $("traits").replaceChildren(...generator.traits.map(slider));
   setSliders(inputs);
   built = generator;
