@@ -194,7 +194,7 @@ class ExampleReader:
                 return own[steps]
             earlier = [each.columns[name][-known:] for each in before]
             whole = np.concatenate([*earlier, own[: max(steps.max(), 0) + 1]])
-            return whole.take((steps + sum(map(len, earlier))).clip(0), axis=0)  # type: ignore[no-any-return]
+            return whole.take((steps + sum(map(len, earlier))).clip(0), axis=0)
 
         size = max(1, CHUNK_BYTES // examples.dtype.itemsize)
         last = offsets.stop - segment.offset
