@@ -40,7 +40,7 @@ def training_text(report: Status) -> str:
     if not report.get("steps"):
         return str(state)
     scores = f"; {scores_text(report['scores'])}" if report.get("scores") else ""
-    return f"{state}, at step {report['steps']:,} with {report['samples']:,} samples{scores}"
+    return f"{state}, at step {report['steps']:,} with {_counted(report['samples'], 'sample')}{scores}"
 
 
 def status_lines(status: Status) -> list[str]:
@@ -68,6 +68,10 @@ def status_lines(status: Status) -> list[str]:
     ]
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
@@ -88,10 +92,11 @@ def _troubles(status: Status) -> Iterator[str]:
 def _figures(status: Status) -> Iterator[tuple[str, str]]:
     edges = [member for member in status["peer"]["members"] if member["role"] == "edge"]
     others = "other edges" if status["role"] == "edge" else "edges"
-    yield "Network", f"connected to {sum(edge['connected'] for edge in edges)} of {len(edges)} {others}"
+    connected = f"connected to {sum(edge['connected'] for edge in edges)} of {len(edges)} {others}"
+    yield "Network", connected if edges else f"it has no {others}"
     if vault := status.get("vault"):
         quota = f" of {size_text(vault['quota_bytes'])}" if vault.get("quota_bytes") else ""
-        yield "Vault", f"{vault['shards']:,} shards in {size_text(vault['used_bytes'])}{quota}"
+        yield "Vault", f"{_counted(vault['shards'], 'shard')} in {size_text(vault['used_bytes'])}{quota}"
     if datasets := status.get("datasets"):
         yield from _data(datasets)
     if releases := status.get("releases"):
@@ -110,10 +115,10 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
 
 def _data(datasets: Status) -> Iterator[tuple[str, str]]:
     for name, totals in datasets["streams"].items():
-        yield f"Stream {name}", f"{totals['samples']:,} samples in {totals['episodes']:,} episodes"
+        yield f"Stream {name}", f"{_counted(totals['samples'], 'sample')} in {_counted(totals['episodes'], 'episode')}"
     yield (
         "Dataset",
-        f"{datasets['samples']:,} samples now; the newest version is {datasets['version'] or 'not made yet'}",
+        f"{_counted(datasets['samples'], 'sample')} now; the newest version is {datasets['version'] or 'not made yet'}",
     )
     for label, key in (("Samples left out", "dropped_samples"), ("Shards left out", "quarantined_shards")):
         if datasets[key]:
@@ -132,10 +137,10 @@ def _studio_models(released: Status, training: Status) -> Iterator[tuple[str, st
 def _game(status: Status) -> Iterator[tuple[str, str]]:
     device, capture, in_game = status["device"], status.get("capture", {}), status.get("models", {})
     consent = "on" if device["consent"] else "off, for want of consent"
-    yield "Recording", f"{consent}; {capture.get('samples', 0):,} samples since the game started"
+    yield "Recording", f"{consent}; {_counted(capture.get('samples', 0), 'sample')} since the game started"
     if capture.get("dropped"):
         yield "Samples dropped", _counts(capture["dropped"])
-    yield "To send", f"{device['outbox_shards']:,} shards" + ", and an erasure" * bool(device.get("erasing"))
+    yield "To send", f"{_counted(device['outbox_shards'], 'shard')}" + ", and an erasure" * bool(device.get("erasing"))
     offered = device["releases"]["models"]
     for name in dict.fromkeys([*in_game, *offered]):
         model, offer = in_game.get(name, {}), offered.get(name, {})
