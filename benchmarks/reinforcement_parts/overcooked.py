@@ -19,7 +19,7 @@ from benchmarks.support.practice import SEEDS, cpu_s, model_of, project_folder
 from peerloom.node.models import Session
 from tests.support.training import OfflineStudio, columns_of, merged
 
-CPU_S = 100  # A third of what the target allows.
+CPU_S = 60  # A fifth of what the target allows.
 GAMES, STEPS = 50, 400
 ALLY = """
 [models.ally]

@@ -1,4 +1,4 @@
-"""Connect Four from nothing, by self-play. The last version meets a version from each eighth of the run, and chance."""
+"""Connect Four from nothing, by self-play. The last version meets a version from each fifth of the run, and chance."""
 
 import contextlib
 import random
@@ -9,9 +9,9 @@ from benchmarks.harness import Row
 from benchmarks.support.practice import SEEDS, cpu_s, gym_project, model_of, project_folder
 from tests.support.training import OfflineStudio
 
-SAMPLES, VERSIONS = 400_000, 8
+SAMPLES, VERSIONS = 200_000, 5
 KEYS = 'actors = "arena:practise"\nmask = "observation.action_mask"'
-GAMES = 300  # Of each match, with the seats taken in turn.
+GAMES = 200  # Of each match, with the seats taken in turn.
 
 
 def _match(env, ours, theirs) -> tuple[float, float]:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from peerloom.trainer.tasks.reinforcement.task import Reinforcement
 
 ROUND_BATCHES = (2, 64)  # A round has from this many to that many times `batch_size` steps,
-ROUND_SHARE = 1 / 32  # and between them, this share of all the steps so far.
+ROUND_GROWTH = 1 / 32  # and between them, this times the square root of all the steps so far.
 ROUND_BYTES_MAX = 2**25
 PRACTICE_SHARE_MIN = 1 / 4  # Of a round, which actors are asked for however much the players bring.
 EPISODES_AVERAGED = 100
@@ -178,7 +178,14 @@ class RoundLoader(Loader):
     def _round_size(self) -> int:
         batch_size = self._spec.training.batch_size
         least, most = (batches * batch_size for batches in ROUND_BATCHES)
-        return max(least, int(min(ROUND_SHARE * self.samples, most, ROUND_BYTES_MAX / self.last_rows.itemsize)))
+        return max(
+            least,
+            int(
+                min(
+                    ROUND_GROWTH * math.sqrt(self.samples) * batch_size, most, ROUND_BYTES_MAX / self.last_rows.itemsize
+                )
+            ),
+        )
 
     def _newest_version(self) -> bytes:
         """The weights of this moment in the graph that is released. The actors play them without any gate or diff."""

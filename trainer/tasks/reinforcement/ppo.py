@@ -29,8 +29,11 @@ WEIGHT_MAX = 2.0  # A step's importance weight in the policy's loss. In the trac
 LOG_RATIO_MAX = 10.0
 KL_TARGET = 0.02  # For each round, in nats. A round that moves four times as far is cut short.
 FIRST_RATE, RATE_MIN = 0.2, 0.003  # Shares of `learning_rate`.
-ENTROPY_DENSE, ENTROPY_SPARSE = 0.01, 0.06  # Where every step has a reward to guide the search, and where none has.
+ENTROPY_DENSE, ENTROPY_SPARSE = 0.01, 0.06  # Where each step's reward guides the search, and where all are alike.
 EXPLORING_SAMPLES = (400_000, 1_000_000)  # Between these, the extra entropy for sparse rewards fades. A guess.
+# A network overshoots on unusual inputs, in the direction that it has been learning. Where most steps cost something, a
+# critic that came down from 0 would make the bot shun all that is new, so it starts below the returns and comes up.
+PENALTY_FLOOR = -2.0
 CRITIC_WIDTH_MAX = 128
 OBSERVED_ROWS = 512
 TINY = 1e-8
@@ -59,6 +62,7 @@ class PPO(Policy):
     gradient_norm_max = 1.0
     average_steps_max = 1  # An average would only make the released policy lag further.
     rate: Tensor  # The share of `learning_rate` that the policy learns at.
+    floor: Tensor  # What is added to the critic's output. The first round sets it.
 
     def __init__(self, examples: Examples, folder: Path) -> None:
         super().__init__(examples, folder)
@@ -73,6 +77,7 @@ class PPO(Policy):
             for parameter in network.layers[-1].parameters() if isinstance(network, DefaultNetwork) else ():
                 nn.init.zeros_(parameter)
         self.register_buffer("rate", torch.tensor(FIRST_RATE))
+        self.register_buffer("floor", torch.tensor(float("nan")))
         self.figures: dict[str, float] = {}  # Of the last round.
         self._divergences: list[float] = []
 
@@ -105,6 +110,8 @@ class PPO(Policy):
         settings, learns = self._spec.reinforcement, rollout.steps["learns"]
         minibatches = int(np.clip(len(learns) // self._spec.training.batch_size, *MINIBATCHES))
         with torch.no_grad():
+            if self.floor.isnan():
+                self.floor.fill_(PENALTY_FLOOR * bool(clone is None and np.median(rewards[learns]) < 0))
             if clone is None:  # A clone keeps the statistics that it was trained with.
                 self.preprocessor.observe(self.tensors(rollout.rows[:: len(rollout.rows) // OBSERVED_ROWS + 1].copy()))
             parts = [self._evaluate(part) for part in sequences.split(max(1, minibatches // 2))]
@@ -122,7 +129,7 @@ class PPO(Policy):
 
         # Both the entropy's gradient and that of the KL divergence from the clone are policy gradients of a bonus.
         surprise = (-log_probs - mean(-log_probs)).clip(-LOG_RATIO_MAX, LOG_RATIO_MAX)
-        sparseness = mean(rewards == 0) * np.interp(samples, EXPLORING_SAMPLES, (1, 0))
+        sparseness = mean(rewards == np.median(rewards[learns])) * np.interp(samples, EXPLORING_SAMPLES, (1, 0))
         usual = 0.0 if clone is not None else ENTROPY_DENSE + sparseness * (ENTROPY_SPARSE - ENTROPY_DENSE)
         advantages += surprise * (usual if settings.entropy_weight is None else settings.entropy_weight)
         self.figures = {"entropy": mean(-log_probs)}
@@ -163,4 +170,4 @@ class PPO(Policy):
             prepared[VECTOR] = torch.cat([prepared[VECTOR], time], 1) if VECTOR in prepared else time
         if critic_memory and self.critic_start:  # It begins each sequence from what the policy remembered.
             critic_memory.state = self.critic_start(critic_memory.state)
-        return log_probs, self.critic(prepared, critic_memory)[:, 0]
+        return log_probs, self.critic(prepared, critic_memory)[:, 0] + self.floor
