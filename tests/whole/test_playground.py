@@ -396,8 +396,8 @@ def test_characters_are_trained_drawn_changed_and_rated(at):
     assert Image.open(io.BytesIO(base64.b64decode(unarmed.partition(",")[2]))).getbbox()
     page.fill("#prompt", "elf")
     page.get_by_text("What a prompt can ask for").click()
-    at.click("bow")
-    expect(page.locator("#prompt")).to_have_value("elf, bow")
+    at.click("weapon: bow")
+    expect(page.locator("#prompt")).to_have_value("elf, weapon: bow")
     page.fill("#prompt", "give her a bow")
     page.get_by_role("checkbox", name="hat").check()
     assert at.ask(lambda: page.press("#prompt", "Enter"))["keep"] == hero | {"hat": "?"}
@@ -408,6 +408,7 @@ def test_characters_are_trained_drawn_changed_and_rated(at):
     at.click("5 ★")
     at.shows("#message", "Rated 5")
     assert at.stored("give her a bow", "heroes") == [{"rating": 5}]
+    wait_for(lambda: at.network.studio.read_status()["training"]["heroes"].get("played") == 1)
     page.reload()
     at.shows("#stars", "Rated 5")
     assert slots.all_inner_texts() == changed
@@ -416,3 +417,16 @@ def test_characters_are_trained_drawn_changed_and_rated(at):
     at.ask(lambda: at.click("Gallery of 8 edits"))
     expect(page.locator("#gallery img")).to_have_count(8)
     expect(page.locator("#reading .warn")).to_contain_text("sword")
+
+
+def test_training_shows_its_progress_and_what_holds_up_the_release(at):
+    """Real training would pass through these stages too quickly to be seen for certain."""
+    progress = {"state": "training", "steps": 250, "candidate_at": 1000}
+    generators = [{"name": "levels", "kind": "levels", "progress": progress}]
+    at.page.route("**/generators", lambda route: route.fulfill(json=generators))
+    at.page.goto(at.address)
+    at.shows("#progress", "step 250 of 1,000")
+    progress["problem"] = "<b>KeyError</b>"
+    at.shows("#progress", "<b>KeyError</b>")
+    at.page.unroute("**/generators")
+    at.shows("#state", "80 turns left")

@@ -15,16 +15,16 @@ from peerloom.simnet.levels.playground.ratings import rating_field
 from peerloom.trainer.role import Trainer
 
 
-def _phrases(legend: Legend) -> dict[str, list[str]]:
-    """Words to put in a prompt, under the name of their number or slot. The judge's own phrases are under ""."""
+def _phrases(legend: Legend) -> list[list[str]]:
+    """Words to put in a prompt, in groups: the judge's phrases, then those of each number and each slot."""
     amounts = legend.amounts
     groups = {"": [phrase for phrase in legend.known_phrases if phrase not in amounts]}
     for phrase in sorted(amounts, key=amounts.__getitem__):
         groups.setdefault(amounts[phrase][0], []).append(phrase)
     for slot in legend.slots:
-        numbers = [f"{slot.name} {value}" for value in sorted({slot.low, (slot.low + slot.high) // 2, slot.high})]
-        groups[slot.name] = [part.replace("_", " ") for part in slot.options if part] if slot.options else numbers
-    return groups
+        values = slot.options or sorted({slot.low, (slot.low + slot.high) // 2, slot.high})
+        groups[slot.name] = [f"{slot.name}: {str(value).replace('_', ' ')}" for value in values if value != ""]
+    return list(groups.values())
 
 
 class Generators:

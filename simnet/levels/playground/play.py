@@ -38,6 +38,6 @@ def replay(game: Game) -> dict[str, Any]:
     return {
         "rows": [drawing[start : start + SIDE] for start in range(0, len(drawing), SIDE)],
         "origins": {CELLS.index(now): CELLS.index(start) for now, start in journeys},
-        "turns_left": TURNS_MAX - dungeon.turns,
-        **{name: getattr(dungeon, name) for name in ("has_key", "won", "caught", "over")},
+        "turns_max": TURNS_MAX,
+        **{name: getattr(dungeon, name) for name in ("turns", "has_key", "won", "caught", "over")},
     }

@@ -1,7 +1,7 @@
 // The request: a prompt, the generator's inputs and a seed.
 
 import { el } from "/static/dom.js";
-import { $ } from "./messages.js";
+import { $, say } from "./messages.js";
 import { generate } from "./results.js";
 import { nounOf, onChange, state } from "./state.js";
 
@@ -46,13 +46,11 @@ function chip(phrase) {
   return button;
 }
 
-const group = ([name, phrases]) => el("p", { class: "row" }, name && el("span", { class: "muted" }, name), phrases.map(chip));
-
 function build(generator) {
   const isSame = built.name === generator.name;
   const inputs = isSame ? wish().inputs : {};
-  if (!isSame) $("known").open = Object.values(generator.phrases).flat().length <= PHRASES_SHOWN_MAX && matchMedia("(min-width: 800px)").matches;
-  $("phrases").replaceChildren(...Object.entries(generator.phrases).map(group));
+  if (!isSame) $("known").open = generator.phrases.flat().length <= PHRASES_SHOWN_MAX && matchMedia("(min-width: 800px)").matches;
+  $("phrases").replaceChildren(...generator.phrases.map((group) => el("p", { class: "row" }, group.map(chip))));
   $("traits").replaceChildren(...generator.traits.map(slider));
   setSliders(inputs);
   built = generator;
@@ -64,8 +62,10 @@ $("wish").onsubmit = async (event) => {
   event.preventDefault();
   const isGallery = event.submitter === $("several");
   const isEdit = event.submitter === $("edit") || (isGallery && state.result?.work.marks.length > 0);
-  const isShown = await generate(wish(), { edited: isEdit ? state.result : null, count: isGallery ? GALLERY_SIZE : 1 });
-  if (isShown) $(isGallery ? "gallery" : $("board").hidden ? "character" : "board").scrollIntoView({ block: "nearest" });
+  const edited = isEdit ? state.result : null;
+  if (!(await generate(wish(), { edited, count: isGallery ? GALLERY_SIZE : 1 }))) return;
+  if (!isGallery && JSON.stringify(edited?.content) === JSON.stringify(state.result.content)) say("The edit came out the same as before.");
+  $(isGallery ? "gallery" : $("board").hidden ? "character" : "board").scrollIntoView({ block: "nearest" });
 };
 
 onChange(({ generator, result }) => {

@@ -22,14 +22,12 @@ $("gallery").onclick = async ({ target }) => {
   if (button && (await choose(state.gallery[button.value]))) $("result").scrollIntoView({ block: "nearest" });
 };
 
-onChange(({ gallery, generator, result }) => {
+onChange(({ gallery, generator }) => {
   const [first] = gallery;
   $("gallery").hidden = !first || first.model !== generator?.name;
   if ($("gallery").hidden) return;
   $("gallery").classList.toggle("levels", isLevel(first));
   $("gallery").classList.toggle("wide", isLevel(first) && first.content[0].length > 2 * first.content.length);
-  // Changed in place, since `show` would replace the button and take its focus away.
-  for (const button of $("gallery").querySelectorAll("button")) button.ariaCurrent = gallery[button.value]?.id === result?.id;
   const { prompt } = first.document;
   show($("gallery"), el("h3", {}, prompt ? `Gallery for “${prompt}”` : "Gallery"), el("ul", {}, gallery.map(item)));
 });

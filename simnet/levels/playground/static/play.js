@@ -41,14 +41,14 @@ export function move(key) {
 export function restart(result) {
   const { game, work } = result;
   if (!game) return;
-  result.game = { rows: result.content, origins: {}, turns_left: game.turns_left + work.moves.length };
+  result.game = { rows: result.content, origins: {}, turns: 0, turns_max: game.turns_max };
   Object.assign(work, { moves: [], startedAt: null });
   changed();
 }
 
-export function situation({ game, work }) {
-  if (game.over) return game.won ? `Finished in ${work.moves.length} moves.` : game.caught ? "Caught." : "Out of turns.";
-  return `${game.has_key ? "Now reach the door (D)" : "Fetch the key (K)"}. Arrow keys move. ${game.turns_left} turns left.`;
+export function situation({ game }) {
+  if (game.over) return game.won ? `Finished in ${game.turns} moves.` : game.caught ? "Caught." : "Out of turns.";
+  return `${game.has_key ? "Now reach the door (D)" : "Fetch the key (K)"}. Arrow keys move. ${game.turns_max - game.turns} turns left.`;
 }
 
 $("restart").onclick = () => inTurn("", restart);

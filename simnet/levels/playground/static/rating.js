@@ -34,7 +34,5 @@ onChange(({ result }) => {
   const rating = stars && ratingOf(result);
   const values = stars ? Array.from({ length: stars.max - stars.min + 1 }, (_, step) => stars.min + step) : [];
   const label = !stars ? result && UNRATABLE : rating === undefined ? "Rate it:" : `Rated ${rating}:`;
-  // Changed in place, since `show` would replace the button and take its focus away.
-  for (const button of $("stars").querySelectorAll("button")) button.ariaPressed = Number(button.value) === rating;
   show($("stars"), el("span", {}, label), values.map((value) => el("button", { value, "aria-pressed": `${value === rating}` }, `${value} ★`)));
 });

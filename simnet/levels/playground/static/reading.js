@@ -8,13 +8,13 @@ const NO_REASON = "the judge gives no reason. It can return one after its phrase
 
 export const refusal = (result) => (isLevel(result) ? "Unplayable" : "Refused");
 
-const line = (label, words, tone = "") => words.length > 0 && el("p", { class: tone }, `${label}: ${words.join(", ")}`);
+const line = (label, words, tone = "", separator = ", ") => words.length > 0 && el("p", { class: tone }, `${label}: ${words.join(separator)}`);
 
 onChange(({ result, generator }) => {
   $("reading").hidden = $("verdict").hidden = !result;
   if (!result) return;
   const { understood, unknown_words: unknown, problems = [], seed, version } = result.document;
-  show($("reading"), line("Asked for", understood), line("Not understood", unknown, "warn"), problems.map((problem) => el("p", { class: "warn" }, problem)));
+  show($("reading"), line("Asked for", understood, "", isLevel(result) ? ", " : "; "), line("Not understood", unknown, "warn"), problems.map((problem) => el("p", { class: "warn" }, problem)));
   const { playable, phrases, numbers, reason } = result.verdict;
   const amounts = Object.entries(numbers).map(([name, value]) => `${name} ${Number(value.toPrecision(4))}`);
   show(
