@@ -9,7 +9,7 @@ a buffer, where ours fit its 256 MB of memory, and 25,000, where they are compre
 From the vault: Hanabi's MLP, at the default width and at the offline baseline's, takes 1,000 steps on sealed shards of
 fresh samples. The time includes opening and indexing the shards, the buffers, held-out scoring and a checkpoint, and
 leaves out the one-off export. Against it is a bare PyTorch loop over the same network and tensors in memory. They
-take turns, to share any noise. Its dropout is PyTorch's own, which the trainer replaces with a quicker one.
+take turns, to share any noise. Both use the trainer's dropout, which is quicker than PyTorch's.
 
 Restart: `peerloom run` is killed with full buffers of 25,000 for Hanabi's 20 classes. The time is from starting the
 process again until its status shows a step beyond the checkpoint.
@@ -27,6 +27,7 @@ from benchmarks.harness import Row, run_script, shared_data
 from peerloom.netflow.base.disk import Disk
 from peerloom.simnet.demo.dungeon import Dungeon
 from peerloom.trainer.data.buffers import BalancedBuffers
+from peerloom.trainer.training.dropout import quicken_dropout
 from tests.support.environments import peer_python
 from tests.support.live_training import network_of, wait_for_training
 from tests.support.training import OfflineStudio, hanabi_games, merged
@@ -110,6 +111,7 @@ def vault_row(project: str, width: int) -> Row:
     ):
         columns, learner = fill_vault(room, 8), room.learner()
         plain = learner.task.build()
+        quicken_dropout(plain)
         tensors = {name: torch.tensor(columns[name], dtype=torch.uint8) for name in (*learner.spec.inputs, "action")}
         plain.preprocessor.observe(tensors)
         optimizer = torch.optim.AdamW(plain.parameters(), learner.spec.training.learning_rate, fused=True)

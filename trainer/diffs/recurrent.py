@@ -47,7 +47,8 @@ RECURRENT = {"RNN": _rnn_step, "GRU": _gru_step, "LSTM": _lstm_step}
 
 def run_recurrent(operator: str, a: Attributes, multiply: Multiply, inputs: Sequence[Any]) -> State:
     """The operator's outputs: the hidden state at every step, then each part of the last state."""
-    x, _, weights, bias, _, *first = [*inputs, *[None] * (7 - len(inputs))][:7]
+    given: list[Any] = [*inputs, *[None] * 7]  # With None for the optional inputs that are left out.
+    x, _, weights, bias, _, *first = given[:7]
     directions, rows, size = weights.shape
     first = [torch.zeros(directions, x.shape[1], size) if each is None else each for each in first]
     biases = (torch.zeros(directions, 2 * rows) if bias is None else bias).reshape(directions, 2, rows)
