@@ -45,7 +45,7 @@ def init(
     """
     from peerloom.datavault.schema import parse_streams
     from peerloom.node.imports.scaffold.draft import blank_draft, project_text
-    from peerloom.node.releases.model_spec import parse_models
+    from peerloom.node.releases.model_checks import parse_models
 
     if sum(given is not None for given in (source, env_id, sample)) > 1:
         raise UsageError("give one environment or one sample file")

@@ -11,7 +11,8 @@ from peerloom.datavault.schema import Schema, Stream, evolve, parse_streams, sch
 from peerloom.datavault.settings import convert, read_toml
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.wire import Message, encode
-from peerloom.node.releases.model_spec import ModelSpec, model_sections, parse_models
+from peerloom.node.releases.model_checks import parse_models
+from peerloom.node.releases.model_spec import ModelSpec, model_sections
 
 
 class _Tables(Message):

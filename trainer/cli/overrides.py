@@ -10,7 +10,8 @@ import msgspec
 from peerloom.datavault.schema import schema_of
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.charter import Trust
-from peerloom.node.releases.model_spec import ModelSpec, TrainingSpec, models_of, parse_models
+from peerloom.node.releases.model_checks import parse_models
+from peerloom.node.releases.model_spec import ModelSpec, TrainingSpec, models_of
 
 _PYTHON_WORDS = {"True": True, "False": False, "None": None, "": None}  # As sweep tools write them.
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from peerloom.node.releases.model_spec import class_count
+from peerloom.node.releases.model_fields import class_count
 from peerloom.trainer.data.examples import KEY, Array, Examples
 
 ABSENT = -40.0  # The offset of a class that cannot be in the batch.

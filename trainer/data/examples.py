@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from peerloom.datavault.batch import Segment
 from peerloom.datavault.schema import Field, Stream, default_of
-from peerloom.node.releases.model_spec import (
-    ModelSpec,
+from peerloom.node.releases.model_fields import (
     input_fields,
     key_count,
     key_fields,
@@ -20,6 +19,7 @@ from peerloom.node.releases.model_spec import (
     previous_name,
     target_fields,
 )
+from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.trainer.data.list_fields import count_fields, padded_columns, padded_field
 
 Array = NDArray[Any]

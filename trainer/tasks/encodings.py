@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from peerloom.datavault.schema import Field
-from peerloom.node.releases.model_spec import ModelSpec, class_count
+from peerloom.node.releases.model_fields import class_count
+from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.trainer.data.examples import exact_float
 from peerloom.trainer.tasks.measures import plain_moments, robust_moments
 

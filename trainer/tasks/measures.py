@@ -9,7 +9,8 @@ import numpy as np
 
 from peerloom.datavault.schema import Field
 from peerloom.node.models.version import MODES
-from peerloom.node.releases.model_spec import ModelSpec, class_count
+from peerloom.node.releases.model_fields import class_count
+from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.trainer.data.examples import EPISODE, RETURN, Array, Examples
 from peerloom.trainer.tasks.suspicion import guess_loss
 

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from peerloom.datavault.schema import parse_streams
 from peerloom.netflow.base.errors import UsageError
 from peerloom.netflow.base.wire import decode, encode
-from peerloom.node.releases.model_spec import ModelSpec, key_fields, parse_models
+from peerloom.node.releases.model_checks import parse_models
+from peerloom.node.releases.model_fields import key_fields
+from peerloom.node.releases.model_spec import ModelSpec
 
 FIELDS = {
     "seen": {"dtype": "float32", "shape": [3]},

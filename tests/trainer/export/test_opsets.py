@@ -11,7 +11,8 @@ from torch import nn
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session, to_onnx
 from peerloom.node.models.checks import with_probes
-from peerloom.node.releases.model_spec import OPSET_MIN, parse_models
+from peerloom.node.releases.model_checks import parse_models
+from peerloom.node.releases.model_spec import OPSET_MIN
 from peerloom.node.studio.local_network import LocalNetwork
 from peerloom.trainer.diffs import make_diff
 from peerloom.trainer.export import from_onnx, to_version

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from peerloom.datavault.schema import parse_streams
-from peerloom.node.releases.model_spec import parse_models
+from peerloom.node.releases.model_checks import parse_models
 from peerloom.trainer import user_code
 from peerloom.trainer.tasks.levels.judging import referee_for
 from tests.support.environments import ROOT

@@ -15,7 +15,7 @@ from peerloom.node.daemon.native.pipe import ModelRequest
 from peerloom.node.models import Session, to_onnx
 from peerloom.node.models.session import onnx_runtime
 from peerloom.node.models.version import SEED, TEMPERATURE
-from peerloom.node.releases.model_spec import parse_models
+from peerloom.node.releases.model_checks import parse_models
 from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.examples import Examples
 from peerloom.trainer.diffs import make_diff

@@ -10,7 +10,8 @@ from peerloom.datavault.batch import Segment
 from peerloom.datavault.schema import Field, as_column, parse_streams
 from peerloom.netflow.base.errors import UsageError
 from peerloom.node.models import Session
-from peerloom.node.releases.model_spec import ModelSpec, parse_models
+from peerloom.node.releases.model_checks import parse_models
+from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.export.opsets import at_opset
 from peerloom.trainer.tasks import load_task

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from peerloom.datavault.batch import Batch, Context, Segment
 from peerloom.datavault.schema import RowCodec
 from peerloom.datavault.schema.declaration import parse_streams
-from peerloom.node.releases.model_spec import parse_models
+from peerloom.node.releases.model_checks import parse_models
 from peerloom.trainer.data.examples import OFFSET, Examples
 from peerloom.trainer.tasks.reinforcement.ppo import LAMBDA, v_trace
 from peerloom.trainer.tasks.reinforcement.rewards import RewardScreen

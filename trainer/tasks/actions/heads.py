@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from peerloom.datavault.schema import Field
-from peerloom.node.releases.model_spec import class_count
+from peerloom.node.releases.model_fields import class_count
 from peerloom.trainer.tasks.actions.mixture import Actions
 from peerloom.trainer.tasks.actions.noise import GumbelNoise
 from peerloom.trainer.tasks.actions.parts import ILLEGAL, Classes, Numbers, split

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from peerloom.datavault.schema.fields import COUNT_PREFIX
 from peerloom.node.models.version import MODES, SEED, TEMPERATURE
-from peerloom.node.releases.model_spec import class_count
+from peerloom.node.releases.model_fields import class_count
 from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.examples import Examples
 from peerloom.trainer.tasks.actions.heads import Heads

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from peerloom.datavault.schema import Field
-from peerloom.node.releases.model_spec import pointed_lists
+from peerloom.node.releases.model_fields import pointed_lists
 from peerloom.trainer.data.examples import Examples
 from peerloom.trainer.data.list_fields import list_groups
 

@@ -16,7 +16,8 @@ from peerloom.node.models.generators.prompts import PROMPT_PHRASES_MAX
 from peerloom.node.models.generators.sampling import Array
 from peerloom.node.models.generators.spec import GeneratorSpec
 from peerloom.node.models.generators.verdict import Verdict, read_verdict
-from peerloom.node.releases.model_spec import ModelSpec, input_fields
+from peerloom.node.releases.model_fields import input_fields
+from peerloom.node.releases.model_spec import ModelSpec
 from peerloom.trainer import user_code
 from peerloom.trainer.tasks.levels.parts import slots_of
 

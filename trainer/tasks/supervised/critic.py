@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerloom.datavault.schema import Field
-from peerloom.node.releases.model_spec import class_count
+from peerloom.node.releases.model_fields import class_count
 from peerloom.trainer.data.examples import Array
 from peerloom.trainer.tasks.encodings import soften
 from peerloom.trainer.tasks.networks import DefaultNetwork, Shapes

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from peerloom.node.releases.model_spec import class_count
+from peerloom.node.releases.model_fields import class_count
 from peerloom.trainer.data.balance import TrainingBatch
 from peerloom.trainer.data.examples import RETURN, Array, Examples
 from peerloom.trainer.tasks.actions.mixture import Actions

@@ -10,7 +10,7 @@ from peerloom.datavault.schema import parse_streams
 from peerloom.netflow.base.errors import MalformedError, PeerloomError, UsageError
 from peerloom.node.models.generators.legend import Legend, Trait
 from peerloom.node.models.generators.sampling import GROUND, HIDDEN, OPEN, TERRAIN_STEPS, unmask
-from peerloom.node.releases.model_spec import parse_models
+from peerloom.node.releases.model_checks import parse_models
 from peerloom.simnet.levels import PROJECT_FILE
 
 LEGEND = Legend((2, 3), tuple(".#E"), ("E",), ("many enemies",), traits=(Trait("skill", 0, 10, 5),))
