@@ -35,7 +35,7 @@ class Effort(NamedTuple):
 
 def effort_for(cells: int) -> Effort:
     """Usual grids all get about the same time. It never depends on a clock, so that a seed repeats."""
-    return Effort(2, min(max(1000 // cells, 6), 12))
+    return Effort(2, min(max(720 // cells, 5), 12))
 
 
 def search(

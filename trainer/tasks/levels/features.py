@@ -26,6 +26,7 @@ class Measures(NamedTuple):
     counts: Tensor  # Of each tile, in unary.
     paths: Tensor  # Distances between sources, and what each cannot reach.
     regions: Tensor  # Amounts of each tile: in all, near each source, and nearer to one than to another.
+    contrasts: Tensor  # How unequal each two sources are, in their regions and in their distances to a third.
     lengths: Tensor  # The distances between sources again, in unary, so that a rule's threshold is one weight.
 
     @property
@@ -91,24 +92,42 @@ class Features(nn.Module):
         finite = distances * reached
 
         targets = torch.cat([marks, ground], 1)[:, None]
-        nearest = (distances[:, :, None] + (self._reach + 1) * (1 - sources[:, None])).amin(3).flatten(1)[:, self.pairs]
-        nearest, farthest = nearest.clamp(max=self._reach + 1), (finite[:, :, None] * targets).amax(3)
+        between = (
+            (distances[:, :, None] + (self._reach + 1) * (1 - sources[:, None])).amin(3).clamp(max=self._reach + 1)
+        )
+        nearest, farthest = between.flatten(1)[:, self.pairs], (finite[:, :, None] * targets).amax(3)
         cut_off = ((1 - reached) @ targets[:, 0].transpose(1, 2)).flatten(1)
         paths = [nearest * (nearest <= self._reach) / 4, farthest.flatten(1) / 8, cut_off.clamp(max=1), cut_off.log1p()]
         lengths = (torch.cat([nearest, farthest[:, -1]], 1)[..., None] > self.ramp[: self._reach + 1]).float() / 2
 
         counts = holds.sum(1)
         nearer = (distances[:, :, None] < distances[:, None]).flatten(1, 2)
-        zones = torch.cat([nearer, distances <= 2, distances <= 4], 1).float()
+        zones = torch.cat([nearer, distances <= 2, distances <= 4], 1).float() @ holds[..., 2:]
         exits = (around.transpose(1, 2) == self.ramp[2:7]).float().sum(1)  # Dead ends, forks and, in sum, loops.
-        regions = [counts * (3 / len(self.order) ** 0.5), exits / 3, (zones @ holds[..., 2:]).flatten(1).log1p() / 2]
+        regions = [counts * (3 / len(self.order) ** 0.5), exits / 3, zones.flatten(1).log1p() / 2]
 
         twins = (flat[:, self.twins, None] == self.states).float().reshape(-1, len(self.order), 4 * len(self.states))
         planes = torch.cat([reached, finite / 4, distances.clamp(max=4) / 2 - 2], 1).transpose(1, 2)
         exact = (counts[..., None] > self.ramp[:COUNTED]).float().flatten(1)
         return Measures(
-            torch.cat([holds, twins, planes], 2), exact, torch.cat(paths, 1), torch.cat(regions, 1), lengths.flatten(1)
+            torch.cat([holds, twins, planes], 2),
+            exact,
+            torch.cat(paths, 1),
+            torch.cat(regions, 1),
+            self._contrasts(zones, between),
+            lengths.flatten(1),
         )
+
+    def _contrasts(self, zones: Tensor, between: Tensor) -> Tensor:
+        """Rules of balance turn on the size of a difference between two inputs, which a network is slow to learn."""
+        count = between.shape[1]
+        first, second = self.pairs // count, self.pairs % count
+        ours, theirs = zones[:, self.pairs], zones[:, second * count + first]
+        walkable = self.passable[2:, None]
+        imbalance = ((ours - theirs) @ walkable).abs() / ((ours + theirs) @ walkable).clamp(min=1)
+        leads, gaps = (ours - theirs).abs(), (between[:, first] - between[:, second]).abs()
+        graded = (12 * imbalance - self.ramp[:6]).clamp(0, 1)
+        return torch.cat([graded, leads.clamp(max=2) / 2, gaps.clamp(max=1) / 2, (gaps - 1).clamp(0, 1)], 2).flatten(1)
 
     def _distances(self, sources: Tensor, ground: Tensor) -> Tensor:
         """Steps from each source to each cell. The last step may end on a cell that cannot be walked on."""
