@@ -31,7 +31,7 @@ class GeneratorSpec(Message):
     feedback: dict[Label, Weight] = field(default_factory=dict)  # Outcome fields, and how much each counts.
     synonyms: Synonyms = field(default_factory=dict)
     width: Annotated[int, Meta(ge=8, le=256)] = 32
-    steps: Annotated[int, Meta(ge=10, le=10**8)] = 2000  # Of training, for a wholly new set of examples.
+    steps: Annotated[int, Meta(ge=10, le=10**8)] = 4000  # Of training, for a wholly new set of examples.
     practice: bool = True  # Whether to run the reward loop.
     examples_max: Annotated[int, Meta(ge=1, le=10**6)] = 20_000
     release_every_steps: Annotated[int, Meta(ge=1)] = 1000

@@ -58,7 +58,7 @@ class LevelDataset:
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Examples at random, with a lean to the rarer descriptions, which need more practice and add variety."""
-        return self.examples[np.searchsorted(self._total_odds, rng.random(count) * self._total_odds[-1])]
+        return np.asarray(self.examples[np.searchsorted(self._total_odds, rng.random(count) * self._total_odds[-1])])
 
     def newer_than(self, seq: int) -> tuple[int, int]:
         """How many examples and played levels came after `seq`."""

@@ -135,12 +135,12 @@ class Features(nn.Module):
         for _ in range(self._reach):
             touched.append(self._spread(reached))
             reached = torch.minimum(touched[-1], room)
-        steps = torch.cat(touched, 1).clamp(max=1).unflatten(1, (len(touched), -1))
+        steps = torch.unflatten(torch.cat(touched, 1).clamp(max=1), 1, (len(touched), -1))
         return len(touched) - steps.sum(1)
 
     def _spread(self, planes: Tensor) -> Tensor:
         """For each cell, its neighbours' values and twice its own."""
         if len(self.order) <= _DENSE_CELLS_MAX:
             return planes @ self.adjacent
-        images = planes.unflatten(2, self._shape)
+        images = torch.unflatten(planes, 2, self._shape)
         return ((images.transpose(2, 3) @ self.down).transpose(2, 3) + images @ self.across).flatten(2)

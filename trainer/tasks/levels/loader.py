@@ -165,7 +165,7 @@ class LevelLoader(Loader):
 
     def _batch(self) -> LevelBatch:
         rng, reward_model = self._rng, self._dataset.reward_model
-        replayed, results = self.replay.draw(self._scale * JUDGED * np.count_nonzero(self.replay.levels))
+        replayed, results = self.replay.draw(self._scale * JUDGED * int(np.count_nonzero(self.replay.levels)))
         self.replay.add(replayed, results, replayed["source"])  # A level costs more to make than to train on.
         own, judged = replayed[results == _FINISHED][: self._scale * OWN_LEVELS], replayed[results != _FINISHED]
         own["prompt"] = np.where(own["source"][:, None] == NO_SOURCE, some_of(own["description"], rng), own["prompt"])

@@ -93,7 +93,7 @@ class LevelNetwork(nn.Module):
         nn.init.normal_(self.cell.weight, std=0.2)
         nn.init.normal_(self.scores.weight, std=0.02)
         for head in (self.critic, self.wishes):  # Most phrase numbers are never used.
-            nn.init.constant_(head[-1].bias, -4)
+            nn.init.constant_(head[-1].get_parameter("bias"), -4)
 
     def forward(self, grid: Tensor, prompt: Tensor, context: Tensor) -> LevelLogits:
         measures, (phrases, asked), is_masked = self.features(grid), self._read(prompt), _is_masked(grid)
