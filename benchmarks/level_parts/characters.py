@@ -31,7 +31,7 @@ HERO_EXAMPLES = 10_000
 CRAWL = ROOT / "examples" / "crawl"
 # For each slot that is asked for: its words in a prompt, and how many words of a part's name are said.
 HERO_WORDS = {"body": ("a {}", 2), "armour": ("in a {}", 2), "weapon": ("with a {}", 1), "cloak": ("a {} cloak", 1)}
-CRAWL_WORDS = {"base": ("a {}", 1), "body": ("in {}", 2), "hand1": ("with a {}", 1), "cloak": ("a {} cloak", 1)}
+CRAWL_WORDS = {"base": ("a {}", 1), "body": ("in {}", 9), "hand1": ("with a {}", 9), "cloak": ("a {} cloak", 1)}
 
 Test = Callable[[dict], bool]
 
@@ -48,7 +48,7 @@ def trained(folder: Path, examples: list[dict]) -> tuple[Sampler, float]:
 
 def _part_wish(record: dict, slot: str, words: dict) -> tuple[str, Test]:
     pattern, count = words[slot]
-    said = re.findall("[a-z]+", record[slot])[:count]
+    said = re.findall("[a-z]+", re.sub("_(two|three|four|five)", "", record[slot]))[:count]  # Those number variants.
     return pattern.format(" ".join(said)), lambda made: set(said) <= set(re.findall("[a-z]+", made[slot]))
 
 
