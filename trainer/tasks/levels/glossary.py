@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 # Cosines, after the dictionary's mean vector is taken off. They were tuned with all-MiniLM-L6-v2.
 NOUN_MIN = 0.33
-DEGREE_MIN = 0.48  # Also for colours.
+SURE_MIN = 0.48  # For degrees, colours, and words that have another meaning.
+WANTED_BONUS = 0.08  # For a meaning that the game has.
 OPPOSITE_MARGIN = 0.05
 GROUP_EXAMPLES_MIN = 50  # With fewer, phrases may exclude each other by chance.
 
@@ -59,26 +60,31 @@ class Glossary:
 
 def nearest_known_words(encoder: SentenceEncoder, game_words: frozenset[str]) -> dict[str, str]:
     dictionary, vectors = encoder.dictionary()
-    centre = vectors.mean(axis=0)
-    meanings = _meanings(game_words)
+    centre, meanings = vectors.mean(axis=0), _meanings(game_words)
     anchors = sorted({stem for meaning in meanings for stem in meaning})
-    cosines = _unit(vectors - centre) @ _unit(encoder.encode(anchors) - centre).T
+    spelt = set(dictionary)
+    # A noun's two forms together say more of its meaning, and less of its spelling.
+    plurals = [stem if stem in DEGREES or f"{stem}s" not in spelt else f"{stem}s" for stem in anchors]
+    cosines = _unit(vectors - centre) @ _unit(encoder.encode(anchors) + encoder.encode(plurals) - 2 * centre).T
     columns = {stem: column for column, stem in enumerate(anchors)}
     scores = np.stack([_closeness(cosines[:, [columns[stem] for stem in meaning]]) for meaning in meanings], axis=1)
+    is_wanted = np.array([bool(game_words & {*meaning}) for meaning in meanings])
     found: dict[str, str] = {}
-    listed = game_words | ROLES.keys() | COLOURS
+    listed = game_words | COLOURS | {stem for stem, role in ROLES.items() if role is not Role.DEGREE}
     for row in np.argsort(scores.max(axis=1))[np.sort(scores.max(axis=1)) >= NOUN_MIN]:  # The surest form wins.
-        stem, best = stem_of(dictionary[row]), int(scores[row].argmax())
-        near = max(meanings[best], key=lambda each: cosines[row, columns[each]])
-        if first_known(stem, listed) or stem == near or (near in COLOURS and scores[row, best] < DEGREE_MIN):
-            continue
+        stem = stem_of(dictionary[row])
+        is_listed = stem in ALIKE or stem in DEGREES  # It has a meaning, and may gain only one of this game's.
+        best = int(np.argmax(scores[row] * is_wanted if is_listed else scores[row] + WANTED_BONUS * is_wanted))
+        near, score = max(meanings[best], key=lambda each: cosines[row, columns[each]]), scores[row, best]
         if near in DEGREES and near not in game_words:
             rivals = [score for each, score in zip(meanings, scores[row], strict=True) if _are_opposed(near, each)]
-            if scores[row, best] < max(DEGREE_MIN, max(rivals, default=0) + OPPOSITE_MARGIN):
-                continue
-        elif not game_words & ALIKE.get(near, {near}):
-            continue
-        found[stem] = near
+            least = max(SURE_MIN, max(rivals, default=0) + OPPOSITE_MARGIN)
+        elif is_listed:  # The lists know better than the encoder whether two of their words are alike.
+            least = np.inf if near in ALIKE else SURE_MIN
+        else:
+            least = np.inf if not is_wanted[best] else SURE_MIN if near in COLOURS else NOUN_MIN
+        if score >= least and stem != near and not first_known(stem, listed):
+            found[stem] = near
     return dict(sorted(found.items()))
 
 
@@ -95,7 +101,7 @@ def _meanings(game_words: frozenset[str]) -> list[Sequence[str]]:
 def _closeness(cosines: Array) -> Array:
     """Mostly the best of a set's cosines. The second counts too, since one word may have another sense."""
     ranked = np.sort(cosines, axis=1)
-    return np.asarray(0.6 * ranked[:, -1] + 0.4 * ranked[:, -2] if ranked.shape[1] > 1 else 0.8 * ranked[:, -1])
+    return np.asarray(0.6 * ranked[:, -1] + 0.4 * ranked[:, -2] if ranked.shape[1] > 1 else 0.9 * ranked[:, -1])
 
 
 def _are_opposed(stem: str, others: Sequence[str]) -> bool:

@@ -8,6 +8,7 @@ from peerloom.node.models.generators.prompts.english import LOW, MEASURING_SCALE
 from peerloom.node.models.generators.prompts.vocabulary import Subject, Wish
 from peerloom.node.models.generators.prompts.words import ALIKE, QUANTITY_NOUNS, SURE, Role, Word, likeness
 
+_FORCES = {"strength", "weight", "speed"}  # "Weak gravity" is low.
 _GENERAL = {"amount", "magnitude"}  # Scales that say nothing of what is measured.
 
 
@@ -30,7 +31,7 @@ def attach(word: Word, segment: list[Word], clause: list[Word], subjects: Sequen
         if is_adjective:
             fits = not head or any(each.is_used or each.stem in ALIKE for each in head)
         elif len(nouns) >= max(len(subject.nouns), 1):
-            fits = not head or bool(set(head) & nouns.keys())
+            fits = not head or len(nouns) > 1 or bool(set(head) & nouns.keys())
         else:  # "Make it cramped" and "the key is far away" leave out a noun, and name no other.
             fits = (
                 bool(shared)
@@ -93,7 +94,8 @@ def _options(word: Word, subject: Subject, is_measured: bool) -> frozenset[Any] 
     if not scales and (subject.values or subject.scales & MEASURING_SCALES or "magnitude" in word.degrees):
         # "Big monsters" does not ask for many, but "a big number of monsters" does.
         suitable = _GENERAL if "amount" in subject.scales and not is_measured else MEASURING_SCALES
-        scales = [scale for scale in word.degrees if scale in suitable]
+        forces = _FORCES if "magnitude" in subject.scales else ()
+        scales = [scale for scale in word.degrees if scale in suitable or scale in forces]
     if not scales:
         return None
     return next(filter(None, (subject.at_level(level, {scales[0]}) for level in word.degrees[scales[0]])), frozenset())

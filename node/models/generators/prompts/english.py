@@ -12,7 +12,9 @@ ARTICLES = "a an the"
 GLUE = "of is are be it that there has have level map"  # These add nothing even to a phrase of the judge's.
 # The first kind negates only the words that follow it at once, and the second reaches across others.
 DETERMINERS = "no without nothing nobody neither nor except lacking minus"
-NEGATIONS = "not never avoid dont remove delete drop lose skip omit exclude eliminate ditch replace swap trade unequip"
+NEGATIONS = (
+    "not never avoid dont remove delete drop lose skip omit exclude eliminate ditch replace swap trade unequip disable"
+)
 QUANTITY_NOUNS = "number amount count quantity total distance length size deal"
 FILLERS = """
     being it's its that's this these those there's having should must can could
@@ -30,12 +32,12 @@ FILLERS = """
 SCALES = {
     "amount": (
         "few fewer couple handful little bit sparse scarce rare occasional scant meagre meager limited hardly barely "
-        "scarcely poor thin scattered smattering sprinkling lone seldom infrequent shortage",
+        "scarcely poor thin scattered smattering sprinkling lone seldom infrequent uncommon shortage",
         "some several multiple various",
         "many much lots plenty loads tons heaps piles masses numerous countless endless multiple several abundant "
         "abundance plentiful ample rich dense thick full packed crowded crammed cluttered stuffed loaded covered swarm "
         "horde army bunch dozens hundreds teeming crawling infested overrun riddled littered flooded brimming galore "
-        "everywhere frequent often mostly generous heavy",
+        "everywhere frequent often mostly generous heavy herd flock crowd legion multitude common",
     ),
     "magnitude": (
         "low lower less least minimal minimum reduce decrease slight",
@@ -157,16 +159,19 @@ THINGS = """
     trousers pants
 """
 
+# Kinds of a thing. Each can stand for the thing, but not for another kind.
+EXAMPLES = {"enemy": "orc skeleton spider troll ogre bandit slime ghoul wolf rat undead minion"}
+
 # Runs of words, and the plainer words that they stand for.
 IDIOMS = {
-    "few": "almost no, next to no, nearly no, one or two, go easy on, light on, cut down on, cut back on",
-    "many": "a lot, great deal, good deal, all over",
-    "no": "get rid of, free of, leave out, take away, take out, take off, not a single, not one, not even one",
+    "few": "almost no, next to no, nearly no, one or two, go easy on, light on, the odd, cut down on, cut back on",
+    "many": "a lot, lots and lots, quite a few, great deal, good deal, all over, around every corner",
+    "no": "get rid of, free of, leave out, take away, take out, take off, turn off, switch off, not a single, not one, not even one",
     ", not": "instead of, rather than, anything but, other than, apart from",
     "near": "next to, side by side, within reach, within easy reach",
     "far": "nowhere near, out of reach",
     "long": "take ages",
-    "far from": "long way from, long way away",
+    "far from": "long way from, long way away, some distance",
     "one": "single",
     "6": "half a dozen",
     "enemy": "bad guy",
@@ -174,7 +179,7 @@ IDIOMS = {
     "no armour": "unarmoured, unarmored",
     "no boots": "barefoot",
     "no hair": "bald",
-    "": "his head, her head, their head, the place, the way, each other, of length",
+    "": "way too, his head, her head, their head, the place, the way, each other, of length",
 }
 
 UNITS = """

@@ -14,8 +14,14 @@ _BOUNDS = [
     (re.compile(rf"(?<!\S)(?:{pattern})(?!\S)"), bound)
     for pattern, bound in (
         (r"between N and N|(?:from )?N (?:to|-|or) N", "between"),
-        (r"at least N|(?:no|not) LESS than N|minimum (?:of )?N|>= N|N \+|N(?: \S+)? or MORE", "at least"),
-        (r"at most N|(?:no|not) MORE than N|maximum (?:of )?N|up to N|<= N|N(?: \S+)? or LESS", "at most"),
+        (
+            r"at least N|(?:no|not) LESS than N|minimum (?:of )?N|>= N|N \+|N(?: \S+)? (?:or MORE|min|minimum)",
+            "at least",
+        ),
+        (
+            r"(?:at most|max) N|(?:no|not) MORE than N|maximum (?:of )?N|up to N|<= N|N(?: \S+)? (?:or LESS|max|maximum)",
+            "at most",
+        ),
         (r"(?:MORE than|over|above|>) N", "above"),
         (r"(?:LESS than|under|below|<) N", "below"),
         (r"(?:around )?N", "about"),
@@ -32,7 +38,9 @@ def find_numbers(words: list[Word]) -> None:
             start = text.count(" ", 0, match.start())
             run = words[start : start + match[0].count(" ") + 1]
             values = [float(word.stem) for word in run if _sign(word) == "N"]
-            noun = run[1:2] if re.fullmatch(r"N \S+ or \w+", match[0]) else []  # As in "ten pushes or fewer".
+            noun = (
+                run[1:2] if re.fullmatch(r"N (?!or |to |- )\S+ (or \w+|m\w+)", match[0]) else []
+            )  # As in "ten pushes or fewer".
             said = typed(word for word in run if word not in noun)
             number = Word("#", said, run[0].place, Role.NUMBER, span=_span(bound, min(values), max(values)))
             words[start : start + len(run)] = [number, *noun]

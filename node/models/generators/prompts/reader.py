@@ -5,6 +5,7 @@ the game cannot express and every word that had no effect.
 """
 
 import dataclasses
+import difflib
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -37,6 +38,7 @@ from peerloom.node.models.generators.prompts.words import (
 PROMPT_LENGTH_MAX = 1000
 PROMPT_PHRASES_MAX = 8
 
+_MISSPELT_LENGTH_MIN, _MISSPELT_LIKENESS = 6, 0.85  # One slip in a word of seven letters.
 _SILENT = (Role.STOP, Role.JOIN, Role.LINK, Role.FILLER)
 
 
@@ -57,6 +59,7 @@ class PromptReader:
         self._nouns = {noun for subject in self._subjects for noun in subject.nouns}
         self._aliases = [said[0] for said, _ in self._synonyms if len(said) == 1]
         self.game_words = frozenset((*self._nouns, *self._parts.stems, *self._aliases))
+        self._spellings = sorted({each for stem in self.game_words for each in ALIKE.get(stem, [stem])})
         self._known = self.game_words | ROLES.keys() | ALIKE.keys()
 
     def read(self, prompt: str) -> Reading:
@@ -126,13 +129,14 @@ class PromptReader:
         known = first_known(word.stem, self._known)
         word.stem = "not" if word.stem.endswith("n't") else known or word.stem
         word.like = self._neighbours.get(first_known(word.stem, self._neighbours), "")
+        if not (known or word.like) and len(word.stem) >= _MISSPELT_LENGTH_MIN:
+            word.like = next(iter(difflib.get_close_matches(word.stem, self._spellings, 1, _MISSPELT_LIKENESS)), "")
         word.is_guessed = bool(word.like and not known)
         meant = word.like if word.is_guessed else word.stem
         word.role = ROLES.get(meant, Role.CONTENT)
         is_noun = meant in self._nouns or (meant in self._parts.stems and meant in ALIKE)
-        if (is_noun and word.role in (Role.FILLER, Role.DEGREE)) or (
-            word.is_used and word.role in (Role.STOP, Role.JOIN)
-        ):
+        is_in_phrase = word.is_used and word.role in (Role.STOP, Role.JOIN)
+        if is_in_phrase or (is_noun and word.role in (Role.FILLER, Role.DEGREE)):
             word.role = Role.CONTENT
         word.degrees = DEGREES.get(meant, {}) if word.role is Role.DEGREE else {}
 

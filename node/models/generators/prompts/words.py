@@ -103,6 +103,7 @@ def _degrees() -> dict[str, dict[str, list[int]]]:
 DEGREES = _degrees()
 KINDS = [stems(line) for line in (english.COLOURS + english.THINGS).splitlines() if line.strip()]
 ALIKE = {stem: frozenset(each for kind in KINDS if stem in kind for each in kind) for kind in KINDS for stem in kind}
+ALIKE |= {stem: ALIKE[stem] | {*stems(kinds)} for thing, kinds in english.EXAMPLES.items() for stem in ALIKE[thing]}
 COLOURS, ARTICLES, DETERMINERS, QUANTITY_NOUNS = (
     frozenset(stems(listed))
     for listed in (english.COLOURS, english.ARTICLES, english.DETERMINERS, english.QUANTITY_NOUNS)
