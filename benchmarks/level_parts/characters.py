@@ -63,7 +63,7 @@ def _wishes(record: dict, words: dict, judge: Callable) -> list[tuple[str, Test]
 def measure(
     name: str, sampler: Sampler, judge: Callable, examples: list[dict], unseen: list[dict], words: dict
 ) -> list[Row]:
-    rng, made, true, times = random.Random(0), [], [], []
+    rng, made, true, times, doubted = random.Random(0), [], [], [], []
     for seed, record in enumerate(unseen):
         wishes = _wishes(record, words, judge)
         wishes = rng.sample(wishes, min(rng.choice([2, 3]), len(wishes)))
@@ -72,6 +72,7 @@ def measure(
         hero.png()
         times.append(time.thread_time() - started)
         made.append(hero.record)
+        doubted.append(any("seems to allow no" in problem for problem in hero.problems))
         true.append(all(test(hero.record) for _, test in wishes))
     known = {tuple(each[slot] for slot in made[0]) for each in examples}
     new = len({tuple(each.values()) for each in made} - known) / len(made)
@@ -94,6 +95,7 @@ def measure(
             True,
         ),
         Row(f"{name}: have what was asked for", "%", 100 * np.mean(true), "stated floor", 90, 1, True),
+        Row(f"{name}: wrongly reported as impossible", "%", 100 * np.mean(doubted), "stated limit", 3, 1),
         Row(f"{name}: new", "%", 100 * new, "stated floor", 95, 1, True),
         Row(
             f"{name}: one with its sprite, 99th percentile",

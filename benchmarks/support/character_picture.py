@@ -25,12 +25,12 @@ def main(path: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_project(Path(folder), 0)
         sampler = trained(Path(folder), list(itertools.islice(example_heroes(), HERO_EXAMPLES)))[0]
-    rows = [[sampler.level(prompt, seed, None, {}) for seed in range(SEEDS)] for prompt in PROMPTS]
+    rows = [[sampler.level(prompt.replace("\n", " "), seed, None, {}) for seed in range(SEEDS)] for prompt in PROMPTS]
     rows.append([sampler.level(EDIT, hero.seed, hero, {}) for hero in rows[-1]])
     pitch = SPRITE + GAP
     pen = ImageDraw.Draw(picture := Image.new("RGBA", (LABEL + SEEDS * pitch, GAP + len(rows) * pitch), "#d9dde3"))
-    for y, heroes in enumerate(rows):
-        label = f'"{heroes[0].prompt}"' + "\nkeeping the row above" * (heroes[0].prompt == EDIT)
+    for y, (prompt, heroes) in enumerate(zip((*PROMPTS, EDIT), rows, strict=True)):
+        label = f'"{prompt}"' + "\nkeeping the row above" * (prompt == EDIT)
         pen.text((GAP, (y + 0.55) * pitch), label, "black", ImageFont.load_default(17), "lm")
         for x, hero in enumerate(heroes):
             left, top = LABEL + x * pitch, GAP // 2 + y * pitch

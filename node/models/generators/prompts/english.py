@@ -166,7 +166,8 @@ EXAMPLES = {"enemy": "orc skeleton spider troll ogre bandit slime ghoul wolf rat
 IDIOMS = {
     "few": "almost no, next to no, nearly no, one or two, go easy on, light on, the odd, cut down on, cut back on",
     "many": "a lot, lots and lots, quite a few, great deal, good deal, all over, around every corner",
-    "no": "get rid of, free of, leave out, take away, take out, take off, turn off, switch off, not a single, not one, not even one",
+    "no": "get rid of, free of, leave out, take away, take out, take off, turn off, switch off, not a single, "
+    "not one, not even one",
     ", not": "instead of, rather than, anything but, other than, apart from",
     "near": "next to, side by side, within reach, within easy reach",
     "far": "nowhere near, out of reach",
@@ -179,6 +180,8 @@ IDIOMS = {
     "no armour": "unarmoured, unarmored",
     "no boots": "barefoot",
     "no hair": "bald",
+    "blond hair": "blond, blonde",
+    "red hair": "redhead, ginger",
     "": "way too, his head, her head, their head, the place, the way, each other, of length",
 }
 

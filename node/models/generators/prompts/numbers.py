@@ -19,7 +19,7 @@ _BOUNDS = [
             "at least",
         ),
         (
-            r"(?:at most|max) N|(?:no|not) MORE than N|maximum (?:of )?N|up to N|<= N|N(?: \S+)? (?:or LESS|max|maximum)",
+            r"(?:at most|max|maximum(?: of)?|(?:no|not) MORE than|up to|<=) N|N(?: \S+)? (?:or LESS|max|maximum)",
             "at most",
         ),
         (r"(?:MORE than|over|above|>) N", "above"),

@@ -32,7 +32,9 @@ class PartFinder:
             for start in reversed(range(len(words) - length + 1)):  # In English the noun comes last.
                 run = words[start : start + length]
                 if all(named.get(word) and not word.is_used for word in run):
-                    is_adjective = any(word.is_used for word in words[start + length : start + length + 1])
+                    # "A wooden sword" asks for no wooden shield, but "a hooded elf" asks for a hood.
+                    is_before_part = any(word.is_used and named.get(word) for word in words[start + length :][:1])
+                    is_adjective = is_before_part and not run[0].typed[-1].endswith("ed")
                     parts = set.intersection(*(named[word] for word in run))
                     if wish := None if is_adjective and length == 1 else self._choose(run, parts):
                         yield wish
