@@ -13,7 +13,7 @@ from peerloom.node.models.generators.prompts import Lexicon, PromptReader
 from peerloom.node.models.generators.spec import ENCODER
 from peerloom.trainer.tasks.levels.glossary import Glossary
 from tests.support.environments import ROOT
-from tests.support.paraphrases import HARD, HELD_OUT, PromptedGame, is_right, is_wish, load
+from tests.support.paraphrases import BLIND, HARD, HELD_OUT, PromptedGame, is_right, is_wish, load
 
 
 def _right(games: dict[str, PromptedGame], glossary: Glossary) -> float:
@@ -37,6 +37,7 @@ def run() -> list[Row]:
     return [
         Row("prompts: paraphrases read rightly", "%", right, "stated floor", 90, 1, True),
         Row("prompts: the same, against no download", "%", right, "word lists alone", _right(games, offline), 1, True),
+        Row("prompts: by a second author", "%", _right(load(BLIND)[0], glossary), "stated floor", 90, 1, True),
         Row("prompts: hard ones", "%", _right(hard, glossary), "word lists alone", _right(hard, offline), 1, True),
         Row("prompts: unrelated sentences taken for a wish", "%", 100 * max(mistaken), "stated limit", 5, 1),
         Row("prompts: added to a version", "kB", max(sizes) / 1000, "stated limit", 2000, 1),

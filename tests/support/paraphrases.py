@@ -13,6 +13,7 @@ from peerloom.simnet.heroes.parts import PARTS
 from peerloom.simnet.levels import PROJECT_FILE
 
 HELD_OUT = Path(__file__).with_suffix(".toml")
+BLIND = HELD_OUT.with_stem("paraphrases_blind")
 HARD = HELD_OUT.with_stem("paraphrases_hard")
 FOR_TUNING = HELD_OUT.with_stem("paraphrases_for_tuning")
 

@@ -17,7 +17,7 @@ from peerloom.node.models.generators.slots import HOLE
 
 _BARRED = -1e9
 _SURE = 2.0  # A logit. A kept slot is put back only if the critic stays this sure, or as sure as it was.
-_RULED_OUT = 3.0  # The logarithm of how many times less likely a value is than in any character.
+_RULED_OUT = 1.1  # The logarithm of how many times less likely a value is than in any character.
 _ATTEMPTS = 2  # At mending, which can run into a dead end.
 
 

@@ -65,8 +65,8 @@ def test_with_no_wish_only_holes_are_filled_even_if_the_judge_objects(heroes):
 
 def test_wishes_that_the_judge_never_allows_together_are_reported(heroes):
     assert heroes.level("a sword and a shield", 0, None, {}).problems == ()
-    (problem,) = heroes.level("a bow and a round wooden shield", 0, None, {}).problems
-    assert "weapon: bow; shield: round_wood" in problem
+    (problem,) = heroes.level("strength 10 and speed 10", 0, None, {}).problems
+    assert "strength 10; speed 10" in problem
 
 
 @pytest.mark.parametrize(

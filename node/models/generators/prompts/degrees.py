@@ -6,7 +6,7 @@ from typing import Any
 from peerloom.node.models.generators.amounts import TOLERANCE
 from peerloom.node.models.generators.prompts.english import LOW, MEASURING_SCALES, NONE
 from peerloom.node.models.generators.prompts.vocabulary import Subject, Wish
-from peerloom.node.models.generators.prompts.words import ALIKE, QUANTITY_NOUNS, SURE, Role, Word, likeness
+from peerloom.node.models.generators.prompts.words import QUANTITY_NOUNS, SURE, Role, Word, likeness
 
 _FORCES = {"strength", "weight", "speed"}  # "Weak gravity" is low.
 _GENERAL = {"amount", "magnitude"}  # Scales that say nothing of what is measured.
@@ -29,7 +29,7 @@ def attach(word: Word, segment: list[Word], clause: list[Word], subjects: Sequen
             nouns = wider
         is_adjective = bool(shared) and (not subject.nouns or shared <= set(subject.nouns))
         if is_adjective:
-            fits = not head or any(each.is_used or each.stem in ALIKE for each in head)
+            fits = True
         elif len(nouns) >= max(len(subject.nouns), 1):
             fits = not head or len(nouns) > 1 or bool(set(head) & nouns.keys())
         else:  # "Make it cramped" and "the key is far away" leave out a noun, and name no other.

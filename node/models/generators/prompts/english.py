@@ -17,6 +17,7 @@ NEGATIONS = (
 )
 QUANTITY_NOUNS = "number amount count quantity total distance length size deal"
 FILLERS = """
+    completely totally absolutely entirely utterly incredibly especially
     being it's its that's this these those there's having should must can could
     would will shall may might need do does i i'd i'm we we'd me us you let let's want like prefer please make create
     generate give get put place keep add include use show build design set turn change fill split contain feature take
@@ -160,19 +161,20 @@ THINGS = """
 """
 
 # Kinds of a thing. Each can stand for the thing, but not for another kind.
-EXAMPLES = {"enemy": "orc skeleton spider troll ogre bandit slime ghoul wolf rat undead minion"}
+EXAMPLES = {"enemy": "orc skeleton spider troll ogre bandit slime ghoul wolf rat undead minion", "path": "step move"}
 
 # Runs of words, and the plainer words that they stand for.
 IDIOMS = {
-    "few": "almost no, next to no, nearly no, one or two, go easy on, light on, the odd, cut down on, cut back on",
+    "few": "almost no, next to no, nearly no, one or two, or two, go easy on, light on, the odd, cut down on, cut back on",
     "many": "a lot, lots and lots, quite a few, great deal, good deal, all over, around every corner",
     "no": "get rid of, free of, leave out, take away, take out, take off, turn off, switch off, not a single, "
     "not one, not even one",
     ", not": "instead of, rather than, anything but, other than, apart from",
-    "near": "next to, side by side, within reach, within easy reach",
-    "far": "nowhere near, out of reach",
+    "near": "next to, side by side, within reach, within easy reach, within arm's reach",
+    "far": "nowhere near, out of reach, other side, other end",
     "long": "take ages",
     "far from": "long way from, long way away, some distance",
+    "steps": "steps long, moves long, cells long, tiles long",
     "one": "single",
     "6": "half a dozen",
     "enemy": "bad guy",

@@ -130,7 +130,9 @@ class PromptReader:
         word.stem = "not" if word.stem.endswith("n't") else known or word.stem
         word.like = self._neighbours.get(first_known(word.stem, self._neighbours), "")
         if not (known or word.like) and len(word.stem) >= _MISSPELT_LENGTH_MIN:
-            word.like = next(iter(difflib.get_close_matches(word.stem, self._spellings, 1, _MISSPELT_LIKENESS)), "")
+            close = difflib.get_close_matches(word.stem, self._spellings, 1, _MISSPELT_LIKENESS)
+            close += [each for each in self._spellings if len(each) > 4 and word.stem.endswith(each)]  # "Warhammer".
+            word.like = next(iter(close), "")
         word.is_guessed = bool(word.like and not known)
         meant = word.like if word.is_guessed else word.stem
         word.role = ROLES.get(meant, Role.CONTENT)

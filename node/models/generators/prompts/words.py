@@ -40,7 +40,7 @@ class Word:
 
 
 def stem_of(word: str) -> str:
-    return _PLURAL.sub("", re.sub(r"(?<=\w\w)ies$", "y", word))
+    return _PLURAL.sub("", re.sub(r"(?<=\w\w)ies?$", "y", word))
 
 
 def split(text: str) -> list[Word]:
