@@ -17,7 +17,6 @@ from peerloom.node.models.generators.slots import HOLE
 
 _BARRED = -1e9
 _SURE = 2.0  # A logit. A kept slot is put back only if the critic stays this sure, or as sure as it was.
-_RULED_OUT = 1.1  # The logarithm of how many times less likely a value is than in any character.
 _ATTEMPTS = 2  # At mending, which can run into a dead end.
 
 
@@ -60,7 +59,7 @@ class Outfitter:
                 if (margin := self._margins(mended[None])[0]) > best:
                     cells, best = mended, margin
         # A change that mends nothing would only lose what the person had.
-        return (cells, True) if best > 0 and not self._is_unheard_of(cells, named) else (first, False)
+        return (cells, True) if best > 0 else (first, False)
 
     def _scores(self, grids: Array, prompts: Array | None = None) -> tuple[Array, Array]:
         rows = np.zeros(len(grids), np.int64)
@@ -86,14 +85,6 @@ class Outfitter:
         return np.asarray(
             np.concatenate([logits[:, [0, *self._prompt]], -logits[:, self._avoided]], axis=1).min(axis=1)
         )
-
-    def _is_unheard_of(self, cells: Array, named: Array) -> bool:
-        """Whether the other slots all but rule out a named one. A search can fool the critic alone on that."""
-        grids = np.concatenate([np.where(np.diag(named)[named], HIDDEN, cells), [np.full_like(cells, HIDDEN)]])
-        rows = np.zeros(len(grids), np.int64)
-        scores = self._network(rows, grids[:, None].astype(np.int64), 0 * self._prompt[None][rows])[0]
-        chances = (scores - np.logaddexp.reduce(scores, axis=2, keepdims=True))[:, self._slots, cells][:, named]
-        return bool((np.diag(chances[:-1]) < chances[-1] - _RULED_OUT).any())
 
     def _undo_needless(self, cells: Array, first: Array) -> Array:
         while len(changed := np.flatnonzero(cells != first)):

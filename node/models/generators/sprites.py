@@ -24,7 +24,7 @@ class SpriteSheet(Message):
 
     def draw(self, record: Record) -> Array:
         """RGBA, with each part laid over those before it."""
-        canvas = np.zeros((self.height, self.width, 4), np.float32)  # Colours are multiplied by alpha until the end.
+        canvas: Array = np.zeros((self.height, self.width, 4), np.float32)  # Premultiplied by alpha until the end.
         for slot, parts in self.pictures.items():
             if (data := parts.get(record.get(slot, ""))) is not None:
                 layer = self._pixels(data) / np.float32(255)

@@ -165,7 +165,8 @@ EXAMPLES = {"enemy": "orc skeleton spider troll ogre bandit slime ghoul wolf rat
 
 # Runs of words, and the plainer words that they stand for.
 IDIOMS = {
-    "few": "almost no, next to no, nearly no, one or two, or two, go easy on, light on, the odd, cut down on, cut back on",
+    "few": "almost no, next to no, nearly no, one or two, or two, go easy on, light on, "
+    "the odd, cut down on, cut back on",
     "many": "a lot, lots and lots, quite a few, great deal, good deal, all over, around every corner",
     "no": "get rid of, free of, leave out, take away, take out, take off, turn off, switch off, not a single, "
     "not one, not even one",
