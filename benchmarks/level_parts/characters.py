@@ -1,4 +1,4 @@
-"""Characters: the built-in heroes, and the real parts of `examples/crawl/`, each with its project file as shipped.
+"""Characters: the built-in heroes, and the real parts of `examples/crawl/`, each trained for half the default steps.
 
 Each prompt is put together from two or three features of a character that the judge passed and that no training saw, so
 it can be met. It is read from text, and what was asked for is checked on the record by name, not by the reader. Every
@@ -27,6 +27,7 @@ from tests.support.characters import sampler_of, studio_with_characters, trained
 from tests.support.environments import ROOT
 
 CHARACTERS = 500
+STEPS = 2000
 HERO_EXAMPLES = 10_000
 CRAWL = ROOT / "examples" / "crawl"
 # For each slot that is asked for: its words in a prompt, and how many words of a part's name are said.
@@ -42,7 +43,7 @@ def trained(folder: Path, examples: list[dict]) -> tuple[Sampler, float]:
 
     torch.set_num_threads(1)
     started = time.process_time()
-    with studio_with_characters(folder, examples) as room:
+    with studio_with_characters(folder, examples, f"steps = {STEPS}\n") as room:
         return sampler_of(trained_version(room)), time.process_time() - started
 
 

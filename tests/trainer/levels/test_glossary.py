@@ -55,11 +55,11 @@ class KnownMeanings:
 
 def test_a_word_is_given_its_nearest_meaning_unless_that_is_far_ambiguous_or_of_no_use():
     encoder = KnownMeanings(
-        ogres=["monster"], myriad=["many"], middling_=["few", "many"], portal=["door"], spooky=["haunted"]
+        kobolds=["monster"], myriad=["many"], middling_=["few", "many"], portal=["door"], spooky=["haunted"]
     )
     neighbours = nearest_known_words(encoder, PromptReader(LEGEND).game_words)
-    assert set(neighbours) == {"ogre", "myriad", "spooky"}
-    assert PromptReader(LEGEND, Lexicon(neighbours)).read("myriad ogres, spooky").phrases == ("many enemies", "haunted")
+    assert set(neighbours) == {"kobold", "myriad", "spooky"}
+    assert PromptReader(LEGEND, Lexicon(neighbours)).read("myriad kobolds, spooky").phrases == ("many enemies", "haunted")
 
 
 @pytest.mark.parametrize("source", [ENCODER, "an empty folder", "no/such/folder"])

@@ -89,9 +89,9 @@ def test_a_contradiction_is_reported_in_the_persons_words_and_neither_side_is_fo
 
 def test_the_lexicon_teaches_words_and_which_phrases_exclude_each_other():
     legend = Legend((1, 1), (".", "#"), phrases=("few enemies", "many enemies", "ice", "fire"))
-    plain, taught = PromptReader(legend), PromptReader(legend, Lexicon({"ogre": "monster"}, (("ice", "fire"),)))
-    assert plain.read("lots of ogres, ice and fire").phrases == ("ice", "fire")
-    assert taught.read("lots of ogres, ice and fire")[::5] == (("many enemies",), ('"ice" contradicts "fire".',))
+    plain, taught = PromptReader(legend), PromptReader(legend, Lexicon({"kobold": "monster"}, (("ice", "fire"),)))
+    assert plain.read("lots of kobolds, ice and fire").phrases == ("ice", "fire")
+    assert taught.read("lots of kobolds, ice and fire")[::5] == (("many enemies",), ('"ice" contradicts "fire".',))
 
 
 def test_a_parts_name_may_have_digits_capitals_and_a_slot_of_the_same_word():
