@@ -59,7 +59,10 @@ def test_a_word_is_given_its_nearest_meaning_unless_that_is_far_ambiguous_or_of_
     )
     neighbours = nearest_known_words(encoder, PromptReader(LEGEND).game_words)
     assert set(neighbours) == {"kobold", "myriad", "spooky"}
-    assert PromptReader(LEGEND, Lexicon(neighbours)).read("myriad kobolds, spooky").phrases == ("many enemies", "haunted")
+    assert PromptReader(LEGEND, Lexicon(neighbours)).read("myriad kobolds, spooky").phrases == (
+        "many enemies",
+        "haunted",
+    )
 
 
 @pytest.mark.parametrize("source", [ENCODER, "an empty folder", "no/such/folder"])
