@@ -1,7 +1,7 @@
 """Past versions for the actors to play against, and Elo ratings, of which the first version's is 0.
 
-Against a past version, an episode is won if its total reward is positive. An episode with no such opponent is won if
-its return beats one of a past version's own. A version's rating is the one that best explains the newest results.
+Against a past version, an episode is won if its total reward is positive. In a game with no such opponent, it is won
+if its return beats one of a past version's own. A version's rating is the one that best explains the newest results.
 """
 
 import random
@@ -31,6 +31,7 @@ class League:
     def __init__(self, members: Iterable[PastVersion] = (), seed: int = 0) -> None:
         self.members = {member.rounds: member for member in members}
         self._results: deque[tuple[float, float]] = deque(maxlen=RESULTS_KEPT)  # The opponent's rating, and the score.
+        self._has_opponents = False  # Then other episodes may be against itself, and say nothing of its strength.
         self._rng = random.Random(seed)
 
     @property
@@ -48,14 +49,18 @@ class League:
     def record(self, episodes: Iterable[FinishedEpisode]) -> None:
         soloists = [member for member in self.members.values() if member.returns]
         for total, context in episodes:
-            if OPPONENT not in context.versions:
+            if OPPONENT in context.versions:
+                if not self._has_opponents:
+                    self._has_opponents = True
+                    self._results.clear()
+                if opponent := self.members.get(int(context.versions[OPPONENT])):
+                    self._results.append((opponent.rating, _score(total)))
+            elif not self._has_opponents:
                 if len(returns := self.members[max(self.members)].returns) < RETURNS_KEPT:
                     returns.append(total)
                 if soloists:
                     other = self._rng.choice(soloists)
                     self._results.append((other.rating, _score(total - self._rng.choice(other.returns))))
-            elif opponent := self.members.get(int(context.versions[OPPONENT])):
-                self._results.append((opponent.rating, _score(total)))
 
     def consider(self, rounds: int, packed: bytes) -> None:
         """Let the newest version join if it is time. In a full league, the member nearest to its neighbours leaves."""
