@@ -46,8 +46,9 @@ def held_out_gate(judge: Judge | None, stable: Version | None, *, admits_worse: 
         gain = score.gain_over(stable_score)
         if not (passes := admits_worse or score.at_least(stable_score)):
             ours, theirs = score.means(), stable_score.means()
-            changes = [f"{name} {ours[name]:.4g} against {theirs[name]:.4g}" for name in ours if name in theirs]
-            reason += f" ({', '.join(changes[1:])})" * (len(changes) > 1)
+            others = [name for name in list(ours)[1:] if name in theirs]
+            changes = [f"{name} {ours[name]:.4g} against {theirs[name]:.4g}" for name in others]
+            reason += f" ({', '.join(changes)})" * bool(changes)
         return GateVerdict(passes, reason, score, gain.mean if gain else 0.0, is_played=score.is_sampled)
 
     return gate

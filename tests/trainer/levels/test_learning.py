@@ -25,6 +25,26 @@ def levels(version, prompt, count=100):
     return np.array([sampler.level(prompt, seed, None, {}).grid for seed in range(count)])
 
 
+def test_a_generator_of_0_2_0_is_replaced_only_by_one_whose_drafts_are_as_good(room):
+    def changed(version, change):
+        return dataclasses.replace(version, tensors={name: change(name, t) for name, t in version.tensors.items()})
+
+    def without_critic(name, tensor):
+        if not name.endswith(".legend"):
+            return tensor
+        return np.frombuffer(tensor.tobytes().replace(b'"has_critic":true', b'"has_critic":false')[:-1], np.uint8)
+
+    learner = room.learner()
+    learner.step()
+    new = learner.task.pack(learner.state.live)[0]
+    judge = room.task().judge(room.catalog)
+    old, ours = judge(changed(new, without_critic)), judge(new)
+    assert "reward" not in old.totals
+    assert old.value > 0
+    assert ours.means()["reward"] != ours.means()["draft_reward"] == old.value
+    assert ours.gain_over(old).mean == 0
+
+
 @pytest.mark.slow
 def test_a_generator_learns_obeys_edits_and_follows_its_players(room):
     learner = room.learner()
