@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -38,3 +39,8 @@ def frozen(tmp_path_factory):
     if "PEERLOOM_MICRO" in os.environ:
         return Path(os.environ["PEERLOOM_MICRO"])
     return Path(cli_json("build-sidecar", "--output", tmp_path_factory.mktemp("dist"))["folder"], "peerloom-micro")
+
+
+def pytest_configure():
+    """A shell ignores Ctrl-C in what it starts in the background, and the tests' processes would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
