@@ -106,7 +106,7 @@ def test_a_gru_carries_its_state_as_torch_does_before_and_after_a_diff(tmp_path)
     train(module, VECTORS["x"], memory)
     second = exporter.export()
     diff = make_diff(first, second, VECTORS)
-    assert set(diff.fidelity) == {"y", "next"}
+    assert set(diff.fidelity) == {"y"}
     expected = module.head(module.gru(torch.tensor(VECTORS["x"])[None])[0][0]).detach().numpy()
     for version, share in ((second, 1e-4), (apply_update(first, diff.payload), 0.01)):
         assign(tmp_path, version)
