@@ -7,7 +7,9 @@ from peerloom.netflow.base.errors import UsageError
 EXTRAS = {  # By the name under which the library is imported. A test holds this table to pyproject.toml.
     **dict.fromkeys(["dns", "libp2p", "multiaddr"], "edge"),
     **dict.fromkeys(["PIL", "duckdb", "fsspec", "h5py", "pyarrow", "rich"], "data"),
-    **dict.fromkeys(["onnx", "onnxscript", "tensorboardX", "torch"], "trainer"),
+    **dict.fromkeys(
+        ["huggingface_hub", "onnx", "onnxscript", "scipy", "tensorboardX", "tokenizers", "torch"], "trainer"
+    ),
     "gymnasium": "gym",
     "mlflow": "mlflow",
     "pettingzoo": "pettingzoo",

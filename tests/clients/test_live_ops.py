@@ -12,7 +12,7 @@ from peerloom.trainer.registry import Terms
 from tests.clients.browser.site import Site, run, until
 from tests.support import live_ops
 from tests.support.local_api import micro
-from tests.support.processes import run_cli
+from tests.support.processes import run_cli, wait_for
 from tests.support.training import OfflineStudio
 
 GRID = 'grid = { dtype = "float32", shape = [2, 2] }\n[models'
@@ -87,7 +87,8 @@ def test_python_answers_from_the_memory_of_an_earlier_run_until_it_is_erased(net
 def test_over_http(network, models, tmp_path):
     with micro(network, tmp_path) as api:
         for name, (history, output, expected, for_newcomer) in models.items():
-            assert api.get(f"/models/{name}", params={"timeout": 120}).json()["version"]
+            # The project does not declare these models, so the daemon knows each only once its release has come.
+            wait_for(lambda name=name: api.get(f"/models/{name}", params={"timeout": 120}).json().get("version"))
             flat = {
                 key: np.reshape(each, (len(each), -1)).tolist() if key == "grid" else each
                 for key, each in history.items()
