@@ -8,7 +8,7 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 
 
 def main() -> None:
-    table = PAGE.read_text().split("## Against peers")[1].split("\n## ")[0]
+    table = PAGE.read_text().split("## Against peers")[1].split("\n![")[0]
     cells = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines() if line[:3] == "| `"]
     names = [f"{row[0].strip('`')}: {row[1]}" for row in cells]
     ratios, targets = ([float(row[column].rstrip("×")) for row in cells] for column in (4, 5))
