@@ -31,7 +31,7 @@ with open_node() as node:
     for _ in range(10):
         with node.episode("driving", bot=True):  # What it remembers of the step before ends with the lap.
             for seen, done in drive(rng):
-                answer = driver.act(**seen)
+                answer = driver(**seen)  # The likeliest action. A bot that plays would call `driver.act`.
                 errors.append(abs(answer["steer"] - done["steer"]))
                 agreed.append(answer["brake"] == done["brake"])
     print(f"Steering is off by {np.mean(errors):.3f}, and braking agrees on {np.mean(agreed):.0%}")
