@@ -42,6 +42,14 @@ def decode(data: bytes | bytearray | memoryview, kind: type[T]) -> T:
         raise MalformedError(f"not a valid {getattr(kind, '__name__', kind)}: {error}") from error
 
 
+def decode_json(what: str, data: bytes, kind: type[T]) -> T:
+    """As `decode`, for JSON. `what` names the data in the error."""
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise MalformedError(f"{what} is not valid: {error}") from error
+
+
 def read_stored(path: Path, kind: type[T]) -> T | None:
     """The message in a small state file that its owner can do without. None if the file is missing or damaged."""
     try:

@@ -5,8 +5,7 @@ The legend is copied by every pass of the network, so anything large lies here, 
 
 import msgspec
 
-from peerloom.netflow.base.errors import MalformedError
-from peerloom.netflow.base.wire import Message, check_format
+from peerloom.netflow.base.wire import Message, check_format, decode_json
 from peerloom.node.models.generators.prompts import Lexicon
 from peerloom.node.models.generators.sprites import SpriteSheet
 
@@ -26,9 +25,6 @@ class Attachment(Message):
 
     @classmethod
     def parse(cls, data: bytes) -> "Attachment":
-        try:
-            attachment = msgspec.json.decode(data, type=cls)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise MalformedError(f"the generator's attachment is not valid: {error}") from error
+        attachment = decode_json("the generator's attachment", data, cls)
         check_format("the generator's attachment", attachment.format, ATTACHMENT_FORMAT)
         return attachment

@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 
 from peerloom.datavault.settings import suggest
-from peerloom.netflow.base.errors import MalformedError, UsageError
-from peerloom.netflow.base.wire import Label, Message, check_format
+from peerloom.netflow.base.errors import UsageError
+from peerloom.netflow.base.wire import Label, Message, check_format, decode_json
 from peerloom.node.models.generators.amounts import ABOUT, TOLERANCE, amount_phrase
 from peerloom.node.models.generators.sampling import GROUND, HIDDEN, OPEN, Array
 from peerloom.node.models.generators.slots import HOLE, SLOTS_MAX, Slot, record_of
@@ -59,10 +59,7 @@ class Legend(Message):
 
     @classmethod
     def parse(cls, data: bytes) -> "Legend":
-        try:
-            legend = msgspec.json.decode(data, type=cls)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise MalformedError(f"the generator's legend is not valid: {error}") from error
+        legend = decode_json("the generator's legend", data, cls)
         check_format("the generator's legend", legend.format, LEGEND_FORMAT)
         return legend
 
